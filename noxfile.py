@@ -1,0 +1,89 @@
+"""Each session is one call of lora-parity or of a development tool. Arguments go after `--`."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2024.3.2"
+nox.options.default_venv_backend = "uv|virtualenv"
+nox.options.reuse_venv = "yes"
+nox.options.sessions = ["lint", "tests"]
+
+ROOT = Path(__file__).resolve().parent
+DEFAULT_SPEC = "matrix/specs/default.yaml"
+
+
+def install(session: nox.Session, target: str = ".") -> None:
+    """Installs the project, unless this session's venv has it as pyproject.toml now describes it."""
+    stamp = Path(session.virtualenv.location, "installed")
+    wanted = hashlib.sha256(f"{ROOT}{target}".encode() + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
+    if not stamp.exists() or stamp.read_text() != wanted:
+        session.install("-e", target, env={"UV_COMPILE_BYTECODE": "1"})
+        stamp.write_text(wanted)
+
+
+def lora_parity(session: nox.Session, *arguments: str) -> None:
+    install(session)
+    # Paths in the arguments are relative to where nox was called.
+    with session.chdir(session.invoked_from):
+        session.run("lora-parity", *arguments, stderr=sys.stderr)
+
+
+def with_spec(session: nox.Session) -> tuple[Path, list[str]]:
+    """The spec among the arguments, or the default one; and the arguments with it."""
+    given = [argument for argument in session.posargs if argument.endswith((".yaml", ".yml"))]
+    default = [] if given else [str(ROOT / DEFAULT_SPEC)]
+    return Path((given or default)[0]), [*default, *session.posargs]
+
+
+@nox.session
+def matrix(session: nox.Session) -> None:
+    """Run a spec's matrix: nox -s matrix [-- SPEC.yaml --runtime docker --strict]."""
+    spec, arguments = with_spec(session)
+    # The last --out counts, so the caller's own takes the place of this one.
+    lora_parity(session, "run", "--out", str(ROOT / "results/scratch" / spec.stem), *arguments)
+
+
+@nox.session
+def plan(session: nox.Session) -> None:
+    """Show what a spec would run and cost."""
+    lora_parity(session, "plan", *with_spec(session)[1])
+
+
+@nox.session
+def doctor(session: nox.Session) -> None:
+    """Show what this machine can run."""
+    lora_parity(session, "doctor", *session.posargs)
+
+
+@nox.session
+def base_image(session: nox.Session) -> None:
+    """Make a Docker base image where no registry can be reached."""
+    lora_parity(session, "base-image", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Run ruff on all code and mypy on the source."""
+    install(session, ".[dev]")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the unit tests, which need no network."""
+    install(session, ".[dev]")
+    session.run("pytest", "--numprocesses=auto", "--maxprocesses=4", *session.posargs)
+
+
+@nox.session
+def integration(session: nox.Session) -> None:
+    """Run real Docker builds and all three engines."""
+    install(session, ".[dev]")
+    session.run("pytest", "-v", "--durations=10", *(session.posargs or ["tests/integration"]))
