@@ -1,0 +1,23 @@
+"""The engines. Differences between their releases stay in this package."""
+
+from __future__ import annotations
+
+import importlib
+
+from lora_parity_harness.engines.base import Engine, Unavailable
+from lora_parity_harness.protocol import Setup
+
+
+def start(setup: Setup) -> Engine:
+    if setup.device == "cuda" and setup.weights:
+        _require_gpu()
+    engine: Engine = importlib.import_module(f"{__name__}.{setup.engine}").start(setup)
+    return engine
+
+
+def _require_gpu() -> None:
+    import torch
+
+    # is_available() would initialise CUDA here, and the engines' forked workers could not use it afterwards.
+    if not torch.cuda.device_count():
+        raise Unavailable(f"torch {torch.__version__} (CUDA {torch.version.cuda}) finds no GPU that it can use")

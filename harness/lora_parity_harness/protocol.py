@@ -1,0 +1,119 @@
+"""What the orchestrator and the harness say to each other.
+
+They talk through JSON files in one folder, which works the same for a process and for a container with no
+network. The orchestrator writes a setup and then numbered requests; the harness answers each with a record.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+RECORD_FORMAT = 1
+TOP_TOKENS = 5
+#: Starts the log line in which a helper program gives its reason for failing.
+FAILURE_MARK = "lora-parity: "
+
+Measurement = Literal["tokenize", "score", "generate", "decode"]
+Outcome = Literal["ok", "unsupported", "skipped", "crashed", "timeout"]
+Item = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that is needed to start an engine."""
+
+    engine: str
+    model: str
+    tokenizer: str
+    device: str
+    dtype: str
+    #: Tokens to make room for; the model's own limit applies where it is lower.
+    context: int
+    #: False where only the tokenizer is needed.
+    weights: bool = True
+    #: The folders of the adapters that requests may name.
+    adapters: list[str] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)
+    trust_remote_code: bool = False
+    shims: list[str] = field(default_factory=list)
+    #: The library of vLLM's CPU kernels.
+    kernels: str | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """One measurement. Each input is a prompt or chat messages for `tokenize`, and token ids otherwise."""
+
+    measurement: Measurement
+    inputs: list[Any]
+    adapter: str | None = None
+    generation: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Record:
+    """The answer to a request, with one item for each input.
+
+    tokenize: `ids`, and `file_ids` where tokenizer.json can be asked directly
+    score: `logprobs` and `top` ([id, logprob] pairs) for every token but the first
+    generate: the new `ids` and their `text`; except in beam search, `logprobs` and `top` as well
+    decode: `text`
+
+    A logprob that is not a finite number is null.
+    """
+
+    outcome: Outcome
+    items: list[Item] = field(default_factory=list)
+    reason: str = ""
+    loaded: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    date: str = ""
+    format: int = RECORD_FORMAT
+
+    @property
+    def ok(self) -> bool:
+        return self.outcome == "ok"
+
+
+@dataclass(frozen=True)
+class Mailbox:
+    """The files of one conversation. Record 0 answers the setup."""
+
+    folder: Path
+
+    @property
+    def setup(self) -> Path:
+        return self.folder / "setup.json"
+
+    @property
+    def progress(self) -> Path:
+        """Grows by one byte for each input done."""
+        return self.folder / "progress"
+
+    @property
+    def heartbeat(self) -> Path:
+        """Touched by the orchestrator for as long as it is alive."""
+        return self.folder / "heartbeat"
+
+    def request(self, number: int) -> Path:
+        return self.folder / f"request-{number}.json"
+
+    def record(self, number: int) -> Path:
+        return self.folder / f"record-{number}.json"
+
+
+def post(path: Path, message: Setup | Request | Record) -> None:
+    """Writes a message so that the other side sees all of it or nothing."""
+    draft = path.with_suffix(".draft")
+    draft.write_text(json.dumps(dataclasses.asdict(message), allow_nan=False), "utf-8")
+    os.replace(draft, path)
+
+
+def fields_in(path: Path) -> dict[str, Any]:
+    fields: dict[str, Any] = json.loads(path.read_text("utf-8"))
+    return fields

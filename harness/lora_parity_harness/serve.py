@@ -1,0 +1,137 @@
+"""Starts one engine and answers requests until it is stopped: python -m lora_parity_harness.serve MAILBOX"""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+import warnings
+from pathlib import Path
+from typing import Any
+
+from lora_parity_harness import engines
+from lora_parity_harness.cpu import shims
+from lora_parity_harness.engines.base import Engine, Refusal, Unavailable
+from lora_parity_harness.protocol import Item, Mailbox, Outcome, Record, Request, Setup, fields_in, post
+from lora_parity_harness.tokenizer_file import file_ids
+
+ORPHAN_SECONDS = 120
+MOST_WARNINGS = 30
+MOST_THREADS = 8
+SETUP_VARIABLE = "LORA_PARITY_SETUP"
+
+
+class Warnings:
+    """Collects what the libraries warn about, through `warnings` or `logging`."""
+
+    def __init__(self) -> None:
+        self.seen: dict[str, None] = {}
+        show = warnings.showwarning
+
+        def note_and_show(message: Any, *args: Any, **kwargs: Any) -> None:
+            self.seen[str(message)[:500]] = None
+            show(message, *args, **kwargs)
+
+        warnings.showwarning = note_and_show
+        # A record factory sees every logger, also those that don't propagate, and leaves their handlers alone.
+        make = logging.getLogRecordFactory()
+
+        def make_and_note(*args: Any, **kwargs: Any) -> logging.LogRecord:
+            record = make(*args, **kwargs)
+            if record.levelno >= logging.WARNING:
+                self._note(record)
+            return record
+
+        logging.setLogRecordFactory(make_and_note)
+
+    def _note(self, record: logging.LogRecord) -> None:
+        try:
+            self.seen[record.getMessage()[:500]] = None
+        except (TypeError, ValueError):
+            self.seen[str(record.msg)[:500]] = None
+
+    def take(self) -> list[str]:
+        taken, self.seen = list(self.seen)[:MOST_WARNINGS], {}
+        return taken
+
+
+def failure(error: Exception) -> Record:
+    traceback.print_exc()
+    text = " ".join(str(error).split())[:400]
+    if isinstance(error, (Refusal, Unavailable)):
+        outcome: Outcome = "unsupported" if isinstance(error, Refusal) else "skipped"
+        return Record(outcome, reason=text)
+    return Record("crashed", reason=f"{type(error).__name__}: {text}")
+
+
+def measure(engine: Engine, setup: Setup, request: Request, progress: Path) -> list[Item]:
+    def one(value: Any) -> Item:
+        if request.measurement == "tokenize":
+            return {"ids": engine.tokenize(value), "file_ids": file_ids(setup.tokenizer, value)}
+        if request.measurement == "decode":
+            return {"text": engine.decode(value)}
+        if request.measurement == "score":
+            return engine.score(value)
+        item = engine.generate(value, request.generation)
+        return {**item, "text": engine.decode(item["ids"])}
+
+    if request.measurement in ("score", "generate"):
+        engine.use_adapter(request.adapter)
+    items = []
+    for value in request.inputs:
+        items.append(one(value))
+        with progress.open("ab") as file:
+            file.write(b".")
+    return items
+
+
+def end_when_orphaned(heartbeat: Path) -> None:
+    """Frees the GPU if the orchestrator was killed before it could stop this process and its workers."""
+    last, missed = None, 0
+    while missed < ORPHAN_SECONDS:
+        time.sleep(1)
+        now = heartbeat.stat().st_mtime_ns if heartbeat.exists() else None
+        last, missed = now, missed + 1 if now == last else 0
+    if os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)
+    os._exit(1)
+
+
+def serve(mailbox: Mailbox) -> None:
+    threading.Thread(target=end_when_orphaned, args=[mailbox.heartbeat], daemon=True).start()
+    os.environ[SETUP_VARIABLE] = str(mailbox.setup)
+    setup = Setup(**fields_in(mailbox.setup))
+    if setup.device == "cpu" and hasattr(os, "sched_getaffinity"):
+        # Left alone, vLLM would compute on one thread.
+        os.environ.setdefault("OMP_NUM_THREADS", str(min(MOST_THREADS, len(os.sched_getaffinity(0)))))
+    noted = Warnings()
+    try:
+        shims.apply(setup)
+        engine = engines.start(setup)
+        loaded = engine.describe()
+    except Exception as error:
+        post(mailbox.record(0), failure(error))
+        return
+    at_start = noted.take()
+    post(mailbox.record(0), Record("ok"))
+    for number in itertools.count(1):
+        while not mailbox.request(number).exists():
+            time.sleep(0.02)
+        try:
+            items = measure(engine, setup, Request(**fields_in(mailbox.request(number))), mailbox.progress)
+            record = Record("ok", items, loaded=loaded, warnings=at_start + noted.take())
+        except Exception as error:
+            record = failure(error)
+        post(mailbox.record(number), record)
+
+
+if __name__ == "__main__":
+    serve(Mailbox(Path(sys.argv[1])))
+elif __name__ == "__mp_main__":
+    # An engine's spawned workers import the main module again, and need the same shims.
+    shims.apply(Setup(**fields_in(Path(os.environ[SETUP_VARIABLE]))))
