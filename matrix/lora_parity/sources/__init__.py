@@ -1,0 +1,1 @@
+"""Models, tokenizers and adapters: what identifies them, and getting them onto this machine."""

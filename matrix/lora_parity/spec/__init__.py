@@ -1,0 +1,1 @@
+"""Spec and case files, read into validated, frozen values."""

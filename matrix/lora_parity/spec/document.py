@@ -1,0 +1,101 @@
+"""Text and YAML files, read so that each value keeps its line and the spelling that it was given."""
+
+from __future__ import annotations
+
+import codecs
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lora_parity.errors import InputError
+
+Place = tuple[str | int, ...]
+MOST_VALUES = 100_000
+DEEPEST = 30
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 with a byte order mark, which is what PowerShell writes."""
+    try:
+        content = path.read_bytes()
+        return content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from error
+
+
+@dataclass
+class Document:
+    path: Path
+    data: Any = None
+    lines: dict[Place, int] = field(default_factory=dict)
+
+    def where(self, place: Place) -> str:
+        """`file:line` of a value, or of the nearest value around it."""
+        while place and place not in self.lines:
+            place = place[:-1]
+        return f"{self.path}:{self.lines.get(place, 1)}"
+
+    def error(self, place: Place, cause: str) -> InputError:
+        return InputError(f"{self.where(place)}: {cause}")
+
+
+def read_yaml(path: Path) -> Document:
+    """Scalars stay text, so `4.40` and `on` mean what was typed. Only `options` has YAML's own types."""
+    document = Document(path)
+    try:
+        loader = yaml.SafeLoader(read_text(path))
+        root = loader.get_single_node()
+        document.data = None if root is None else _value(root, (), loader, document)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        context = f" ({error.context} on line {error.context_mark.line + 1})" if error.context_mark else ""
+        raise InputError(f"{path}:{mark.line + 1 if mark else 1}: not valid YAML: {error.problem}{context}.") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path}:1: not valid YAML: {str(error).splitlines()[0]}.") from error
+    return document
+
+
+def _value(node: yaml.Node, place: Place, loader: yaml.SafeLoader, document: Document) -> Any:
+    document.lines.setdefault(place, node.start_mark.line + 1)
+    if len(document.lines) > MOST_VALUES or len(place) > DEEPEST:
+        raise document.error(place, f"a spec may hold {MOST_VALUES:,} values, nested {DEEPEST} deep; this has more.")
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(item, (*place, index), loader, document) for index, item in enumerate(node.value)]
+    if isinstance(node, yaml.MappingNode):
+        return _mapping(node, place, loader, document)
+    kind = node.tag.rpartition(":")[2]
+    if kind == "null":
+        return None
+    if "options" in place[1:3] and place[0] != "adapters" and kind in ("bool", "int", "float"):
+        try:
+            return loader.construct_object(node)
+        except (ValueError, KeyError) as error:
+            raise document.error(place, f"`{node.value}` is not a valid {kind}.") from error
+    return node.value
+
+
+def _mapping(node: yaml.MappingNode, place: Place, loader: yaml.SafeLoader, document: Document) -> dict[str, Any]:
+    own: dict[str, Any] = {}
+    merged: dict[str, Any] = {}
+    for key, value in node.value:
+        at = f"{document.path}:{key.start_mark.line + 1}"
+        if not isinstance(key, yaml.ScalarNode):
+            raise InputError(f"{at}: a key must be a name, not a list or a mapping.")
+        if key.value in own:
+            raise InputError(
+                f"{at}: `{key.value}` is given twice; the first is on line {document.lines[(*place, key.value)]}."
+            )
+        if key.tag.endswith(":merge"):
+            for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                if not isinstance(source, yaml.MappingNode):
+                    raise InputError(f"{at}: `<<` takes a mapping or a list of mappings.")
+                merged = {**_mapping(source, place, loader, document), **merged}
+        else:
+            document.lines[(*place, key.value)] = key.start_mark.line + 1
+            own[key.value] = _value(value, (*place, key.value), loader, document)
+    return {**merged, **own}

@@ -1,0 +1,217 @@
+"""The shape of a spec file."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from packaging.utils import canonicalize_name
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import PydanticCustomError
+
+from lora_parity.errors import unknown
+from lora_parity.ladder import LADDER
+from lora_parity.spec.document import Document
+from lora_parity.spec.versions import cuda_version, python_version, release_or_range
+
+ENGINES = ("hf", "vllm", "sglang")
+DTYPES = ("float32", "float16", "bfloat16", "auto")
+DEVICES = ("auto", "cpu", "cuda")
+RUNTIMES = ("auto", "docker", "venv")
+SYNTHETIC = ("plain", "rslora", "alpha_pattern")
+DTYPE_SPELLINGS = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+
+T = TypeVar("T")
+
+
+def _one_of(kind: str, valid: Iterable[str], spellings: Mapping[str, str] | None = None) -> AfterValidator:
+    def check(name: str) -> str:
+        name = (spellings or {}).get(name, name)
+        if name not in valid:
+            raise ValueError(unknown(kind, name, valid))
+        return name
+
+    return AfterValidator(check)
+
+
+def _matching(pattern: str, what: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"`{text}` is not {what}.")
+        return text
+
+    return AfterValidator(check)
+
+
+def _listed(value: Any) -> Any:
+    if value == []:
+        raise ValueError("this list is empty. Give at least one value, or leave the key out.")
+    return value if isinstance(value, list) else [value]
+
+
+def _distinct_packages(packages: Any) -> Any:
+    names = [canonicalize_name(name) for name in packages] if isinstance(packages, dict) else []
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"{twice[0]} is given twice, in different spellings.")
+    return packages
+
+
+Axis = Annotated[list[T], BeforeValidator(_listed)]
+Text = Annotated[str, Field(min_length=1), _matching(r"[^\x00]*", "free of NUL characters")]
+EngineName = Annotated[str, _one_of("engine", ENGINES, {"transformers": "hf", "peft": "hf"})]
+PackageName = Annotated[
+    str,
+    _matching(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?", "a package's name"),
+    AfterValidator(lambda name: str(canonicalize_name(name))),
+]
+VariableName = Annotated[str, _matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name")]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, protected_namespaces=(), defer_build=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        for key in data:
+            if key not in cls.model_fields:
+                raise PydanticCustomError(
+                    "key", "{cause}", {"cause": unknown("key", key, cls.model_fields), "key": key}
+                )
+        return {key: value for key, value in data.items() if value is not None}
+
+
+class Adapter(Section):
+    """A folder or hub id, which is written as plain text; or a synthetic adapter."""
+
+    path: Text | None = None
+    synthetic: Annotated[str, _one_of("synthetic adapter", SYNTHETIC)] | None = None
+    seed: int = Field(0, ge=0, lt=2**32)
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Adapter:
+        if (self.path is None) == (self.synthetic is None):
+            raise ValueError("an adapter is a folder, a hub id, or `{synthetic: KIND}`.")
+        return self
+
+
+Adapters = dict[Text, Annotated[Adapter, BeforeValidator(lambda v: {"path": v} if isinstance(v, str) else v)]]
+
+
+class Generation(Section):
+    """transformers' names. Only what is set here is passed to an engine."""
+
+    max_new_tokens: int | None = Field(None, ge=1)
+    min_new_tokens: int | None = Field(None, ge=0)
+    num_beams: int | None = Field(None, ge=1)
+    length_penalty: float | None = None
+    early_stopping: Annotated[bool | Literal["never"], Field(union_mode="left_to_right")] | None = None
+    repetition_penalty: float | None = Field(None, gt=0)
+    no_repeat_ngram_size: int | None = Field(None, ge=0)
+    stop_strings: Axis[Text] | None = None
+    eos_token_id: Axis[int] | None = None
+    bos_token_id: int | None = None
+    pad_token_id: int | None = None
+    do_sample: bool | None = None
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = Field(None, ge=0)
+    min_p: float | None = Field(None, ge=0, le=1)
+
+    def settings(self) -> dict[str, Any]:
+        return {name: value for name, value in self if value is not None}
+
+
+class Axes(Section):
+    """What an `exclude` rule can name."""
+
+    engine: Axis[EngineName] = []
+    python: Axis[Annotated[str, AfterValidator(python_version)]] = []
+    cuda: Axis[Annotated[str, AfterValidator(cuda_version)]] = []
+    dtype: Axis[Annotated[str, _one_of("dtype", DTYPES, DTYPE_SPELLINGS)]] = []
+    packages: Annotated[
+        dict[PackageName, Axis[Annotated[str, AfterValidator(release_or_range)]]], BeforeValidator(_distinct_packages)
+    ] = {}
+    options: dict[EngineName, dict[str, Axis[Any]]] = {}
+    env: dict[VariableName, Axis[str]] = {}
+
+    def named(self) -> dict[str, list[Any]]:
+        """Each axis that is given, but for the engine, under the name that results use."""
+        axes: dict[str, list[Any]] = {"python": self.python, "cuda": self.cuda, "dtype": self.dtype}
+        axes |= {f"packages.{name}": values for name, values in self.packages.items()}
+        for engine, options in self.options.items():
+            axes |= {f"options.{engine}.{name}": values for name, values in options.items()}
+        axes |= {f"env.{name}": values for name, values in self.env.items()}
+        return {name: values for name, values in axes.items() if values}
+
+
+class Entry(Axes):
+    engine: Axis[EngineName]
+    force: Axis[PackageName] = []
+    model: Text | None = None
+    tokenizer: Text | None = None
+    adapters: Adapters = {}
+    generation: Generation | None = None
+
+
+class SpecFile(Section):
+    model: Text
+    tokenizer: Text | None = None
+    adapters: Adapters = {}
+    cases: Text
+    max_cases: int = Field(256, ge=1)
+    generation: Generation | None = None
+    checks: Axis[Annotated[str, _one_of("check", LADDER)]] = []
+    device: Annotated[str, _one_of("device", DEVICES)] = "auto"
+    runtime: Annotated[str, _one_of("runtime", RUNTIMES)] = "auto"
+    base_image: Annotated[str, _matching(r"\w[\w.:/@-]*", "an image's name")] | None = None
+    timeout: float = Field(600, gt=0)
+    trust_remote_code: bool = False
+    reference: Entry | None = None
+    matrix: list[Entry] = []
+    exclude: list[Axes] = []
+
+
+_EXPECTED = {
+    "string_type": "text",
+    "list_type": "a list",
+    "dict_type": "a mapping",
+    "model_type": "a mapping",
+    "int_parsing": "a whole number",
+    "int_type": "a whole number",
+    "float_parsing": "a number",
+    "float_type": "a number",
+    "bool_parsing": "true or false",
+    "bool_type": "true or false",
+}
+
+
+def validate(document: Document) -> SpecFile:
+    if not isinstance(document.data, dict):
+        raise document.error(
+            (), "a spec is a mapping with `model`, `cases` and `reference`. `lora-parity init` writes one."
+        )
+    try:
+        return SpecFile.model_validate(document.data)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        place, context = error["loc"], error.get("ctx", {})
+        name = next((part for part in reversed(place) if isinstance(part, str) and part != "bool"), "")
+        if error["type"] == "key":
+            place, cause = (*place, context["key"]), context["cause"]
+        elif error["type"] == "value_error":
+            cause = str(context["error"])
+        elif error["type"] == "missing":
+            cause = f"`{name}` is missing."
+        elif error["type"] in _EXPECTED:
+            found = {dict: "a mapping", list: "a list", type(None): "empty"}.get(type(error["input"]))
+            subject = (
+                f"each item of `{name}`" if isinstance(place[-1], int) and place in document.lines else f"`{name}`"
+            )
+            cause = f"{subject} must be {_EXPECTED[error['type']]}, but is {found or repr(error['input'])}."
+        else:
+            cause = f"`{name}`: {error['msg'][0].lower()}{error['msg'][1:]}."
+        raise document.error(place, cause) from invalid

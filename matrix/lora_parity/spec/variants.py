@@ -1,0 +1,93 @@
+"""Entries multiplied out: one variant for each run."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from packaging.specifiers import SpecifierSet
+
+from lora_parity.spec.load import Side, Spec
+from lora_parity.spec.schema import Axes
+from lora_parity.spec.versions import is_range, same_value
+
+MOST_RUNS = 100_000
+
+#: The releases that a package's value stands for. It raises LookupError, with the cause, if there can be none.
+Releases = Callable[[str, str], list[str]]
+
+
+@dataclass(frozen=True)
+class Variant:
+    side: Side
+    engine: str
+    #: One value for each axis that the entry gives, and its overrides.
+    axes: dict[str, Any]
+
+    def under(self, prefix: str) -> dict[str, Any]:
+        return {name.removeprefix(prefix): value for name, value in self.axes.items() if name.startswith(prefix)}
+
+    @property
+    def pins(self) -> dict[str, str]:
+        return self.under("packages.")
+
+    @property
+    def identity(self) -> str:
+        return json.dumps([self.engine, self.axes], sort_keys=True)
+
+
+def expand(spec: Spec, reference: Side, releases: Releases) -> list[Variant]:
+    """The reference, then the matrix. A run that is listed twice, or equals the reference, is kept once."""
+    matrix = [variant for side in spec.matrix for variant in _multiply(spec, side, releases)]
+    for index, rule in enumerate(spec.file.exclude):
+        if not any(_matches(rule, variant) for variant in matrix):
+            cause = "this rule matches no run of the matrix. A rule can name only axes that an entry gives."
+            raise spec.document.error(("exclude", index), cause)
+    kept = [variant for variant in matrix if not any(_matches(rule, variant) for rule in spec.file.exclude)]
+    distinct: dict[str, Variant] = {}
+    for variant in [*_multiply(spec, reference, releases), *kept]:
+        distinct.setdefault(variant.identity, variant)
+    return list(distinct.values())
+
+
+def _multiply(spec: Spec, side: Side, releases: Releases) -> Iterator[Variant]:
+    axes = side.entry.named()
+    for package, values in side.entry.packages.items():
+        try:
+            axes[f"packages.{package}"] = [release for value in values for release in releases(package, value)]
+        except LookupError as error:
+            raise spec.document.error((*side.place, "packages", package), str(error)) from error
+    for engine in side.entry.engine:
+        own = {n: v for n, v in axes.items() if not n.startswith("options.") or n.startswith(f"options.{engine}.")}
+        if math.prod(map(len, own.values())) > MOST_RUNS:
+            raise spec.document.error(side.place, f"this entry makes more than {MOST_RUNS:,} runs.")
+        for chosen in itertools.product(*own.values()):
+            yield Variant(side, engine, dict(zip(own, chosen, strict=True)) | _overrides(side))
+
+
+def _overrides(side: Side) -> dict[str, Any]:
+    """What else sets an entry's runs apart from those with the same axes."""
+    entry = side.entry
+    given: dict[str, Any] = {"model": entry.model, "tokenizer": entry.tokenizer, "force": sorted(entry.force) or None}
+    given["engines"] = sorted(set(entry.engine)) if len(set(entry.engine)) > 1 else None
+    for name, adapter in entry.adapters.items():
+        given[f"adapters.{name}"] = adapter.path or f"synthetic {adapter.synthetic} {adapter.seed}"
+    for name, value in (entry.generation.settings() if entry.generation else {}).items():
+        given[f"generation.{name}"] = value
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _matches(rule: Axes, variant: Variant) -> bool:
+    def fits(axis: str, wanted: Any) -> bool:
+        value = variant.axes[axis]
+        if not axis.startswith("packages."):
+            return bool(value == wanted)
+        return SpecifierSet(wanted).contains(value, prereleases=True) if is_range(wanted) else same_value(value, wanted)
+
+    return (not rule.engine or variant.engine in rule.engine) and all(
+        axis in variant.axes and any(fits(axis, wanted) for wanted in values) for axis, values in rule.named().items()
+    )

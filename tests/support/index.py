@@ -1,0 +1,113 @@
+"""A package index on loopback, with tiny wheels under the real packages' names, for the real uv to work on."""
+
+import contextlib
+import hashlib
+import io
+import json
+import threading
+import zipfile
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+#: name, version, upload date, requirements
+RELEASES = [
+    ("fake-engine", "1.0", "2020-01-01", []),
+    *((name, "1.0", "2020-01-01", []) for name in ("sentencepiece", "protobuf", "jinja2")),
+    ("numpy", "1.26.0", "2023-01-01", []),
+    ("numpy", "2.0.0", "2024-02-01", []),
+    ("nvidia-cuda-runtime", "12.1.0", "2023-01-01", []),
+    ("nvidia-cuda-runtime", "12.1.5", "2024-02-01", []),
+    ("torch", "2.1.0", "2023-10-01", ["nvidia-cuda-runtime"]),
+    ("torch", "2.5.0", "2024-01-01", ["nvidia-cuda-runtime"]),
+    ("hub", "1.0", "2023-01-01", []),
+    ("hub", "1.5", "2024-03-15", []),
+    ("hub", "2.0", "2024-09-01", []),
+    ("transformers", "4.40.0", "2023-06-01", ["hub", "numpy", "fake-engine", "torch; extra == 'torch'"]),
+    ("transformers", "5.0.0", "2024-03-01", ["hub", "numpy", "fake-engine", "torch; extra == 'torch'"]),
+    ("transformers", "5.0.1", "2024-03-20", ["hub", "numpy", "fake-engine", "torch; extra == 'torch'"]),
+    ("transformers", "5.0.2", "2024-03-21", []),
+    ("transformers", "5.1.0", "2024-04-01", ["hub", "numpy", "fake-engine", "torch>=2.5; extra == 'torch'"]),
+    ("transformers", "5.2.0rc1", "2024-05-01", []),
+    ("peft", "0.4.0", "2023-05-01", ["accelerate"]),
+    ("peft", "0.5.0", "2023-09-01", ["accelerate"]),
+    ("peft", "0.6.0", "2024-02-01", ["accelerate"]),
+    ("peft", "0.7.0", "2024-06-01", ["accelerate", "hub>=2"]),
+    ("accelerate", "1.0", "2023-01-01", []),
+    ("vllm", "1.0.0", "2024-03-02", ["torch==2.5.0", "transformers==5.0.0", "flashinfer-python"]),
+    ("vllm", "1.1.0", "2024-04-02", ["torch==2.5.0", "transformers==5.1.0"]),
+    ("vllm", "1.2.0", "2024-05-02", ["torch==2.5.0", "transformers==5.1.0"]),
+    ("flashinfer-python", "1.0", "2023-01-01", []),
+    ("sglang", "1.0.0", "2024-03-02", ["torch==2.5.0", "transformers==5.0.1"]),
+]
+YANKED = {("transformers", "5.0.2")}
+
+
+def wheel(name, version, requirements):
+    info = f"{name.replace('-', '_')}-{version}.dist-info"
+    metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}", "Provides-Extra: torch"]
+    files = {
+        f"{info}/METADATA": "\n".join(metadata + [f"Requires-Dist: {line}" for line in requirements]) + "\n",
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+    }
+    if name == "fake-engine":
+        files["fake_engine.py"] = Path(__file__).with_name("fake_engine.py").read_text()
+        files["fake_engine.pth"] = "import fake_engine\n"
+    files[f"{info}/RECORD"] = "".join(f"{path},,\n" for path in [*files, f"{info}/RECORD"])
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for path, text in files.items():
+            archive.writestr(path, text)
+    return content.getvalue()
+
+
+def pages():
+    served, projects = {}, {}
+    for name, version, date, requirements in RELEASES:
+        filename = f"{name.replace('-', '_')}-{version}-py3-none-any.whl"
+        content = served[f"/files/{filename}"] = wheel(name, version, requirements)
+        projects.setdefault(name, []).append(
+            {
+                "filename": filename,
+                "url": f"/files/{filename}",
+                "hashes": {"sha256": hashlib.sha256(content).hexdigest()},
+                "upload-time": f"{date}T00:00:00Z",
+                "size": len(content),
+                "yanked": (name, version) in YANKED,
+            }
+        )
+    for name, files in projects.items():
+        served[f"/simple/{name}/"] = json.dumps({"meta": {"api-version": "1.1"}, "name": name, "files": files}).encode()
+    return served
+
+
+@contextlib.contextmanager
+def serving():
+    """Yields the server: `url` is the index, and `asked` lists the paths requested."""
+    served = pages()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.server.asked.append(self.path)
+            content = served.get(self.path, b"")
+            self.send_response(200 if content else 404)
+            self.send_header("Content-Type", "application/vnd.pypi.simple.v1+json")
+            self.send_header("Content-Length", str(len(content)))
+            self.send_header("Cache-Control", "max-age=3600")
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(content)
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 128
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        server.asked = []
+        server.url = f"http://127.0.0.1:{server.server_port}/simple"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()

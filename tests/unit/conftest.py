@@ -1,0 +1,60 @@
+import json
+import textwrap
+
+import pytest
+from hypothesis import settings
+
+from lora_parity.cache import Cache
+from support.index import serving
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def index_server():
+    with serving() as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, tmp_path_factory, monkeypatch, index_server):
+    """Every test has its own cache, and reaches nothing but the test index."""
+    monkeypatch.setenv("LORA_PARITY_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "uv"))
+    monkeypatch.setenv("UV_DEFAULT_INDEX", index_server.url)
+    monkeypatch.setenv("UV_NO_CONFIG", "1")
+    monkeypatch.setenv("UV_PYTHON_DOWNLOADS", "never")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-docker.sock")
+    return Cache.default()
+
+
+class Project:
+    """A folder with a model, cases and adapters, in which to write a spec."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        (folder / "model").mkdir(parents=True)
+        (folder / "model/config.json").write_text("{}")
+        (folder / "model/tokenizer.json").write_text("{}")
+        (folder / "cases.jsonl").write_text('{"prompt": "first"}\n{"prompt": "the second"}\n')
+        self.adapter("good")
+
+    def adapter(self, name, **config):
+        (self.folder / name).mkdir(exist_ok=True)
+        (self.folder / name / "adapter_config.json").write_text(json.dumps(config))
+        (self.folder / name / "adapter_model.safetensors").write_bytes(b"")
+
+    def spec(self, text):
+        """The text starts on line 3."""
+        path = self.folder / "matrix.yaml"
+        path.write_text("model: ./model\ncases: cases.jsonl\n" + textwrap.dedent(text).lstrip("\n"), "utf-8")
+        return path
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path / "my project")

@@ -1,0 +1,46 @@
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from lora_parity.errors import InputError
+from lora_parity.events import Silent
+from lora_parity.sources.fetch import Sources, needed_files
+from lora_parity.spec.load import Synthetic
+from lora_parity.spec.locations import Location
+
+
+@pytest.fixture
+def synthetic(project, cache):
+    model = Location("model", "matrix.yaml:1", project.folder / "model")
+    return lambda kind, seed=0: Sources(cache, Silent()).adapter(Synthetic(kind, seed), model).folder()
+
+
+def test_synthetic_adapters_fit_the_model_and_differ_only_in_their_feature(project, synthetic):
+    weights = {
+        "layers.0.v_proj.weight": np.zeros((4, 6)),
+        "layers.0.v_proj.bias": np.zeros(4),
+        "norm.weight": np.ones(6),
+    }
+    save_file(weights, project.folder / "model/model.safetensors")
+    plain, rslora, other = synthetic("plain"), synthetic("rslora"), synthetic("plain", 1)
+    file = "adapter_model.safetensors"
+    assert {name: tensor.shape for name, tensor in load_file(plain / file).items()} == {
+        "base_model.model.layers.0.v_proj.lora_A.weight": (8, 6),
+        "base_model.model.layers.0.v_proj.lora_B.weight": (4, 8),
+    }
+    assert (plain / file).read_bytes() == (rslora / file).read_bytes() != (other / file).read_bytes()
+    configs = [json.loads((folder / "adapter_config.json").read_text()) for folder in (plain, rslora)]
+    assert configs[1] == configs[0] | {"use_rslora": True}
+
+
+def test_a_model_without_projections_gets_no_synthetic_adapter(synthetic):
+    with pytest.raises(InputError, match=r"matrix\.yaml:1: no synthetic adapter"):
+        synthetic("plain")
+
+
+def test_only_one_copy_of_the_weights_is_fetched():
+    names = ["config.json", "consolidated.safetensors", "model.safetensors", "pytorch_model.bin", "onnx/config.json"]
+    assert needed_files(names, "model") == ["config.json", "model.safetensors"]
+    assert needed_files(names, "tokenizer") == ["config.json"]

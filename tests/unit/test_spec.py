@@ -1,0 +1,168 @@
+import contextlib
+
+import pytest
+import yaml
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from lora_parity.environments.index import Index
+from lora_parity.errors import InputError
+from lora_parity.resources import SPECS
+from lora_parity.spec.load import load_spec
+from lora_parity.spec.schema import Entry, SpecFile
+from lora_parity.spec.variants import expand
+
+
+@pytest.fixture
+def variants(project, cache):
+    def matrix(text):
+        spec = load_spec(project.spec(f"reference: {{engine: hf}}\n{text}"))
+        return [(variant.engine, variant.axes) for variant in expand(spec, spec.reference, Index(cache).meant_by)[1:]]
+
+    return matrix
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "cause"),
+    [
+        ("adaptors: {}", 3, "unknown key `adaptors`. Did you mean `adapters`?"),
+        ("matrix:\n  - engine: hf\n  - engine: vlm", 5, "unknown engine `vlm`. Did you mean `vllm`?"),
+        ("matrix:\n  - engine: hf\n    package: {}", 5, "Did you mean `packages`?"),
+        ("matrix:\n  - dtype: float16", 4, "`engine` is missing"),
+        ("matrix:\n  - engine: hf\n    dtype:\n      - float16\n      - flaot32", 7, "Did you mean `float32`?"),
+        ("matrix:\n  - engine: hf\n    packages: {peft: newest}", 5, "`newest` is neither a release"),
+        ("matrix:\n  - engine: hf\n    packages: {peft: []}", 5, "this list is empty"),
+        ("matrix:\n  - engine: hf\n    packages: {'--index=x': 1.0}", 5, "is not a package's name"),
+        ("matrix:\n  - engine: hf\n    packages: {a_b: 1, A-B: 2}", 5, "a-b is given twice"),
+        ("matrix:\n  - engine: hf\n    options: {vllm: {a: 1}}", 5, "these options are for vllm"),
+        ("matrix:\n  - engine: hf\n    options: {hf: {call: confg}}", 5, "Did you mean `config`?"),
+        ("matrix:\n  - engine: hf\n    force: [torch]", 5, "`force` takes packages that this entry pins"),
+        ("matrix:\n  - engine: hf\n    python: 3.8", 5, "not a Python from 3.9 on"),
+        ("matrix: {engine: hf}", 3, "`matrix` must be a list, but is a mapping"),
+        ("checks: [tokens, gready]", 3, "Did you mean `greedy`?"),
+        ("checks: [adapter]", 3, "needs at least one adapter"),
+        ("device: gpu0", 3, "unknown device `gpu0`"),
+        ("generation:\n  num_beam: 4", 4, "Did you mean `num_beams`?"),
+        ("generation:\n  num_beams: four", 4, "`num_beams` must be a whole number, but is 'four'"),
+        ("generation: {max_new_tokens: 0}", 3, "greater than or equal to 1"),
+        ("adapters:\n  a: {synthetic: rs_lora}", 4, "Did you mean `rslora`?"),
+        ("adapters:\n  a: ./god", 4, "no folder `./god`; paths are relative to the spec. Did you mean `good`?"),
+        ("adapters:\n  a: ./model", 4, "has no adapter_config.json"),
+        ("adapters: {aa: good}\nmatrix:\n  - {engine: hf, adapters: {ab: good}}", 5, "Did you mean `aa`?"),
+        ("reference:\n  engine: hf\n  packages: {peft: [0.4.0, 0.5.0]}", 5, "the reference is one run"),
+        ("device: cpu\ndevice: cuda", 4, "`device` is given twice; the first is on line 3"),
+        ("matrix:\n\t- engine: hf", 4, "not valid YAML"),
+        ("matrix: &a [*a]", 3, "nested 30 deep"),
+    ],
+)
+def test_a_wrong_spec_gets_file_line_and_cause(project, text, line, cause):
+    path = project.spec(text)
+    with pytest.raises(InputError) as raised:
+        load_spec(path)
+    assert str(raised.value).startswith(f"{path}:{line}: ")
+    assert cause in str(raised.value)
+
+
+def test_values_mean_what_was_typed(variants):
+    entry = """
+    - engine: vllm
+      python: 3.10
+      cuda: cu121
+      dtype: bf16
+      packages: {Transformers: 4.40, vllm: v1.0.0}
+      env: {SWITCH: on, COUNT: 010}
+      options: {vllm: {eager: true, size: 2, sizes: [[1, 2]]}}
+    """
+    assert variants(f"matrix:{entry}")[0][1] == {
+        "python": "3.10",
+        "cuda": "12.1",
+        "dtype": "bfloat16",
+        "packages.transformers": "4.40.0",
+        "packages.vllm": "1.0.0",
+        "env.SWITCH": "on",
+        "env.COUNT": "010",
+        "options.vllm.eager": True,
+        "options.vllm.size": 2,
+        "options.vllm.sizes": [1, 2],
+    }
+
+
+def test_a_range_is_the_last_patch_of_each_minor_without_yanked_or_pre_releases(variants):
+    found = variants("matrix: [{engine: hf, packages: {transformers: '>=5'}}]")
+    assert [axes["packages.transformers"] for _, axes in found] == ["5.0.1", "5.1.0"]
+
+
+def test_options_multiply_only_their_own_engine(variants):
+    found = variants("matrix: [{engine: [hf, vllm], dtype: [float16, bfloat16], options: {vllm: {size: [1, 2]}}}]")
+    assert [engine for engine, _ in found] == ["hf"] * 2 + ["vllm"] * 4
+
+
+def test_exclude_removes_the_runs_that_match_all_of_a_rule(variants):
+    found = variants(
+        "matrix: [{engine: hf, dtype: [float16, bfloat16], packages: {peft: [0.4.0, 0.5.0]}}]\n"
+        "exclude: [{dtype: bfloat16, packages: {peft: '<0.5'}}]"
+    )
+    assert [tuple(axes.values()) for _, axes in found] == [
+        ("float16", "0.4.0"),
+        ("float16", "0.5.0"),
+        ("bfloat16", "0.5.0"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("matrix: [{engine: hf}]\nexclude: [{dtype: float16}]", ":5: this rule matches no run"),
+        ("matrix: [{engine: hf, packages: {tranformers: 5.0.0}}]", ":4: .* Did you mean `transformers`?"),
+        ("matrix: [{engine: hf, packages: {peft: '>9'}}]", ":4: no release of peft .* from 0.4.0 to 0.7.0"),
+    ],
+)
+def test_axes_that_come_to_nothing_are_errors(variants, text, cause):
+    with pytest.raises(InputError, match=cause):
+        variants(text)
+
+
+def test_anchors_merge_and_a_repeated_run_is_kept_once(variants):
+    found = variants("matrix: [&a {engine: vllm, dtype: float16}, {<<: *a, dtype: bfloat16}, *a, {engine: hf}]")
+    assert found == [("vllm", {"dtype": "float16"}), ("vllm", {"dtype": "bfloat16"})]
+
+
+@pytest.mark.parametrize(
+    ("text", "checks", "left_out"),
+    [
+        ("", "tokens base greedy text", []),
+        ("adapters: {a: good}\ngeneration: {max_new_tokens: 4}", "tokens base adapter greedy text", []),
+        ("generation: {num_beams: 2}", "tokens base greedy generation text", []),
+        ("matrix: [{engine: hf, generation: {num_beams: 2}}]", "tokens base greedy generation text", []),
+        ("generation: {do_sample: true}", "tokens base greedy text", ["generation"]),
+        ("checks: [text, tokens]", "tokens text", []),
+    ],
+)
+def test_the_checks_that_apply(project, text, checks, left_out):
+    spec = load_spec(project.spec(text))
+    assert (spec.checks, spec.left_out) == (checks.split(), left_out)
+
+
+@pytest.mark.parametrize("path", sorted(SPECS.glob("*.yaml")), ids=lambda path: path.name)
+def test_ready_specs_load(path):
+    spec = load_spec(path)
+    assert spec.reference and spec.matrix and len(spec.cases) == 16
+
+
+words = st.sampled_from([*SpecFile.model_fields, *Entry.model_fields, "hf", "good", "1.0", "", "\0", "~x", "<<"])
+values = st.recursive(
+    words | st.none() | st.integers() | st.floats(),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(words, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(key=words, value=values, inside=st.booleans())
+def test_any_spec_loads_or_gets_an_error_with_its_place(project, key, value, inside):
+    path = project.spec(yaml.safe_dump({"reference": {"engine": "hf", key: value}} if inside else {key: value}))
+    with contextlib.suppress(InputError):
+        assert load_spec(path).checks
+        return
+    with pytest.raises(InputError, match=r"matrix\.yaml:\d+: \S"):
+        load_spec(path)
