@@ -1,0 +1,1 @@
+"""From pins to locks: releases, quirks, resolving and layers."""

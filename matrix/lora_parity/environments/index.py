@@ -1,0 +1,153 @@
+"""What the package index says about releases. Answers are kept, so a rerun needs no network."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from lora_parity.cache import Cache, digest
+from lora_parity.errors import JobError, nearest
+from lora_parity.spec.versions import is_range
+
+if TYPE_CHECKING:
+    from pypi_simple import DistributionPackage
+
+USUAL_PACKAGES = ("torch", "transformers", "peft", "accelerate", "tokenizers", "vllm", "sglang", "numpy", "triton")
+
+
+def index_url() -> str | None:
+    """The index that uv or pip has been pointed at; None for their default."""
+    return next(filter(None, map(os.environ.get, ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"))), None)
+
+
+@dataclass(frozen=True)
+class Release:
+    version: str
+    #: When its first file was uploaded, where the index says so.
+    uploaded: str | None
+    yanked: bool
+    requires_python: str
+    #: The size of a Linux or pure wheel, for each `python-abi` tag that it has.
+    wheels: dict[str, int]
+
+    @property
+    def date(self) -> datetime | None:
+        return datetime.fromisoformat(self.uploaded) if self.uploaded else None
+
+    def wheel_size(self, python: str) -> int | None:
+        minor = int(python.split(".")[1])
+        for tag, size in self.wheels.items():
+            built = re.fullmatch(r"cp3(\d+)-(\w+)", tag)
+            if not built or int(built[1]) == minor or (built[2] == "abi3" and int(built[1]) < minor):
+                return size
+        return None
+
+    def suits(self, python: str) -> bool:
+        try:
+            allowed = SpecifierSet(self.requires_python).contains(f"{python}.99")
+        except InvalidSpecifier:
+            allowed = True
+        return allowed and (not self.wheels or self.wheel_size(python) is not None)
+
+
+class Index:
+    def __init__(self, cache: Cache, *, refresh: bool = False) -> None:
+        self._cache = cache
+        self._refresh = refresh
+        self._known: dict[str, dict[Version, Release]] = {}
+        self._fetched: set[str] = set()
+
+    def releases(self, package: str, *, current: bool = False) -> dict[Version, Release]:
+        """Oldest first; empty if the index has no such package. `current` asks the index, once a process."""
+        fetch = (current or self._refresh) and package not in self._fetched
+        if fetch or package not in self._known:
+            key = f"{package}-{digest(index_url())}"
+            rows = None if fetch else self._cache.read("releases", key)
+            if not rows:
+                rows = [dataclasses.asdict(release) for release in _releases(self._files(package))]
+                self._cache.write("releases", key, rows)
+                self._fetched.add(package)
+            self._known[package] = {Version(row["version"]): Release(**row) for row in rows}
+        return self._known[package]
+
+    def release(self, package: str, version: str) -> Release | None:
+        wanted = Version(version)
+        return self.releases(package).get(wanted) or self.releases(package, current=True).get(wanted)
+
+    def stable(self, package: str) -> list[Version]:
+        return [v for v, release in self.releases(package).items() if not release.yanked and not v.is_prerelease]
+
+    def meant_by(self, package: str, value: str) -> list[str]:
+        """A release in the index's spelling; or for a range, the last patch of each minor release in it."""
+        if not self.releases(package):
+            match = nearest(package, USUAL_PACKAGES)
+            raise LookupError(f"the index has no package `{package}`." + (f" Did you mean `{match}`?" if match else ""))
+        if not is_range(value):
+            release = self.release(package, value)
+            return [release.version if release else value]
+        last = {v.release[:2]: str(v) for v in self.stable(package) if v in SpecifierSet(value)}
+        if not last:
+            known = self.stable(package) or list(self.releases(package))
+            raise LookupError(f"no release of {package} is in `{value}`; they run from {known[0]} to {known[-1]}.")
+        return list(last.values())
+
+    def adjacent(self, package: str, older: str, newer: str) -> bool:
+        return not any(Version(older) < version < Version(newer) for version in self.stable(package))
+
+    def download_sdist(self, package: str, version: str, to: Path) -> None:
+        import pypi_simple
+        import requests
+
+        files = [file for file in self._files(package) if file.package_type == "sdist" and file.version == version]
+        if not files:
+            raise JobError(f"{package} {version} has no source archive on the index")
+        try:
+            with pypi_simple.PyPISimple() as client:
+                client.download_package(files[0], to, verify=bool(files[0].digests), timeout=300)
+        except (requests.RequestException, pypi_simple.DigestMismatchError) as error:
+            raise JobError(f"the source of {package} {version} could not be fetched: {type(error).__name__}") from error
+
+    def _files(self, package: str) -> list[DistributionPackage]:
+        import pypi_simple
+        import requests
+
+        try:
+            with pypi_simple.PyPISimple(index_url() or pypi_simple.PYPI_SIMPLE_ENDPOINT) as client:
+                return client.get_project_page(package, timeout=120).packages
+        except pypi_simple.NoSuchProjectError:
+            return []
+        except (requests.RequestException, ValueError) as error:
+            raise JobError(
+                f"The package index did not answer for {package} ({type(error).__name__}). "
+                "Check the network, and UV_DEFAULT_INDEX or PIP_INDEX_URL if you use a mirror."
+            ) from error
+
+
+def _releases(files: list[DistributionPackage]) -> list[Release]:
+    grouped: dict[Version, list[DistributionPackage]] = defaultdict(list)
+    for file in files:
+        try:
+            grouped[Version(file.version or "")].append(file)
+        except InvalidVersion:
+            continue
+    return [_release(version, grouped[version]) for version in sorted(grouped)]
+
+
+def _release(version: Version, files: list[DistributionPackage]) -> Release:
+    wheels: dict[str, int] = {}
+    # The newest x86-64 wheel of each tag is the one whose size stays.
+    for file in sorted(files, key=lambda file: ("x86_64" in file.filename, file.filename)):
+        if file.package_type == "wheel" and re.search(r"-(any\.whl|(many)?linux)", file.filename):
+            wheels["-".join(file.filename.split("-")[-3:-1])] = file.size or 0
+    first = min((file.upload_time for file in files if file.upload_time), default=None)
+    yanked = all(file.is_yanked for file in files)
+    return Release(str(version), first.isoformat() if first else None, yanked, files[0].requires_python or "", wheels)

@@ -1,0 +1,66 @@
+"""Reads quirks.yaml."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import yaml
+from packaging.specifiers import SpecifierSet
+
+from lora_parity.cache import digest
+
+
+@dataclass(frozen=True)
+class EngineNeeds:
+    package: str
+    requires: Sequence[str]
+    with_weights: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Rule:
+    package: str
+    reason: str
+    versions: str = ""
+    device: str | None = None
+    require: Sequence[str] = ()
+    constrain: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    shims: Sequence[str] = ()
+    kernels: bool = False
+    skip: bool = False
+
+    def applies(self, versions: Mapping[str, str | None], device: str) -> bool:
+        """A version of None is one that is not known yet."""
+        if self.package not in versions or self.device not in (None, device):
+            return False
+        version = versions[self.package]
+        return not self.versions or (version is not None and SpecifierSet(self.versions).contains(version, True))
+
+
+@dataclass(frozen=True)
+class Quirks:
+    engines: Mapping[str, EngineNeeds]
+    dated_by: Mapping[str, str]
+    torch_stated_in: Mapping[str, str]
+    wheels_only: Sequence[str]
+    layers: Mapping[str, Sequence[str]]
+    rules: Sequence[Rule]
+    digest: str
+
+    def applying(self, versions: Mapping[str, str | None], device: str) -> list[Rule]:
+        return [rule for rule in self.rules if rule.applies(versions, device)]
+
+
+@functools.cache
+def quirks() -> Quirks:
+    data = yaml.safe_load(Path(__file__).with_name("quirks.yaml").read_text("utf-8"))
+    parsed = {
+        "engines": {name: EngineNeeds(**needs) for name, needs in data["engines"].items()},
+        "rules": [Rule(**rule) for rule in data["rules"]],
+    }
+    return Quirks(**(data | parsed), digest=digest(data))

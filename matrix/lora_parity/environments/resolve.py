@@ -1,0 +1,187 @@
+"""Resolves pins to a lock, as of the time of those pins."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from lora_parity.cache import Cache, digest
+from lora_parity.environments.index import Index, index_url
+from lora_parity.environments.lock import Lock, Target, in_layer, requirements
+from lora_parity.environments.quirks import quirks
+from lora_parity.environments.uv import Conflict, Question, Uv, UvError
+from lora_parity.errors import RunFailure
+from lora_parity.events import Listener
+
+GRACE = timedelta(days=7)
+#: Each pass learns from the last which dates and quirks apply. One or two usually settle it.
+MOST_PASSES = 6
+
+
+@dataclass(frozen=True)
+class Wish:
+    """What an entry asks of an environment."""
+
+    engines: tuple[str, ...]
+    pins: dict[str, str]
+    force: tuple[str, ...]
+    device: str
+    weights: bool
+
+    def needs(self) -> tuple[list[str], set[str]]:
+        """The engines' own requirements, and the packages that are left out because no weights are loaded."""
+        engines = [quirks().engines[name] for name in self.engines]
+        always = [line for engine in engines for line in engine.requires]
+        heavy = [line for engine in engines for line in engine.with_weights]
+        if self.weights or not all(engine.with_weights for engine in engines):
+            return always + heavy, set()
+        return always, {Requirement(line).name for line in heavy}
+
+
+class Resolver:
+    def __init__(self, cache: Cache, index: Index, listener: Listener, *, refresh: bool = False) -> None:
+        self._cache = cache
+        self._index = index
+        self._listener = listener
+        self._uv = Uv(cache)
+        self._refresh = refresh
+        self._done: dict[str, Any] = {}
+
+    def lock(self, wish: Wish, targets: list[Target], label: str, neighbour: Lock | None = None) -> Lock:
+        """The lock for the first target that has wheels. Open packages keep the neighbour's versions if they can."""
+        self._check_released(wish)
+        conflicts = []
+        for target in targets:
+            key = digest(dataclasses.asdict(wish), dataclasses.asdict(target), quirks().digest, index_url())
+            answer = self._done.get(key) or (None if self._refresh else self._cache.read("locks", key))
+            if answer is None:
+                with self._listener.step(f"resolving {label}"):
+                    answer = self._answer(wish, target, neighbour)
+                self._cache.write("locks", key, answer)
+            self._done[key] = answer
+            if "pins" in answer:
+                return Lock(target, answer["pins"], answer["torch_packages"])
+            conflicts.append(answer["conflict"])
+            if not answer["about_python"]:
+                raise RunFailure("unresolvable", answer["conflict"])
+        raise RunFailure("unresolvable", conflicts[0])
+
+    def _check_released(self, wish: Wish) -> None:
+        for name, version in wish.pins.items():
+            if self._index.release(name, version) is None:
+                known = self._index.stable(name)
+                around = [v for v in known if v < Version(version)][-1:] + [v for v in known if v > Version(version)][
+                    :1
+                ]
+                nearest = " and ".join(map(str, around)) or "none"
+                raise RunFailure("unresolvable", f"{name} has no release {version}. Nearest: {nearest}.")
+
+    def _answer(self, wish: Wish, target: Target, neighbour: Lock | None) -> dict[str, Any]:
+        own = set(quirks().dated_by) | set(wish.pins)
+        preferred = {name: pin for name, pin in (neighbour.pins if neighbour else {}).items() if name not in own}
+        try:
+            try:
+                pins = self._settle(wish, target, preferred)
+            except Conflict:
+                if not preferred:
+                    raise
+                pins = self._settle(wish, target, {})
+            torch = self._torch_alone(pins["torch"], target) if "torch" in pins else {}
+        except Conflict as conflict:
+            return {"conflict": str(conflict), "about_python": conflict.about_python}
+        except UvError as error:
+            raise RunFailure("not_run", f"uv could not resolve it: {error}") from error
+        return {"pins": pins, "torch_packages": [name for name in torch if name in pins]}
+
+    def _settle(self, wish: Wish, target: Target, preferred: dict[str, str]) -> dict[str, str]:
+        known: dict[str, str | None] = {quirks().engines[name].package: None for name in wish.engines}
+        known |= wish.pins
+        asked = None
+        pins: dict[str, str] = {}
+        for _ in range(MOST_PASSES):
+            question = self._question(wish, known, preferred)
+            if question == asked:
+                break
+            pins = self._with_shared_torch(question, target)
+            asked, known = question, dict(pins)
+        self._check_least_torch(wish, pins, target)
+        return pins
+
+    def _question(self, wish: Wish, known: dict[str, str | None], preferred: dict[str, str]) -> Question:
+        needs, left_out = wish.needs()
+        pinned = {name: pin for name, pin in wish.pins.items() if name not in left_out}
+        rules = quirks().applying({name: v for name, v in known.items() if name not in left_out}, wish.device)
+        dates = [date for name, pin in wish.pins.items() if (date := self._limit(name, pin))]
+        limits: dict[str, datetime | None] = dict.fromkeys(pinned)
+        for name, leader in quirks().dated_by.items():
+            if name not in pinned and (version := known.get(leader)):
+                limits[name] = self._limit(leader, version)
+        return Question(
+            requires=[
+                *(line for line in needs if Requirement(line).name not in pinned),
+                *requirements(pinned),
+                *(line for rule in rules for line in rule.require),
+            ],
+            constraints=[line for rule in rules for line in rule.constrain],
+            overrides=requirements({name: pinned[name] for name in wish.force if name in pinned}),
+            excludes=[name for rule in rules for name in rule.exclude if name not in pinned],
+            preferred=preferred,
+            limit=max(dates, default=None),
+            limits=limits,
+        )
+
+    def _limit(self, package: str, version: str) -> datetime | None:
+        release = self._index.release(package, version)
+        return release.date + GRACE if release and release.date else None
+
+    def _torch_alone(self, version: str, target: Target) -> dict[str, str]:
+        """torch's heavy pins as of its own release, so that every lock with this torch shares one layer."""
+        question = Question([f"torch=={version}"], limit=self._limit("torch", version), limits={"torch": None})
+        key = digest(version, dataclasses.asdict(target), index_url())
+        return in_layer("torch", self._cache.remember("locks", key, lambda: self._dated(question, target)))
+
+    def _with_shared_torch(self, question: Question, target: Target) -> dict[str, str]:
+        pins = self._dated(question, target)
+        shared = self._torch_alone(pins["torch"], target) if "torch" in pins else {}
+        if all(pins.get(name, pin) == pin for name, pin in shared.items()):
+            return pins
+        held = dataclasses.replace(
+            question,
+            constraints=[*question.constraints, *requirements(shared)],
+            limits=question.limits | dict.fromkeys(shared),
+        )
+        try:
+            return self._dated(held, target)
+        except Conflict:
+            return pins  # It needs other CUDA libraries than torch came with, and so gets a layer of its own.
+
+    def _dated(self, question: Question, target: Target) -> dict[str, str]:
+        """Lifts the date limit for each package that is in the way, and only for those."""
+        try:
+            return self._uv.compile(question, target)
+        except Conflict as conflict:
+            in_the_way = conflict.dated_out
+        # If there is no solution at any date, this raises with the true reason.
+        undated = self._uv.compile(dataclasses.replace(question, limit=None, limits={}), target)
+        lifted: set[str] = set()
+        while in_the_way - lifted:
+            lifted |= in_the_way
+            try:
+                return self._uv.compile(
+                    dataclasses.replace(question, limits=question.limits | dict.fromkeys(lifted)), target
+                )
+            except Conflict as conflict:
+                in_the_way = conflict.dated_out
+        return undated
+
+    def _check_least_torch(self, wish: Wish, pins: dict[str, str], target: Target) -> None:
+        if "hf" not in wish.engines or "torch" not in pins or wish.force:
+            return
+        for name, extra in quirks().torch_stated_in.items():
+            if name in pins:
+                self._uv.compile(Question([f"{name}[{extra}]=={pins[name]}", f"torch=={pins['torch']}"]), target)

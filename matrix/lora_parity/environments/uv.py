@@ -1,0 +1,116 @@
+"""Calls uv."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+
+from lora_parity.cache import Cache
+from lora_parity.environments.index import index_url
+from lora_parity.environments.lock import Target, requirements
+from lora_parity.environments.quirks import quirks
+
+
+class UvError(Exception):
+    """uv failed. `str()` gives the reason in one line, and `output` all that it said."""
+
+    def __init__(self, output: str) -> None:
+        error = output[max(0, output.find("error:")) :].split("\nhint:")[0]
+        text = re.sub(r"\{[^{}]*\}|\b(error|cause):|No solution found when resolving dependencies", "", error)
+        text = re.sub(r"https?://[^\s`)]+", "<url>", " ".join(text.split()))
+        super().__init__(text if len(text) <= 600 else f"{text[:300]} … {text[-300:]}")
+        self.output = output
+
+
+class Conflict(UvError):
+    """The requirements have no solution."""
+
+    @property
+    def dated_out(self) -> set[str]:
+        """The packages whose date limit was in the way."""
+        return set(re.findall(r"`([\w.-]+)` was filtered by `exclude-newer", self.output))
+
+    @property
+    def about_python(self) -> bool:
+        return bool(re.search(r"Python version|Python ABI|Python implementation|no usable wheels", self.output))
+
+
+@dataclass(frozen=True)
+class Question:
+    """What `Uv.compile` solves."""
+
+    requires: Sequence[str]
+    constraints: Sequence[str] = ()
+    overrides: Sequence[str] = ()
+    excludes: Sequence[str] = ()
+    preferred: dict[str, str] = field(default_factory=dict)
+    #: Nothing uploaded after this is used; and exceptions, where None lifts the limit.
+    limit: datetime | None = None
+    limits: dict[str, datetime | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Uv:
+    cache: Cache
+
+    def call(self, *arguments: str | Path, cwd: Path | None = None) -> str:
+        from uv import find_uv_bin
+
+        environment = {"UV_CACHE_DIR": str(self.cache.root / "uv"), "UV_HTTP_TIMEOUT": "300", **os.environ}
+        for name in (
+            "VIRTUAL_ENV",
+            "UV_PYTHON",
+            "UV_EXCLUDE_NEWER",
+            "UV_CONSTRAINT",
+            "UV_OVERRIDE",
+            "UV_SYSTEM_PYTHON",
+        ):
+            environment.pop(name, None)
+        if url := index_url():
+            environment["UV_DEFAULT_INDEX"] = url
+        self.cache.root.mkdir(parents=True, exist_ok=True)
+        done = subprocess.run(
+            [find_uv_bin(), "--color=never", "--no-progress", *map(str, arguments)],
+            cwd=cwd or self.cache.root,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        if done.returncode:
+            # uv also finds no solution when the index turns it away.
+            answered = not re.search(r"network was disabled|could not be queried|40[13] (Unauth|Forb)", done.stderr)
+            raise (Conflict if "No solution found" in done.stderr and answered else UvError)(done.stderr)
+        return done.stdout
+
+    def compile(self, question: Question, target: Target) -> dict[str, str]:
+        arguments = ["--no-header", "--no-annotate", "--python", sys.executable, "--no-python-downloads"]
+        arguments += [f"--only-binary={name}" for name in quirks().wheels_only]
+        if question.limit:
+            arguments.append(f"--exclude-newer={question.limit.isoformat()}")
+        for name, limit in question.limits.items():
+            arguments.append(f"--exclude-newer-package={name}={limit.isoformat() if limit else 'false'}")
+        files = {
+            "constraints": question.constraints,
+            "overrides": question.overrides,
+            "excludes": question.excludes,
+            "output-file": requirements(question.preferred),
+        }
+        with self.cache.scratch() as folder:
+            (folder / "requires.txt").write_text("\n".join(question.requires), "utf-8")
+            for name, lines in files.items():
+                if lines:
+                    (folder / f"{name}.txt").write_text("\n".join(lines), "utf-8")
+                    arguments.append(f"--{name}={name}.txt")
+            output = self.call("pip", "compile", "requires.txt", *target.arguments(), *arguments, cwd=folder)
+        return dict(re.findall(r"^([\w.-]+)==(\S+)", output, re.MULTILINE))
+
+    def install(self, pins: dict[str, str], *where: str | Path) -> None:
+        self.call("pip", "install", "--no-deps", *where, *requirements(pins))
