@@ -1,0 +1,5 @@
+# An empty virtual environment on the base image. Every layer of packages goes on top of this one.
+ARG PARENT
+FROM ${PARENT}
+RUN python3 -m venv --without-pip /opt/env \
+    && ln -s "$(/opt/env/bin/python -c 'import site; print(site.getsitepackages()[0])')" /opt/env/site

@@ -1,0 +1,81 @@
+"""Starts the harness's programs with their own home, caches and variables, and says why they ended."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+
+from lora_parity.cache import digest
+from lora_parity.environments.lock import Lock
+from lora_parity.plan import Plan
+from lora_parity.resources import harness_path
+from lora_parity.runtimes.base import Launch
+from lora_parity_harness.protocol import FAILURE_MARK
+
+VARIABLES = {
+    "HF_HUB_OFFLINE": "1",
+    "TRANSFORMERS_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "TOKENIZERS_PARALLELISM": "false",
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONUTF8": "1",
+    "PYTHONFAULTHANDLER": "1",
+    # torch asks for the user's name, and a container's user has no entry in /etc/passwd.
+    "USER": "lora-parity",
+}
+LOG_TAIL_BYTES = 16_000
+
+
+def launch(
+    plan: Plan,
+    lock: Lock,
+    module: str,
+    arguments: Sequence[str | Path],
+    *,
+    log: Path,
+    folder: Path,
+    readable: Sequence[Path],
+    env: dict[str, str] | None = None,
+) -> Launch:
+    """`folder` is the program's to write in."""
+    harness = harness_path(plan.cache)
+    home = plan.cache.root / "homes" / digest(lock.digest, plan.runtime.base(lock.target.python))
+    home.mkdir(parents=True, exist_ok=True)
+    # Bytecode is made on first import and kept here, which costs far less than compiling every layer whole.
+    own = {"HOME": str(home), "PYTHONPYCACHEPREFIX": str(home / "bytecode"), "PYTHONPATH": str(harness)}
+    return Launch(
+        f"lora_parity_harness.{module}",
+        [str(argument) for argument in arguments],
+        log,
+        VARIABLES | (env or {}) | own,
+        [harness, *readable],
+        [home, folder],
+        gpu=plan.device == "cuda",
+    )
+
+
+def log_tail(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - LOG_TAIL_BYTES))
+        return file.read().decode("utf-8", "replace")
+
+
+def why_ended(code: int, output: str) -> str:
+    """In one line, from an exit code and the program's last output."""
+    lines = [line.strip() for line in output.splitlines()]
+    if marked := [line.removeprefix(FAILURE_MARK) for line in lines if line.startswith(FAILURE_MARK)]:
+        return marked[-1]
+    # A process reports a signal as -N, and a container's shell as 128 + N.
+    number = -code if code < 0 else code - 128
+    how = (
+        f"was killed by {signal.Signals(number).name}"
+        if number in set(signal.Signals)
+        else f"ended with exit code {code}"
+    )
+    errors = [line for line in lines if line.partition(": ")[0].endswith(("Error", "Exception"))]
+    hint = ", as happens when memory runs out" if number == signal.SIGKILL else ""
+    return f"the process {how}" + (f" after {errors[-1][:300]}" if errors else hint)

@@ -1,0 +1,82 @@
+"""Gets a run's records: from the store where they are there, and from its engine where they are not."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime, timezone
+
+from lora_parity.cache import digest
+from lora_parity.environments.lock import Lock
+from lora_parity.plan import Plan, Run
+from lora_parity.resources import harness_digest
+from lora_parity.store import Store
+from lora_parity_harness.protocol import Record, Request
+
+#: Inputs to a stored record. An interruption loses at most one shard.
+SHARD = 32
+
+#: Makes a record that the store lacks. The text says what it is, for the progress display.
+Ask = Callable[[Request, str], Record]
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A whole measurement, put together from its shards."""
+
+    key: str
+    record: Record
+
+
+def run_key(plan: Plan, run: Run, lock: Lock) -> str:
+    """All that can change what a started engine answers: no name, path or tolerance."""
+    return digest(
+        lock.digest,
+        plan.runtime.base(lock.target.python),
+        plan.runtime.machine.hardware(plan.device),
+        harness_digest(),
+        [run.variant.engine, plan.device, run.dtype, plan.context, run.weights, bool(run.adapters)],
+        [run.options, run.env, run.shims, plan.spec.file.trust_remote_code],
+        [run.model.digest, run.tokenizer.digest],
+    )
+
+
+class Recorder:
+    def __init__(self, run: Run, key: str, store: Store, ask: Ask) -> None:
+        self._run = run
+        self._key = key
+        self._store = store
+        self._ask = ask
+        self._unstored: dict[str, Record] = {}
+        #: Whether the store lacked anything.
+        self.asked = False
+
+    def measure(self, request: Request, what: str) -> Measured:
+        keys, shards = [], []
+        total = len(request.inputs)
+        for start in range(0, total, SHARD):
+            part = dataclasses.replace(request, inputs=request.inputs[start : start + SHARD])
+            adapter = part.adapter and self._run.adapters[part.adapter].digest
+            key = digest(self._key, adapter, part.measurement, part.generation, part.inputs)
+            title = what if total <= SHARD else f"{what}, from case {start + 1} of {total}"
+            record = self._store.get(key) or self._unstored.get(key) or self._make(key, part, title)
+            if not record.ok:
+                return Measured(key, record)
+            keys.append(key)
+            shards.append(record)
+        whole = dataclasses.replace(
+            shards[-1],
+            items=[item for shard in shards for item in shard.items],
+            warnings=list(dict.fromkeys(warning for shard in shards for warning in shard.warnings)),
+        )
+        return Measured(digest(keys), whole)
+
+    def _make(self, key: str, request: Request, what: str) -> Record:
+        self.asked = True
+        record = self._ask(request, what)
+        record = dataclasses.replace(record, date=datetime.now(timezone.utc).isoformat(timespec="seconds"))
+        self._store.put(key, record)
+        if not record.ok:
+            self._unstored[key] = record
+        return record

@@ -1,0 +1,174 @@
+"""Environments as Docker images, in layers that images share: base, torch, the engine, the rest."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from lora_parity.cache import Cache, digest
+from lora_parity.environments.lock import Layer, Lock
+from lora_parity.environments.pythons import PYTHONS
+from lora_parity.environments.uv import Uv, UvError
+from lora_parity.errors import FailureStatus, RunFailure
+from lora_parity.events import Listener, Update
+from lora_parity.resources import DOCKERFILES, harness_digest, harness_path
+from lora_parity.runtimes.base import Launch, Poll
+from lora_parity.runtimes.containers import DOCKER_ERRORS, connect, container, remove_leftovers
+from lora_parity.runtimes.images import build_image, image_id
+from lora_parity.runtimes.machine import Machine
+
+LOCAL_BASE = "lora-parity-base:local"
+#: It has g++ and Python's headers, which Triton and vLLM's CPU kernels need.
+DEFAULT_BASE = "python:{python}-bookworm"
+ENVIRONMENT_FILE = DOCKERFILES / "environment.Dockerfile"
+LAYER_FILE = DOCKERFILES / "layer.Dockerfile"
+PYTHON = "/opt/env/bin/python"
+#: For this long, an image that could not be pulled is not asked for again.
+PULL_RETRY_SECONDS = 3600
+PROBE_SECONDS = 120
+
+
+class DockerRuntime:
+    """Making one raises RunFailure if containers can't do the job here."""
+
+    name = "docker"
+
+    def __init__(
+        self, cache: Cache, host: Machine, listener: Listener, *, base_image: str | None, gpu: bool, refresh: bool
+    ) -> None:
+        self._cache = cache
+        self._listener = listener
+        self._refresh = refresh
+        self._only_base = base_image
+        with _failing_as("skipped", "no Docker engine answers"):
+            self._client = connect()
+            first = base_image or (LOCAL_BASE if image_id(self._client, LOCAL_BASE) else None)
+        image = self._obtain(first or DEFAULT_BASE.format(python=PYTHONS[0]))
+        key = digest(
+            image,
+            gpu,
+            vars(host),
+            self._client.api.base_url,
+            os.environ.get("DOCKER_HOST"),
+            os.getuid(),
+            harness_digest("probe.py"),
+        )
+        self.machine = Machine(**cache.remember("probes", key, lambda: self._probe(image, gpu), refresh=refresh))
+        self._bases = {self.machine.python: image}
+
+    def _obtain(self, name: str) -> str:
+        with _failing_as("skipped", "Docker failed"):
+            if found := image_id(self._client, name):
+                return found
+        failed = None if self._refresh else self._cache.read("failed-pulls", digest(name))
+        if failed is None or time.time() - failed > PULL_RETRY_SECONDS:
+            try:
+                with self._listener.step(f"pulling {name}"):
+                    return str(self._client.images.pull(name).id)
+            except DOCKER_ERRORS:
+                self._cache.write("failed-pulls", digest(name), time.time())
+        raise RunFailure(
+            "skipped",
+            f"the image {name} is not here and could not be pulled (`lora-parity base-image` makes a local one)",
+        )
+
+    def _probe(self, image: str, gpu: bool) -> dict[str, Any]:
+        """Shows that a container can read a mount, write a file that the caller owns and, if asked, see the GPU."""
+        harness = harness_path(self._cache)
+        with self._cache.scratch() as folder, _failing_as("skipped", "a trial container failed"):
+            output, log = folder / "machine.json", folder / "log"
+            env = {"PYTHONPATH": str(harness)}
+            launch = Launch("lora_parity_harness.probe", [str(output)], log, env, [harness], [folder], gpu)
+            with container(self._client, image, "python3", launch) as poll:
+                deadline = time.monotonic() + PROBE_SECONDS
+                while poll() is None and time.monotonic() < deadline:
+                    time.sleep(0.05)
+            if not output.exists():
+                said = log.read_text("utf-8", "replace")[-200:]
+                raise RunFailure("skipped", f"a trial container could not run python3 on this machine's files. {said}")
+            if output.stat().st_uid != os.getuid():
+                raise RunFailure("skipped", "files that containers write would not belong to you")
+            facts: dict[str, Any] = json.loads(output.read_text("utf-8"))
+        if gpu and not facts["gpus"]:
+            raise RunFailure("skipped", "containers don't see the GPU (install the NVIDIA Container Toolkit)")
+        return facts
+
+    def pythons(self) -> Sequence[str]:
+        own = self.machine.python
+        return [own] if self._only_base else [own, *(python for python in PYTHONS if python != own)]
+
+    def base(self, python: str) -> str:
+        if python not in self._bases:
+            if self._only_base:
+                raise RunFailure("skipped", f"{self._only_base} has Python {self.machine.python}, not {python}")
+            self._bases[python] = self._obtain(DEFAULT_BASE.format(python=python))
+        return self._bases[python]
+
+    def _chain(self, lock: Lock) -> list[tuple[Layer | None, str]]:
+        """The images from the base up, each with its tag, which covers all that lies under it."""
+        key = digest(self.base(lock.target.python), ENVIRONMENT_FILE.read_text(), LAYER_FILE.read_text())
+        chain: list[tuple[Layer | None, str]] = [(None, f"lora-parity:python-{key}")]
+        for layer in lock.layers():
+            key = digest(key, layer.pins)
+            chain.append((layer, f"lora-parity:{layer.name}-{key}"))
+        return chain
+
+    def missing(self, lock: Lock) -> list[Layer]:
+        with _failing_as("not_run", "Docker failed"):
+            return [layer for layer, tag in self._chain(lock) if layer and not image_id(self._client, tag)]
+
+    def build(self, lock: Lock, log: Path, update: Update) -> None:
+        parent = self.base(lock.target.python)
+        with _failing_as("build_failed", "the image could not be built"):
+            for layer, tag in self._chain(lock):
+                with self._cache.exclusive(tag.replace(":", "-")):
+                    if image_id(self._client, tag):
+                        pass
+                    elif layer is None:
+                        build_image(self._client, ENVIRONMENT_FILE, None, parent, tag, log)
+                    else:
+                        with self._cache.scratch() as site:
+                            update(f"{layer.name} layer, unpacking {len(layer.pins)} packages")
+                            self._unpack(lock, layer, site)
+                            update(f"{layer.name} layer, copying it into the image")
+                            build_image(self._client, LAYER_FILE, site, parent, tag, log)
+                parent = tag
+
+    def _unpack(self, lock: Lock, layer: Layer, site: Path) -> None:
+        where = ["--target", str(site), "--python", sys.executable, *lock.target.arguments()]
+        Uv(self._cache).install(layer.pins, *where)
+        # Scripts name the interpreter that installed them.
+        host = f"#!{sys.executable}\n".encode()
+        for script in filter(Path.is_file, site.glob("bin/*")):
+            content = script.read_bytes()
+            if content.startswith(host):
+                script.unlink()
+                script.write_bytes(f"#!{PYTHON}\n".encode() + content.removeprefix(host))
+                script.chmod(0o755)
+
+    @contextlib.contextmanager
+    def start(self, lock: Lock, launch: Launch) -> Iterator[Poll]:
+        with _failing_as("not_run", "Docker failed"):
+            remove_leftovers(self._client)
+            with container(self._client, self._chain(lock)[-1][1], PYTHON, launch) as poll:
+
+                def guarded() -> int | None:
+                    with _failing_as("not_run", "Docker failed"):
+                        return poll()
+
+                yield guarded
+
+
+@contextlib.contextmanager
+def _failing_as(status: FailureStatus, what: str) -> Iterator[None]:
+    try:
+        yield
+    except (*DOCKER_ERRORS, UvError) as error:
+        cause = getattr(error, "explanation", None) or error
+        raise RunFailure(status, f"{what}: {cause}") from error

@@ -1,0 +1,132 @@
+"""Environments as uv venvs. This needs nothing but Python, and isolates nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from lora_parity.cache import Cache, digest
+from lora_parity.environments.lock import Layer, Lock
+from lora_parity.environments.pythons import PYTHONS
+from lora_parity.environments.uv import Uv, UvError
+from lora_parity.errors import RunFailure
+from lora_parity.events import Listener, Update
+from lora_parity.runtimes.base import Launch, Poll, append
+from lora_parity.runtimes.machine import Machine
+
+#: The host's variables that a run sees: those that find compilers, drivers and GPUs.
+PASSED_ON = ("LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_VISIBLE_DEVICES", "CC", "CXX")
+#: Not the empty text: vLLM takes that to mean that Ray will hand it a GPU later.
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1"}
+
+
+class VenvRuntime:
+    name = "venv"
+
+    def __init__(self, cache: Cache, machine: Machine, listener: Listener) -> None:
+        self.machine = machine
+        self._cache = cache
+        self._listener = listener
+        self._uv = Uv(cache)
+        self._interpreters: dict[str, dict[str, Any] | RunFailure] = {}
+
+    def pythons(self) -> Sequence[str]:
+        """The tool's own Python comes first, since it needs no download."""
+        return sorted(PYTHONS, key=lambda python: python != self.machine.python)
+
+    def base(self, python: str) -> str:
+        return f"{self._interpreter(python)['version']} glibc {self.machine.glibc}"
+
+    def _interpreter(self, python: str) -> dict[str, Any]:
+        if python not in self._interpreters:
+            try:
+                self._interpreters[python] = self._locate(python)
+            except UvError as error:
+                reason = f"Python {python} is not installed, and uv could not fetch it: {error}"
+                self._interpreters[python] = RunFailure("skipped", reason)
+        found = self._interpreters[python]
+        if isinstance(found, RunFailure):
+            raise found
+        return found
+
+    def _locate(self, python: str) -> dict[str, Any]:
+        if python == self.machine.python:
+            return {"path": os.path.realpath(sys.executable), "version": sys.version}
+        known: dict[str, Any] | None = self._cache.read("interpreters", python)
+        if known and os.path.exists(known["path"]) and os.stat(known["path"]).st_mtime_ns == known["modified"]:
+            return known
+        find = ("python", "find", "--system", "--no-project", f"cpython@{python}")
+        try:
+            found = self._uv.call(*find)
+        except UvError:
+            with self._listener.step(f"fetching Python {python}"):
+                self._uv.call("python", "install", "--no-bin", python)
+            found = self._uv.call(*find)
+        # What uv finds may be a version manager's script, so the interpreter is asked for its own path.
+        ask = [found.strip(), "-c", "import os, sys; print(os.path.realpath(sys.executable), sys.version, sep='\\n')"]
+        path, version = subprocess.check_output(ask, text=True, cwd=self._cache.root).strip().split("\n", 1)
+        known = {"path": path, "version": version, "modified": os.stat(path).st_mtime_ns}
+        self._cache.write("interpreters", python, known)
+        return known
+
+    def _key(self, lock: Lock) -> str:
+        return digest(lock.digest, self._interpreter(lock.target.python))
+
+    def _folder(self, lock: Lock) -> Path:
+        return self._cache.root / "venvs" / self._key(lock)
+
+    def missing(self, lock: Lock) -> list[Layer]:
+        """Venvs are hard links into uv's cache, so a layer that another venv has costs nothing."""
+        return [layer for layer in lock.layers() if not self._cache.read("unpacked", _layer_key(lock, layer))]
+
+    def build(self, lock: Lock, log: Path, update: Update) -> None:
+        def make(folder: Path) -> None:
+            python = self._interpreter(lock.target.python)["path"]
+            self._uv.call("venv", "--relocatable", "--no-project", "--python", python, folder)
+            for layer in lock.layers():
+                update(f"{layer.name} layer, {len(layer.pins)} packages")
+                self._uv.install(layer.pins, "--python", folder / "bin/python")
+                self._cache.write("unpacked", _layer_key(lock, layer), True)
+
+        try:
+            self._cache.made("venvs", self._key(lock), make)
+        except UvError as error:
+            append(log, error.output)
+            raise RunFailure("build_failed", str(error)) from error
+
+    @contextlib.contextmanager
+    def start(self, lock: Lock, launch: Launch) -> Iterator[Poll]:
+        programs = self._folder(lock) / "bin"
+        # Not under the cache: the engines put Unix sockets here, whose paths must be short.
+        with (
+            tempfile.TemporaryDirectory(prefix="lp-", ignore_cleanup_errors=True) as temporary,
+            launch.log.open("ab") as log,
+        ):
+            env = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
+            env |= {"PATH": f"{programs}{os.pathsep}{os.environ.get('PATH', os.defpath)}", "TMPDIR": temporary}
+            process = subprocess.Popen(
+                [programs / "python", "-m", launch.module, *launch.arguments],
+                env=env | ({} if launch.gpu else NO_GPU) | launch.env,
+                cwd=temporary,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+            try:
+                yield process.poll
+            finally:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+
+
+def _layer_key(lock: Lock, layer: Layer) -> str:
+    return digest(lock.target.python, layer.pins)
