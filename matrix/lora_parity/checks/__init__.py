@@ -1,0 +1,1 @@
+"""Pure functions from two sides' records to findings. One check a file."""

@@ -1,0 +1,34 @@
+"""`tokens`: the same text or messages must give the same prompt ids."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from lora_parity.checks.sides import Comparison
+from lora_parity.ladder import OWN_OUTPUT
+from lora_parity.results.values import Finding
+
+
+def first_difference(left: Sequence[object], right: Sequence[object]) -> int:
+    return next((i for i, (a, b) in enumerate(zip(left, right, strict=False)) if a != b), min(len(left), len(right)))
+
+
+def check(comparison: Comparison) -> Finding:
+    paired = comparison.paired("prompt_ids")
+    differing = [(case, a["ids"], b["ids"]) for case, a, b in paired if a["ids"] != b["ids"]]
+    figures: dict[str, Any] = {
+        "cases": len(paired),
+        "differing": [case for case, _, _ in differing],
+        # Both sides can be wrong in the same way, so this is a risk whatever the status.
+        "unlike_tokenizer_file": [case for case, _, b in paired if b.get("file_ids") not in (None, b["ids"])],
+    }
+    if not differing:
+        return Finding("agree", figures=figures)
+    own = comparison.right.records.get(OWN_OUTPUT)
+    if own and len(own.items) == len(differing):
+        figures["own_output"] = {case: item["text"] for (case, _, _), item in zip(differing, own.items, strict=True)}
+    case, left, right = differing[0]
+    at = first_difference(left, right)
+    example = f"{case} has {right[at : at + 3]} for {left[at : at + 3]} from position {at}"
+    return Finding("differs", f"prompt ids differ in {len(differing)} of {len(paired)} cases ({example})", figures)

@@ -1,0 +1,1 @@
+"""Pure searches over judged cells."""
