@@ -1,0 +1,3 @@
+from lora_parity.cli import main
+
+main()

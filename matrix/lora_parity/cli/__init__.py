@@ -1,0 +1,50 @@
+"""The command line: the only place that prints or exits. Commands import their jobs late, to keep --help quick."""
+
+from __future__ import annotations
+
+import io
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from lora_parity import __version__
+from lora_parity.cli import base_image, doctor, init, plan, run
+from lora_parity.errors import JobError, ParityError
+from lora_parity.reports.words import printable
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(init.init)
+app.command()(plan.plan)
+app.command()(run.run)
+app.command()(doctor.doctor)
+app.command("base-image")(base_image.base_image)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"lora-parity {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Find out whether transformers, vLLM and SGLang agree on a LoRA adapter, and which version breaks it."""
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    # Like Ctrl-C, so that engines and containers are stopped on the way out.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="lora-parity")
+    except (ParityError, OSError) as error:
+        print(*map(printable, str(error).splitlines()), sep="\n", file=sys.stderr)
+        sys.exit(error.exit_code if isinstance(error, ParityError) else JobError.exit_code)

@@ -1,0 +1,55 @@
+"""What names a subject, a reference and a cell, the same on every machine."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from lora_parity.cache import digest
+from lora_parity.environments.quirks import quirks
+from lora_parity.plan import Plan, Run
+
+#: Shown for each cell beside the packages that its entry pins. The lock has the rest.
+MAIN_PACKAGES = ("vllm", "sglang", "torch", "transformers", "tokenizers", "peft", "accelerate")
+
+
+def subject_of(plan: Plan) -> dict[str, Any]:
+    reference, cases = plan.runs[0], plan.spec.cases
+    model = reference.model
+    return {
+        "model": {"name": model.name, "revision": model.revision, "digest": model.digest},
+        "tokenizer": {"name": reference.tokenizer.name, "digest": reference.tokenizer.digest},
+        "cases": {"count": len(cases), "digest": digest([case.prompt for case in cases])},
+        "settings": {"generation": reference.generation, "digest": digest(reference.generation)},
+        "adapters": {name: source.digest for name, source in reference.adapters.items()},
+        "checks": plan.spec.checks,
+    }
+
+
+def cell_id(plan: Plan, subject: dict[str, Any], run: Run, adapter: str | None) -> str:
+    """Other adapters and the choice of checks are no part of it, so adding one renames no cell."""
+    shared = [subject[part]["digest"] for part in ("model", "tokenizer", "cases", "settings")]
+    own = [run.variant.identity, adapter, run.adapters[adapter].digest if adapter else None]
+    version = run.variant.pins.get(quirks().engines[run.variant.engine].package)
+    readable = "-".join(filter(None, [run.variant.engine, version, adapter]))
+    safe = re.sub(r"[^A-Za-z0-9._-]+", "_", readable)[:60]
+    return f"{safe}-{digest(shared, plan.runs[0].variant.identity, own)[:8]}"
+
+
+def packages_of(run: Run) -> dict[str, str]:
+    if run.lock is None:
+        return run.variant.pins
+    return {name: run.lock.pins[name] for name in (*MAIN_PACKAGES, *run.variant.pins) if name in run.lock.pins}
+
+
+def settings_of(plan: Plan, run: Run) -> dict[str, Any]:
+    return {
+        "dtype": run.dtype,
+        "device": plan.device,
+        "runtime": plan.runtime.name,
+        "python": run.lock.target.python if run.lock else run.variant.axes.get("python"),
+        "generation": run.generation,
+        "options": run.options,
+        "env": run.variant.under("env."),
+        "force": run.variant.side.entry.force,
+    }

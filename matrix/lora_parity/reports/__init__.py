@@ -1,0 +1,1 @@
+"""Tables and sentences, made from a matrix and nothing else."""

@@ -1,0 +1,145 @@
+"""The findings, as sentences that can be pasted into a bug report."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from lora_parity.reports.words import counted, listed
+from lora_parity.results.values import CELL_STATUSES, Boundary, Cell, Matrix, Pair
+
+STAGES = {
+    "tokens": "the tokenizer or chat template",
+    "base": "the base model, not the adapter",
+    "adapter": "how the adapter is loaded or applied",
+    "greedy": "decoding",
+    "generation": "how the generation settings are applied",
+    "text": "turning ids into text",
+}
+UNMEASURED = {
+    "unresolvable": "can't be installed",
+    "skipped": "was skipped",
+    "build_failed": "could not be built",
+    "not_run": "was not run",
+    "crashed": "crashed",
+    "timeout": "timed out",
+    "unsupported": "is unsupported",
+    "inconclusive": "is inconclusive",
+}
+MOST_NAMED = 5
+
+
+def sentences(matrix: Matrix) -> list[str]:
+    cells = {cell.id: cell for cell in matrix.cells}
+    steps = Counter((b.axis, str(b.before), str(b.after), b.adapter) for b in matrix.boundaries)
+    found = [_pair(pair) for pair in matrix.pairs]
+    for boundary in matrix.boundaries:
+        repeated = steps[boundary.axis, str(boundary.before), str(boundary.after), boundary.adapter] > 1
+        paired = any(pair.cell in boundary.cells for pair in matrix.pairs)
+        found.append(_boundary(boundary, cells, placed=repeated or paired))
+    found += _cells(matrix.cells)
+    found += _risks(matrix.cells)
+    return list(dict.fromkeys([*found, _summary(matrix)]))
+
+
+def _for(adapters: Iterable[str | None]) -> str:
+    names = [name for name in adapters if name is not None]
+    return f" for adapter{'s' if len(names) > 1 else ''} {listed(names)}" if names else ""
+
+
+def _short(axis: str) -> str:
+    return axis.removeprefix("packages.")
+
+
+def _cause(check: str, agreeing: Iterable[str], cell: Cell) -> str:
+    """A rung names the cause only if every rung below it was climbed."""
+    ladder = list(STAGES)
+    below = [name for name in ladder[: ladder.index(check)] if name != "adapter" or cell.adapter]
+    below = [] if check == "text" else below
+    if not set(below) <= set(agreeing):
+        return ""
+    beams = check == "generation" and cell.settings["generation"].get("num_beams", 1) > 1
+    stage = "beam search" if beams else STAGES[check]
+    if not below:
+        return f" The cause lies in {stage}."
+    return f" {listed(f'`{name}`' for name in below)} agree{'' if below[1:] else 's'}, so the cause lies in {stage}."
+
+
+def _boundary(boundary: Boundary, cells: dict[str, Cell], *, placed: bool) -> str:
+    older, newer = (cells[name] for name in boundary.cells)
+    held = [f"{_short(axis)} {value}" for axis, value in newer.axes.items() if axis != boundary.axis]
+    text = (
+        f"{_short(boundary.axis)} {boundary.before} → {boundary.after} {boundary.change} `{boundary.check}`"
+        f"{_for([boundary.adapter])}{f' (with {listed(held)})' if placed and held else ''}: {boundary.reason}."
+        f"{_cause(boundary.check, boundary.agreeing, newer)}"
+    )
+    if boundary.change == "changes":
+        text += " Both differ from the reference."
+    if boundary.package and not boundary.exact:
+        text += " Releases between the two were not measured."
+    if moved := sorted(boundary.also_moved, key=lambda name: name not in newer.packages):
+        names = [
+            f"{name} {older.packages[name]} → {newer.packages[name]}"
+            if name in older.packages and name in newer.packages
+            else name
+            for name in moved[:MOST_NAMED]
+        ]
+        more = [f"{len(moved) - MOST_NAMED} more"] if moved[MOST_NAMED:] else []
+        text += f" Also moved: {listed(names + more)}."
+    elif boundary.package:
+        text += " No other package moved."
+    return text
+
+
+def _pair(pair: Pair) -> str:
+    together = " and ".join(f"{_short(axis)} {value}" for axis, value in pair.values.items())
+    either = " or ".join(f"{_short(axis)} {value}" for axis, value in pair.mended_by.items())
+    return f"{together} break `{pair.check}`{_for([pair.adapter])} only together: it agrees with either {either}."
+
+
+def _cells(cells: list[Cell]) -> list[str]:
+    """One sentence for the cells of a run that went wrong in the same way."""
+    groups: dict[tuple[str, bool, str, str], list[Cell]] = defaultdict(list)
+    for cell in cells:
+        if cell.status != "agree":
+            groups[cell.label, cell.reference, cell.status, cell.reason].append(cell)
+    found = []
+    for (label, reference, status, reason), group in groups.items():
+        cell = group[0]
+        name = f"The reference, {label}," if reference else label
+        adapters = _for(other.adapter for other in group)
+        if status == "differs":
+            check = cell.failed_checks[0]
+            agreeing = [other for other, finding in cell.checks.items() if finding.status == "agree"]
+            cause = "" if reference or "no effect" in reason else _cause(check, agreeing, cell)
+            found.append(f"{name} {'fails' if reference else 'differs at'} `{check}`{adapters}: {reason}.{cause}")
+            for case, output in list(cell.checks[check].figures.get("own_output", {}).items())[:1]:
+                found[-1] += f" From its own ids, it answers {case} with {output[:80]!r}."
+        else:
+            whole_run = status in ("unresolvable", "skipped", "build_failed")
+            found.append(f"{name} {UNMEASURED[status]}{'' if whole_run else adapters}: {reason.rstrip('.')}.")
+    return found
+
+
+def _risks(cells: list[Cell]) -> list[str]:
+    labels: dict[str, None] = {}
+    for cell in cells:
+        if "tokens" in cell.checks and (cases := cell.checks["tokens"].figures.get("unlike_tokenizer_file")):
+            labels[f"{cell.label} ({counted(len(cases), 'case')})"] = None
+    return [f"Latent risk: prompt ids don't match the model's tokenizer.json in {listed(labels)}."] if labels else []
+
+
+def _summary(matrix: Matrix) -> str:
+    others = [cell for cell in matrix.cells if not cell.reference]
+    if not others:
+        return f"The matrix holds only the reference, {matrix.reference['label']}, so nothing was compared."
+    counts = Counter(cell.status for cell in others)
+    tally = ", ".join(f"{counts[status]} {status}" for status in reversed(CELL_STATUSES) if counts[status])
+    text = f"{counted(len(others), 'cell')} against the reference, {matrix.reference['label']}: {tally}."
+    adapters = dict.fromkeys(cell.adapter for cell in others if cell.adapter)
+    for adapter in adapters:
+        if all(cell.status == "agree" for cell in matrix.cells if cell.adapter == adapter):
+            text += f" Adapter {adapter} agrees everywhere."
+    if lacking := dict.fromkeys(name for cell in others if cell.status == "agree" for name in cell.not_measured):
+        text += f" Not measured: {listed(f'`{name}`' for name in lacking)}."
+    return text

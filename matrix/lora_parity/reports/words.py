@@ -1,0 +1,20 @@
+"""Small pieces of wording that the reports share."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+
+def listed(names: Iterable[str]) -> str:
+    *rest, last = names
+    return f"{', '.join(rest)} and {last}" if rest else last
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """One line, with control characters spelled out, so that users' text can't steer a terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
