@@ -72,6 +72,8 @@ class Record:
     reason: str = ""
     loaded: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    #: The installed packages that the engine had loaded by then.
+    imported: list[str] = field(default_factory=list)
     date: str = ""
     format: int = RECORD_FORMAT
 

@@ -17,6 +17,7 @@ from typing import Any
 from lora_parity_harness import engines
 from lora_parity_harness.cpu import shims
 from lora_parity_harness.engines.base import Engine, Refusal, Unavailable
+from lora_parity_harness.imported import imported_packages, keep_listing
 from lora_parity_harness.protocol import Item, Mailbox, Outcome, Record, Request, Setup, fields_in, post
 from lora_parity_harness.tokenizer_file import file_ids
 
@@ -121,10 +122,11 @@ def serve(mailbox: Mailbox) -> None:
     post(mailbox.record(0), Record("ok"))
     for number in itertools.count(1):
         while not mailbox.request(number).exists():
-            time.sleep(0.02)
+            time.sleep(0.005)
         try:
             items = measure(engine, setup, Request(**fields_in(mailbox.request(number))), mailbox.progress)
-            record = Record("ok", items, loaded=loaded, warnings=at_start + noted.take())
+            imported = imported_packages(mailbox.folder)
+            record = Record("ok", items, loaded=loaded, warnings=at_start + noted.take(), imported=imported)
         except Exception as error:
             record = failure(error)
         post(mailbox.record(number), record)
@@ -134,4 +136,6 @@ if __name__ == "__main__":
     serve(Mailbox(Path(sys.argv[1])))
 elif __name__ == "__mp_main__":
     # An engine's spawned workers import the main module again, and need the same shims.
-    shims.apply(Setup(**fields_in(Path(os.environ[SETUP_VARIABLE]))))
+    _setup = Path(os.environ[SETUP_VARIABLE])
+    threading.Thread(target=keep_listing, args=[_setup.parent], daemon=True).start()
+    shims.apply(Setup(**fields_in(_setup)))

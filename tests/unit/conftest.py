@@ -5,6 +5,8 @@ import pytest
 from hypothesis import settings
 
 from lora_parity.cache import Cache
+from lora_parity.execution import programs
+from lora_parity.runtimes.base import Launch
 from support.index import serving
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
@@ -15,6 +17,13 @@ settings.load_profile("seeded")
 def index_server():
     with serving() as server:
         yield server
+
+
+def with_pythons_own_bytecode(*arguments, **keywords):
+    """Otherwise each of the many tiny environments would compile the standard library again."""
+    launch = Launch(*arguments, **keywords)
+    del launch.env["PYTHONPYCACHEPREFIX"]
+    return launch
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +38,7 @@ def cache(tmp_path, tmp_path_factory, monkeypatch, index_server):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-docker.sock")
+    monkeypatch.setattr(programs, "Launch", with_pythons_own_bytecode)
     return Cache.default()
 
 

@@ -54,6 +54,7 @@ def test_a_matrix_names_the_boundary_and_a_rerun_starts_nothing(run_spec, tmp_pa
     assert sentences(matrix)[0].startswith("vllm 1.0.0 → 1.1.0 breaks `adapter` for adapter a:")
     evidence = {name: (tmp_path / "out" / path).read_text() for name, path in written["cells"][2]["evidence"].items()}
     assert "vllm==1.1.0" in evidence["lock"]
+    assert json.loads(evidence["greedy"])["imported"] == ["fake-engine"]
     assert "HF_HUB_OFFLINE" in evidence["log"] and "HF_TOKEN" not in evidence["log"]
 
     shutil.rmtree(cache.root / "venvs")
@@ -106,7 +107,7 @@ matrix:
 
 def test_a_hung_engine_times_out_and_is_ended(run_spec, project, tmp_path):
     project.adapter("hang", behaviour="hang")
-    matrix = run_spec("timeout: 2\nadapters: {hang: hang, good: good}\nmatrix: [{engine: sglang}]")
+    matrix = run_spec("timeout: 1.5\nadapters: {hang: hang, good: good}\nmatrix: [{engine: sglang}]")
     assert statuses(matrix) == {("sglang", "hang"): "timeout", ("sglang", "good"): "agree"}
     log = (tmp_path / "out" / matrix.cells[-1].evidence["log"]).read_text()
     with pytest.raises(ProcessLookupError):

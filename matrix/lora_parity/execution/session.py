@@ -34,6 +34,7 @@ class Session:
     def _wait(self, on_progress: Callable[[int], None]) -> Record:
         answer, progress = self._mailbox.record(self._asked), self._mailbox.progress
         done, since = 0, time.monotonic()
+        pause = 0.002
         while True:
             self._mailbox.heartbeat.touch()
             # In this order, so that an answer written just before the process ended still counts.
@@ -47,4 +48,4 @@ class Session:
                 on_progress(done)
             if time.monotonic() - since > self._timeout:
                 return Record("timeout", reason=f"no progress for {self._timeout:g} seconds (the spec's `timeout`)")
-            time.sleep(0.05)
+            time.sleep(pause := min(1.5 * pause, 0.05))
