@@ -12,7 +12,6 @@ import docker
 from docker.errors import DockerException, NotFound
 
 from lora_parity.runtimes.base import append
-from lora_parity.runtimes.containers import LABEL
 
 
 def image_id(client: docker.DockerClient, name: str) -> str | None:
@@ -31,7 +30,6 @@ def build_image(
         custom_context=True,
         tag=tag,
         buildargs={"PARENT": parent},
-        labels={LABEL: "image"},
         network_mode="none",
         rm=True,
         forcerm=True,
