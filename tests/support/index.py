@@ -82,14 +82,14 @@ def pages():
 
 @contextlib.contextmanager
 def serving():
-    """Yields the server: `url` is the index, and `asked` lists the paths requested."""
+    """Yields the server: `url` is the index, `asked` lists the paths requested, and `errors` are sent first."""
     served = pages()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             self.server.asked.append(self.path)
             content = served.get(self.path, b"")
-            self.send_response(200 if content else 404)
+            self.send_response(self.server.errors.pop() if self.server.errors else 200 if content else 404)
             self.send_header("Content-Type", "application/vnd.pypi.simple.v1+json")
             self.send_header("Content-Length", str(len(content)))
             self.send_header("Cache-Control", "max-age=3600")
@@ -106,7 +106,7 @@ def serving():
         request_queue_size = 128
 
     with Server(("127.0.0.1", 0), Handler) as server:
-        server.asked = []
+        server.asked, server.errors = [], []
         server.url = f"http://127.0.0.1:{server.server_port}/simple"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server

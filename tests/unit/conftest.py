@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from lora_parity.cache import Cache
+from lora_parity.environments import web
 from lora_parity.execution import programs
 from lora_parity.runtimes.base import Launch
 from support.index import serving
@@ -38,6 +39,7 @@ def cache(tmp_path, tmp_path_factory, monkeypatch, index_server):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-docker.sock")
+    monkeypatch.setattr(web, "PAUSES", (0, 0))
     monkeypatch.setattr(programs, "Launch", with_pythons_own_bytecode)
     return Cache.default()
 

@@ -9,7 +9,7 @@ from lora_parity.environments.lock import Target
 from lora_parity.environments.pythons import python_choices
 from lora_parity.environments.quirks import quirks
 from lora_parity.environments.resolve import Resolver, Wish
-from lora_parity.errors import RunFailure
+from lora_parity.errors import JobError, RunFailure
 from lora_parity.events import Silent
 from lora_parity_harness.cpu.shims import SHIMS
 
@@ -94,6 +94,14 @@ def test_a_kept_lock_needs_no_index(resolve, index_server):
     index_server.asked.clear()
     assert resolve(transformers="5.0.0") == first
     assert index_server.asked == []
+
+
+def test_an_index_that_fails_is_asked_again_unless_it_refuses(cache, index_server):
+    index_server.errors += [503, 429]
+    assert Index(cache).releases("peft")
+    index_server.errors.append(403)
+    with pytest.raises(JobError, match="HTTP 403"):
+        Index(cache).releases("torch")
 
 
 def test_an_open_python_is_one_with_wheels_that_suits_the_most_runs():

@@ -15,6 +15,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from lora_parity.cache import Cache, digest
+from lora_parity.environments.web import briefly, patiently
 from lora_parity.errors import JobError, nearest
 from lora_parity.spec.versions import is_range
 
@@ -112,9 +113,9 @@ class Index:
             raise JobError(f"{package} {version} has no source archive on the index")
         try:
             with pypi_simple.PyPISimple() as client:
-                client.download_package(files[0], to, verify=bool(files[0].digests), timeout=300)
+                patiently(lambda: client.download_package(files[0], to, verify=bool(files[0].digests), timeout=300))
         except (requests.RequestException, pypi_simple.DigestMismatchError) as error:
-            raise JobError(f"the source of {package} {version} could not be fetched: {type(error).__name__}") from error
+            raise JobError(f"the source of {package} {version} could not be fetched: {briefly(error)}") from error
 
     def _files(self, package: str) -> list[DistributionPackage]:
         import pypi_simple
@@ -122,12 +123,12 @@ class Index:
 
         try:
             with pypi_simple.PyPISimple(index_url() or pypi_simple.PYPI_SIMPLE_ENDPOINT) as client:
-                return client.get_project_page(package, timeout=120).packages
+                return patiently(lambda: client.get_project_page(package, timeout=120)).packages
         except pypi_simple.NoSuchProjectError:
             return []
         except (requests.RequestException, ValueError) as error:
             raise JobError(
-                f"The package index did not answer for {package} ({type(error).__name__}). "
+                f"The package index did not answer for {package} ({briefly(error)}). "
                 "Check the network, and UV_DEFAULT_INDEX or PIP_INDEX_URL if you use a mirror."
             ) from error
 
