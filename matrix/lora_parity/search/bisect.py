@@ -1,0 +1,56 @@
+"""Searches along a line of points, from the good end to the bad one.
+
+Each search asks the jury everything again on every round, so a measurement that a repeat overturns needs no
+undoing. A step is two positions with nothing usable between them, and all of it has been confirmed.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Sequence
+
+from lora_parity.search.jury import Jury, P
+
+Step = tuple[int, int]
+
+
+def _untried(low: int, high: int, tried: Collection[int]) -> int | None:
+    """The middle of the longest stretch that is left, since releases that don't work tend to come in runs."""
+    marks = sorted({low, high, *(at for at in tried if low < at < high)})
+    start, end = max(itertools.pairwise(marks), key=lambda stretch: stretch[1] - stretch[0])
+    return (start + end) // 2 if end - start > 1 else None
+
+
+def first_step(points: Sequence[P], jury: Jury[P]) -> Step | None:
+    """Where the points stop agreeing with the good end. None if the ends don't differ, or one can't be used."""
+    good, last = points[0], len(points) - 1
+    tried = [0, last]
+    while True:
+        before = jury.measurements
+        differs = {at: jury.differ(good, points[at]) for at in tried}
+        if not differs[last]:
+            return None
+        if jury.measurements != before:
+            continue
+        high = min(at for at in tried if differs[at])
+        low = max(at for at in tried if at < high and differs[at] is False)
+        if (at := _untried(low, high, tried)) is not None:
+            tried.append(at)
+        elif not jury.confirm_one([points[high], points[low], good, *points[low:high]]):
+            return low, high
+
+
+def every_step(points: Sequence[P], jury: Jury[P], *, exhaustive: bool = False) -> list[Step]:
+    """Splits wherever two neighbours among the tried points differ from each other."""
+    tried = {*range(len(points))} if exhaustive else {0, len(points) - 1}
+    while True:
+        before = jury.measurements
+        usable = [at for at in sorted(tried) if jury.obstacle(points[at]) is None]
+        steps = [(low, high) for low, high in itertools.pairwise(usable) if jury.differ(points[low], points[high])]
+        if jury.measurements != before:
+            continue
+        left = [at for low, high in steps if (at := _untried(low, high, tried)) is not None]
+        if left:
+            tried.add(left[0])
+        elif not jury.confirm_one(point for low, high in steps for point in points[low : high + 1]):
+            return steps
