@@ -15,6 +15,8 @@ nox.options.sessions = ["lint", "tests"]
 
 ROOT = Path(__file__).resolve().parent
 DEFAULT_SPEC = "matrix/specs/default.yaml"
+BISECT_SPEC = "matrix/specs/beam-search.yaml"
+BISECT_ENDS = ["--package", "transformers", "--good", "4.33.0", "--bad", "4.40.1"]
 
 
 def install(session: nox.Session, target: str = ".") -> None:
@@ -33,10 +35,10 @@ def lora_parity(session: nox.Session, *arguments: str) -> None:
         session.run("lora-parity", *arguments, stderr=sys.stderr)
 
 
-def with_spec(session: nox.Session) -> tuple[Path, list[str]]:
-    """The spec among the arguments, or the default one; and the arguments with it."""
+def with_spec(session: nox.Session, ready: str = DEFAULT_SPEC) -> tuple[Path, list[str]]:
+    """The spec among the arguments, or the ready one; and the arguments with it."""
     given = [argument for argument in session.posargs if argument.endswith((".yaml", ".yml"))]
-    default = [] if given else [str(ROOT / DEFAULT_SPEC)]
+    default = [] if given else [str(ROOT / ready)]
     return Path((given or default)[0]), [*default, *session.posargs]
 
 
@@ -46,6 +48,24 @@ def matrix(session: nox.Session) -> None:
     spec, arguments = with_spec(session)
     # The last --out counts, so the caller's own takes the place of this one.
     lora_parity(session, "run", "--out", str(ROOT / "results/scratch" / spec.stem), *arguments)
+
+
+@nox.session
+def bisect(session: nox.Session) -> None:
+    """Find the release that changes the answers: nox -s bisect [-- SPEC.yaml --package P --good V --bad V]."""
+    spec, arguments = with_spec(session, BISECT_SPEC)
+    ends = BISECT_ENDS if spec == ROOT / BISECT_SPEC else []
+    lora_parity(session, "bisect", "--out", str(ROOT / "results/scratch" / f"{spec.stem}-bisect"), *ends, *arguments)
+
+
+@nox.session
+def isolate(session: nox.Session) -> None:
+    """Find the culprit between two environments: nox -s isolate [-- SPEC.yaml --good FILE --bad FILE]."""
+    spec, arguments = with_spec(session, BISECT_SPEC)
+    lists = [
+        f"--{end}={ROOT}/matrix/specs/vllm-6800/{end}.txt" for end in ("good", "bad") if spec == ROOT / BISECT_SPEC
+    ]
+    lora_parity(session, "isolate", "--out", str(ROOT / "results/scratch" / f"{spec.stem}-isolate"), *lists, *arguments)
 
 
 @nox.session
@@ -84,6 +104,8 @@ def tests(session: nox.Session) -> None:
 
 @nox.session
 def integration(session: nox.Session) -> None:
-    """Run real Docker builds and all three engines."""
+    """Run whole searches, real Docker builds and all three engines."""
     install(session, ".[dev]")
+    if not session.posargs:
+        session.run("pytest", "--numprocesses=auto", "--maxprocesses=4", "tests/searches")
     session.run("pytest", "-v", "--durations=10", *(session.posargs or ["tests/integration"]))

@@ -2,36 +2,36 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from packaging.version import Version
-
 from lora_parity.cache import Cache
+from lora_parity.devices import check_runnable, default_dtype
 from lora_parity.environments.index import Index
 from lora_parity.environments.lock import Lock, Target
 from lora_parity.environments.pythons import python_choices
 from lora_parity.environments.quirks import Rule, quirks
 from lora_parity.environments.resolve import Resolver, Wish
+from lora_parity.environments.wheels import Wheels
 from lora_parity.errors import RunFailure
 from lora_parity.events import Listener
+from lora_parity.labels import labels
 from lora_parity.ladder import needs_weights
 from lora_parity.runtimes.base import Runtime
 from lora_parity.runtimes.choose import choose_runtime
-from lora_parity.runtimes.machine import Machine, host_machine
+from lora_parity.runtimes.machine import host_machine
 from lora_parity.sources.fetch import Source, Sources
 from lora_parity.spec.load import Spec
 from lora_parity.spec.variants import Variant, expand
 
-#: Bytes of GPU memory that a parameter takes in float32, with room to work in.
-FLOAT32_BYTES = 5
 #: Tokens that a chat template may add to a case.
 TEMPLATE_TOKENS = 128
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Run:
     variant: Variant
     label: str
@@ -85,50 +85,92 @@ class Plan:
         return [*self.spec.subject.adapters] or [None]
 
 
+class Supply:
+    """Where releases and commits come from."""
+
+    def __init__(
+        self, cache: Cache, listener: Listener, *, refresh: bool = False, wheel_urls: dict[str, str] | None = None
+    ) -> None:
+        self.cache = cache
+        self.refresh = refresh
+        self.index = Index(cache, refresh=refresh)
+        self.wheels = Wheels(cache, listener, templates=wheel_urls, refresh=refresh)
+
+
+class Planner:
+    """Adds runs to a plan one at a time. `variants` are like those that will come; the first is the reference."""
+
+    def __init__(self, spec: Spec, variants: list[Variant], supply: Supply, listener: Listener) -> None:
+        cache, index, refresh = supply.cache, supply.index, supply.refresh
+        self._sources = Sources(cache, listener, refresh=refresh)
+        for variant in variants:
+            _sources(spec, variant, self._sources)
+        host = host_machine(cache)
+        device = spec.file.device if spec.file.device != "auto" else "cuda" if host.gpus else "cpu"
+        runtime = choose_runtime(
+            spec.file.runtime,
+            cache,
+            host,
+            listener,
+            gpu=device == "cuda" and bool(host.gpus),
+            base_image=spec.file.base_image,
+            pythons={variant.axes["python"] for variant in variants if "python" in variant.axes},
+            refresh=refresh,
+        )
+        self.wheels = supply.wheels
+        self.resolver = Resolver(cache, index, listener, refresh=refresh)
+        self._pythons = python_choices(index, runtime.pythons(), [{}, *(variant.pins for variant in variants)])[0]
+        self.plan = Plan(spec, cache, index, runtime, device, _context(spec, variants), [])
+
+    def wish(self, variant: Variant) -> Wish:
+        """Raises RunFailure if a pinned commit has no wheel."""
+        entry, plan = variant.side.entry, self.plan
+        engines = tuple(sorted(set(entry.engine)))
+        pins = self.wheels.pins(variant.pins)
+        return Wish(engines, pins, tuple(entry.force), plan.device, needs_weights(plan.spec.checks))
+
+    def targets(self, variant: Variant) -> list[Target]:
+        open_choice = python_choices(self.plan.index, self._pythons, [variant.pins])[0]
+        pythons = [variant.axes["python"]] if "python" in variant.axes else open_choice
+        return [Target(python, self.plan.runtime.machine.platform) for python in pythons]
+
+    def add(self, variant: Variant, label: str, find_lock: Callable[[], Lock] | None = None) -> Run:
+        """`find_lock` takes the place of resolving the variant's own pins, and may raise RunFailure."""
+        plan, machine = self.plan, self.plan.runtime.machine
+        lock, rules, failure = None, [], None
+        try:
+            if find_lock:
+                lock = find_lock()
+            else:
+                lock = self.resolver.lock(
+                    self.wish(variant), self.targets(variant), label, _neighbour(variant, plan.runs)
+                )
+            lock = dataclasses.replace(lock, origins=self.wheels.origins)
+            package = quirks().engines[variant.engine].package
+            rules = quirks().applying({package: lock.pins[package]}, plan.device)
+            check_runnable(variant, lock, rules, machine, plan.device)
+            plan.runtime.base(lock.target.python)
+        except RunFailure as error:
+            failure = error
+        model, tokenizer, adapters = _sources(plan.spec, variant, self._sources)
+        reference = variant.side is plan.spec.reference
+        dtype = variant.axes.get("dtype") or default_dtype(
+            variant.engine, reference, model.parameters, machine, plan.device
+        )
+        weights = needs_weights(plan.spec.checks) or not quirks().engines[variant.engine].with_weights
+        plan.runs.append(Run(variant, label, dtype, weights, model, tokenizer, adapters, lock, rules, failure))
+        return plan.runs[-1]
+
+
 def make_plan(spec: Spec, cache: Cache, listener: Listener, *, refresh: bool = False) -> Plan:
     if spec.reference is None:
         raise spec.document.error((), "`reference` is missing. Name the run whose answers count as right.")
-    index = Index(cache, refresh=refresh)
-    variants = expand(spec, spec.reference, index.meant_by)
-    sources = Sources(cache, listener, refresh=refresh)
-    subjects = [_sources(spec, variant, sources) for variant in variants]
-    host = host_machine(cache)
-    device = spec.file.device if spec.file.device != "auto" else "cuda" if host.gpus else "cpu"
-    runtime = choose_runtime(
-        spec.file.runtime,
-        cache,
-        host,
-        listener,
-        gpu=device == "cuda" and bool(host.gpus),
-        base_image=spec.file.base_image,
-        pythons={variant.axes["python"] for variant in variants if "python" in variant.axes},
-        refresh=refresh,
-    )
-    machine = runtime.machine
-    resolver = Resolver(cache, index, listener, refresh=refresh)
-    choices = python_choices(index, runtime.pythons(), [variant.pins for variant in variants])
-    runs: list[Run] = []
-    for variant, label, pythons, (model, tokenizer, adapters) in zip(
-        variants, labels(variants), choices, subjects, strict=True
-    ):
-        entry = variant.side.entry
-        wish = Wish(
-            tuple(sorted(set(entry.engine))), variant.pins, tuple(entry.force), device, needs_weights(spec.checks)
-        )
-        pythons = [variant.axes["python"]] if "python" in variant.axes else pythons
-        lock, rules, failure = None, [], None
-        try:
-            lock = resolver.lock(wish, [Target(p, machine.platform) for p in pythons], label, _neighbour(variant, runs))
-            package = quirks().engines[variant.engine].package
-            rules = quirks().applying({package: lock.pins[package]}, device)
-            check_runnable(variant, lock, rules, machine, device)
-            runtime.base(lock.target.python)
-        except RunFailure as error:
-            failure = error
-        dtype = variant.axes.get("dtype") or default_dtype(variant.engine, not runs, model.parameters, machine, device)
-        weights = wish.weights or not quirks().engines[variant.engine].with_weights
-        runs.append(Run(variant, label, dtype, weights, model, tokenizer, adapters, lock, rules, failure))
-    return Plan(spec, cache, index, runtime, device, _context(spec, runs), runs)
+    supply = Supply(cache, listener, refresh=refresh)
+    variants = expand(spec, spec.reference, supply.index.meant_by)
+    planner = Planner(spec, variants, supply, listener)
+    for variant, label in zip(variants, labels(variants), strict=True):
+        planner.add(variant, label)
+    return planner.plan
 
 
 def _sources(spec: Spec, variant: Variant, sources: Sources) -> tuple[Source, Source, dict[str, Source]]:
@@ -136,24 +178,6 @@ def _sources(spec: Spec, variant: Variant, sources: Sources) -> tuple[Source, So
     # Synthetic adapters follow the spec's own model, so an entry's quantised copy of it gets the same ones.
     adapters = {name: sources.adapter(given, spec.subject.model) for name, given in subject.adapters.items()}
     return sources.get(subject.model, "model"), sources.get(subject.tokenizer, "tokenizer"), adapters
-
-
-def labels(variants: Sequence[Variant]) -> list[str]:
-    """Short names: the engine's package and version, and whichever axes set runs of one engine apart."""
-
-    def label(variant: Variant) -> str:
-        package = quirks().engines[variant.engine].package
-        named = [package, variant.pins[package]] if package in variant.pins else [package]
-        apart = [
-            f"{axis.rpartition('.')[2]}={'+'.join(map(str, value)) if isinstance(value, list) else value}"
-            for axis, value in variant.axes.items()
-            if axis != f"packages.{package}" and len(seen[variant.engine, axis]) > 1
-        ]
-        return " ".join(named + apart)
-
-    axes = {(variant.engine, axis) for variant in variants for axis in variant.axes}
-    seen = {(engine, axis): {repr(v.axes.get(axis)) for v in variants if v.engine == engine} for engine, axis in axes}
-    return [label(variant) for variant in variants]
 
 
 def _neighbour(variant: Variant, earlier: list[Run]) -> Lock | None:
@@ -166,38 +190,8 @@ def _neighbour(variant: Variant, earlier: list[Run]) -> Lock | None:
     return None
 
 
-def check_runnable(variant: Variant, lock: Lock, rules: list[Rule], machine: Machine, device: str) -> None:
-    cuda = variant.axes.get("cuda")
-    if (cuda or device == "cuda") and not machine.gpus:
-        raise RunFailure("skipped", f"it asks for CUDA{f' {cuda}' if cuda else ''}, and this machine has no NVIDIA GPU")
-    if cuda and device != "cuda":
-        raise RunFailure("skipped", f"it asks for CUDA {cuda}, but the device is the CPU")
-    if cuda and lock.cuda and cuda != lock.cuda:
-        reason = f"the index's torch {lock.pins['torch']} is built for CUDA {lock.cuda}, not {cuda}"
-        raise RunFailure("unresolvable", f"{reason}, and builds from other indexes are not supported")
-    if device == "cuda" and lock.cuda and Version(lock.cuda).major >= 13:
-        driver = machine.gpus[0]["driver"]
-        if int(driver.split(".")[0]) < 580:
-            raise RunFailure("skipped", f"CUDA {lock.cuda} needs NVIDIA driver 580 or later, and this is {driver}")
-    for rule in rules:
-        if rule.skip:
-            raise RunFailure("skipped", rule.reason)
-        if rule.kernels and "avx2" not in machine.cpu_features:
-            raise RunFailure(
-                "skipped", f"vLLM on the CPU needs Linux on x86-64 with AVX2, and this is {machine.cpu or machine.arch}"
-            )
-
-
-def default_dtype(engine: str, reference: bool, parameters: int, machine: Machine, device: str) -> str:
-    """On a GPU only transformers applies LoRA in float32."""
-    if device == "cpu":
-        return "float32"
-    memory = machine.gpus[0]["memory_mib"] * 2**20 if machine.gpus else 0
-    return "float32" if reference and engine == "hf" and parameters * FLOAT32_BYTES <= memory else "float16"
-
-
-def _context(spec: Spec, runs: list[Run]) -> int:
+def _context(spec: Spec, variants: list[Variant]) -> int:
     """No token is shorter than a byte. A power of two keeps most changes to the cases from changing it."""
     longest = max(len(json.dumps(case.prompt, ensure_ascii=False).encode()) for case in spec.cases)
-    tokens = longest + TEMPLATE_TOKENS + max(run.generation["max_new_tokens"] for run in runs)
+    tokens = longest + TEMPLATE_TOKENS + max(variant.side.subject.generation["max_new_tokens"] for variant in variants)
     return max(1024, 1 << int(tokens - 1).bit_length())

@@ -1,10 +1,14 @@
+"""Fixtures for the tests that need no network."""
+
 import json
+import sys
 import textwrap
 
 import pytest
 from hypothesis import settings
 
 from lora_parity.cache import Cache
+from lora_parity.cli import main
 from lora_parity.environments import web
 from lora_parity.execution import programs
 from lora_parity.runtimes.base import Launch
@@ -70,3 +74,15 @@ class Project:
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path / "my project")
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    def call(*arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", ["lora-parity", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return call

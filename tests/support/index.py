@@ -38,8 +38,22 @@ RELEASES = [
     ("vllm", "1.2.0", "2024-05-02", ["torch==2.5.0", "transformers==5.1.0"]),
     ("flashinfer-python", "1.0", "2023-01-01", []),
     ("sglang", "1.0.0", "2024-03-02", ["torch==2.5.0", "transformers==5.0.1"]),
+    # For searches. lib 1.3 can't be installed, and 1.6 needs the next helper.
+    *(
+        ("lib", f"1.{n}", f"2024-06-{n + 1:02}", ["absent" if n == 3 else "helper<2" if n < 6 else "helper>=2", "base"])
+        for n in range(10)
+    ),
+    ("lib", "1.7.1", "2024-06-08", []),
+    ("lib", "1.8rc1", "2024-06-08", []),
+    ("helper", "1.0", "2023-01-01", []),
+    ("helper", "2.0", "2024-06-01", []),
+    ("base", "1.0", "2023-01-01", []),
+    ("base", "2.0", "2024-06-10", []),
+    *(("other", f"1.{n}", "2024-05-01", []) for n in range(3)),
+    ("idle", "1.0", "2023-01-01", []),
+    ("idle", "2.0", "2024-06-01", ["lib>=1.5"]),
 ]
-YANKED = {("transformers", "5.0.2")}
+YANKED = {("transformers", "5.0.2"), ("lib", "1.7.1")}
 
 
 def wheel(name, version, requirements):
@@ -52,6 +66,8 @@ def wheel(name, version, requirements):
     if name == "fake-engine":
         files["fake_engine.py"] = Path(__file__).with_name("fake_engine.py").read_text()
         files["fake_engine.pth"] = "import fake_engine\n"
+    if name in ("lib", "helper", "base", "other", "idle"):
+        files[f"{name}.py"] = ""
     files[f"{info}/RECORD"] = "".join(f"{path},,\n" for path in [*files, f"{info}/RECORD"])
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
@@ -82,7 +98,7 @@ def pages():
 
 @contextlib.contextmanager
 def serving():
-    """Yields the server: `url` is the index, `asked` lists the paths requested, and `errors` are sent first."""
+    """Yields the server, with its `url`, its `pages`, the paths `asked` for, and `errors` to send first."""
     served = pages()
 
     class Handler(BaseHTTPRequestHandler):
@@ -106,7 +122,7 @@ def serving():
         request_queue_size = 128
 
     with Server(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.errors = [], []
+        server.asked, server.errors, server.pages = [], [], served
         server.url = f"http://127.0.0.1:{server.server_port}/simple"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server

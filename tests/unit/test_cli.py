@@ -1,22 +1,8 @@
 import json
-import sys
 
 import pytest
 
-from lora_parity.cli import main
 from lora_parity.spec.load import load_spec
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    def call(*arguments):
-        monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(sys, "argv", ["lora-parity", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, *capsys.readouterr()
-
-    return call
 
 
 def test_run_exits_with_0_whatever_it_finds_unless_strict(command, project, tmp_path):

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from lora_parity.devices import check_runnable, default_dtype
 from lora_parity.environments.lock import Lock, Target
 from lora_parity.environments.quirks import quirks
 from lora_parity.errors import RunFailure
 from lora_parity.events import Silent
 from lora_parity.execution.kernels import head_sizes, kernels
-from lora_parity.plan import check_runnable, default_dtype
 from lora_parity.runtimes.base import Launch
 from lora_parity.runtimes.containers import gpu_requests, mounts
 from lora_parity.runtimes.machine import Machine

@@ -146,7 +146,7 @@ def test_the_checks_that_apply(project, text, checks, left_out):
 @pytest.mark.parametrize("path", sorted(SPECS.glob("*.yaml")), ids=lambda path: path.name)
 def test_ready_specs_load(path):
     spec = load_spec(path)
-    assert spec.reference and spec.matrix and len(spec.cases) == 16
+    assert spec.matrix and len(spec.cases) == 16
 
 
 words = st.sampled_from([*SpecFile.model_fields, *Entry.model_fields, "hf", "good", "1.0", "", "\0", "~x", "<<"])

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from lora_parity.checks import adapter, base, generation, greedy, text, tokens
 from lora_parity.checks.sides import Comparison, Side
+from lora_parity.checks.tolerances import Tolerance
 from lora_parity.ladder import LADDER
 from lora_parity.results.values import CELL_STATUSES, Finding
 
@@ -26,6 +27,28 @@ def climb(
     comparison: Comparison, names: Iterable[str], checks: Mapping[str, Check] = AGAINST_REFERENCE
 ) -> dict[str, Finding]:
     return {name: _unmeasured(comparison, name) or checks[name](comparison) for name in names}
+
+
+def between(comparison: Comparison, names: Iterable[str]) -> dict[str, Finding]:
+    """How two runs differ from each other, whether or not either is right."""
+    left, right = comparison.left, comparison.right
+    findings = climb(comparison, names, BETWEEN_NEIGHBOURS)
+    for name, finding in findings.items():
+        # Equal records can both be wrong, as with NaN, but nothing changed from one to the other.
+        if (
+            finding.status == "differs"
+            and left.loaded.get("dtype") == right.loaded.get("dtype")
+            and all(left.items(record) == right.items(record) for record in LADDER[name])
+        ):
+            findings[name] = Finding("agree", figures=finding.figures)
+    return findings
+
+
+def is_near(finding: Finding, tolerance: Tolerance) -> bool:
+    """Whether noise could tip it: its figures are within a factor of two of the tolerance, or a near-tie flipped."""
+    figures = finding.figures
+    share = max(figures.get("mean_abs", 0) / tolerance.mean_abs, figures.get("max_abs", 0) / tolerance.max_abs)
+    return bool(0.5 <= share <= 2 or (share < 2 and figures.get("near_ties")) or finding.status == "inconclusive")
 
 
 def _unmeasured(comparison: Comparison, check: str) -> Finding | None:

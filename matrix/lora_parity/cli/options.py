@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
+from lora_parity.errors import InputError, unknown
+
 DEFAULT_SPEC = Path("matrix.yaml")
 
 SpecPath = Annotated[Path, typer.Argument(metavar="SPEC", help="The spec file.")]
@@ -15,6 +17,20 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document in
 Refresh = Annotated[bool, typer.Option("--refresh", help="Ask the index and the hub again, and resolve again.")]
 Device = Annotated[str | None, typer.Option(help="auto, cpu or cuda, in place of the spec's.")]
 Runtime = Annotated[str | None, typer.Option(help="auto, docker or venv, in place of the spec's.")]
+Out = Annotated[Path | None, typer.Option(help="The result folder. Default: one in lora-parity-results/.")]
+On = Annotated[str, typer.Option(help="What to search for: answers that differ, or a crash.", metavar="answers|crash")]
+Checks = Annotated[list[str] | None, typer.Option(help="Run this check alone. It can be given several times.")]
+Adapter = Annotated[str | None, typer.Option(help="Use only this one of the spec's adapters.")]
+
+
+def default_out(spec: Path, *job: str) -> Path:
+    return Path("lora-parity-results", "-".join([spec.stem, *job]))
+
+
+def is_crash(on: str) -> bool:
+    if on not in ("answers", "crash"):
+        raise InputError(f"--on: {unknown('symptom', on, ('answers', 'crash'))}")
+    return on == "crash"
 
 
 def print_json(document: Any) -> None:

@@ -6,6 +6,8 @@ import dataclasses
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -17,7 +19,7 @@ from packaging.version import InvalidVersion, Version
 from lora_parity.cache import Cache, digest
 from lora_parity.environments.web import briefly, patiently
 from lora_parity.errors import JobError, nearest
-from lora_parity.spec.versions import is_range
+from lora_parity.spec.versions import GIT, is_range
 
 if TYPE_CHECKING:
     from pypi_simple import DistributionPackage
@@ -89,6 +91,8 @@ class Index:
 
     def meant_by(self, package: str, value: str) -> list[str]:
         """A release in the index's spelling; or for a range, the last patch of each minor release in it."""
+        if value.startswith(GIT):
+            return [value]
         if not self.releases(package):
             match = nearest(package, USUAL_PACKAGES)
             raise LookupError(f"the index has no package `{package}`." + (f" Did you mean `{match}`?" if match else ""))
@@ -101,7 +105,19 @@ class Index:
             raise LookupError(f"no release of {package} is in `{value}`; they run from {known[0]} to {known[-1]}.")
         return list(last.values())
 
+    def not_released(self, package: str, version: str) -> str:
+        """The message for a release that the index lacks."""
+        known, wanted = self.stable(package), Version(version)
+        around = [v for v in known if v < wanted][-1:] + [v for v in known if v > wanted][:1]
+        return f"{package} has no release {version}. Nearest: {' and '.join(map(str, around)) or 'none'}."
+
+    def prefetch(self, packages: Iterable[str]) -> None:
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(self.releases, set(packages)))
+
     def adjacent(self, package: str, older: str, newer: str) -> bool:
+        if older.startswith(GIT) or newer.startswith(GIT):
+            return False
         return not any(Version(older) < version < Version(newer) for version in self.stable(package))
 
     def download_sdist(self, package: str, version: str, to: Path) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import fnmatch
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from lora_parity.cache import digest
 from lora_parity.environments.quirks import quirks
+from lora_parity.spec.versions import requirement
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Lock:
     pins: dict[str, str]
     #: The packages that belong to torch itself.
     torch_packages: list[str]
+    #: `git+URL@commit` for each pin that is a commit.
+    origins: dict[str, str] = field(default_factory=dict)
 
     @cached_property
     def digest(self) -> str:
@@ -50,7 +54,27 @@ class Lock:
 
     def text(self) -> str:
         header = f"# Python {self.target.python} on {self.target.platform or 'the host'}. Install with --no-deps."
-        return "\n".join([header, *requirements(self.pins), ""])
+        return "\n".join([header, *(requirement(name, self.value(name)) for name in sorted(self.pins)), ""])
+
+    def value(self, package: str) -> str:
+        """As a spec would pin it."""
+        return self.origins.get(self.pins[package], self.pins[package])
+
+    def moved(self, other: Lock) -> set[str]:
+        """The packages that differ, or that only one of the two has."""
+        return {name for name, _ in self.pins.items() ^ other.pins.items()}
+
+    def swapped(self, donor: Lock, names: Collection[str]) -> Lock:
+        """With the donor's releases of these packages, whatever any package requires.
+
+        What only the donor has comes along, in case they import it; and torch brings its own libraries.
+        """
+        torch = donor if "torch" in names else self
+        taken = {*names, *torch.torch_packages} if torch is donor else set(names)
+        spare = set(self.torch_packages if torch is donor else donor.torch_packages) - torch.pins.keys()
+        pins = donor.pins | self.pins | {name: donor.pins[name] for name in taken & donor.pins.keys()}
+        pins = {name: pin for name, pin in pins.items() if name not in spare | (taken - donor.pins.keys())}
+        return Lock(self.target, pins, torch.torch_packages, self.origins | donor.origins)
 
     def layers(self) -> list[Layer]:
         """Heaviest first."""

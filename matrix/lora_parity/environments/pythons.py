@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lora_parity.environments.index import Index
+from lora_parity.spec.versions import GIT
 
 #: Best first: 3.11 has wheels for the widest span of torch and the engines.
 PYTHONS = ("3.11", "3.12", "3.10", "3.13", "3.14", "3.9")
@@ -17,7 +18,7 @@ def python_choices(index: Index, offered: Sequence[str], pins: Sequence[dict[str
     """
 
     def suits(python: str, pinned: dict[str, str]) -> bool:
-        releases = (index.release(name, version) for name, version in pinned.items())
+        releases = (index.release(name, version) for name, version in pinned.items() if not version.startswith(GIT))
         return all(release is None or release.suits(python) for release in releases)
 
     suitable = [[python for python in offered if suits(python, pinned)] for pinned in pins]

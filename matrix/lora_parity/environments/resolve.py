@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
 
 from packaging.requirements import Requirement
-from packaging.version import Version
 
 from lora_parity.cache import Cache, digest
+from lora_parity.environments.commits import commit_time
 from lora_parity.environments.index import Index, index_url
 from lora_parity.environments.lock import Lock, Target, in_layer, requirements
 from lora_parity.environments.quirks import quirks
@@ -32,6 +32,12 @@ class Wish:
     force: tuple[str, ...]
     device: str
     weights: bool
+    #: Packages to install at no particular version.
+    also: tuple[str, ...] = ()
+    #: Versions that open packages keep if they can.
+    held: dict[str, str] = field(default_factory=dict)
+    #: The date limit is no earlier than this ISO time, or it would shut the held versions out.
+    since: str | None = None
 
     def needs(self) -> tuple[list[str], set[str]]:
         """The engines' own requirements, and the packages that are left out because no weights are loaded."""
@@ -71,26 +77,35 @@ class Resolver:
                 raise RunFailure("unresolvable", answer["conflict"])
         raise RunFailure("unresolvable", conflicts[0])
 
+    def date_of(self, wish: Wish) -> str | None:
+        """The ISO time as of which it is resolved."""
+        dates = [date.isoformat() for name, pin in wish.pins.items() if (date := self._limit(name, pin))]
+        return max(filter(None, [*dates, wish.since]), default=None)
+
+    def holding(self, wish: Wish, lock: Lock, origin: Wish) -> Wish:
+        """The wish, with open packages held as they are in `lock`, which `origin` resolved to."""
+        return dataclasses.replace(wish, held=lock.pins, since=self.date_of(origin))
+
     def _check_released(self, wish: Wish) -> None:
         for name, version in wish.pins.items():
-            if self._index.release(name, version) is None:
-                known = self._index.stable(name)
-                around = [v for v in known if v < Version(version)][-1:] + [v for v in known if v > Version(version)][
-                    :1
-                ]
-                nearest = " and ".join(map(str, around)) or "none"
-                raise RunFailure("unresolvable", f"{name} has no release {version}. Nearest: {nearest}.")
+            if not commit_time(version) and self._index.release(name, version) is None:
+                raise RunFailure("unresolvable", self._index.not_released(name, version))
 
     def _answer(self, wish: Wish, target: Target, neighbour: Lock | None) -> dict[str, Any]:
-        own = set(quirks().dated_by) | set(wish.pins)
-        preferred = {name: pin for name, pin in (neighbour.pins if neighbour else {}).items() if name not in own}
+        nearby = {
+            name: pin for name, pin in (neighbour.pins if neighbour else {}).items() if name not in quirks().dated_by
+        }
+        preferred = {
+            name: pin for name, pin in (wish.held or nearby).items() if name not in wish.pins and not commit_time(pin)
+        }
         try:
             try:
                 pins = self._settle(wish, target, preferred)
             except Conflict:
-                if not preferred:
+                # The resolver gives up a preference by itself, unless it is a torch that is too old.
+                if not (heavy := in_layer("torch", preferred)):
                     raise
-                pins = self._settle(wish, target, {})
+                pins = self._settle(wish, target, {name: pin for name, pin in preferred.items() if name not in heavy})
             torch = self._torch_alone(pins["torch"], target) if "torch" in pins else {}
         except Conflict as conflict:
             return {"conflict": str(conflict), "about_python": conflict.about_python}
@@ -116,26 +131,29 @@ class Resolver:
         needs, left_out = wish.needs()
         pinned = {name: pin for name, pin in wish.pins.items() if name not in left_out}
         rules = quirks().applying({name: v for name, v in known.items() if name not in left_out}, wish.device)
-        dates = [date for name, pin in wish.pins.items() if (date := self._limit(name, pin))]
+        date = self.date_of(wish)
         limits: dict[str, datetime | None] = dict.fromkeys(pinned)
         for name, leader in quirks().dated_by.items():
-            if name not in pinned and (version := known.get(leader)):
+            if name not in pinned and name not in wish.held and (version := known.get(leader)):
                 limits[name] = self._limit(leader, version)
         return Question(
             requires=[
                 *(line for line in needs if Requirement(line).name not in pinned),
                 *requirements(pinned),
+                *wish.also,
                 *(line for rule in rules for line in rule.require),
             ],
             constraints=[line for rule in rules for line in rule.constrain],
             overrides=requirements({name: pinned[name] for name in wish.force if name in pinned}),
-            excludes=[name for rule in rules for name in rule.exclude if name not in pinned],
+            excludes=[*sorted(left_out), *(name for rule in rules for name in rule.exclude if name not in pinned)],
             preferred=preferred,
-            limit=max(dates, default=None),
+            limit=datetime.fromisoformat(date) if date else None,
             limits=limits,
         )
 
     def _limit(self, package: str, version: str) -> datetime | None:
+        if committed := commit_time(version):
+            return committed + GRACE
         release = self._index.release(package, version)
         return release.date + GRACE if release and release.date else None
 

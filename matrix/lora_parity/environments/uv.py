@@ -6,15 +6,18 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
 from lora_parity.cache import Cache
+from lora_parity.environments.commits import commit_time, wheel_of
 from lora_parity.environments.index import index_url
 from lora_parity.environments.lock import Target, requirements
 from lora_parity.environments.quirks import quirks
+
+PINNED = re.compile(r"([\w.-]+)(\[\w+\])?==(\S+)")
 
 
 class UvError(Exception):
@@ -104,13 +107,23 @@ class Uv:
             "output-file": requirements(question.preferred),
         }
         with self.cache.scratch() as folder:
-            (folder / "requires.txt").write_text("\n".join(question.requires), "utf-8")
+            (folder / "requires.txt").write_text("\n".join(self._located(question.requires)), "utf-8")
             for name, lines in files.items():
                 if lines:
-                    (folder / f"{name}.txt").write_text("\n".join(lines), "utf-8")
+                    (folder / f"{name}.txt").write_text("\n".join(self._located(lines)), "utf-8")
                     arguments.append(f"--{name}={name}.txt")
             output = self.call("pip", "compile", "requires.txt", *target.arguments(), *arguments, cwd=folder)
-        return dict(re.findall(r"^([\w.-]+)==(\S+)", output, re.MULTILINE))
+        commits = {
+            found[1]: found[3] for found in map(PINNED.fullmatch, question.requires) if found and commit_time(found[3])
+        }
+        return {found[1]: found[3] for found in map(PINNED.fullmatch, output.splitlines()) if found} | commits
 
     def install(self, pins: dict[str, str], *where: str | Path) -> None:
-        self.call("pip", "install", "--no-deps", *where, *requirements(pins))
+        self.call("pip", "install", "--no-deps", *where, *self._located(requirements(pins)))
+
+    def _located(self, lines: Sequence[str]) -> Iterator[str]:
+        """A commit's pin becomes the path of its wheel."""
+        for line in lines:
+            found = PINNED.fullmatch(line)
+            wheel = found and commit_time(found[3]) and wheel_of(self.cache, found[1], found[3])
+            yield f"{found[1]}{found[2] or ''} @ {wheel.as_uri()}" if found and wheel else line

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from lora_parity.errors import JobError, RunFailure
 from lora_parity.events import Listener, Silent
+from lora_parity.execution.ahead import build_ahead
 from lora_parity.execution.recorder import Recorder, run_key
 from lora_parity.execution.replay import CellRecorder, Records, Script
 from lora_parity.execution.worker import Worker
@@ -19,9 +21,23 @@ from lora_parity_harness.protocol import Record, Request
 Scripts = dict[str | None, Script | Record]
 
 
+@dataclass(frozen=True)
+class Scope:
+    """What to measure."""
+
+    adapters: tuple[str | None, ...]
+    #: In ladder order.
+    checks: tuple[str, ...]
+
+    @classmethod
+    def whole(cls, plan: Plan) -> Scope:
+        return cls(tuple(plan.adapters), tuple(plan.spec.checks))
+
+
 @dataclass
 class Outcome:
     run: Run
+    scope: Scope
     failure: RunFailure | None = None
     cells: dict[str | None, Records] = field(default_factory=dict)
     #: Whether the store lacked any of its records.
@@ -31,7 +47,29 @@ class Outcome:
 
 def execute(plan: Plan, listener: Listener) -> tuple[list[Outcome], Scripts]:
     scripts: Scripts = {}
-    reference = _carry_out(plan, plan.runs[0], scripts, listener)
+    scope = Scope.whole(plan)
+
+    def one(at: int) -> Outcome:
+        def build_next() -> None:
+            for run in plan.runs[at + 1 :]:
+                # Until the reference has run, nobody knows whether the store has what the others will be asked.
+                if (
+                    run.lock
+                    and not run.failure
+                    and (not at or carry_out(plan, run, scope, scripts, Silent(), dry=True).executed)
+                ):
+                    return build_ahead(plan.runtime, run.lock)
+            return None
+
+        return carry_out(plan, plan.runs[at], scope, scripts, listener, on_built=build_next)
+
+    reference = one(0)
+    require_scripts(reference, scripts, f"{plan.spec.document.where(('reference',))}: the reference")
+    return [reference, *map(one, range(1, len(plan.runs)))], scripts
+
+
+def require_scripts(reference: Outcome, scripts: Scripts, who: str) -> None:
+    """Ends the job if the reference wrote no script at all."""
     failed = [script for script in scripts.values() if isinstance(script, Record)]
     if reference.failure or len(failed) == len(scripts):
         status, reason = (
@@ -39,16 +77,14 @@ def execute(plan: Plan, listener: Listener) -> tuple[list[Outcome], Scripts]:
             if reference.failure
             else (failed[0].outcome, failed[0].reason)
         )
-        where = plan.spec.document.where(("reference",))
         log = f"\nIts log is {reference.log}" if reference.log and reference.log.exists() else ""
-        raise JobError(f"{where}: the reference, {reference.run.label}, can't run ({status}): {reason}{log}")
-    return [reference, *(_carry_out(plan, run, scripts, listener) for run in plan.runs[1:])], scripts
+        raise JobError(f"{who}, {reference.run.label}, can't run ({status}): {reason}{log}")
 
 
 def stored(plan: Plan) -> list[bool]:
     """For each run, whether the store holds all that it needs. Nothing is built or started."""
     scripts: Scripts = {}
-    outcomes = [_carry_out(plan, run, scripts, Silent(), dry=True) for run in plan.runs]
+    outcomes = [carry_out(plan, run, Scope.whole(plan), scripts, Silent(), dry=True) for run in plan.runs]
     # Without the reference's records, nobody knows what the others will be asked.
     known = bool(scripts) and not any(isinstance(s, Record) and s.outcome == "skipped" for s in scripts.values())
     return [known and not (outcome.failure or outcome.executed) for outcome in outcomes]
@@ -58,23 +94,33 @@ def _absent(_request: Request, _what: str) -> Record:
     return Record("skipped")
 
 
-def _carry_out(plan: Plan, run: Run, scripts: Scripts, listener: Listener, *, dry: bool = False) -> Outcome:
-    """The reference's run fills `scripts`."""
+def carry_out(
+    plan: Plan,
+    run: Run,
+    scope: Scope,
+    scripts: Scripts,
+    listener: Listener,
+    *,
+    repeat: int = 0,
+    dry: bool = False,
+    on_built: Callable[[], None] = lambda: None,
+) -> Outcome:
+    """The reference's first run fills `scripts`. Each repeat has records of its own, from an engine of its own."""
     if run.failure or run.lock is None:
-        return Outcome(run, run.failure)
+        return Outcome(run, scope, run.failure)
     key = run_key(plan, run, run.lock)
-    log = plan.cache.root / "logs" / f"{run.variant.engine}-{key}.log"
-    outcome = Outcome(run, log=log)
-    with contextlib.closing(Worker(plan, run, run.lock, log, listener)) as worker:
-        recorder = Recorder(run, key, Store(plan.cache), _absent if dry else worker.ask)
+    log = plan.cache.root / "logs" / f"{run.variant.engine}-{key}{f'-{repeat}' if repeat else ''}.log"
+    outcome = Outcome(run, scope, log=log)
+    with contextlib.closing(Worker(plan, run, run.lock, log, listener, on_built)) as worker:
+        recorder = Recorder(run, key, Store(plan.cache), _absent if dry else worker.ask, repeat)
         try:
-            for adapter in plan.adapters:
+            for adapter in scope.adapters:
                 cell = CellRecorder(plan, run, recorder, adapter)
                 outcome.cells[adapter] = cell.records
-                if run is plan.runs[0]:
+                if run is plan.runs[0] and adapter not in scripts:
                     scripts[adapter] = cell.write_script()
                 if isinstance(script := scripts.get(adapter), Script):
-                    cell.replay(script)
+                    cell.replay(script, scope.checks)
         except RunFailure as failure:
             outcome.failure = failure
     outcome.executed = recorder.asked

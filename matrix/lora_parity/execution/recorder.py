@@ -43,9 +43,9 @@ def run_key(plan: Plan, run: Run, lock: Lock) -> str:
 
 
 class Recorder:
-    def __init__(self, run: Run, key: str, store: Store, ask: Ask) -> None:
+    def __init__(self, run: Run, key: str, store: Store, ask: Ask, repeat: int = 0) -> None:
         self._run = run
-        self._key = key
+        self._key = digest(key, repeat)
         self._store = store
         self._ask = ask
         self._unstored: dict[str, Record] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,8 +61,7 @@ class CellRecorder:
         greedy = self._take("greedy", "generate", prompts, adapted=True, **self._greedy)
         return Script(prompts, _ids(greedy)) if greedy.ok else greedy
 
-    def replay(self, script: Script) -> None:
-        checks = self._plan.spec.checks
+    def replay(self, script: Script, checks: Sequence[str]) -> None:
         needed = records_for(checks)
         own = self._tokenize() if "prompt_ids" in needed else None
         if "text" in needed:
@@ -73,7 +73,7 @@ class CellRecorder:
             self._take("greedy", "generate", script.prompts, adapted=True, **self._greedy)
         if "generation" in needed:
             self._take("generation", "generate", script.prompts, adapted=True, **self._run.generation)
-        if own and own.ok and needs_weights(checks):
+        if own and own.ok and needs_weights(self._plan.spec.checks):
             other = [ids for ids, prompt in zip(_ids(own), script.prompts, strict=True) if ids != prompt]
             if other:
                 self._take(OWN_OUTPUT, "generate", other, adapted=True, **self._greedy)

@@ -23,7 +23,10 @@ class StepFailed(Exception):
 
 
 class Worker:
-    def __init__(self, plan: Plan, run: Run, lock: Lock, log: Path, listener: Listener) -> None:
+    def __init__(
+        self, plan: Plan, run: Run, lock: Lock, log: Path, listener: Listener, on_built: Callable[[], None]
+    ) -> None:
+        self._on_built = on_built
         self._plan = plan
         self._run = run
         self._lock = lock
@@ -83,6 +86,7 @@ class Worker:
         adapters = list(dict.fromkeys(str(source.folder()) for source in run.adapters.values())) if run.weights else []
         with self._listener.step(f"{run.label}: building the environment") as update:
             plan.runtime.build(self._lock, self._log, update)
+        self._on_built()
         return Setup(
             engine=run.variant.engine,
             model=str(model),

@@ -8,9 +8,10 @@ from typing import Any
 from lora_parity.cache import digest
 from lora_parity.environments.quirks import quirks
 from lora_parity.plan import Plan, Run
+from lora_parity.spec.versions import brief
 
-#: Shown for each cell beside the packages that its entry pins. The lock has the rest.
-MAIN_PACKAGES = ("vllm", "sglang", "torch", "transformers", "tokenizers", "peft", "accelerate")
+#: Shown for each cell beside the packages that its entry pins. The lock has the rest. The likeliest culprit is first.
+MAIN_PACKAGES = ("vllm", "sglang", "transformers", "peft", "tokenizers", "torch", "accelerate")
 
 
 def subject_of(plan: Plan) -> dict[str, Any]:
@@ -30,7 +31,7 @@ def cell_id(plan: Plan, subject: dict[str, Any], run: Run, adapter: str | None) 
     """Other adapters and the choice of checks are no part of it, so adding one renames no cell."""
     shared = [subject[part]["digest"] for part in ("model", "tokenizer", "cases", "settings")]
     own = [run.variant.identity, adapter, run.adapters[adapter].digest if adapter else None]
-    version = run.variant.pins.get(quirks().engines[run.variant.engine].package)
+    version = brief(run.variant.pins.get(quirks().engines[run.variant.engine].package, ""))
     readable = "-".join(filter(None, [run.variant.engine, version, adapter]))
     safe = re.sub(r"[^A-Za-z0-9._-]+", "_", readable)[:60]
     return f"{safe}-{digest(shared, plan.runs[0].variant.identity, own)[:8]}"

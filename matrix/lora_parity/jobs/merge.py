@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from lora_parity import __version__
@@ -16,22 +17,37 @@ from lora_parity.execution.programs import log_tail
 from lora_parity.execution.replay import Script
 from lora_parity.jobs.identity import cell_id, packages_of, settings_of, subject_of
 from lora_parity.plan import Plan
-from lora_parity.results.folder import EVIDENCE
+from lora_parity.results.folder import EVIDENCE, lock_path
 from lora_parity.results.values import Cell, Finding, Matrix
 from lora_parity.search.boundaries import Point, find_boundaries, find_pairs
 
 
 def merge(plan: Plan, outcomes: list[Outcome], scripts: Scripts) -> tuple[Matrix, dict[str, str]]:
-    """The matrix, and the text of each file under evidence/."""
+    """The matrix with the boundaries along its axes, and the text of each file under evidence/."""
+    matrix, files = judge(plan, outcomes, scripts)
+    measured = [(outcome, adapter) for outcome in outcomes for adapter in outcome.scope.adapters]
+    points = [
+        Point(cell, side_of(outcome, adapter), outcome.run.lock.pins)
+        for cell, (outcome, adapter) in zip(matrix.cells, measured, strict=True)
+        if outcome.run.lock and outcome.cells.get(adapter)
+    ]
+    cases = [case.id for case in plan.spec.cases]
+    boundaries = find_boundaries(points, plan.spec.checks, cases, plan.index.adjacent)
+    return dataclasses.replace(matrix, boundaries=boundaries, pairs=find_pairs(boundaries)), files
+
+
+def judge(plan: Plan, outcomes: list[Outcome], scripts: Scripts) -> tuple[Matrix, dict[str, str]]:
+    """The same, with cells alone. The first outcome is the reference's."""
     subject = subject_of(plan)
     cases = [case.id for case in plan.spec.cases]
     files = {"cases.json": json.dumps([dataclasses.asdict(case) for case in plan.spec.cases], indent=1)}
-    references = {adapter: _side(outcomes[0], adapter) for adapter in plan.adapters}
-    cells, points = [], []
+    references = {adapter: side_of(outcomes[0], adapter) for adapter in plan.adapters}
+    cells = []
     for outcome in outcomes:
-        for adapter, reference in references.items():
-            side = reference if outcome is outcomes[0] else _side(outcome, adapter)
-            findings = climb(Comparison(reference, side, cases), plan.spec.checks)
+        for adapter in outcome.scope.adapters:
+            reference = references[adapter]
+            side = reference if outcome is outcomes[0] else side_of(outcome, adapter)
+            findings = climb(Comparison(reference, side, cases), outcome.scope.checks)
             script = scripts[adapter]
             if outcome.failure:
                 status, reason = str(outcome.failure.status), outcome.failure.reason
@@ -39,13 +55,9 @@ def merge(plan: Plan, outcomes: list[Outcome], scripts: Scripts) -> tuple[Matrix
                 status, reason = "not_run", f"the reference can't run this adapter: {script.reason}"
             else:
                 status, reason = status_of(side, findings)
+            findings = {name: findings.get(name, Finding("not_run")) for name in plan.spec.checks}
             cell = _cell(plan, subject, outcome, adapter, side, findings, status, reason)
             cells.append(dataclasses.replace(cell, evidence=_evidence(outcome, adapter, files)))
-            if outcome.run.lock and side.records:
-                points.append(Point(cells[-1], side, outcome.run.lock.pins))
-    boundaries = find_boundaries(points, plan.spec.checks, cases, plan.index.adjacent)
-    ran = [outcome for outcome in outcomes if not outcome.failure]
-    executed = sum(outcome.executed for outcome in ran)
     matrix = Matrix(
         tool=__version__,
         subject=subject,
@@ -55,14 +67,19 @@ def merge(plan: Plan, outcomes: list[Outcome], scripts: Scripts) -> tuple[Matrix
         },
         tolerances={dtype: dataclasses.asdict(tolerance) for dtype, tolerance in TOLERANCES.items()},
         cells=cells,
-        boundaries=boundaries,
-        pairs=find_pairs(boundaries),
-        runs={"executed": executed, "cached": len(ran) - executed},
+        boundaries=[],
+        pairs=[],
+        runs=tally(outcomes),
     )
     return matrix, files
 
 
-def _side(outcome: Outcome, adapter: str | None) -> Side:
+def tally(outcomes: Iterable[Outcome]) -> dict[str, int]:
+    executed = [outcome.executed for outcome in outcomes if not outcome.failure]
+    return {"executed": executed.count(True), "cached": executed.count(False)}
+
+
+def side_of(outcome: Outcome, adapter: str | None) -> Side:
     records = {name: measured.record for name, measured in outcome.cells.get(adapter, {}).items()}
     return Side(records, outcome.run.dtype, outcome.run.generation)
 
@@ -105,7 +122,7 @@ def _evidence(outcome: Outcome, adapter: str | None, files: dict[str, str]) -> d
     """Adds a cell's files to `files`, and returns their paths."""
     paths = {}
     if lock := outcome.run.lock:
-        paths["lock"] = f"locks/{lock.digest}.txt"
+        paths["lock"] = lock_path(lock.digest)
         files[paths["lock"]] = lock.text()
     if outcome.log and outcome.log.exists():
         paths["log"] = f"logs/{outcome.log.name}"

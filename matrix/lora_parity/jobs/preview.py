@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from lora_parity.cache import Cache
@@ -63,8 +62,7 @@ def _disk_needed(plan: Plan, runs: list[Run]) -> int:
         for layer in plan.runtime.missing(run.lock)
     }
     wheels = [(python, name, version) for python, pins in layers.values() for name, version in pins.items()]
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(plan.index.releases, {name for _, name, _ in wheels}))
+    plan.index.prefetch(name for _, name, _ in wheels)
 
     def size(python: str, name: str, version: str) -> int:
         release = plan.index.release(name, version)

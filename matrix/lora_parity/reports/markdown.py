@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 
 from lora_parity.ladder import LADDER
+from lora_parity.reports.searches import search_commands, search_sentences, search_tables
 from lora_parity.reports.sentences import sentences
 from lora_parity.reports.table import cell_table, heading, run_table
 from lora_parity.reports.words import printable
+from lora_parity.results.searches import SearchResult
 from lora_parity.results.values import Matrix
 
 #: A check's name in backticks is the only markup let through. An underscore inside a word is none.
@@ -19,10 +21,17 @@ def escape(text: str) -> str:
 
 
 def markdown_report(matrix: Matrix) -> str:
+    if isinstance(matrix, SearchResult):
+        # An indented line is code whatever it holds, where a fence could be closed from inside.
+        commands = [f"{escape(words)}\n\n    {printable(command)}" for words, command in search_commands(matrix)]
+        found, more = search_sentences(matrix), [*commands, *search_tables(matrix, "github", escape)]
+    else:
+        found, more = sentences(matrix), []
     parts = [
         "# LoRA parity",
         escape(heading(matrix)),
-        "\n".join(f"- {escape(sentence)}" for sentence in sentences(matrix)),
+        "\n".join(f"- {escape(sentence)}" for sentence in found),
+        *more,
         cell_table(matrix, "github", escape),
         "Δ is the absolute difference in logprob from the reference, with the adapter where it was measured.",
         run_table(matrix, "github", escape),

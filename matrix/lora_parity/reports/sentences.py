@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from lora_parity.reports.words import counted, listed
+from lora_parity.reports.words import counted, listed, short
+from lora_parity.results.searches import CRASH
 from lora_parity.results.values import CELL_STATUSES, Boundary, Cell, Matrix, Pair
 
 STAGES = {
@@ -26,6 +27,7 @@ UNMEASURED = {
     "unsupported": "is unsupported",
     "inconclusive": "is inconclusive",
 }
+CRASH_VERBS = {"breaks": "begins to crash", "fixes": "ends the crash", "changes": "changes the crash"}
 MOST_NAMED = 5
 
 
@@ -36,7 +38,7 @@ def sentences(matrix: Matrix) -> list[str]:
     for boundary in matrix.boundaries:
         repeated = steps[boundary.axis, str(boundary.before), str(boundary.after), boundary.adapter] > 1
         paired = any(pair.cell in boundary.cells for pair in matrix.pairs)
-        found.append(_boundary(boundary, cells, placed=repeated or paired))
+        found.append(boundary_sentence(boundary, cells, placed=repeated or paired))
     found += _cells(matrix.cells)
     found += _risks(matrix.cells)
     return list(dict.fromkeys([*found, _summary(matrix)]))
@@ -65,18 +67,20 @@ def _cause(check: str, agreeing: Iterable[str], cell: Cell) -> str:
     return f" {listed(f'`{name}`' for name in below)} agree{'' if below[1:] else 's'}, so the cause lies in {stage}."
 
 
-def _boundary(boundary: Boundary, cells: dict[str, Cell], *, placed: bool) -> str:
+def boundary_sentence(boundary: Boundary, cells: dict[str, Cell], *, placed: bool = False) -> str:
     older, newer = (cells[name] for name in boundary.cells)
     held = [f"{_short(axis)} {value}" for axis, value in newer.axes.items() if axis != boundary.axis]
+    what = CRASH_VERBS[boundary.change] if boundary.check == CRASH else f"{boundary.change} `{boundary.check}`"
     text = (
-        f"{_short(boundary.axis)} {boundary.before} → {boundary.after} {boundary.change} `{boundary.check}`"
-        f"{_for([boundary.adapter])}{f' (with {listed(held)})' if placed and held else ''}: {boundary.reason}."
-        f"{_cause(boundary.check, boundary.agreeing, newer)}"
+        f"{_short(boundary.axis)} {short(boundary.before)} → {short(boundary.after)} {what}{_for([boundary.adapter])}"
+        f"{f' (with {listed(held)})' if placed and held else ''}: {boundary.reason.rstrip('.')}."
     )
-    if boundary.change == "changes":
+    if boundary.check != CRASH:
+        text += _cause(boundary.check, boundary.agreeing, newer)
+    if boundary.change == "changes" and boundary.check != CRASH:
         text += " Both differ from the reference."
     if boundary.package and not boundary.exact:
-        text += " Releases between the two were not measured."
+        text += " What lies between the two was not measured."
     if moved := sorted(boundary.also_moved, key=lambda name: name not in newer.packages):
         names = [
             f"{name} {older.packages[name]} → {newer.packages[name]}"

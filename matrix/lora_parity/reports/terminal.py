@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+from lora_parity.reports.searches import search_commands, search_sentences, search_tables
 from lora_parity.reports.sentences import sentences
 from lora_parity.reports.table import cell_table, heading, run_table
 from lora_parity.reports.words import printable
+from lora_parity.results.searches import SearchResult
 from lora_parity.results.values import Matrix
 
 
 def terminal_report(matrix: Matrix) -> str:
-    findings = "\n".join(f"- {printable(sentence)}" for sentence in sentences(matrix))
-    return "\n\n".join([printable(heading(matrix)), run_table(matrix), cell_table(matrix), findings])
+    if isinstance(matrix, SearchResult):
+        commands = [f"{printable(words)}\n  {printable(command)}" for words, command in search_commands(matrix)]
+        parts = [*search_tables(matrix), _bullets(search_sentences(matrix)), *commands]
+    else:
+        parts = [run_table(matrix), cell_table(matrix), _bullets(sentences(matrix))]
+    return "\n\n".join([printable(heading(matrix)), *parts])
+
+
+def _bullets(lines: list[str]) -> str:
+    return "\n".join(f"- {printable(line)}" for line in lines)

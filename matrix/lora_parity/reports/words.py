@@ -15,6 +15,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
+def short(text: object) -> str:
+    """With each commit's hash cut to 12 digits."""
+    return re.sub(r"\b([0-9a-f]{12})[0-9a-f]{28}\b", r"\1", str(text))
+
+
 def printable(text: str) -> str:
     """One line, with control characters spelled out, so that users' text can't steer a terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)

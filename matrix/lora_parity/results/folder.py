@@ -16,6 +16,11 @@ MARKDOWN_FILE = "matrix.md"
 EVIDENCE = "evidence"
 
 
+def lock_path(digest: str) -> str:
+    """Under evidence/."""
+    return f"locks/{digest}.txt"
+
+
 def check_writable(folder: Path) -> None:
     """Refuses a folder in which results would replace anything but earlier results."""
     existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))

@@ -112,6 +112,8 @@ class Matrix:
                 {**vars(cell), "checks": {name: finding.to_json() for name, finding in cell.checks.items()}}
                 for cell in self.cells
             ],
-            "boundaries": [{renamed.get(key, key): value for key, value in vars(b).items()} for b in self.boundaries],
+            "boundaries": [
+                {renamed.get(key, key): value for key, value in dataclasses.asdict(b).items()} for b in self.boundaries
+            ],
             "pairs": [dataclasses.asdict(pair) for pair in self.pairs],
         }

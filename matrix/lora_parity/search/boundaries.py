@@ -12,7 +12,7 @@ from typing import Any, Literal
 from packaging.version import Version
 
 from lora_parity.checks.sides import Comparison, Side
-from lora_parity.checks.verdict import BETWEEN_NEIGHBOURS, climb
+from lora_parity.checks.verdict import between
 from lora_parity.results.values import Boundary, Cell, Pair
 
 PACKAGES = "packages."
@@ -36,6 +36,10 @@ class Point:
             return self.pins.get(axis.removeprefix(PACKAGES))
         return self.cell.settings.get(axis) if axis in ("dtype", "python") else None
 
+    def version(self, axis: str) -> Version:
+        """The lock's, since a commit has none in the spec."""
+        return Version(self.pins.get(axis.removeprefix(PACKAGES)) or self.at(axis))
+
     def measured(self, check: str) -> bool:
         finding = self.cell.checks.get(check)
         return finding is not None and finding.status not in ("not_run", "unsupported")
@@ -58,7 +62,7 @@ def _lines(points: Sequence[Point]) -> Iterator[tuple[str, list[Point]]]:
         reference = references.get(line[0].cell.adapter)
         if reference and _fits(reference, axis, line):
             line = [reference, *line]
-        yield axis, sorted(line, key=lambda point: Version(point.at(axis))) if _is_versioned(axis) else line
+        yield axis, sorted(line, key=lambda point: point.version(axis)) if _is_versioned(axis) else line
 
 
 def _fits(reference: Point, axis: str, line: list[Point]) -> bool:
@@ -91,16 +95,19 @@ def find_boundaries(
     return found
 
 
+def direction(older_wrong: bool, newer_wrong: bool) -> Literal["breaks", "fixes", "changes"]:
+    return "changes" if older_wrong == newer_wrong else "fixes" if older_wrong else "breaks"
+
+
 def _between(
     axis: str, older: Point, newer: Point, checks: Sequence[str], cases: Sequence[str], adjacent: Adjacent
 ) -> Boundary | None:
-    findings = climb(Comparison(older.side, newer.side, cases), checks, BETWEEN_NEIGHBOURS)
+    findings = between(Comparison(older.side, newer.side, cases), checks)
     for check, finding in findings.items():
         wrong = [point.cell.checks[check].status == "differs" for point in (older, newer)]
         # Two runs that are both within tolerance of the reference differ by noise alone.
         if finding.status != "differs" or not any(wrong):
             continue
-        change: Literal["breaks", "fixes", "changes"] = "changes" if all(wrong) else "fixes" if wrong[0] else "breaks"
         package = axis.removeprefix(PACKAGES) if axis.startswith(PACKAGES) else None
         before, after = older.at(axis), newer.at(axis)
         moved = {name for name in {*older.pins, *newer.pins} if older.pins.get(name) != newer.pins.get(name)}
@@ -110,7 +117,7 @@ def _between(
             before=before,
             after=after,
             exact=adjacent(package, before, after) if package else not _is_versioned(axis),
-            change=change,
+            change=direction(*wrong),
             check=check,
             adapter=older.cell.adapter,
             also_moved=sorted(moved - {package}),

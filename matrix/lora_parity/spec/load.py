@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,8 +60,8 @@ class Spec:
     matrix: list[Side]
 
 
-def load_spec(path: Path, *, device: str | None = None, runtime: str | None = None) -> Spec:
-    """`device` and `runtime` take the place of the spec's own."""
+def load_spec(path: Path, *, device: str | None = None, runtime: str | None = None, checks: Sequence[str] = ()) -> Spec:
+    """`device`, `runtime` and `checks` take the place of the spec's own."""
     if not os.path.isfile(path):
         raise InputError(f"{path}: there is no such spec file. `lora-parity init` writes one to start from.")
     document = read_yaml(path)
@@ -70,6 +71,10 @@ def load_spec(path: Path, *, device: str | None = None, runtime: str | None = No
             if value not in valid:
                 raise InputError(unknown(name, value, valid))
             file = file.model_copy(update={name: value})
+    for check in checks:
+        if check not in LADDER:
+            raise InputError(unknown("check", check, LADDER))
+    file = file.model_copy(update={"checks": list(checks) or file.checks})
     subject = _subject(document, file, (), None)
     reference = _side(document, file.reference, ("reference",), subject) if file.reference else None
     matrix = [_side(document, entry, ("matrix", index), subject) for index, entry in enumerate(file.matrix)]
@@ -79,8 +84,8 @@ def load_spec(path: Path, *, device: str | None = None, runtime: str | None = No
     if not os.path.isfile(cases):
         raise document.error(("cases",), not_found(cases, file.cases, "file"))
     settings = [side.subject.generation for side in ([reference] if reference else []) + matrix]
-    checks, left_out = _checks(document, file, settings or [subject.generation])
-    return Spec(file, document, subject, sample(read_cases(cases), file.max_cases), checks, left_out, reference, matrix)
+    chosen, left_out = _checks(document, file, settings or [subject.generation])
+    return Spec(file, document, subject, sample(read_cases(cases), file.max_cases), chosen, left_out, reference, matrix)
 
 
 def _subject(document: Document, given: SpecFile | Entry, place: Place, outer: Subject | None) -> Subject:

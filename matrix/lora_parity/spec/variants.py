@@ -13,7 +13,7 @@ from packaging.specifiers import SpecifierSet
 
 from lora_parity.spec.load import Side, Spec
 from lora_parity.spec.schema import Axes
-from lora_parity.spec.versions import is_range, same_value
+from lora_parity.spec.versions import GIT, is_range, same_value
 
 MOST_RUNS = 100_000
 
@@ -35,6 +35,9 @@ class Variant:
     def pins(self) -> dict[str, str]:
         return self.under("packages.")
 
+    def pinning(self, pins: dict[str, str]) -> Variant:
+        return Variant(self.side, self.engine, self.axes | {f"packages.{name}": pin for name, pin in pins.items()})
+
     @property
     def identity(self) -> str:
         return json.dumps([self.engine, self.axes], sort_keys=True)
@@ -42,19 +45,19 @@ class Variant:
 
 def expand(spec: Spec, reference: Side, releases: Releases) -> list[Variant]:
     """The reference, then the matrix. A run that is listed twice, or equals the reference, is kept once."""
-    matrix = [variant for side in spec.matrix for variant in _multiply(spec, side, releases)]
+    matrix = [variant for side in spec.matrix for variant in multiply(spec, side, releases)]
     for index, rule in enumerate(spec.file.exclude):
         if not any(_matches(rule, variant) for variant in matrix):
             cause = "this rule matches no run of the matrix. A rule can name only axes that an entry gives."
             raise spec.document.error(("exclude", index), cause)
-    kept = [variant for variant in matrix if not any(_matches(rule, variant) for rule in spec.file.exclude)]
+    kept = [variant for variant in matrix if not is_excluded(spec, variant)]
     distinct: dict[str, Variant] = {}
-    for variant in [*_multiply(spec, reference, releases), *kept]:
+    for variant in [*multiply(spec, reference, releases), *kept]:
         distinct.setdefault(variant.identity, variant)
     return list(distinct.values())
 
 
-def _multiply(spec: Spec, side: Side, releases: Releases) -> Iterator[Variant]:
+def multiply(spec: Spec, side: Side, releases: Releases) -> Iterator[Variant]:
     axes = side.entry.named()
     for package, values in side.entry.packages.items():
         try:
@@ -81,12 +84,18 @@ def _overrides(side: Side) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
+def is_excluded(spec: Spec, variant: Variant) -> bool:
+    return any(_matches(rule, variant) for rule in spec.file.exclude)
+
+
 def _matches(rule: Axes, variant: Variant) -> bool:
     def fits(axis: str, wanted: Any) -> bool:
         value = variant.axes[axis]
         if not axis.startswith("packages."):
             return bool(value == wanted)
-        return SpecifierSet(wanted).contains(value, prereleases=True) if is_range(wanted) else same_value(value, wanted)
+        if is_range(wanted) and not value.startswith(GIT):
+            return SpecifierSet(wanted).contains(value, prereleases=True)
+        return same_value(value, wanted)
 
     return (not rule.engine or variant.engine in rule.engine) and all(
         axis in variant.axes and any(fits(axis, wanted) for wanted in values) for axis, values in rule.named().items()

@@ -7,14 +7,51 @@ import re
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+GIT = "git+"
+
 
 def is_range(text: str) -> bool:
     """For a value that `release_or_range` returned."""
-    return not text[0].isdigit()
+    return not text[0].isdigit() and not text.startswith(GIT)
+
+
+def check_address(url: str) -> str:
+    """Addresses are written into results, so one that holds a secret is refused."""
+    if not re.match(r"(https?|ssh|git|file)://", url):
+        raise ValueError("the address must start with https://, http://, ssh://, git:// or file://.")
+    if re.match(r"https?://[^/]*@|\w+://[^/@]*:[^/@]*@", url):
+        raise ValueError("the address holds a user name or token. Leave it to a credential helper or to ~/.netrc.")
+    return url
+
+
+def git_parts(text: str) -> tuple[str, str]:
+    """The URL and the revision of a value that `git_pin` returned."""
+    url, _, revision = text.removeprefix(GIT).rpartition("@")
+    return url, revision
+
+
+def git_pin(text: str) -> str:
+    url, revision = git_parts(text)
+    if not re.match(r"\w+://[^/]*/.", url) or not re.fullmatch(r"\w[\w./+~^-]*", revision):
+        raise ValueError("a commit is pinned as `git+URL@commit`, with `git+file:///PATH@commit` for a folder.")
+    check_address(url)
+    return text
+
+
+def requirement(package: str, value: str) -> str:
+    """A release or commit as pip takes it."""
+    return f"{package} @ {value}" if value.startswith(GIT) else f"{package}=={value}"
+
+
+def brief(value: str) -> str:
+    """A package's value for a label: a commit without its URL."""
+    return re.sub(r"^([0-9a-f]{12})[0-9a-f]{28}$", r"\1", git_parts(value)[1]) if value.startswith(GIT) else value
 
 
 def release_or_range(text: str) -> str:
     text = text.strip()
+    if text.startswith(GIT):
+        return git_pin(text)
     try:
         return str(Version(text.removeprefix("==")))
     except InvalidVersion:

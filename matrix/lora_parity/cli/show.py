@@ -1,0 +1,26 @@
+"""How a job that wrote a result folder ends."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lora_parity.cli.options import print_json
+from lora_parity.cli.progress import Progress
+
+if TYPE_CHECKING:
+    from lora_parity.results.values import Matrix
+
+
+def show(matrix: Matrix, out: Path, progress: Progress, *, as_json: bool) -> None:
+    from lora_parity.cache import write_text
+    from lora_parity.reports.markdown import markdown_report
+    from lora_parity.reports.terminal import terminal_report
+    from lora_parity.results.folder import MARKDOWN_FILE
+
+    write_text(out / MARKDOWN_FILE, markdown_report(matrix))
+    progress.note(f"Runs: {matrix.runs['executed']} executed, {matrix.runs['cached']} cached. The results are in {out}")
+    if as_json:
+        print_json(matrix.to_json())
+    else:
+        print(f"\n{terminal_report(matrix)}")

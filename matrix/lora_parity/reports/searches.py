@@ -1,0 +1,126 @@
+"""What a search found: its tables, and its findings as sentences."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Callable
+
+from lora_parity.reports.sentences import boundary_sentence
+from lora_parity.reports.table import grid
+from lora_parity.reports.words import counted, listed, printable, short
+from lora_parity.results.searches import CRASH, Cause, Change, Located, Search, SearchResult
+
+MOST_ROWS = 40
+REASON_WIDTH = 90
+
+
+def search_tables(result: SearchResult, style: str = "simple", escape: Callable[[str], str] = printable) -> list[str]:
+    search = result.search
+    rows = [
+        [
+            short(p.name),
+            p.verdict,
+            str(p.measured),
+            p.reason if len(p.reason) <= REASON_WIDTH else f"{p.reason[:REASON_WIDTH]}…",
+        ]
+        for p in search.tried
+    ]
+    tables = [grid(["probe", "against the good end", "times measured", "detail"], rows, style, escape)]
+    if changes := [change for change in search.changes if change.verdict != "assumed"]:
+        rows = [[change.package, change.good or "-", change.bad or "-", change.verdict] for change in changes]
+        tables.append(grid(["package", "good", "bad", "verdict"], rows, style, escape))
+    return tables
+
+
+def search_sentences(result: SearchResult) -> list[str]:
+    search = result.search
+    cells = {cell.id: cell for cell in result.cells}
+    found = [*search.notes, *_assumed(search), _effort(search)]
+    found += [_cause(cause, {change.package: change for change in search.changes}) for cause in search.causes]
+    for boundary in result.boundaries:
+        assert isinstance(boundary, Located)
+        found.append(boundary_sentence(boundary, cells) + _more(boundary))
+    if search.job == "bisect" and not result.boundaries:
+        found.append("No boundary was found.")
+    return found + _verdicts(search)
+
+
+def search_commands(result: SearchResult) -> list[tuple[str, str]]:
+    """Each with the words that lead up to it."""
+    search = result.search
+    commands = {
+        b.command: f"To see {short(b.before)} → {short(b.after)} again:"
+        for b in result.boundaries
+        if isinstance(b, Located)
+    }
+    steps = [["pip", "uninstall", *search.remove]] * bool(search.remove) + [["pip", "install", *search.pin]] * bool(
+        search.pin
+    )
+    pin = [("To get the good end's answers back:", " && ".join(map(shlex.join, steps)))] if steps else []
+    return [*((words, command) for command, words in commands.items()), *pin]
+
+
+def _effort(search: Search) -> str:
+    checks = listed(f"`{check}`" for check in search.checks)
+    if search.job == "isolate":
+        return f"{counted(len(search.tried), 'environment')} were compared on {checks}."
+    kind = "commit" if short(search.good) != search.good else "release"
+    return (
+        f"{len(search.tried)} of the {counted(search.candidates or 0, kind)} of {search.package} from "
+        f"{short(search.good)} to {short(search.bad)} were tried, on {checks}."
+    )
+
+
+def _more(boundary: Located) -> str:
+    parts = [boundary.blame.reason]
+    if boundary.commit and boundary.exact:
+        parts.append(f'The commit is {boundary.after}, "{boundary.commit}".')
+    reasons: dict[str, list[str]] = {}
+    for name, reason in boundary.hidden_by.items():
+        reasons.setdefault(reason.rstrip("."), []).append(short(name))
+    if reasons:
+        why = "; ".join(f"{listed(names)} ({reason})" for reason, names in list(reasons.items())[:3])
+        more = "; and more" if len(reasons) > 3 else ""
+        parts.append(f"The change may lie at any of those, which could not be judged: {why}{more}.")
+    if boundary.check != CRASH and boundary.check not in ("base", "adapter") and boundary.figures.get("differing"):
+        cases = boundary.figures["differing"]
+        parts.append(f"Cases: {', '.join(cases[:5])}{', …' if cases[5:] else '.'}")
+    return "".join(f" {part}" for part in parts if part)
+
+
+def _moved(change: Change) -> str:
+    if change.good is None or change.bad is None:
+        return f"{'adding' if change.bad else 'removing'} {change.package} {change.bad or change.good}"
+    return f"{change.package} {change.good} → {change.bad}"
+
+
+def _cause(cause: Cause, changes: dict[str, Change]) -> str:
+    what = listed(_moved(changes[name]) for name in cause.culprits)
+    if len(cause.culprits) == 1:
+        text = f"The culprit is {what}, which is enough to break {cause.reason}."
+    elif cause.each_needed:
+        text = f"The culprits are {what}, which only together break {cause.reason}."
+    else:
+        text = f"{what} together break {cause.reason}. Fewer of them would not run, so one may be innocent."
+    return text + (f" The resolver had to move {listed(cause.moved_with)} along." if cause.moved_with else "")
+
+
+def _verdicts(search: Search) -> list[str]:
+    meanings = {
+        "cleared": "Cleared, since the answers stay the same with their bad releases",
+        "not exercised": "Not exercised, since the engine never imported them",
+        "not told apart": "Not told apart from a culprit, since they could not be tried without it",
+    }
+    groups = {words: [c.package for c in search.changes if c.verdict == verdict] for verdict, words in meanings.items()}
+    return [f"{words}: {', '.join(names)}." for words, names in groups.items() if names]
+
+
+def _assumed(search: Search) -> list[str]:
+    assumed = [change for change in search.changes if change.verdict == "assumed"]
+    still = [f"{change.package} {change.good}" for change in assumed if change.good == change.bad]
+    moved = [_moved(change) for change in assumed if change.good != change.bad]
+    more = f", and {len(still) - MOST_ROWS} more in matrix.json" if still[MOST_ROWS:] else ""
+    return [
+        *([f"In neither list, and assumed: {', '.join(still[:MOST_ROWS])}{more}."] if still else []),
+        *([f"In neither list, and moved by the resolver: {', '.join(moved)}."] if moved else []),
+    ]
