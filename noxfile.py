@@ -104,8 +104,8 @@ def tests(session: nox.Session) -> None:
 
 @nox.session
 def integration(session: nox.Session) -> None:
-    """Run whole searches, real Docker builds and all three engines."""
+    """Run whole jobs with a fake engine, then real Docker builds and all three engines."""
     install(session, ".[dev]")
     if not session.posargs:
-        session.run("pytest", "--numprocesses=auto", "--maxprocesses=4", "tests/searches")
+        session.run("pytest", "--numprocesses=auto", "--maxprocesses=4", "tests/jobs")
     session.run("pytest", "-v", "--durations=10", *(session.posargs or ["tests/integration"]))

@@ -9,6 +9,7 @@ import sys
 import docker
 import pytest
 
+from lora_parity.resources import SPECS
 from lora_parity.runtimes.containers import LABEL
 
 
@@ -18,23 +19,36 @@ def client():
 
 
 @pytest.fixture(scope="session")
-def run(tmp_path_factory, client):
-    """Runs a spec on the CPU through the command line, with a cache that starts empty, and returns its JSON."""
+def specs(tmp_path_factory):
+    """The ready specs with three of their cases, which keeps CI short. Beam search parts at the last two."""
+    folder = shutil.copytree(SPECS, tmp_path_factory.mktemp("ready") / "specs")
+    cases = folder / "ticket-router/cases.jsonl"
+    lines = cases.read_text().splitlines()
+    cases.write_text("\n".join([lines[0], lines[10], lines[11]]))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def job(tmp_path_factory, client):
+    """Runs a command on the CPU, with a cache that starts empty, and returns its JSON."""
     cache = tmp_path_factory.mktemp("cache")
 
     def images():
         return [tag for image in client.images.list("lora-parity") for tag in image.tags]
 
-    def call(spec, runtime):
+    def call(*arguments, runtime="venv"):
         out = tmp_path_factory.mktemp("out")
-        command = [sys.executable, "-m", "lora_parity", "run", spec, "--out", out, "--json"]
+        command = [sys.executable, "-m", "lora_parity", *arguments, "--out", out, "--json"]
         done = subprocess.run(
             [*command, "--device", "cpu", "--runtime", runtime],
             env=os.environ | {"LORA_PARITY_CACHE": str(cache)},
             stdout=subprocess.PIPE,
             check=True,
         )
-        return json.loads(done.stdout) | {"markdown": (out / "matrix.md").read_text("utf-8")}
+        found = json.loads(done.stdout)
+        keys = ("package", "from", "to", "change", "check", "adapter", "exact")
+        steps = [tuple(boundary[key] for key in keys) for boundary in found["boundaries"]]
+        return found | {"steps": steps, "markdown": (out / "matrix.md").read_text("utf-8")}
 
     before = images()
     yield call

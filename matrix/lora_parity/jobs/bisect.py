@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 from lora_parity.cache import Cache
 from lora_parity.environments.history import History, commits_between, releases_between, repository_url
 from lora_parity.environments.quirks import quirks
-from lora_parity.errors import InputError
+from lora_parity.errors import InputError, JobError
 from lora_parity.events import Listener, Silent
 from lora_parity.jobs.commands import command
 from lora_parity.jobs.lab import Lab, varied
@@ -65,7 +65,7 @@ def bisect(
 
     ready, notes = None, []
     if not (every or crash) and _tokens_come_cheap(spec, variant, package):
-        with contextlib.suppress(SameEnds):
+        with contextlib.suppress(JobError):
             ready = set_up(dataclasses.replace(spec, checks=["tokens"]))
             notes.append("The ends differ at `tokens`, the lowest rung, so no other check was run. `--all` runs them.")
     lab, line, symptom = ready or set_up(spec)
@@ -135,7 +135,7 @@ def _measure_ends(
     good = planner.add(variant, f"{history.package} {brief(history.value(history.points[0]))}")
     lab.start()
     if good.failure or good.lock is None:
-        raise SameEnds(f"The good end, {good.label}, can't run: {good.failure}")
+        raise JobError(f"The good end, {good.label}, can't run: {good.failure}")
     wish = planner.wish(variant)
     line = Line(lab, history, planner.resolver.holding(wish, good.lock, wish), good)
     bad = line.run(history.points[-1])

@@ -1,0 +1,45 @@
+"""Searches over real releases, and over commits made from real peft source."""
+
+import shutil
+import tarfile
+
+from lora_parity.cache import Cache
+from lora_parity.environments.index import Index
+from support.repository import Repository
+
+HEAD = "model: HuggingFaceTB/SmolLM2-135M-Instruct\ncases: cases.jsonl\n"
+
+
+def test_a_tokenizer_change_is_found_without_torch(job, tmp_path):
+    (tmp_path / "cases.jsonl").write_text(r'{"prompt": "Steps:\n\n1. Open the box\n\n2. Plug it in"}')
+    (tmp_path / "spec.yaml").write_text(HEAD + "matrix: [{engine: hf}]")
+    found = job("bisect", tmp_path / "spec.yaml", "--package=transformers", "--good=5.0.0", "--bad=5.27.1")
+    assert found["steps"] == [("transformers", "5.2.0", "5.3.0", "breaks", "tokens", None, True)]
+    cells = {cell["label"]: cell for cell in found["cells"]}
+    unlike = [cells[f"transformers {v}"]["checks"]["tokens"]["unlike_tokenizer_file"] for v in ("5.2.0", "5.3.0")]
+    assert unlike == [[], ["case-1"]]
+    assert all("torch" not in cell["packages"] for cell in found["cells"])
+
+
+def test_the_commit_that_planted_a_fault_in_peft(job, specs, tmp_path):
+    Index(Cache(tmp_path / "cache")).download_sdist("peft", "0.4.0", tmp_path / "peft.tar.gz")
+    with tarfile.open(tmp_path / "peft.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    peft = Repository(tmp_path / "peft-0.4.0")
+    commits = [peft.commit("Release 0.4.0"), peft.commit("Add notes", notes_md="1")]
+    layer = peft.folder / "src/peft/tuners/lora.py"
+    source = layer.read_text()
+    layer.write_text(source.replace("= lora_alpha / r", "= lora_alpha / r**0.5"))
+    assert layer.read_text() != source
+    commits += [peft.commit("Scale by the root of the rank"), peft.commit("Edit the notes", notes_md="2")]
+    shutil.copy(specs / "ticket-router/cases.jsonl", tmp_path)
+    (tmp_path / "spec.yaml").write_text(f"""{HEAD}
+adapters: {{router: {specs / "ticket-router/adapter"}}}
+generation: {{max_new_tokens: 2}}
+matrix: [{{engine: hf, packages: {{torch: 2.1.2, transformers: 4.35.2, accelerate: 0.20.3}}}}]
+""")
+    found = job(
+        "bisect", tmp_path / "spec.yaml", "--package=peft", "--repo", peft.folder, "--good=main~3", "--bad=main"
+    )
+    assert found["steps"] == [("peft", commits[1], commits[2], "breaks", "adapter", "router", True)]
+    assert f'The commit is {commits[2]}, "Scale by the root of the rank"' in found["markdown"]
