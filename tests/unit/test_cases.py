@@ -21,6 +21,7 @@ def test_cases_are_the_same_however_the_file_was_saved(tmp_path, encoding, newli
         (b'["a"]', "a case is one object"),
         (b'{"promt": "a"}', "Did you mean `prompt` for `promt`?"),
         (b'{"prompt": ""}', "not empty"),
+        (b'{"prompt": null}', "must be text"),
         (b'{"prompt": "a", "messages": []}', "not both"),
         (b'{"messages": [{"role": "user"}]}', "`role` and `content`"),
         (b'{"id": "a", "prompt": "b"}', "the id `a` is used twice"),

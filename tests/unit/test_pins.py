@@ -112,7 +112,8 @@ def test_a_build_suffix_is_dropped_aloud(read):
         ("", "pins no package"),
         ("torch==2.0.0\nTorch==2.1.2", r"pins:2: torch is 2.1.2 here, but 2.0.0 at .*pins:1"),
         ("[[package]]\nname = ", "not a lock file"),
-        ('[{"name": "torch"}]', "not a JSON list of names and versions"),
+        ('[{"name": "torch"}]', "not a JSON list of names and versions: an entry has no 'version'"),
+        ('[{"name": null, "version": "1"}]', "a value is of the wrong kind"),
     ],
 )
 def test_a_bad_file_gets_its_cause(read, text, message):

@@ -9,6 +9,7 @@ from lora_parity.environments.lock import Target
 from lora_parity.environments.pythons import python_choices
 from lora_parity.environments.quirks import quirks
 from lora_parity.environments.resolve import Resolver, Wish
+from lora_parity.environments.uv import UvError
 from lora_parity.errors import JobError, RunFailure
 from lora_parity.events import Silent
 from lora_parity_harness.cpu.shims import SHIMS
@@ -102,6 +103,11 @@ def test_an_index_that_fails_is_asked_again_unless_it_refuses(cache, index_serve
     index_server.errors.append(403)
     with pytest.raises(JobError, match="HTTP 403"):
         Index(cache).releases("torch")
+
+
+def test_a_failed_build_is_told_by_its_exception():
+    said = 'error: Failed to build `a==1`\n  Traceback:\n    File "/home/me/setup.py"\n  ImportError: no torch\n'
+    assert str(UvError(said)) == "Failed to build `a==1`: ImportError: no torch"
 
 
 def test_an_open_python_is_one_with_wheels_that_suits_the_most_runs():

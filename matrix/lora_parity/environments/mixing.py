@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from packaging.requirements import Requirement
 
+from lora_parity.cache import digest
 from lora_parity.environments.commits import commit_time
 from lora_parity.environments.index import Index
 from lora_parity.environments.lock import Lock, Target, in_layer
@@ -114,5 +115,6 @@ class Mixer:
         if not changes or len(changes) == len(self.changes):
             return f"the {'bad' if changes else 'good'} end"
         left = [name for name in self.changes if name not in changes]
-        names, text = (left, "bad but for") if len(left) < len(changes) else (sorted(changes), "good but for")
-        return f"{text} {', '.join(names[:3])}" + (f" and {len(names) - 3} more" if names[3:] else "")
+        names, text = (left, "bad with good") if len(left) < len(changes) else (sorted(changes), "good with bad")
+        more = f" and {len(names) - 3} more ({digest(names)[:4]})" if names[3:] else ""
+        return f"{text} {', '.join(names[:3])}{more}"

@@ -27,6 +27,11 @@ class UvError(Exception):
         error = output[max(0, output.find("error:")) :].split("\nhint:")[0]
         text = re.sub(r"\{[^{}]*\}|\b(error|cause):|No solution found when resolving dependencies", "", error)
         text = re.sub(r"https?://[^\s`)]+", "<url>", " ".join(text.split()))
+        raised = re.findall(r"^\s*(\w*(?:Error|Exception): .{1,200})", output, re.MULTILINE)
+        #: The last line of a failed build's traceback.
+        self.exception: str | None = raised[-1] if raised else None
+        if self.exception and (what := re.search(r"Failed to build `[^`]*`", text)):
+            text = f"{what[0]}: {self.exception}"
         super().__init__(text if len(text) <= 600 else f"{text[:300]} … {text[-300:]}")
         self.output = output
 

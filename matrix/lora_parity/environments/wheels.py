@@ -98,8 +98,7 @@ class Wheels:
             log = self._cache.root / "logs" / f"wheel-{commit[:12]}.log"
             write_text(log, error.output)
             self._listener.note(f"The build's log is {log}")
-            cause = re.findall(r"^\s*(\w*(?:Error|Exception): .*)", error.output, re.MULTILINE)
-            raise RunFailure("build_failed", f"its wheel does not build: {cause[-1] if cause else error}") from error
+            raise RunFailure("build_failed", f"its wheel does not build: {error.exception or error}") from error
         return next(folder.glob("*.whl"))
 
 

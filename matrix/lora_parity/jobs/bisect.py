@@ -17,7 +17,7 @@ from lora_parity.events import Listener, Silent
 from lora_parity.jobs.commands import command
 from lora_parity.jobs.lab import Lab, varied
 from lora_parity.jobs.line import Found, Line
-from lora_parity.jobs.symptoms import Crash, Difference, OtherAnswers, SameEnds, Symptom, symptom_between
+from lora_parity.jobs.symptoms import Crash, Difference, OtherAnswers, Symptom, symptom_between
 from lora_parity.ladder import needs_weights
 from lora_parity.plan import Run, Supply
 from lora_parity.results.folder import check_writable
@@ -134,8 +134,8 @@ def _measure_ends(
     planner = lab.planner
     good = planner.add(variant, f"{history.package} {brief(history.value(history.points[0]))}")
     lab.start()
-    if good.failure or good.lock is None:
-        raise JobError(f"The good end, {good.label}, can't run: {good.failure}")
+    if (failure := lab.measure(good, lab.whole).failure) or good.lock is None:
+        raise JobError(f"The good end, {good.label}, can't run: {failure}")
     wish = planner.wish(variant)
     line = Line(lab, history, planner.resolver.holding(wish, good.lock, wish), good)
     bad = line.run(history.points[-1])

@@ -10,7 +10,7 @@ import functools
 from lora_parity.jobs.lab import Lab
 from lora_parity.jobs.symptoms import Symptom, Trial
 from lora_parity.plan import Run
-from lora_parity.reports.words import listed
+from lora_parity.reports.words import listed, some
 from lora_parity.results.searches import Blame
 from lora_parity.search.isolate import GOOD, Changes, Isolator
 from lora_parity.spec.variants import Variant
@@ -31,17 +31,18 @@ def blame(lab: Lab, symptom: Symptom, package: str, near: Run, far: Run) -> Blam
     if not suspects + python:
         return Blame("package", [], "The engine imported none of them." if moved else "")
     everything = frozenset([package, *suspects])
+    old, new = (f"{package} {brief(lock.value(package))}" for lock in (before, after))
 
     @functools.cache
     def run_of(point: Changes) -> Run:
         if point in (GOOD, everything):
             return far if point else near
         if package in point:
-            lock, label = before.swapped(after, point), f"{far.label}, the rest as before"
+            lock, label = before.swapped(after, point), f"{new} with the other side's packages"
         else:
-            lock = after.swapped(before, everything - point)
-            label = (
-                f"{near.label} with the next {listed(sorted(point)) if len(point) < 3 else f'{len(point)} packages'}"
+            lock, label = (
+                after.swapped(before, everything - point),
+                f"{old} with the other side's {some(sorted(point), 3)}",
             )
         pinned = near.variant.pinning({name: lock.value(name) for name in everything if name in lock.pins})
         variant = Variant(pinned.side, pinned.engine, pinned.axes | {"swapped": sorted(point)})
@@ -49,7 +50,6 @@ def blame(lab: Lab, symptom: Symptom, package: str, near: Run, far: Run) -> Blam
 
     jury = Trial(lab, symptom, run_of, GOOD).jury
     others, alone = frozenset(suspects), frozenset([package])
-    old, new = (f"{package} {brief(lock.value(package))}" for lock in (before, after))
     if suspects and jury.differ(GOOD, others) is False:
         return Blame("package", [], f"They are not the cause: with them and {old}, the answers stay as they were.")
     if suspects and jury.differ(others, everything) is False:

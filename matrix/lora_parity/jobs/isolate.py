@@ -72,7 +72,7 @@ def isolate(
         return command(lab, "isolate", difference, "--good", locks[0], "--bad", locks[1], "--no-bisect")
 
     notes += mixer.notes
-    probes = [trial.probe(point, mixer.label(point)) for point in list(trial.jury.repeats)]
+    probes = [trial.probe(point, mixer.label(point)) for point in dict.fromkeys([GOOD, *trial.jury.repeats])]
     boundaries = _narrow(mixtures, symptom, causes, again, probes, notes) if narrow else []
     # The fewest changes to take back, of those that were seen to be enough.
     undone = [name for name in order if name not in max(isolation.agreeing, key=len, default=GOOD)]

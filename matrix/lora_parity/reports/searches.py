@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from lora_parity.reports.sentences import boundary_sentence
 from lora_parity.reports.table import grid
-from lora_parity.reports.words import counted, listed, printable, short
+from lora_parity.reports.words import counted, listed, printable, short, some
 from lora_parity.results.searches import CRASH, Cause, Change, Located, Search, SearchResult
 
 MOST_ROWS = 40
@@ -102,7 +102,7 @@ def _cause(cause: Cause, changes: dict[str, Change]) -> str:
         text = f"The culprits are {what}, which only together break {cause.reason}."
     else:
         text = f"{what} together break {cause.reason}. Fewer of them would not run, so one may be innocent."
-    return text + (f" The resolver had to move {listed(cause.moved_with)} along." if cause.moved_with else "")
+    return text + (f" The resolver had to move {some(cause.moved_with, 8)} along." if cause.moved_with else "")
 
 
 def _verdicts(search: Search) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from lora_parity.reports.words import counted, listed, short
+from lora_parity.reports.words import counted, listed, short, some
 from lora_parity.results.searches import CRASH
 from lora_parity.results.values import CELL_STATUSES, Boundary, Cell, Matrix, Pair
 
@@ -86,10 +86,9 @@ def boundary_sentence(boundary: Boundary, cells: dict[str, Cell], *, placed: boo
             f"{name} {older.packages[name]} → {newer.packages[name]}"
             if name in older.packages and name in newer.packages
             else name
-            for name in moved[:MOST_NAMED]
+            for name in moved
         ]
-        more = [f"{len(moved) - MOST_NAMED} more"] if moved[MOST_NAMED:] else []
-        text += f" Also moved: {listed(names + more)}."
+        text += f" Also moved: {some(names, MOST_NAMED)}."
     elif boundary.package:
         text += " No other package moved."
     return text

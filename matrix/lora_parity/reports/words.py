@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def listed(names: Iterable[str]) -> str:
     *rest, last = names
     return f"{', '.join(rest)} and {last}" if rest else last
+
+
+def some(names: Sequence[str], most: int) -> str:
+    return listed([*names[:most], f"{len(names) - most} more"] if names[most + 1 :] else names)
 
 
 def counted(count: int, noun: str) -> str:

@@ -49,7 +49,7 @@ def _case(row: Any, default_id: str) -> Case:
         raise ValueError('a case is one object on a line of its own, like {"prompt": "..."}.')
     prompt: Any = row.get("prompt")
     messages: Any = row.get("messages")
-    if prompt is None and messages is None:
+    if "prompt" not in row and "messages" not in row:
         hints = [
             f" Did you mean `{name}` for `{key}`?" for key in row if (name := nearest(key, ["prompt", "messages"]))
         ]

@@ -64,6 +64,12 @@ def _applies(marker: str) -> bool:
         return True
 
 
+def _cause(error: Exception) -> str:
+    if isinstance(error, KeyError):
+        return f"an entry has no {error}"
+    return str(error) if isinstance(error, ValueError) else "a value is of the wrong kind"
+
+
 class _Reader:
     def __init__(self, file: PinFile) -> None:
         self._file = file
@@ -107,7 +113,7 @@ class _Reader:
         return None
 
     def line(self, line: str, where: str) -> None:
-        line = re.sub(r"(^|\s)#.*|\s*\\$", "", line.replace("\ufeff", "")).strip()
+        line = re.sub(r"(^|\s)#.*|\s*\\$", "", re.sub(r"\ufeff|\x1b\[[\d;]*m", "", line)).strip()
         # A list's bullet, or the mark that the engines' collect_env scripts put before each package.
         line = re.sub(r"^([-*•]|\d+[.)]|\[(pip3?|conda)\])\s+|\s+--hash=\S+", "", line)
         if marker := MARKER.search(line):
@@ -165,9 +171,9 @@ class _Reader:
                 elif row.get("editable_project_location"):
                     self._skip(str(self._file.path), str(row["name"]), "it is not installed from an index.")
                 else:
-                    self._add(str(self._file.path), str(row["name"]), str(row["version"]))
+                    self._add(str(self._file.path), row["name"].strip(), row["version"])
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            raise InputError(f"{self._file.path}: not a JSON list of names and versions: {error}.") from error
+            raise InputError(f"{self._file.path}: not a JSON list of names and versions: {_cause(error)}.") from error
 
     def lock_file(self, text: str) -> None:
         where = str(self._file.path)
@@ -183,7 +189,7 @@ class _Reader:
                     self._file.notes.append(f"{where}: it holds several releases of {name}; took {taken}.")
                 self._locked(name, fitting[-1], where)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            raise InputError(f"{where}: not a lock file with names and versions: {error}.") from error
+            raise InputError(f"{where}: not a lock file with names and versions: {_cause(error)}.") from error
 
     def _locked(self, name: str, package: dict[str, Any], where: str) -> None:
         source = package.get("source", {})
