@@ -51,7 +51,7 @@ def blame(lab: Lab, symptom: Symptom, package: str, near: Run, far: Run) -> Blam
     jury = Trial(lab, symptom, run_of, GOOD).jury
     others, alone = frozenset(suspects), frozenset([package])
     if suspects and jury.differ(GOOD, others) is False:
-        return Blame("package", [], f"They are not the cause: with them and {old}, the answers stay as they were.")
+        return Blame("package", [], f"That is not the cause: with those releases and {old}, nothing changes.")
     if suspects and jury.differ(others, everything) is False:
         fewest = (
             suspects + python
@@ -62,7 +62,7 @@ def blame(lab: Lab, symptom: Symptom, package: str, near: Run, far: Run) -> Blam
             "others", fewest, f"The cause is {listed(fewest)}, not {package}: the change shows with {old} too."
         )
     if suspects and jury.differ(alone, everything) is False:
-        return Blame("package", [], f"They are not the cause: {new} brings the change without them.")
+        return Blame("package", [], f"That is not the cause: {new} alone brings the change.")
     if suspects and jury.differ(GOOD, alone) is False and jury.obstacle(others) is None:
         return Blame("together", suspects, f"It takes {package} and {listed(suspects)} together.")
     why = (

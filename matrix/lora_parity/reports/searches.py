@@ -11,6 +11,7 @@ from lora_parity.reports.words import counted, listed, printable, short, some
 from lora_parity.results.searches import CRASH, Cause, Change, Located, Search, SearchResult
 
 MOST_ROWS = 40
+MOST_NAMES = 4
 REASON_WIDTH = 90
 
 
@@ -35,7 +36,7 @@ def search_tables(result: SearchResult, style: str = "simple", escape: Callable[
 def search_sentences(result: SearchResult) -> list[str]:
     search = result.search
     cells = {cell.id: cell for cell in result.cells}
-    found = [*search.notes, *_assumed(search), _effort(search)]
+    found = [*search.notes, *assumptions(search.changes), _effort(search)]
     found += [_cause(cause, {change.package: change for change in search.changes}) for cause in search.causes]
     for boundary in result.boundaries:
         assert isinstance(boundary, Located)
@@ -115,12 +116,13 @@ def _verdicts(search: Search) -> list[str]:
     return [f"{words}: {', '.join(names)}." for words, names in groups.items() if names]
 
 
-def _assumed(search: Search) -> list[str]:
-    assumed = [change for change in search.changes if change.verdict == "assumed"]
-    still = [f"{change.package} {change.good}" for change in assumed if change.good == change.bad]
-    moved = [_moved(change) for change in assumed if change.good != change.bad]
-    more = f", and {len(still) - MOST_ROWS} more in matrix.json" if still[MOST_ROWS:] else ""
-    return [
-        *([f"In neither list, and assumed: {', '.join(still[:MOST_ROWS])}{more}."] if still else []),
-        *([f"In neither list, and moved by the resolver: {', '.join(moved)}."] if moved else []),
-    ]
+def assumptions(changes: list[Change]) -> list[str]:
+    """The packages in neither list. Those that come and go are mostly torch's CUDA libraries, so few are named."""
+    assumed = [change for change in changes if change.verdict == "assumed"]
+    groups = {
+        "held": ([f"{c.package} {c.good}" for c in assumed if c.good == c.bad], MOST_ROWS),
+        "moved by the resolver": ([_moved(c) for c in assumed if c.good and c.bad and c.good != c.bad], MOST_ROWS),
+        "only at the good end": ([c.package for c in assumed if not c.bad], MOST_NAMES),
+        "only at the bad end": ([c.package for c in assumed if not c.good], MOST_NAMES),
+    }
+    return [f"In neither list, and {words}: {some(names, most)}." for words, (names, most) in groups.items() if names]

@@ -1,0 +1,18 @@
+from lora_parity.reports.searches import assumptions
+from lora_parity.results.searches import Change
+
+
+def test_packages_that_come_and_go_do_not_bury_those_that_moved():
+    changes = [
+        Change("torch", "1", "2", "cleared"),
+        Change("numpy", "1", "1", "assumed"),
+        *(Change(f"cuda-{letter}", "1", None, "assumed") for letter in "abcdefg"),
+        Change("tokenizers", "1", "2", "assumed"),
+        Change("linker", None, "2", "assumed"),
+    ]
+    assert assumptions(changes) == [
+        "In neither list, and held: numpy 1.",
+        "In neither list, and moved by the resolver: tokenizers 1 → 2.",
+        "In neither list, and only at the good end: cuda-a, cuda-b, cuda-c, cuda-d and 3 more.",
+        "In neither list, and only at the bad end: linker.",
+    ]
