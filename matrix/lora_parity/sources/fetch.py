@@ -20,7 +20,7 @@ from lora_parity.spec.locations import ADAPTER_WEIGHTS, Location, folder_problem
 
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
 #: Raise it when `synthetic.py` would write other weights.
-SYNTHETIC_VERSION = 1
+SYNTHETIC_VERSION = 2
 
 
 @dataclass(frozen=True)
