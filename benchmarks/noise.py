@@ -1,4 +1,4 @@
-"""Measures how far healthy half precision lies from float32, beside the tolerances.
+"""Measures how far healthy half precision lies from float32, and the tolerances that follow from it.
 
 It runs the harness's `hf` engine in the current Python, which needs torch, transformers and peft and nothing else:
 
@@ -7,23 +7,45 @@ It runs the harness's `hf` engine in the current Python, which needs torch, tran
 
 import argparse
 import json
-import tempfile
 from pathlib import Path
 
-from lora_parity.checks.sides import Comparison, Side
+from lora_parity.checks.calibration import Calibration
+from lora_parity.checks.comparison import Comparison
+from lora_parity.checks.sides import Side
 from lora_parity.checks.verdict import climb
+from lora_parity.ladder import AGAIN, VARIED
+from lora_parity.spec.builtin import varied_texts
 from lora_parity_harness import engines
+from lora_parity_harness.measurements import measure
 from lora_parity_harness.protocol import Record, Request, Setup
-from lora_parity_harness.serve import measure
 
 CASES = Path(__file__).resolve().parents[1] / "matrix/specs/ticket-router/cases.jsonl"
 GREEDY = {"max_new_tokens": 8}
-CHECKS = ("base", "adapter", "greedy")
+CHECKS = ("base", "adapter", "greedy", "batch")
 
 
-def record(setup, engine, request):
-    with tempfile.TemporaryDirectory() as folder:
-        return Record("ok", measure(engine, setup, request, Path(folder, "progress")), loaded=engine.describe())
+def run(given, dtype, attention, texts, scripts):
+    """Each adapter's side. The first run writes the scripts."""
+    setup = Setup("hf", given.model, given.model, given.device, dtype, 1024, options={"attn_implementation": attention})
+    engine = engines.start(setup)
+    print(engine.describe())
+
+    def record(*request):
+        return Record("ok", list(measure(engine, setup, Request(*request))), loaded=engine.describe())
+
+    prompts, varied = ([engine.tokenize(text) for text in part] for part in (texts, varied_texts()))
+    sides = {}
+    for adapter in given.adapters:
+        records = {"greedy": record("generate", prompts, adapter, GREEDY)}
+        own = [ids + item["ids"] for ids, item in zip(prompts, records["greedy"].items, strict=True)]
+        script = scripts.setdefault(adapter, own)
+        records["batch"] = record("batch", [{"prompts": prompts, "long": [], "crowd": 0}], adapter, GREEDY)
+        records["scored_twice"] = record("score", 2 * script[:1], adapter)
+        for name, folder in (("adapter_scores", adapter), ("base_scores", None)):
+            records |= {name: record("score", script, folder), VARIED[name]: record("score", varied, folder)}
+        records[AGAIN] = record("score", [ids[:-3] for ids in script[:4]])
+        sides[adapter] = Side(records, dtype, GREEDY)
+    return sides
 
 
 def main():
@@ -31,29 +53,19 @@ def main():
     parser.add_argument("model")
     parser.add_argument("adapters", nargs="+")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", action="append", help="default: float32, float16 and bfloat16")
     given = parser.parse_args()
     cases = [json.loads(line) for line in CASES.read_text().splitlines()]
-    references, scripts = {}, {}
-    # The first float32 run is the reference; the second shows what a repeat changes.
-    for dtype in ("float32", "float32", "float16", "bfloat16"):
-        setup = Setup("hf", given.model, given.model, given.device, dtype, context=1024)
-        engine = engines.start(setup)
-        print(engine.describe())
-        prompts = [engine.tokenize(case["prompt"]) for case in cases]
-        for adapter in given.adapters:
-            greedy = record(setup, engine, Request("generate", prompts, adapter, GREEDY))
-            own = [prompt + item["ids"] for prompt, item in zip(prompts, greedy.items, strict=True)]
-            script = scripts.setdefault(adapter, own)
-            records = {
-                "greedy": greedy,
-                "adapter_scores": record(setup, engine, Request("score", script, adapter)),
-                "base_scores": record(setup, engine, Request("score", script)),
-            }
-            side = Side(records, dtype, GREEDY)
-            if references.setdefault(adapter, side) is not side:
-                comparison = Comparison(references[adapter], side, [case["id"] for case in cases])
-                for check, finding in climb(comparison, CHECKS).items():
-                    print(dtype, Path(adapter).name, check, finding.status, finding.figures, flush=True)
+    texts, scripts = [case["prompt"] for case in cases], {}
+    references = run(given, "float32", "sdpa", texts, scripts)
+    for dtype in given.dtype or ("float32", "float16", "bfloat16"):
+        # The tolerances come from SDPA in this dtype, and eager attention is judged by them.
+        twins = references if dtype == "float32" else run(given, dtype, "sdpa", texts, scripts)
+        for adapter, side in run(given, dtype, "eager", texts, scripts).items():
+            calibration = Calibration(references[adapter], {dtype: twins[adapter]})
+            comparison = Comparison(references[adapter], side, [case["id"] for case in cases], calibration)
+            for check, finding in climb(comparison, CHECKS).items():
+                print(dtype, Path(adapter).name, check, finding.status, finding.figures, flush=True)
 
 
 if __name__ == "__main__":

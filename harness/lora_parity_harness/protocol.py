@@ -18,7 +18,7 @@ TOP_TOKENS = 5
 #: Starts the log line in which a helper program gives its reason for failing.
 FAILURE_MARK = "lora-parity: "
 
-Measurement = Literal["tokenize", "score", "generate", "decode"]
+Measurement = Literal["tokenize", "score", "generate", "decode", "batch", "sample", "choose"]
 Outcome = Literal["ok", "unsupported", "skipped", "crashed", "timeout"]
 Item = dict[str, Any]
 
@@ -47,22 +47,34 @@ class Setup:
 
 @dataclass(frozen=True)
 class Request:
-    """One measurement. Each input is a prompt or chat messages for `tokenize`, and token ids otherwise."""
+    """One measurement, of each input.
+
+    tokenize: a prompt or chat messages
+    score, generate, decode: token ids
+    batch: `prompts` as ids, a `long` one that fills a block of any prefix cache, and the size of the `crowd`
+    sample: `ids`, the number of `draws`, and which `part` of all the draws they are
+    choose: a `prompt` or chat messages, and the `choices` that may follow
+    """
 
     measurement: Measurement
     inputs: list[Any]
     adapter: str | None = None
     generation: dict[str, Any] = field(default_factory=dict)
+    #: Keys of the adapter's config to replace, in a copy of it.
+    changes: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Record:
     """The answer to a request, with one item for each input.
 
-    tokenize: `ids`, and `file_ids` where tokenizer.json can be asked directly
-    score: `logprobs` and `top` ([id, logprob] pairs) for every token but the first
+    tokenize: `ids`, the text that they `spell`, and `file_ids` where tokenizer.json can be asked directly
+    score: the `ids`, with `logprobs` and `top` ([id, logprob] pairs) for every token but the first
     generate: the new `ids` and their `text`; except in beam search, `logprobs` and `top` as well
     decode: `text`
+    batch: for each way of sending prompts that the engine has, pairs of generated items: alone, and in that way
+    sample: the `ids`, and `counts` of the next token, as [id, count] pairs
+    choose: the `logprobs` of the choices, and the likeliest one's `text`
 
     A logprob that is not a finite number is null.
     """
@@ -74,6 +86,8 @@ class Record:
     warnings: list[str] = field(default_factory=list)
     #: The installed packages that the engine had loaded by then.
     imported: list[str] = field(default_factory=list)
+    #: The text of each token id in the items.
+    pieces: dict[str, str] = field(default_factory=dict)
     date: str = ""
     format: int = RECORD_FORMAT
 

@@ -18,8 +18,9 @@ from lora_parity_harness import engines
 from lora_parity_harness.cpu import shims
 from lora_parity_harness.engines.base import Engine, Refusal, Unavailable
 from lora_parity_harness.imported import imported_packages, keep_listing
+from lora_parity_harness.measurements import measure, pieces
+from lora_parity_harness.model_files import model_facts
 from lora_parity_harness.protocol import Item, Mailbox, Outcome, Record, Request, Setup, fields_in, post
-from lora_parity_harness.tokenizer_file import file_ids
 
 ORPHAN_SECONDS = 120
 MOST_WARNINGS = 30
@@ -70,22 +71,10 @@ def failure(error: Exception) -> Record:
     return Record("crashed", reason=f"{type(error).__name__}: {text}")
 
 
-def measure(engine: Engine, setup: Setup, request: Request, progress: Path) -> list[Item]:
-    def one(value: Any) -> Item:
-        if request.measurement == "tokenize":
-            return {"ids": engine.tokenize(value), "file_ids": file_ids(setup.tokenizer, value)}
-        if request.measurement == "decode":
-            return {"text": engine.decode(value)}
-        if request.measurement == "score":
-            return engine.score(value)
-        item = engine.generate(value, request.generation)
-        return {**item, "text": engine.decode(item["ids"])}
-
-    if request.measurement in ("score", "generate"):
-        engine.use_adapter(request.adapter)
+def answer(engine: Engine, setup: Setup, request: Request, progress: Path) -> list[Item]:
     items = []
-    for value in request.inputs:
-        items.append(one(value))
+    for item in measure(engine, setup, request):
+        items.append(item)
         with progress.open("ab") as file:
             file.write(b".")
     return items
@@ -114,7 +103,7 @@ def serve(mailbox: Mailbox) -> None:
     try:
         shims.apply(setup)
         engine = engines.start(setup)
-        loaded = engine.describe()
+        loaded = {**engine.describe(), **model_facts(setup.model)}
     except Exception as error:
         post(mailbox.record(0), failure(error))
         return
@@ -124,9 +113,15 @@ def serve(mailbox: Mailbox) -> None:
         while not mailbox.request(number).exists():
             time.sleep(0.005)
         try:
-            items = measure(engine, setup, Request(**fields_in(mailbox.request(number))), mailbox.progress)
-            imported = imported_packages(mailbox.folder)
-            record = Record("ok", items, loaded=loaded, warnings=at_start + noted.take(), imported=imported)
+            items = answer(engine, setup, Request(**fields_in(mailbox.request(number))), mailbox.progress)
+            record = Record(
+                "ok",
+                items,
+                loaded=loaded,
+                warnings=at_start + noted.take(),
+                imported=imported_packages(mailbox.folder),
+                pieces=pieces(engine, items),
+            )
         except Exception as error:
             record = failure(error)
         post(mailbox.record(number), record)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from packaging.version import Version
 
 from lora_parity.environments.lock import Lock
@@ -10,7 +12,7 @@ from lora_parity.errors import RunFailure
 from lora_parity.runtimes.machine import Machine
 from lora_parity.spec.variants import Variant
 
-#: Bytes of GPU memory that a parameter takes in float32, with room to work in.
+#: Bytes of memory that a parameter takes in float32, with room to work in.
 FLOAT32_BYTES = 5
 
 
@@ -36,9 +38,15 @@ def check_runnable(variant: Variant, lock: Lock, rules: list[Rule], machine: Mac
             )
 
 
-def default_dtype(engine: str, reference: bool, parameters: int, machine: Machine, device: str) -> str:
+def float32_fits(engine: str, parameters: int, machine: Machine, device: str) -> bool:
     """On a GPU only transformers applies LoRA in float32."""
     if device == "cpu":
-        return "float32"
+        return parameters * FLOAT32_BYTES <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     memory = machine.gpus[0]["memory_mib"] * 2**20 if machine.gpus else 0
-    return "float32" if reference and engine == "hf" and parameters * FLOAT32_BYTES <= memory else "float16"
+    return engine == "hf" and parameters * FLOAT32_BYTES <= memory
+
+
+def default_dtype(engine: str, reference: bool, parameters: int, machine: Machine, device: str) -> str:
+    return (
+        "float32" if device == "cpu" or (reference and float32_fits(engine, parameters, machine, device)) else "float16"
+    )

@@ -13,9 +13,27 @@ LADDER: dict[str, tuple[str, ...]] = {
     "greedy": ("greedy",),
     "generation": ("generation",),
     "text": ("text",),
+    "batch": ("scored_twice", "batch"),
+    "sampling": ("samples",),
+    "task": ("answers",),
 }
+#: A fault on one of these rungs also shows on those above it. The script shields them from `tokens`.
+CONTAGIOUS = ("base", "adapter", "greedy", "generation")
+#: The checks whose verdict depends on a tolerance.
+NOISY = (*CONTAGIOUS, "batch", "sampling", "task")
+#: Starts the names of the stress cases' records.
+STRESS = "stress/"
 #: Greedy output from a run's own prompt ids, for the cases where they are not the reference's.
 OWN_OUTPUT = "own_output"
+#: The reference's scores of some of the script once more, at another length.
+AGAIN = "again"
+#: For each record of scores, the same for the built-in varied texts. They are taken where half precision is involved.
+VARIED = {"base_scores": "varied_base_scores", "adapter_scores": "varied_adapter_scores"}
+
+
+def stressed(case: str, record: str) -> str:
+    """The name of a stress case's record."""
+    return f"{STRESS}{case}/{record}"
 
 
 def records_for(checks: Iterable[str]) -> set[str]:

@@ -24,6 +24,7 @@ from lora_parity.runtimes.base import Runtime
 from lora_parity.runtimes.choose import choose_runtime
 from lora_parity.runtimes.machine import host_machine
 from lora_parity.sources.fetch import Source, Sources
+from lora_parity.spec.builtin import LONG_TEXT_TOKENS
 from lora_parity.spec.load import Spec
 from lora_parity.spec.variants import Variant, expand
 
@@ -45,6 +46,8 @@ class Run:
     #: The quirks of this run's engine.
     rules: list[Rule]
     failure: RunFailure | None
+    #: Whether it is the reference once more, run only to measure noise.
+    twin: bool = False
 
     @property
     def options(self) -> dict[str, Any]:
@@ -76,6 +79,8 @@ class Plan:
     device: str
     #: Tokens for the engines to make room for.
     context: int
+    #: Whether any run may be in half precision.
+    coarse: bool
     #: The reference comes first.
     runs: list[Run]
 
@@ -120,7 +125,9 @@ class Planner:
         self.wheels = supply.wheels
         self.resolver = Resolver(cache, index, listener, refresh=refresh)
         self._pythons = python_choices(index, runtime.pythons(), [{}, *(variant.pins for variant in variants)])[0]
-        self.plan = Plan(spec, cache, index, runtime, device, _context(spec, variants), [])
+        spec = spec.on(device)
+        coarse = any(v.axes.get("dtype", "float32" if device == "cpu" else None) != "float32" for v in variants)
+        self.plan = Plan(spec, cache, index, runtime, device, _context(spec, variants), coarse, [])
 
     def wish(self, variant: Variant) -> Wish:
         """Raises RunFailure if a pinned commit has no wheel."""
@@ -192,6 +199,8 @@ def _neighbour(variant: Variant, earlier: list[Run]) -> Lock | None:
 
 def _context(spec: Spec, variants: list[Variant]) -> int:
     """No token is shorter than a byte. A power of two keeps most changes to the cases from changing it."""
-    longest = max(len(json.dumps(case.prompt, ensure_ascii=False).encode()) for case in spec.cases)
+    cases = [*(spec.task or spec).cases, *spec.stress.cases]
+    longest = max(len(json.dumps([case.prompt, case.choices], ensure_ascii=False).encode()) for case in cases)
     tokens = longest + TEMPLATE_TOKENS + max(variant.side.subject.generation["max_new_tokens"] for variant in variants)
+    tokens = max(tokens, LONG_TEXT_TOKENS if spec.stress.long else 0)
     return max(1024, 1 << int(tokens - 1).bit_length())

@@ -25,6 +25,10 @@ def specs(tmp_path_factory):
     cases = folder / "ticket-router/cases.jsonl"
     lines = cases.read_text().splitlines()
     cases.write_text("\n".join([lines[0], lines[10], lines[11]]))
+    for name in ("transformers-history.yaml", "vllm-beam-search.yaml"):
+        # The default spec climbs the rest of the ladder.
+        with (folder / name).open("a") as spec:
+            spec.write("checks: [tokens, base, adapter, greedy, generation]\nstress: none\n")
     return folder
 
 
@@ -48,7 +52,8 @@ def job(tmp_path_factory, client):
         found = json.loads(done.stdout)
         keys = ("package", "from", "to", "change", "check", "adapter", "exact")
         steps = [tuple(boundary[key] for key in keys) for boundary in found["boundaries"]]
-        return found | {"steps": steps, "markdown": (out / "matrix.md").read_text("utf-8")}
+        causes = [boundary["cause"]["kind"] for boundary in found["boundaries"]]
+        return found | {"steps": steps, "causes": causes, "markdown": (out / "matrix.md").read_text("utf-8")}
 
     before = images()
     yield call

@@ -15,6 +15,7 @@ def test_a_tokenizer_change_is_found_without_torch(job, tmp_path):
     (tmp_path / "spec.yaml").write_text(HEAD + "matrix: [{engine: hf}]")
     found = job("bisect", tmp_path / "spec.yaml", "--package=transformers", "--good=5.0.0", "--bad=5.27.1")
     assert found["steps"] == [("transformers", "5.2.0", "5.3.0", "breaks", "tokens", None, True)]
+    assert found["causes"] == ["tokenizer"]
     cells = {cell["label"]: cell for cell in found["cells"]}
     unlike = [cells[f"transformers {v}"]["checks"]["tokens"]["unlike_tokenizer_file"] for v in ("5.2.0", "5.3.0")]
     assert unlike == [[], ["case-1"]]
@@ -36,10 +37,12 @@ def test_the_commit_that_planted_a_fault_in_peft(job, specs, tmp_path):
     (tmp_path / "spec.yaml").write_text(f"""{HEAD}
 adapters: {{router: {specs / "ticket-router/adapter"}}}
 generation: {{max_new_tokens: 2}}
+checks: [tokens, base, adapter, greedy]
 matrix: [{{engine: hf, packages: {{torch: 2.1.2, transformers: 4.35.2, accelerate: 0.20.3}}}}]
 """)
     found = job(
         "bisect", tmp_path / "spec.yaml", "--package=peft", "--repo", peft.folder, "--good=main~3", "--bad=main"
     )
     assert found["steps"] == [("peft", commits[1], commits[2], "breaks", "adapter", "router", True)]
+    assert "by about 2.8, as if use_rslora were set" in found["boundaries"][0]["cause"]["text"]
     assert f'The commit is {commits[2]}, "Scale by the root of the rank"' in found["markdown"]

@@ -1,6 +1,5 @@
 """The orchestrator from spec to report, with real uv, venvs and processes, and with a fake engine."""
 
-import dataclasses
 import json
 import os
 import re
@@ -12,7 +11,6 @@ import time
 
 import pytest
 
-from lora_parity.environments.quirks import Quirks
 from lora_parity.errors import InputError, JobError
 from lora_parity.jobs.preview import preview
 from lora_parity.jobs.run import run
@@ -20,20 +18,7 @@ from lora_parity.reports.markdown import markdown_report
 from lora_parity.reports.sentences import sentences
 from lora_parity.reports.terminal import terminal_report
 from lora_parity.spec.load import load_spec
-
-REFERENCE = "reference: {engine: hf, packages: {torch: 2.5.0, transformers: 5.0.0, peft: 0.5.0}}\n"
-
-
-@pytest.fixture
-def run_spec(project, tmp_path, monkeypatch):
-    # The fake engine has no kernels to compile and nothing to shim.
-    applying = Quirks.applying
-
-    def plain(*arguments):
-        return [dataclasses.replace(rule, shims=(), kernels=False, skip=False) for rule in applying(*arguments)]
-
-    monkeypatch.setattr(Quirks, "applying", plain)
-    return lambda text: run(load_spec(project.spec(REFERENCE + text)), tmp_path / "out")
+from support.fixtures import REFERENCE
 
 
 def statuses(matrix):
@@ -74,7 +59,7 @@ def test_records_follow_content_and_not_names(run_spec, project, cache):
     assert run_spec("adapters: {renamed: copy}").runs["executed"] == 0
     project.adapter("copy", shift=2.0)
     assert run_spec("adapters: {a: good, b: copy}").cells[0].id == first.cells[0].id
-    assert stored() == before + 2  # The new adapter's scores and its greedy output.
+    assert stored() == before + 9  # The new adapter's scores, 5 of them on stress cases; `greedy`; and 2 for `batch`.
     next((cache.root / "records").iterdir()).write_text("{damaged")
     mended = run_spec("adapters: {a: good, b: copy}")
     assert (mended.runs["executed"], [cell.status for cell in mended.cells]) == (1, ["agree", "agree"])
@@ -101,7 +86,7 @@ matrix:
     ]
     assert matrix.cells[4].reason == "ImportError: this release is broken"
     assert "killed by SIGKILL" in matrix.cells[-4].reason
-    assert matrix.cells[-3].not_measured == ["adapter", "greedy"]
+    assert matrix.cells[-3].not_measured == ["adapter", "greedy", "batch"]
     assert run_spec(text).runs == {"executed": 2, "cached": 1}
 
 

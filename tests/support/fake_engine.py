@@ -11,6 +11,7 @@ import os
 import signal
 import sys
 import time
+import warnings
 from importlib.metadata import version
 from pathlib import Path
 
@@ -31,15 +32,18 @@ class Fake:
         if os.environ.get("FAKE") == "no-start":
             raise ImportError("this release is broken")
         print("variables:", *sorted(os.environ))
+        if setup.engine != "hf":
+            warnings.warn("this is not transformers", stacklevel=1)
         self.faults = faults()
         for fault in self.faults:
             if fault.endswith("Error"):
                 raise eval(fault)("planted")
         self.setup = setup
         self.shift = 0.0
+        self.rounding = {"float16": 0.004, "bfloat16": 0.04}.get(setup.dtype, 0) * (2 if setup.options else 1)
 
     def describe(self):
-        return {"dtype": self.setup.dtype}
+        return {"dtype": self.setup.dtype, "bos_token_id": 1}
 
     def use_adapter(self, folder):
         from lora_parity_harness.engines.base import Refusal
@@ -56,7 +60,7 @@ class Fake:
             time.sleep(600)
         if behaviour == "refuse" or config.get("behaviour") == "refused everywhere":
             raise Refusal("no such adapters")
-        self.shift = config.get("shift", 1.0) + self.faults.count("adapter")
+        self.shift = (config.get("shift", 1.0) + self.faults.count("adapter")) * config.get("lora_alpha", 16) / 16
         if self.setup.engine == "vllm" and version("vllm") == "1.1.0":
             self.shift /= 2
         if self.setup.engine == "hf" and (version("transformers"), version("peft")) == ("5.1.0", "0.6.0"):
@@ -68,8 +72,26 @@ class Fake:
     def decode(self, ids):
         return bytes(ids).decode(errors="replace")
 
+    spell = decode
+
+    def encode(self, text):
+        return list(text.encode())
+
     def score(self, ids):
-        return {"logprobs": [-token / 10 - self.shift - self.faults.count("base") for token in ids[1:]], "top": []}
+        shift = self.shift + self.faults.count("base")
+        logprobs = [-token / 10 - shift + self.rounding * (-1) ** at for at, token in enumerate(ids[1:])]
+        if os.environ.get("FAKE") == "window":
+            logprobs[256:] = [logprob - 1 for logprob in logprobs[256:]]
+        return {
+            "logprobs": logprobs,
+            "top": [[[token, logprob]] for token, logprob in zip(ids[1:], logprobs, strict=True)],
+        }
+
+    def generate_together(self, prompts, settings):
+        return [self.generate(ids, settings) for ids, _ in prompts]
+
+    def sample(self, ids, settings, draws):
+        return [draw % settings.get("top_k", 8) for draw in range(draws)]
 
     def generate(self, ids, settings):
         beams = self.faults.count("generation") + 2 * self.faults.count("base") if "num_beams" in settings else 0

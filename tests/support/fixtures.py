@@ -1,18 +1,26 @@
 """Fixtures for the tests that need no network."""
 
+import dataclasses
 import json
 import sys
 import textwrap
 
+import numpy as np
 import pytest
 from hypothesis import settings
+from safetensors.numpy import save_file
 
 from lora_parity.cache import Cache
 from lora_parity.cli import main
 from lora_parity.environments import web
+from lora_parity.environments.quirks import Quirks
 from lora_parity.execution import programs
+from lora_parity.jobs.run import run
 from lora_parity.runtimes.base import Launch
+from lora_parity.spec.load import load_spec
 from support.index import serving
+
+REFERENCE = "reference: {engine: hf, packages: {torch: 2.5.0, transformers: 5.0.0, peft: 0.5.0}}\n"
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
@@ -62,7 +70,8 @@ class Project:
     def adapter(self, name, **config):
         (self.folder / name).mkdir(exist_ok=True)
         (self.folder / name / "adapter_config.json").write_text(json.dumps(config))
-        (self.folder / name / "adapter_model.safetensors").write_bytes(b"")
+        weights = {f"base_model.model.q_proj.lora_{part}.weight": np.ones((1, 1), np.float32) for part in "AB"}
+        save_file(weights, self.folder / name / "adapter_model.safetensors")
 
     def spec(self, text):
         """The text starts on line 3."""
@@ -74,6 +83,18 @@ class Project:
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path / "my project")
+
+
+@pytest.fixture
+def run_spec(project, tmp_path, monkeypatch):
+    # The fake engine has no kernels to compile and nothing to shim.
+    applying = Quirks.applying
+
+    def plain(*arguments):
+        return [dataclasses.replace(rule, shims=(), kernels=False, skip=False) for rule in applying(*arguments)]
+
+    monkeypatch.setattr(Quirks, "applying", plain)
+    return lambda text, reference=REFERENCE: run(load_spec(project.spec(reference + text)), tmp_path / "out")
 
 
 @pytest.fixture

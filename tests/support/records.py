@@ -1,9 +1,11 @@
 """Small records for the tests of checks and searches."""
 
-from lora_parity.checks.sides import Comparison, Side
+from lora_parity.checks.comparison import Comparison
+from lora_parity.checks.sides import Side
 from lora_parity_harness.protocol import Record
 
 CASES = ["one", "two"]
+CHECKS = ["tokens", "base", "adapter", "greedy", "generation", "text"]
 
 
 def scores(shift=0.0):
@@ -16,8 +18,14 @@ def output(ids, logprob=-0.1, rivals=()):
     return {"ids": ids, "text": str(ids), "logprobs": [logprob] * len(ids), "top": top}
 
 
-def side(dtype="float32", loaded=None, settings=None, **changes):
-    """A healthy side. Each change is a record, or its items."""
+def batch(**changed):
+    """Each keyword is a way of sending a prompt, with the output that it ends in."""
+    ways = dict.fromkeys(("repeated", "together", "crowded", "mixed", "cached", "reloaded"), output([5, 6])) | changed
+    return [{way: [[output([5, 6]), sent]] for way, sent in ways.items()}]
+
+
+def side(dtype="float32", loaded=None, settings=None, facts=None, **changes):
+    """A healthy side. Each change is a record, or its items. `facts` are more of what was loaded."""
     items = {
         "prompt_ids": [{"ids": [1, 2], "file_ids": [1, 2]} for _ in CASES],
         "base_scores": scores(),
@@ -25,10 +33,12 @@ def side(dtype="float32", loaded=None, settings=None, **changes):
         "greedy": [output([5, 6]) for _ in CASES],
         "generation": [{"ids": [5, 6], "text": "a"} for _ in CASES],
         "text": [{"text": "hello"} for _ in CASES],
+        "scored_twice": scores(1.0),
+        "batch": batch(),
     } | changes
+    facts = {"dtype": loaded or dtype, "bos_token_id": 1} | (facts or {})
     records = {
-        name: value if isinstance(value, Record) else Record("ok", value, loaded={"dtype": loaded or dtype})
-        for name, value in items.items()
+        name: value if isinstance(value, Record) else Record("ok", value, loaded=facts) for name, value in items.items()
     }
     return Side(records, dtype, settings or {"max_new_tokens": 2})
 

@@ -4,16 +4,17 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lora_parity.checks.comparison import Comparison
 from lora_parity.checks.verdict import climb
-from lora_parity.ladder import LADDER
 from lora_parity.search.boundaries import Point, find_boundaries, find_pairs
 from lora_parity_harness.protocol import Record
-from support.records import CASES, against_healthy, scores, side
+from support.records import CASES, CHECKS, against_healthy, scores, side
 
 
 def point(shift=0.0, *, reference=False, locked=None, **pins):
     """A cell whose adapter is off by `shift`, or is refused if that is None."""
     own = side(adapter_scores=Record("unsupported") if shift is None else scores(1 + shift))
+    checks = climb(against_healthy(own), CHECKS)
     cell = SimpleNamespace(
         id=str(pins),
         engine="hf",
@@ -21,13 +22,17 @@ def point(shift=0.0, *, reference=False, locked=None, **pins):
         reference=reference,
         axes={f"packages.{name}": version for name, version in pins.items()},
         settings={"dtype": "float32"},
-        checks=climb(against_healthy(own), LADDER),
+        checks=checks,
+        failed_checks=[name for name, finding in checks.items() if finding.status == "differs"],
     )
     return Point(cell, own, pins | (locked or {}))
 
 
 def boundaries(points):
-    return find_boundaries(points, list(LADDER), CASES, lambda _, older, newer: int(newer) - int(older) == 1)
+    def compare(older, newer):
+        return Comparison(older.side, newer.side, CASES)
+
+    return find_boundaries(points, CHECKS, compare, lambda _, older, newer: int(newer) - int(older) == 1)
 
 
 def steps(points):

@@ -1,14 +1,15 @@
+import math
+
 import pytest
 
-from lora_parity.checks.sides import Comparison
+from lora_parity.checks.comparison import Comparison
 from lora_parity.checks.verdict import climb, status_of
-from lora_parity.ladder import LADDER
 from lora_parity_harness.protocol import Record
-from support.records import CASES, against_healthy, output, scores, side
+from support.records import CASES, CHECKS, against_healthy, output, scores, side
 
 
 def judge(comparison):
-    findings = climb(comparison, LADDER)
+    findings = climb(comparison, CHECKS)
     return findings, [name for name, finding in findings.items() if finding.status == "differs"]
 
 
@@ -36,7 +37,28 @@ def test_each_fault_fails_its_own_rung(changes, failed):
 def test_figures_are_the_mean_and_largest_difference():
     candidate = side(base_scores=[{"logprobs": [-1, -2, -3]}, {"logprobs": [-1, -2.6, -3]}])
     figures = judge(against_healthy(candidate))[0]["base"].figures
-    assert figures == {"mean_abs": 0.1, "max_abs": 0.6, "tokens": 6, "worst_case": "two"}
+    assert figures.items() >= {"mean_abs": 0.1, "max_abs": 0.6, "tokens": 6, "worst_case": "two"}.items()
+    assert figures["tolerance"] == {"mean_abs": 0.0005, "max_abs": 0.005, "source": "default"}
+
+
+def test_a_shared_prefix_counts_once():
+    def scored(*gaps):
+        return [{"ids": [7, 8, last], "logprobs": [-1 - gaps[0], -1 - gap]} for last, gap in enumerate(gaps[1:])]
+
+    comparison = Comparison(side(base_scores=scored(0, 0, 0)), side(base_scores=scored(0.3, 0.0, 0.6)), CASES)
+    figures = climb(comparison, ["base"])["base"].figures
+    assert (figures["tokens"], figures["mean_abs"]) == (3, 0.3)
+
+
+def test_top_tokens_give_an_agreement_rate_and_a_kl():
+    def scored(p):
+        top = sorted([[1, math.log(p)], [2, math.log(1 - p)]], key=lambda pair: -pair[1])
+        return {"logprobs": [math.log(p)], "top": [top]}
+
+    left, right = side(base_scores=[scored(0.8)] * 2), side(base_scores=[scored(0.8), scored(0.4)])
+    figures = climb(Comparison(left, right, CASES), ["base"])["base"].figures
+    assert (figures["top1"], figures["top1_interval"]) == (0.5, [0, 1])
+    assert figures["kl"] == pytest.approx((0.8 * math.log(2) + 0.2 * math.log(1 / 3)) / 2, rel=1e-3)
 
 
 def test_nan_on_both_sides_never_agrees():
@@ -46,7 +68,14 @@ def test_nan_on_both_sides_never_agrees():
 
 @pytest.mark.parametrize(("dtype", "status"), [("float32", "differs"), ("float16", "differs"), ("bfloat16", "agree")])
 def test_tolerance_follows_the_dtype_asked_for(dtype, status):
-    assert judge(against_healthy(side(dtype, base_scores=scores(0.05))))[0]["base"].status == status
+    left, right = ([{"logprobs": [logprob] * 16}] * 2 for logprob in (-1, -1.05))
+    comparison = Comparison(side(base_scores=left), side(dtype, base_scores=right), CASES)
+    assert climb(comparison, ["base"])["base"].status == status
+
+
+def test_too_few_tokens_in_half_precision_are_inconclusive():
+    finding = judge(against_healthy(side("bfloat16", base_scores=scores(0.05))))[0]["base"]
+    assert (finding.status, finding.figures["tokens_needed"]) == ("inconclusive", 32)
 
 
 @pytest.mark.parametrize("asked", ["auto", "float32"])
@@ -63,9 +92,10 @@ def test_an_adapter_that_does_nothing_on_both_sides_is_a_fault():
     assert "no effect, even in the reference" in findings["adapter"].reason
 
 
-@pytest.mark.parametrize(("shift", "status"), [(0.0, "differs"), (0.05, "inconclusive")])
-def test_a_weak_adapter_in_bfloat16_never_simply_agrees(shift, status):
-    comparison = Comparison(side(adapter_scores=scores(0.05)), side("bfloat16", adapter_scores=scores(shift)), CASES)
+@pytest.mark.parametrize(("shift", "status"), [(0.0, "differs"), (0.06, "inconclusive")])
+def test_uncalibrated_a_weak_adapter_in_bfloat16_never_simply_agrees(shift, status):
+    sides = (side("bfloat16", adapter_scores=scores(effect)) for effect in (0.05, shift))
+    comparison = Comparison(*sides, CASES)
     assert judge(comparison)[0]["adapter"].status == status
 
 
@@ -74,6 +104,13 @@ def test_a_flip_is_no_fault_only_at_a_near_tie(rival, status):
     reference = side(greedy=[output([5, 6], -0.7, [(7, rival)])] * 2)
     candidate = side(greedy=[output([5, 7], -0.7, [(6, -0.701)])] * 2)
     assert judge(Comparison(reference, candidate, CASES))[0]["greedy"].status == status
+
+
+def test_passing_over_ones_own_likeliest_token_is_no_near_tie():
+    penalised = output([5, 7], -0.7) | {"top": [[[5, -0.7]], [[6, -0.6], [7, -0.7]]]}
+    reference = side(greedy=[output([5, 6], -0.6, [(7, -0.7)])] * 2)
+    finding = judge(Comparison(reference, side("bfloat16", greedy=[penalised] * 2), CASES))[0]["greedy"]
+    assert (finding.status, finding.figures["near_ties"]) == ("differs", [])
 
 
 @pytest.mark.parametrize(("dtype", "status"), [("float32", "differs"), ("float16", "inconclusive")])

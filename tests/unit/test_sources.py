@@ -1,5 +1,6 @@
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -7,8 +8,10 @@ from safetensors.numpy import load_file, save_file
 from lora_parity.errors import InputError
 from lora_parity.events import Silent
 from lora_parity.sources.fetch import Sources, needed_files
+from lora_parity.sources.inspection import inspect
 from lora_parity.spec.load import Synthetic
 from lora_parity.spec.locations import Location
+from lora_parity.spec.schema import SYNTHETIC
 
 
 @pytest.fixture
@@ -19,7 +22,7 @@ def synthetic(project, cache):
 
 def test_synthetic_adapters_fit_the_model_and_differ_only_in_their_feature(project, synthetic):
     weights = {
-        "layers.0.v_proj.weight": np.zeros((4, 6)),
+        "layers.0.v_proj.weight": np.ones((4, 6)),
         "layers.0.v_proj.bias": np.zeros(4),
         "norm.weight": np.ones(6),
     }
@@ -33,6 +36,20 @@ def test_synthetic_adapters_fit_the_model_and_differ_only_in_their_feature(proje
     assert (plain / file).read_bytes() == (rslora / file).read_bytes() != (other / file).read_bytes()
     configs = [json.loads((folder / "adapter_config.json").read_text()) for folder in (plain, rslora)]
     assert configs[1] == configs[0] | {"use_rslora": True}
+
+
+@pytest.mark.parametrize("kind", SYNTHETIC)
+def test_every_synthetic_adapter_is_sound_and_unlike_plain(project, synthetic, kind):
+    parts = {"q_proj": (32, 24), "v_proj": (16, 24), "down_proj": (24, 48), "post_attention_layernorm": (24,)}
+    shapes = {f"model.layers.{layer}.{name}": shape for layer in range(2) for name, shape in parts.items()}
+    weights = {f"{name}.weight": np.full(shape, 0.5) for name, shape in (shapes | {"embed_tokens": (99, 24)}).items()}
+    model = project.folder / "model"
+    save_file({key: values.astype(ml_dtypes.bfloat16) for key, values in weights.items()}, model / "model.safetensors")
+    found, plain = (inspect(synthetic(name), model, None) for name in (kind, "plain"))
+    assert (found["problems"], found["config"] == plain["config"]) == ([], kind == "plain")
+    tensors = load_file(synthetic(kind) / "adapter_model.safetensors")
+    b, a = (tensors[f"base_model.model.model.layers.0.q_proj.lora_{part}.weight"] for part in "BA")
+    assert 0.04 < np.std(2 * b @ a) / 0.5 < 0.25
 
 
 def test_a_model_without_projections_gets_no_synthetic_adapter(synthetic):

@@ -130,17 +130,66 @@ def test_anchors_merge_and_a_repeated_run_is_kept_once(variants):
 @pytest.mark.parametrize(
     ("text", "checks", "left_out"),
     [
-        ("", "tokens base greedy text", []),
-        ("adapters: {a: good}\ngeneration: {max_new_tokens: 4}", "tokens base adapter greedy text", []),
-        ("generation: {num_beams: 2}", "tokens base greedy generation text", []),
-        ("matrix: [{engine: hf, generation: {num_beams: 2}}]", "tokens base greedy generation text", []),
-        ("generation: {do_sample: true}", "tokens base greedy text", ["generation"]),
-        ("checks: [text, tokens]", "tokens text", []),
+        ("", "tokens base greedy text batch", []),
+        ("adapters: {a: good}\ngeneration: {max_new_tokens: 4}", "tokens base adapter greedy text batch", []),
+        ("generation: {num_beams: 2}", "tokens base greedy generation text batch", []),
+        ("matrix: [{engine: hf, generation: {num_beams: 2}}]", "tokens base greedy generation text batch", []),
+        ("generation: {do_sample: true}", "tokens base greedy text batch", ["sampling"]),
+        ("samples: 300", "tokens base greedy text batch sampling", []),
+        ("task: {match: exact}", "tokens base greedy text batch task", []),
+        ("checks: [text, tokens, sampling]", "tokens text sampling", []),
     ],
 )
-def test_the_checks_that_apply(project, text, checks, left_out):
+def test_the_checks_that_apply_on_the_cpu(project, text, checks, left_out):
     spec = load_spec(project.spec(text))
-    assert (spec.checks, spec.left_out) == (checks.split(), left_out)
+    assert (spec.on("cpu").checks, spec.on("cpu").left_out) == (checks.split(), left_out)
+    assert sorted(spec.on("cuda").checks) == sorted(checks.split() + left_out)
+
+
+@pytest.mark.parametrize(
+    ("text", "cpu", "cuda"),
+    [("", 5, 7), ("stress: all", 7, 7), ("stress: {cases: short}", 5, 5), ("stress: off", 0, 0)],
+)
+def test_long_stress_cases_are_opt_in_on_the_cpu(project, text, cpu, cuda):
+    stresses = [load_spec(project.spec(text)).on(device).stress for device in ("cpu", "cuda")]
+    assert [len(stress.cases) + len(stress.long) for stress in stresses] == [cpu, cuda]
+
+
+@pytest.mark.parametrize(
+    ("case", "text", "match", "expected"),
+    [
+        ('{"question": "2 + 2?", "answer": "Add them.\\n#### 4"}', "", "last_number", ["Add them.\n#### 4"]),
+        ('{"question": "Which?", "choices": ["1", "0"], "answer": 0}', "", "choice", ["1"]),
+        ('{"prompt": "Which?", "choices": ["x", "y"], "expected": "B"}', "", "choice", ["y"]),
+        ('{"prompt": "Which?", "expected": "B"}', "task: {choices: [B, A]}", "choice", ["B"]),
+        ('{"prompt": "Who?", "expected": ["Ann", 7]}', "", "normalised", ["Ann", "7"]),
+        ('{"prompt": "Who?", "expected": 0}', "task: {pattern: 'is (.)'}", "regex", ["0"]),
+    ],
+)
+def test_a_task_takes_all_cases_and_its_match_follows_from_them(project, case, text, match, expected):
+    (project.folder / "cases.jsonl").write_text(f"{case}\n" * 3)
+    spec = load_spec(project.spec(f"max_cases: 2\n{text}"))
+    assert (spec.task.match, len(spec.cases), [c.expected for c in spec.task.cases]) == (match, 2, [expected] * 3)
+
+
+@pytest.mark.parametrize(
+    ("case", "text", "cause"),
+    [
+        ('"choices": ["x", "y"], "expected": 2', "", "is none of its choices"),
+        ('"choices": "xy"', "", ":1: `choices` must be a list"),
+        ('"expected": "x"', "task: {match: choice}", "case-1 has no `choices`"),
+        ('"expected": "x"', "task: {match: last_number}", "holds no number"),
+        ('"expected": {"a": 1}', "", "must be text, a number or a list"),
+        ('"expected": "x"', "task: {match: regex}", ":3: `match: regex` needs a `pattern`"),
+        ('"expected": "x"', "task: {pattern: '('}", ":3: `.` is not a regular expression"),
+        ('"expected": "x"', "tolerances: {bf61: {}}", ":3: unknown dtype `bf61`"),
+        ('"expected": "x"', "tolerances: {bf16: {slope: -1}}", ":3: `slope`: input should be greater than 0"),
+    ],
+)
+def test_a_task_or_tolerance_that_cannot_work_is_an_error(project, case, text, cause):
+    (project.folder / "cases.jsonl").write_text(f'{{"prompt": "p", {case}}}')
+    with pytest.raises(InputError, match=cause):
+        load_spec(project.spec(text))
 
 
 @pytest.mark.parametrize("path", sorted(SPECS.glob("*.yaml")), ids=lambda path: path.name)

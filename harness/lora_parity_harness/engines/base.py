@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import importlib.metadata
-import json
 import math
 import sys
 from collections.abc import Collection, Iterable, Mapping
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Optional, Protocol
 
+from lora_parity_harness.model_files import positions
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
+from lora_parity_harness.variations import config_of
 
+#: Both serving engines know these under transformers' names.
+SAMPLING_NAMES = {name: name for name in ("temperature", "top_p", "top_k", "min_p")}
 #: Settings that change nothing when one prompt is decoded without sampling.
-IDLE_SETTINGS = ("do_sample", "temperature", "top_p", "top_k", "min_p", "bos_token_id", "pad_token_id")
+IDLE_SETTINGS = ("do_sample", *SAMPLING_NAMES, "bos_token_id", "pad_token_id")
 BEAM_SETTINGS = ("num_beams", "length_penalty", "early_stopping")
+#: Adapters that a serving engine holds at once, unless the spec says. With one, no batch would mix two.
+SLOTS = 2
+
+#: Token ids, and the folder of the adapter to continue them with.
+Prompt = tuple[list[int], Optional[str]]
 
 
 class Refusal(Exception):
@@ -33,15 +40,58 @@ class Engine(Protocol):
         """What was really loaded."""
 
     def use_adapter(self, folder: str | None) -> None:
-        """Chooses the adapter for `score` and `generate`."""
+        """Chooses the adapter for `score`, `generate` and `sample`."""
 
     def tokenize(self, prompt: str | list[dict[str, Any]]) -> list[int]: ...
 
+    def encode(self, text: str) -> list[int]:
+        """Without special tokens around it."""
+
     def decode(self, ids: list[int]) -> str: ...
+
+    def spell(self, ids: list[int]) -> str:
+        """Like `decode`, but with the special tokens."""
 
     def score(self, ids: list[int]) -> Item: ...
 
     def generate(self, ids: list[int], settings: dict[str, Any]) -> Item: ...
+
+    def generate_together(self, prompts: list[Prompt], settings: dict[str, Any]) -> list[Item]:
+        """Greedily, in one call. Only a `Server` is given other adapters than the chosen one."""
+
+    def sample(self, ids: list[int], settings: dict[str, Any], draws: int) -> list[int]:
+        """The next token, drawn that many times."""
+
+
+class Server(Engine, Protocol):
+    """An engine that schedules requests, and holds several adapters under names."""
+
+    slots: int
+    caches_prefixes: bool
+
+    def forget(self) -> None:
+        """Empties the prefix cache."""
+
+    def unload(self, folder: str) -> None:
+        """Its next use loads it under a name that was never used."""
+
+    def replace(self, old: str, new: str) -> None:
+        """Unloads one folder, and loads another under its name."""
+
+
+class HasTokenizer:
+    """The part of an engine that a transformers tokenizer does."""
+
+    tokenizer: Any
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True))
+
+    def spell(self, ids: list[int]) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=False))
 
 
 def scored(steps: Iterable[tuple[float, Iterable[tuple[int, float]]]]) -> Item:
@@ -68,12 +118,20 @@ def description(tokenizer: Any, dtype: object, attention: object) -> dict[str, A
         "cuda": torch.version.cuda if torch else None,
         "attention": None if attention is None else str(attention),
         "tokenizer": type(tokenizer).__name__,
+        "bos_token_id": getattr(tokenizer, "bos_token_id", None),
+        "eos_token_id": getattr(tokenizer, "eos_token_id", None),
     }
 
 
-def chat_ids(tokenizer: Any, messages: list[dict[str, Any]]) -> list[int]:
+def require_template(tokenizer: Any) -> None:
     if not hasattr(tokenizer, "apply_chat_template"):
         raise Refusal("this transformers release has no chat templates")
+    if not (getattr(tokenizer, "chat_template", True) or getattr(tokenizer, "default_chat_template", None)):
+        raise Refusal("the tokenizer has no chat template")
+
+
+def chat_ids(tokenizer: Any, messages: list[dict[str, Any]]) -> list[int]:
+    require_template(tokenizer)
     ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=True)
     return list(ids["input_ids"] if isinstance(ids, Mapping) else ids)
 
@@ -88,15 +146,22 @@ def translate(
     return {names[name]: value for name, value in settings.items() if name in names}
 
 
+def sampling_settings(settings: Mapping[str, Any], names: Mapping[str, str], where: str) -> dict[str, Any]:
+    """For one token. `names` are the engine's own for the settings that aren't about sampling."""
+    if settings.get("num_beams", 1) > 1:
+        raise Refusal(f"{where} can't sample with beams")
+    idle = IDLE_SETTINGS + BEAM_SETTINGS
+    named = translate({**settings, "max_new_tokens": 1}, {**names, **SAMPLING_NAMES}, idle, where)
+    # transformers turns top-k off with 0.
+    return {**named, "top_k": -1} if named.get("top_k") == 0 else named
+
+
 def context_limit(setup: Setup) -> int:
-    config = json.loads(Path(setup.model, "config.json").read_text("utf-8"))
-    config = {**config, **(config.get("text_config") or {})}
-    return min(setup.context, int(config.get("max_position_embeddings") or config.get("n_positions") or setup.context))
+    return min(setup.context, positions(setup.model) or setup.context)
 
 
 def highest_rank(adapters: Iterable[str]) -> int:
-    ranks = [1]
-    for folder in adapters:
-        config = json.loads(Path(folder, "adapter_config.json").read_text("utf-8"))
+    ranks: list[Any] = [1]
+    for config in map(config_of, adapters):
         ranks += [config.get("r"), *(config.get("rank_pattern") or {}).values()]
     return max(rank for rank in ranks if isinstance(rank, int))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import json
 import os
 import tempfile
@@ -14,11 +15,15 @@ import sglang
 from lora_parity_harness.engines.base import (
     BEAM_SETTINGS,
     IDLE_SETTINGS,
+    SLOTS,
+    HasTokenizer,
+    Prompt,
     Refusal,
     chat_ids,
     context_limit,
     description,
     highest_rank,
+    sampling_settings,
     scored,
     translate,
 )
@@ -58,6 +63,8 @@ def arguments(setup: Setup) -> dict[str, Any]:
     if setup.adapters:
         # Adapters are loaded later, one by one: a bad one that is given at the start ends this process.
         chosen.update(enable_lora=True, max_lora_rank=highest_rank(setup.adapters), lora_target_modules=["all"])
+        # The base model takes a slot too.
+        chosen.update(max_loras_per_batch=SLOTS + 1)
     if setup.device == "cpu":
         chosen.update(CPU_ARGUMENTS, max_total_tokens=4 * setup.context)
     return {**chosen, **setup.options}
@@ -71,36 +78,59 @@ def other_architectures(model: str) -> list[str]:
     return sorted(set(files) - own) if own else []
 
 
-class Sglang:
+class Sglang(HasTokenizer):
     def __init__(self, setup: Setup) -> None:
         # torch's TCP store would listen on every interface.
         os.environ.setdefault("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", f"file://{tempfile.mkdtemp()}/store")
         if setup.device == "cpu" and "model_impl" not in setup.options:
             os.environ.setdefault("SGLANG_DISABLED_MODEL_ARCHS", ",".join(other_architectures(setup.model)))
-        self.engine = sglang.Engine(**arguments(setup))
+        chosen = arguments(setup)
+        self.engine = sglang.Engine(**chosen)
         self.tokenizer = self.engine.tokenizer_manager.tokenizer
-        self.names: dict[str, str] = {}
-        self.lora: str | None = None
+        self.slots: int = chosen.get("max_loras_per_batch", 0)
+        self.caches_prefixes = not chosen.get("disable_radix_cache")
+        self.numbers = itertools.count(1)
+        self.names: dict[str | None, str | None] = {None: None}
+        self.adapter: str | None = None
 
     def describe(self) -> dict[str, Any]:
         dtype = self.engine.tokenizer_manager.model_config.dtype
         return description(self.tokenizer, dtype, self.engine.get_server_info().get("attention_backend"))
 
     def use_adapter(self, folder: str | None) -> None:
-        if folder is not None and folder not in self.names:
-            name = f"adapter-{len(self.names) + 1}"
-            result = self.engine.load_lora_adapter(name, folder)
-            if not result.success:
-                if "memory" in result.error_message.lower() and "pool" not in result.error_message:
-                    raise MemoryError(result.error_message)
-                raise Refusal(f"SGLang refuses the adapter: {result.error_message}")
-            self.names[folder] = name
-        self.lora = None if folder is None else self.names[folder]
+        self._name(folder)
+        self.adapter = folder
 
-    def _run(self, ids: list[int], settings: dict[str, Any], **request: Any) -> Any:
-        if self.lora:
-            request["lora_path"] = [self.lora]
-        return self.engine.generate(input_ids=[ids], sampling_params={"temperature": 0, **settings}, **request)[0]
+    def unload(self, folder: str) -> None:
+        self.engine.unload_lora_adapter(self.names.pop(folder))
+
+    def replace(self, old: str, new: str) -> None:
+        name = str(self.names[old])
+        self.unload(old)
+        self._load(new, name)
+
+    def forget(self) -> None:
+        if self.caches_prefixes:
+            self.engine.flush_cache()
+
+    def _name(self, folder: str | None) -> str | None:
+        if folder is not None and folder not in self.names:
+            self._load(folder, f"adapter-{next(self.numbers)}")
+        return self.names[folder]
+
+    def _load(self, folder: str, name: str) -> None:
+        result = self.engine.load_lora_adapter(name, folder)
+        if not result.success:
+            if "memory" in result.error_message.lower() and "pool" not in result.error_message:
+                raise MemoryError(result.error_message)
+            raise Refusal(f"SGLang refuses the adapter: {result.error_message}")
+        self.names[folder] = name
+
+    def _run(self, prompts: list[Prompt], settings: dict[str, Any], **request: Any) -> Any:
+        names = [self._name(folder) for _, folder in prompts]
+        if any(names):
+            request["lora_path"] = names
+        return self.engine.generate(input_ids=[ids for ids, _ in prompts], sampling_params=settings, **request)
 
     def tokenize(self, prompt: str | list[dict[str, Any]]) -> list[int]:
         if not isinstance(prompt, str):
@@ -110,21 +140,28 @@ class Sglang:
         output = self.engine.generate(prompt, settings, return_logprob=True, logprob_start_len=0)
         return [entry[1] for entry in output["meta_info"]["input_token_logprobs"]]
 
-    def decode(self, ids: list[int]) -> str:
-        return str(self.tokenizer.decode(ids, skip_special_tokens=True))
-
     def score(self, ids: list[int]) -> Item:
         request = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": TOP_TOKENS}
-        meta = self._run(ids, {"max_new_tokens": 1}, **request)["meta_info"]
+        meta = self._run([(ids, self.adapter)], {"temperature": 0, "max_new_tokens": 1}, **request)[0]["meta_info"]
         return _scored(meta["input_token_logprobs"][1:], meta["input_top_logprobs"][1:])
 
     def generate(self, ids: list[int], settings: dict[str, Any]) -> Item:
         if settings.get("num_beams", 1) > 1:
             return self._beam_search(ids, settings)
-        named = translate(settings, GREEDY_NAMES, IDLE_SETTINGS + BEAM_SETTINGS, "SGLang")
-        meta = self._run(ids, named, return_logprob=True, top_logprobs_num=TOP_TOKENS)["meta_info"]
-        chosen = meta["output_token_logprobs"]
-        return {"ids": [entry[1] for entry in chosen], **_scored(chosen, meta["output_top_logprobs"])}
+        return self.generate_together([(ids, self.adapter)], settings)[0]
+
+    def generate_together(self, prompts: list[Prompt], settings: dict[str, Any]) -> list[Item]:
+        named = {"temperature": 0, **translate(settings, GREEDY_NAMES, IDLE_SETTINGS + BEAM_SETTINGS, "SGLang")}
+        outputs = self._run(prompts, named, return_logprob=True, top_logprobs_num=TOP_TOKENS)
+        steps = [
+            (out["meta_info"]["output_token_logprobs"], out["meta_info"]["output_top_logprobs"]) for out in outputs
+        ]
+        return [{"ids": [entry[1] for entry in chosen], **_scored(chosen, tops)} for chosen, tops in steps]
+
+    def sample(self, ids: list[int], settings: dict[str, Any], draws: int) -> list[int]:
+        named = sampling_settings(settings, GREEDY_NAMES, "SGLang")
+        outputs = self._run([(ids, self.adapter)] * draws, named, return_logprob=True)
+        return [output["meta_info"]["output_token_logprobs"][0][1] for output in outputs]
 
     def _beam_search(self, ids: list[int], settings: dict[str, Any]) -> Item:
         from sglang.srt.sampling.sampling_params import SamplingParams
@@ -133,7 +170,7 @@ class Sglang:
             raise Refusal("this SGLang release has no beam search")
         named = translate(settings, BEAM_NAMES, IDLE_SETTINGS, "SGLang's beam search")
         try:
-            output = self._run(ids, named)
+            (output,) = self._run([(ids, self.adapter)], {"temperature": 0, **named})
         except ValueError as error:
             raise Refusal(f"SGLang refuses beam search: {error}") from error
         return {"ids": list(output["output_ids"])}

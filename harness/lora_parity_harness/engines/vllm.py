@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import vllm
@@ -11,10 +12,15 @@ from lora_parity_harness.cpu.vllm_kernels import MISSING_KERNEL
 from lora_parity_harness.engines.base import (
     BEAM_SETTINGS,
     IDLE_SETTINGS,
+    SLOTS,
+    HasTokenizer,
+    Prompt,
     Refusal,
     context_limit,
     description,
     highest_rank,
+    require_template,
+    sampling_settings,
     scored,
     translate,
 )
@@ -44,14 +50,15 @@ def arguments(setup: Setup) -> dict[str, Any]:
         if setup.device == "cuda" and setup.dtype == "float32":
             raise Refusal("vLLM's LoRA kernels for the GPU take float16 or bfloat16, not float32")
         rank = highest_rank(setup.adapters)
-        chosen.update(enable_lora=True, max_lora_rank=next((r for r in LORA_RANKS if r >= rank), LORA_RANKS[-1]))
+        rank = next((allowed for allowed in LORA_RANKS if allowed >= rank), LORA_RANKS[-1])
+        chosen.update(enable_lora=True, max_lora_rank=rank, max_loras=SLOTS)
     if setup.device == "cpu":
         # The start-up trial runs a full batch, which takes minutes at the default size.
         chosen.update(enforce_eager=True, max_num_seqs=16, max_num_batched_tokens=max(16, chosen["max_model_len"]))
     return {**chosen, **setup.options}
 
 
-class Vllm:
+class Vllm(HasTokenizer):
     def __init__(self, setup: Setup) -> None:
         try:
             self.llm = vllm.LLM(**arguments(setup))
@@ -59,9 +66,13 @@ class Vllm:
             if MISSING_KERNEL in str(error):
                 raise Refusal(MISSING_KERNEL) from error
             raise
-        self.setup = setup
         self.tokenizer = self.llm.get_tokenizer()
-        self.lora: Any = None
+        self.slots: int = setup.options.get("max_loras", SLOTS)
+        cache = getattr(self.llm.llm_engine, "cache_config", None) or self.llm.llm_engine.vllm_config.cache_config
+        self.caches_prefixes = bool(cache.enable_prefix_caching)
+        self.numbers = itertools.count(1)
+        self.loras: dict[str | None, Any] = {None: None}
+        self.adapter: str | None = None
 
     def describe(self) -> dict[str, Any]:
         engine = self.llm.llm_engine
@@ -69,10 +80,27 @@ class Vllm:
         return description(self.tokenizer, engine.model_config.dtype, getattr(attention, "backend", None))
 
     def use_adapter(self, folder: str | None) -> None:
-        self.lora = None
-        if folder is None:
-            return
-        number = self.setup.adapters.index(folder) + 1
+        self._lora(folder)
+        self.adapter = folder
+
+    def unload(self, folder: str) -> None:
+        self.llm.llm_engine.remove_lora(self.loras.pop(folder).lora_int_id)
+
+    def replace(self, old: str, new: str) -> None:
+        number = self.loras[old].lora_int_id
+        self.unload(old)
+        self._load(new, number)
+
+    def forget(self) -> None:
+        if self.caches_prefixes:
+            self.llm.reset_prefix_cache()
+
+    def _lora(self, folder: str | None) -> Any:
+        if folder is not None and folder not in self.loras:
+            self._load(folder, next(self.numbers))
+        return self.loras[folder]
+
+    def _load(self, folder: str, number: int) -> None:
         request = LoRARequest(f"adapter-{number}", number, folder)
         # Loaded on its own, a bad adapter is refused; loaded by a prompt, it takes the engine down.
         try:
@@ -83,37 +111,48 @@ class Vllm:
             if "memory" not in str(error).lower() and (relayed or isinstance(error, (ValueError, NotImplementedError))):
                 raise Refusal(f"vLLM refuses the adapter: {error}") from error
             raise
-        self.lora = request
+        self.loras[folder] = request
 
-    def _run(self, ids: list[int], **settings: Any) -> Any:
-        # One prompt a call: with LoRA and prompt logprobs, a batch crashes on the CPU.
-        parameters = vllm.SamplingParams(temperature=0, **settings)
-        return self.llm.generate([{"prompt_token_ids": ids}], parameters, lora_request=self.lora, use_tqdm=False)[0]
+    def _run(self, prompts: list[Prompt], **settings: Any) -> Any:
+        loras = [self._lora(folder) for _, folder in prompts]
+        return self.llm.generate(
+            [{"prompt_token_ids": ids} for ids, _ in prompts],
+            vllm.SamplingParams(**settings),
+            lora_request=loras if len({folder for _, folder in prompts}) > 1 else loras[0],
+            use_tqdm=False,
+        )
 
     def tokenize(self, prompt: str | list[dict[str, Any]]) -> list[int]:
+        if not isinstance(prompt, str):
+            require_template(self.tokenizer)
         call = self.llm.generate if isinstance(prompt, str) else self.llm.chat
         return list(call(prompt, vllm.SamplingParams(temperature=0, max_tokens=1), use_tqdm=False)[0].prompt_token_ids)
 
-    def decode(self, ids: list[int]) -> str:
-        return str(self.tokenizer.decode(ids, skip_special_tokens=True))
-
     def score(self, ids: list[int]) -> Item:
-        return _scored(ids[1:], self._run(ids, max_tokens=1, prompt_logprobs=TOP_TOKENS).prompt_logprobs[1:])
+        # One prompt a call: with LoRA and prompt logprobs, a batch crashes on the CPU.
+        (output,) = self._run([(ids, self.adapter)], temperature=0, max_tokens=1, prompt_logprobs=TOP_TOKENS)
+        return _scored(ids[1:], output.prompt_logprobs[1:])
 
     def generate(self, ids: list[int], settings: dict[str, Any]) -> Item:
         if settings.get("num_beams", 1) > 1:
             return self._beam_search(ids, settings)
+        return self.generate_together([(ids, self.adapter)], settings)[0]
+
+    def generate_together(self, prompts: list[Prompt], settings: dict[str, Any]) -> list[Item]:
         named = translate(settings, GREEDY_NAMES, IDLE_SETTINGS + BEAM_SETTINGS, "vLLM")
-        output = self._run(ids, logprobs=TOP_TOKENS, **named).outputs[0]
-        new = list(output.token_ids)
-        return {"ids": new, **_scored(new, output.logprobs)}
+        outputs = [request.outputs[0] for request in self._run(prompts, temperature=0, logprobs=TOP_TOKENS, **named)]
+        return [{"ids": list(new.token_ids), **_scored(new.token_ids, new.logprobs)} for new in outputs]
+
+    def sample(self, ids: list[int], settings: dict[str, Any], draws: int) -> list[int]:
+        requests = self._run([(ids, self.adapter)] * draws, **sampling_settings(settings, GREEDY_NAMES, "vLLM"))
+        return [request.outputs[0].token_ids[0] for request in requests]
 
     def _beam_search(self, ids: list[int], settings: dict[str, Any]) -> Item:
         if not hasattr(self.llm, "beam_search"):
             raise Refusal("this vLLM release has no LLM.beam_search")
         named = translate(settings, BEAM_NAMES, IDLE_SETTINGS, "vLLM's beam search")
         parameters = vllm.sampling_params.BeamSearchParams(**named)
-        lora = {"lora_request": self.lora} if self.lora else {}
+        lora = {"lora_request": self._lora(self.adapter)} if self.adapter else {}
         best = self.llm.beam_search([{"prompt_token_ids": ids}], parameters, **lora)[0].sequences[0]
         return {"ids": list(best.tokens[len(ids) :])}
 

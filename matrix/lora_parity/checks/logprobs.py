@@ -1,62 +1,114 @@
-"""The distance between two series of logprobs."""
+"""The distance between two sides' logprobs."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lora_parity.checks.sides import Comparison
+from lora_parity.checks import statistics
+from lora_parity.checks.statistics import rounded
 from lora_parity.checks.tolerances import Tolerance
 from lora_parity.results.values import Finding
+from lora_parity_harness.protocol import Item
 
 #: None stands for NaN or infinity.
 Logprobs = Sequence[float | None]
+#: A case's id, and its item on either side.
+Paired = tuple[str, Item, Item]
+
+
+def new_from(items: Iterable[Item]) -> Iterator[int]:
+    """For each scored item, the first position that no earlier one has too.
+
+    Cases with one template repeat its rounding errors exactly, which must not count as evidence more than once.
+    """
+    tree: dict[int, Any] = {}
+    for item in items:
+        node, shared = tree, 0
+        for token in item["ids"] if len(item.get("ids", ())) > len(item["logprobs"]) else ():
+            shared += token in node
+            node = node.setdefault(token, {})
+        yield max(shared - 1, 0)
 
 
 @dataclass(frozen=True)
 class Distance:
-    mean_abs: float
+    #: Each case's differences, at the positions that count.
+    gaps: list[list[float]]
     max_abs: float
-    tokens: int
     #: Positions where either side has no finite logprob.
     broken: int
     worst_case: str | None
 
     @classmethod
-    def between(cls, cases: Iterable[tuple[str, Logprobs, Logprobs]]) -> Distance:
-        gaps: list[tuple[float, str]] = []
-        broken = 0
-        for case, left, right in cases:
-            own = [(abs(a - b), case) for a, b in zip(left, right, strict=False) if a is not None and b is not None]
-            broken += max(len(left), len(right)) - len(own)
-            gaps += own
-        largest, worst = max(gaps, default=(0.0, None))
-        mean = sum(gap for gap, _ in gaps) / len(gaps) if gaps else 0.0
-        return cls(mean, largest, len(gaps), broken, worst if largest else None)
+    def of(cls, paired: Sequence[Paired]) -> Distance:
+        gaps, broken, largest, worst = [], 0, 0.0, None
+        for (case, left, right), start in zip(paired, new_from(left for _, left, _ in paired), strict=True):
+            both = enumerate(zip(left["logprobs"], right["logprobs"], strict=False))
+            own = [(at, abs(a - b)) for at, (a, b) in both if a is not None and b is not None]
+            broken += max(len(left["logprobs"]), len(right["logprobs"])) - len(own)
+            gaps.append([gap for at, gap in own if at >= start])
+            if (most := max((gap for _, gap in own), default=0)) > largest:
+                largest, worst = most, case
+        return cls(gaps, largest, broken, worst)
 
     @classmethod
-    def of(cls, comparison: Comparison, name: str) -> Distance:
-        return cls.between((case, a["logprobs"], b["logprobs"]) for case, a, b in comparison.paired(name))
+    def between(cls, left: Sequence[Item], right: Sequence[Item]) -> Distance:
+        """Over as many items as both have."""
+        return cls.of([("", a, b) for a, b in zip(left, right, strict=False)])
 
-    def figures(self) -> dict[str, Any]:
-        return {
-            "mean_abs": rounded(self.mean_abs),
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.gaps))
+
+    @property
+    def mean_abs(self) -> float:
+        return sum(map(sum, self.gaps)) / self.tokens if self.tokens else 0.0
+
+    def exceeds(self, tolerance: Tolerance) -> bool:
+        return bool(self.broken) or self.mean_abs > tolerance.mean_for(self.tokens) or self.max_abs > tolerance.max_abs
+
+    def figures(self, tolerance: Tolerance) -> dict[str, Any]:
+        mean = statistics.mean(self.gaps)
+        return (mean.figures("mean_abs") if mean else {"mean_abs": 0.0}) | {
             "max_abs": rounded(self.max_abs),
             "tokens": self.tokens,
             "worst_case": self.worst_case,
+            "tolerance": {
+                "mean_abs": rounded(tolerance.mean_for(self.tokens)),
+                "max_abs": rounded(tolerance.max_abs),
+                "source": tolerance.source,
+            },
         }
 
-    def finding(self, tolerance: Tolerance, what: str) -> Finding:
+    def finding(self, tolerance: Tolerance, what: str, figures: dict[str, Any] | None = None) -> Finding:
+        figures = self.figures(tolerance) | (figures or {})
         if self.broken:
-            return Finding("differs", f"{what} are NaN, infinite or missing at {self.broken} positions", self.figures())
+            return Finding("differs", f"{what} are NaN, infinite or missing at {self.broken} positions", figures)
         if not self.tokens:
-            return Finding("inconclusive", "there is no token to compare", self.figures())
-        if self.mean_abs > tolerance.mean_abs or self.max_abs > tolerance.max_abs:
+            return Finding("inconclusive", "there is no token to compare", figures)
+        if self.exceeds(tolerance):
             reason = f"{what} differ by {self.mean_abs:.2g} on average and {self.max_abs:.2g} at most"
-            return Finding("differs", reason, self.figures())
-        return Finding("agree", figures=self.figures())
+            return Finding("differs", reason, figures)
+        return Finding("agree", figures=figures)
 
 
-def rounded(value: float) -> float:
-    return float(f"{value:.4g}")
+def _divergence(left: dict[int, float], right: dict[int, float]) -> float:
+    """KL over the tokens that both lists hold, with all others as one. It can only be less than the true KL."""
+    pairs = [(math.exp(logprob), math.exp(right[token])) for token, logprob in left.items() if token in right]
+    pairs.append((1 - sum(p for p, _ in pairs), 1 - sum(q for _, q in pairs)))
+    # Logprobs are kept to seven places, so a smaller rest is not known.
+    return max(0.0, sum(p * math.log(p / max(q, 1e-7)) for p, q in pairs if p > 1e-7))
+
+
+def top_figures(paired: Sequence[Paired]) -> dict[str, Any]:
+    """How often the likeliest token is the same, and a KL estimate from the top tokens."""
+    tops = [
+        [(a, b) for a, b in zip(left.get("top", [])[start:], right.get("top", [])[start:], strict=False) if a and b]
+        for (_, left, right), start in zip(paired, new_from(left for _, left, _ in paired), strict=True)
+    ]
+    top1 = statistics.mean([[a[0][0] == b[0][0] for a, b in case] for case in tops])
+    kl = statistics.mean([[_divergence(dict(a), dict(b)) for a, b in case] for case in tops])
+    return top1.figures("top1") | kl.figures("kl") if top1 and kl else {}

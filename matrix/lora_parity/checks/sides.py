@@ -1,24 +1,37 @@
-"""What a check is given."""
+"""One cell's records, as the checks see them."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from lora_parity.checks.tolerances import TOLERANCES, Tolerance
+from lora_parity.ladder import LADDER, STRESS, stressed
+from lora_parity.results.values import Diagnosis
 from lora_parity_harness.protocol import Item, Record
 
 
 @dataclass(frozen=True)
 class Side:
-    """One cell's records, under the ladder's names."""
-
+    #: Under the ladder's names.
     records: Mapping[str, Record]
     #: As asked for, so it may be `auto`.
     dtype: str
     #: The generation settings that it was run with.
     generation: Mapping[str, Any]
+    engine: str = ""
+    #: The digests of its model, tokenizer and adapter.
+    sources: Mapping[str, str] = field(default_factory=dict)
+    adapter_config: Mapping[str, Any] = field(default_factory=dict)
+    #: What a look at the adapter's files found.
+    adapter_problems: Sequence[Diagnosis] = ()
+
+    def has(self, *names: str) -> bool:
+        return all(name in self.records and self.records[name].ok for name in names)
+
+    def measured(self, check: str) -> bool:
+        return self.has(*LADDER[check])
 
     def items(self, name: str) -> list[Item]:
         return self.records[name].items
@@ -31,19 +44,12 @@ class Side:
     def precision(self) -> str:
         return self.dtype if self.dtype != "auto" else str(self.loaded.get("dtype"))
 
-
-@dataclass(frozen=True)
-class Comparison:
-    """`left` is the reference, or the older of two neighbours."""
-
-    left: Side
-    right: Side
-    cases: Sequence[str]
-
     @property
-    def tolerance(self) -> Tolerance:
-        return max(TOLERANCES.get(side.precision, TOLERANCES["float32"]) for side in (self.left, self.right))
+    def stress_cases(self) -> list[str]:
+        return list(dict.fromkeys(name.split("/")[1] for name in self.records if name.startswith(STRESS)))
 
-    def paired(self, name: str) -> list[tuple[str, Item, Item]]:
-        """Each case's id, and its item on either side."""
-        return list(zip(self.cases, self.left.items(name), self.right.items(name), strict=True))
+    def stress(self, case: str) -> Side:
+        """The side as if that were its only case."""
+        prefix = stressed(case, "")
+        own = {name.removeprefix(prefix): record for name, record in self.records.items() if name.startswith(prefix)}
+        return dataclasses.replace(self, records=own)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from lora_parity.checks.sides import Comparison
-from lora_parity.checks.tokens import first_difference
+from lora_parity.checks.comparison import Comparison
+from lora_parity.checks.flips import first_difference
 from lora_parity.results.values import Finding
 
 

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
-from lora_parity.checks.sides import Comparison
+from lora_parity.checks.comparison import Comparison
+from lora_parity.checks.flips import first_difference
 from lora_parity.ladder import OWN_OUTPUT
 from lora_parity.results.values import Finding
-
-
-def first_difference(left: Sequence[object], right: Sequence[object]) -> int:
-    return next((i for i, (a, b) in enumerate(zip(left, right, strict=False)) if a != b), min(len(left), len(right)))
 
 
 def check(comparison: Comparison) -> Finding:

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from lora_parity import __version__
-from lora_parity.cli import base_image, bisect, doctor, init, isolate, plan, run
+from lora_parity.cli import base_image, bisect, doctor, explain, init, isolate, plan, run
 from lora_parity.errors import JobError, ParityError
 from lora_parity.reports.words import printable
 
@@ -20,6 +20,7 @@ app.command()(plan.plan)
 app.command()(run.run)
 app.command()(bisect.bisect)
 app.command()(isolate.isolate)
+app.command()(explain.explain)
 app.command()(doctor.doctor)
 app.command("base-image")(base_image.base_image)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,8 @@ def show(matrix: Matrix, out: Path, progress: Progress, *, as_json: bool) -> Non
 
     write_text(out / MARKDOWN_FILE, markdown_report(matrix))
     progress.note(f"Runs: {matrix.runs['executed']} executed, {matrix.runs['cached']} cached. The results are in {out}")
+    if cell := next((cell for cell in matrix.cells if cell.failed_checks), None):
+        progress.note(f"For a cell's evidence: {shlex.join(['lora-parity', 'explain', str(out), cell.id])}")
     if as_json:
         print_json(matrix.to_json())
     else:

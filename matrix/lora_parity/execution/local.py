@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,7 +11,8 @@ from lora_parity.errors import JobError, RunFailure
 from lora_parity.events import Listener, Silent
 from lora_parity.execution.ahead import build_ahead
 from lora_parity.execution.recorder import Recorder, run_key
-from lora_parity.execution.replay import CellRecorder, Records, Script
+from lora_parity.execution.replay import CellRecorder, Records
+from lora_parity.execution.script import Script
 from lora_parity.execution.worker import Worker
 from lora_parity.plan import Plan, Run
 from lora_parity.store import Store
@@ -94,6 +95,26 @@ def _absent(_request: Request, _what: str) -> Record:
     return Record("skipped")
 
 
+@contextlib.contextmanager
+def recording(
+    plan: Plan,
+    run: Run,
+    listener: Listener,
+    *,
+    repeat: int = 0,
+    dry: bool = False,
+    on_built: Callable[[], None] = lambda: None,
+    purpose: str = "",
+) -> Iterator[tuple[Recorder, Path]]:
+    """A run's recorder and its log. The engine starts only if the store lacks something, and ends with the block."""
+    assert run.lock
+    key = run_key(plan, run, run.lock)
+    name = "-".join(filter(None, [run.variant.engine, key, str(repeat or ""), purpose]))
+    log = plan.cache.root / "logs" / f"{name}.log"
+    with contextlib.closing(Worker(plan, run, run.lock, log, listener, on_built)) as worker:
+        yield Recorder(run, key, Store(plan.cache), _absent if dry else worker.ask, repeat), log
+
+
 def carry_out(
     plan: Plan,
     run: Run,
@@ -108,11 +129,9 @@ def carry_out(
     """The reference's first run fills `scripts`. Each repeat has records of its own, from an engine of its own."""
     if run.failure or run.lock is None:
         return Outcome(run, scope, run.failure)
-    key = run_key(plan, run, run.lock)
-    log = plan.cache.root / "logs" / f"{run.variant.engine}-{key}{f'-{repeat}' if repeat else ''}.log"
-    outcome = Outcome(run, scope, log=log)
-    with contextlib.closing(Worker(plan, run, run.lock, log, listener, on_built)) as worker:
-        recorder = Recorder(run, key, Store(plan.cache), _absent if dry else worker.ask, repeat)
+    purpose = "noise" if run.twin else ""
+    with recording(plan, run, listener, repeat=repeat, dry=dry, on_built=on_built, purpose=purpose) as (recorder, log):
+        outcome = Outcome(run, scope, log=log)
         try:
             for adapter in scope.adapters:
                 cell = CellRecorder(plan, run, recorder, adapter)

@@ -58,7 +58,7 @@ class Recorder:
         for start in range(0, total, SHARD):
             part = dataclasses.replace(request, inputs=request.inputs[start : start + SHARD])
             adapter = part.adapter and self._run.adapters[part.adapter].digest
-            key = digest(self._key, adapter, part.measurement, part.generation, part.inputs)
+            key = digest(self._key, adapter, part.measurement, part.generation, part.changes, part.inputs)
             title = what if total <= SHARD else f"{what}, from case {start + 1} of {total}"
             record = self._store.get(key) or self._unstored.get(key) or self._make(key, part, title)
             if not record.ok:
@@ -69,6 +69,7 @@ class Recorder:
             shards[-1],
             items=[item for shard in shards for item in shard.items],
             warnings=list(dict.fromkeys(warning for shard in shards for warning in shard.warnings)),
+            pieces={token: text for shard in shards for token, text in shard.pieces.items()},
         )
         return Measured(digest(keys), whole)
 

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lora_parity.checks.sides import Comparison, Side
+from lora_parity.checks.comparison import Comparison
+from lora_parity.checks.sides import Side
 from lora_parity.checks.verdict import between
 from lora_parity.environments.quirks import quirks
 from lora_parity.errors import InputError, unknown
 from lora_parity.events import Listener
 from lora_parity.execution.local import Outcome, Scope, Scripts, carry_out, require_scripts
+from lora_parity.jobs.adapters import warn_of_problems
 from lora_parity.jobs.identity import cell_id, subject_of
-from lora_parity.jobs.merge import judge, side_of, tally
+from lora_parity.jobs.judge import Judge
+from lora_parity.jobs.merge import judge_cells, tally, with_cause
 from lora_parity.ladder import LADDER, records_for
 from lora_parity.plan import Planner, Run, Supply
 from lora_parity.results.folder import write_folder
 from lora_parity.results.searches import Search, SearchResult
 from lora_parity.results.values import Boundary
+from lora_parity.spec.builtin import stress_cases
 from lora_parity.spec.load import Spec
 from lora_parity.spec.variants import Variant, is_excluded, multiply
 from lora_parity_harness.protocol import Record
@@ -53,13 +58,17 @@ class Lab:
     ) -> None:
         if adapter is not None and adapter not in spec.subject.adapters:
             raise InputError(f"--adapter: {unknown('adapter', adapter, spec.subject.adapters)}")
+        if not spec.file.stress.strict:
+            # Latent risks don't decide a probe, so measuring them would only slow the search.
+            spec = dataclasses.replace(spec, stress=stress_cases("none"))
         references = list(multiply(spec, spec.reference, supply.index.meant_by)) if spec.reference else []
         self.planner = Planner(spec, references + like, supply, listener)
         self.plan = self.planner.plan
         self.listener = listener
         #: All that the ends are measured on.
-        self.whole = Scope((adapter,) if adapter else tuple(self.plan.adapters), tuple(spec.checks))
+        self.whole = Scope((adapter,) if adapter else tuple(self.plan.adapters), tuple(self.plan.spec.checks))
         self._scripts: Scripts = {}
+        self._judge = Judge(self.plan, self._scripts, listener)
         self._outcomes: dict[Taken, Outcome] = {}
         self._set_aside: set[Run] = set()
         for reference in references:
@@ -70,6 +79,7 @@ class Lab:
         """Has the first run write the scripts: the spec's reference, or else the good end."""
         spec = self.plan.spec
         who = f"{spec.document.where(('reference',))}: the reference" if spec.reference else "The good end"
+        warn_of_problems(self.plan, self.listener)
         require_scripts(self.measure(self.plan.runs[0], self.whole), self._scripts, who)
 
     def measure(self, run: Run, scope: Scope, repeat: int = 0) -> Outcome:
@@ -127,10 +137,10 @@ class Lab:
         return run, self.measured(run) - 1
 
     def side(self, taken: Taken, adapter: str | None) -> Side:
-        return side_of(self._outcomes[taken], adapter)
+        return self._judge.side(self._outcomes[taken], adapter)
 
     def comparison(self, one: Taken, other: Taken, adapter: str | None) -> Comparison:
-        return Comparison(self.side(one, adapter), self.side(other, adapter), [c.id for c in self.plan.spec.cases])
+        return self._judge.comparison(self.side(one, adapter), self.side(other, adapter), adapter)
 
     def imported(self, *runs: Run) -> set[str]:
         outcomes = (outcome for (run, _), outcome in self._outcomes.items() if run in runs)
@@ -149,8 +159,10 @@ class Lab:
         for run in self.plan.runs:
             if self.measured(run) and run not in self._set_aside:
                 shown.setdefault(run.variant.identity, self._shown(run, first=run is reference))
-        matrix, evidence = judge(self.plan, list(shown.values()), self._scripts)
-        found: dict[str, Any] = vars(matrix) | {"boundaries": list(boundaries), "runs": tally(self._outcomes.values())}
+        with contextlib.closing(self._judge) as judge:
+            matrix, evidence, sides = judge_cells(judge, list(shown.values()))
+            boundaries = [with_cause(judge, boundary, matrix.cells, sides) for boundary in boundaries]
+        found: dict[str, Any] = vars(matrix) | {"boundaries": boundaries, "runs": tally(judge, self._outcomes.values())}
         result = SearchResult(**found, search=search)
         write_folder(out, result, evidence)
         return result

@@ -4,97 +4,121 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
 from lora_parity import __version__
 from lora_parity.cache import digest
-from lora_parity.checks.sides import Comparison, Side
-from lora_parity.checks.tolerances import TOLERANCES
-from lora_parity.checks.verdict import climb, status_of
-from lora_parity.execution.local import Outcome, Scripts
+from lora_parity.checks.comparison import Comparison
+from lora_parity.checks.sides import Side
+from lora_parity.checks.verdict import between, climb, status_of
+from lora_parity.diagnosis.causes import cause_of, diagnose, risks
+from lora_parity.execution.local import Outcome
 from lora_parity.execution.programs import log_tail
-from lora_parity.execution.replay import Script
+from lora_parity.execution.script import Script
 from lora_parity.jobs.identity import cell_id, packages_of, settings_of, subject_of
-from lora_parity.plan import Plan
-from lora_parity.results.folder import EVIDENCE, lock_path
-from lora_parity.results.values import Cell, Finding, Matrix
+from lora_parity.jobs.judge import Judge
+from lora_parity.results.folder import CASES_FILE, EVIDENCE, lock_path
+from lora_parity.results.values import Boundary, Cell, Finding, Matrix
 from lora_parity.search.boundaries import Point, find_boundaries, find_pairs
 
+B = TypeVar("B", bound=Boundary)
 
-def merge(plan: Plan, outcomes: list[Outcome], scripts: Scripts) -> tuple[Matrix, dict[str, str]]:
+
+def merge(judge: Judge, outcomes: list[Outcome]) -> tuple[Matrix, dict[str, str]]:
     """The matrix with the boundaries along its axes, and the text of each file under evidence/."""
-    matrix, files = judge(plan, outcomes, scripts)
-    measured = [(outcome, adapter) for outcome in outcomes for adapter in outcome.scope.adapters]
+    plan = judge.plan
+    matrix, files, sides = judge_cells(judge, outcomes)
+    locks = [outcome.run.lock for outcome in outcomes for _ in outcome.scope.adapters]
     points = [
-        Point(cell, side_of(outcome, adapter), outcome.run.lock.pins)
-        for cell, (outcome, adapter) in zip(matrix.cells, measured, strict=True)
-        if outcome.run.lock and outcome.cells.get(adapter)
+        Point(cell, sides[cell.id], lock.pins)
+        for cell, lock in zip(matrix.cells, locks, strict=True)
+        if lock and sides[cell.id].records
     ]
-    cases = [case.id for case in plan.spec.cases]
-    boundaries = find_boundaries(points, plan.spec.checks, cases, plan.index.adjacent)
-    return dataclasses.replace(matrix, boundaries=boundaries, pairs=find_pairs(boundaries)), files
+
+    def compare(older: Point, newer: Point) -> Comparison:
+        return judge.comparison(older.side, newer.side, older.cell.adapter)
+
+    found = find_boundaries(points, plan.spec.checks, compare, plan.index.adjacent)
+    boundaries = [with_cause(judge, boundary, matrix.cells, sides) for boundary in found]
+    runs = tally(judge, outcomes)
+    return dataclasses.replace(matrix, boundaries=boundaries, pairs=find_pairs(boundaries), runs=runs), files
 
 
-def judge(plan: Plan, outcomes: list[Outcome], scripts: Scripts) -> tuple[Matrix, dict[str, str]]:
-    """The same, with cells alone. The first outcome is the reference's."""
+def with_cause(judge: Judge, boundary: B, cells: list[Cell], sides: Mapping[str, Side]) -> B:
+    """Why its wrong side differs from the other one."""
+    good, bad = boundary.cells[:: -1 if boundary.change == "fixes" else 1]
+    if boundary.check not in judge.plan.spec.checks or not {good, bad} <= sides.keys():
+        return boundary
+    labels = {cell.id: cell.label for cell in cells}
+    comparison = judge.comparison(sides[good], sides[bad], boundary.adapter)
+    findings = between(comparison, judge.plan.spec.checks)
+    if boundary.check == "batch":
+        # Each side is held to itself, so the cell's own finding is the one that differs.
+        findings |= climb(comparison, ["batch"])
+    if findings[boundary.check].status != "differs":
+        return boundary
+    evidence = judge.evidence(comparison, findings, boundary.adapter, (labels[good], labels[bad]))
+    return dataclasses.replace(boundary, cause=cause_of(evidence, boundary.check))
+
+
+def judge_cells(judge: Judge, outcomes: list[Outcome]) -> tuple[Matrix, dict[str, str], dict[str, Side]]:
+    """The matrix with cells alone, its files, and each cell's records. The first outcome is the reference's."""
+    plan = judge.plan
     subject = subject_of(plan)
-    cases = [case.id for case in plan.spec.cases]
-    files = {"cases.json": json.dumps([dataclasses.asdict(case) for case in plan.spec.cases], indent=1)}
-    references = {adapter: side_of(outcomes[0], adapter) for adapter in plan.adapters}
-    cells = []
-    for outcome in outcomes:
-        for adapter in outcome.scope.adapters:
-            reference = references[adapter]
-            side = reference if outcome is outcomes[0] else side_of(outcome, adapter)
-            findings = climb(Comparison(reference, side, cases), outcome.scope.checks)
-            script = scripts[adapter]
-            if outcome.failure:
-                status, reason = str(outcome.failure.status), outcome.failure.reason
-            elif side is not reference and not isinstance(script, Script):
-                status, reason = "not_run", f"the reference can't run this adapter: {script.reason}"
-            else:
-                status, reason = status_of(side, findings)
-            findings = {name: findings.get(name, Finding("not_run")) for name in plan.spec.checks}
-            cell = _cell(plan, subject, outcome, adapter, side, findings, status, reason)
-            cells.append(dataclasses.replace(cell, evidence=_evidence(outcome, adapter, files)))
+    files = {CASES_FILE: json.dumps([dataclasses.asdict(case) for case in plan.spec.cases], indent=1)}
+    references = {adapter: judge.side(outcomes[0], adapter) for adapter in plan.adapters}
+    # All comparisons come first: they may need engines, and the one that diagnoses should start only once.
+    compared = [
+        (outcome, adapter, judge.comparison(references[adapter], side, adapter))
+        for outcome in outcomes
+        for adapter in outcome.scope.adapters
+        for side in [references[adapter] if outcome is outcomes[0] else judge.side(outcome, adapter)]
+    ]
+    cells, sides = [], {}
+    for outcome, adapter, comparison in compared:
+        cell = _cell(judge, subject, outcome, adapter, comparison)
+        cells.append(dataclasses.replace(cell, evidence=_evidence(outcome, adapter, files)))
+        sides[cell.id] = comparison.right
+    scripts = judge.scripts.values()
     matrix = Matrix(
         tool=__version__,
         subject=subject,
         reference={
             **{key: getattr(cells[0], key) for key in ("label", "engine", "axes", "lock", "packages", "settings")},
-            "script": digest([script.sequences for script in scripts.values() if isinstance(script, Script)]),
+            "script": digest([script.sequences for script in scripts if isinstance(script, Script)]),
         },
-        tolerances={dtype: dataclasses.asdict(tolerance) for dtype, tolerance in TOLERANCES.items()},
+        tolerances=judge.tolerances(),
         cells=cells,
         boundaries=[],
         pairs=[],
-        runs=tally(outcomes),
+        runs={},
     )
-    return matrix, files
+    return matrix, files, sides
 
 
-def tally(outcomes: Iterable[Outcome]) -> dict[str, int]:
-    executed = [outcome.executed for outcome in outcomes if not outcome.failure]
+def tally(judge: Judge, outcomes: Iterable[Outcome]) -> dict[str, int]:
+    """What the reference measures for tolerances and causes counts as part of its run."""
+    outcomes = [outcome for outcome in outcomes if not outcome.failure]
+    executed = [outcome.executed or (judge.twins.executed and not at) for at, outcome in enumerate(outcomes)]
     return {"executed": executed.count(True), "cached": executed.count(False)}
 
 
-def side_of(outcome: Outcome, adapter: str | None) -> Side:
-    records = {name: measured.record for name, measured in outcome.cells.get(adapter, {}).items()}
-    return Side(records, outcome.run.dtype, outcome.run.generation)
-
-
-def _cell(
-    plan: Plan,
-    subject: dict[str, Any],
-    outcome: Outcome,
-    adapter: str | None,
-    side: Side,
-    findings: dict[str, Finding],
-    status: str,
-    reason: str,
-) -> Cell:
-    run = outcome.run
+def _cell(judge: Judge, subject: dict[str, Any], outcome: Outcome, adapter: str | None, comparison: Comparison) -> Cell:
+    plan, run, side = judge.plan, outcome.run, comparison.right
+    evidence = judge.evidence(comparison, climb(comparison, outcome.scope.checks), adapter)
+    findings = diagnose(evidence)
+    script = judge.scripts[adapter]
+    if outcome.failure:
+        status, reason = str(outcome.failure.status), outcome.failure.reason
+    elif side is not comparison.left and not isinstance(script, Script):
+        status, reason = "not_run", f"the reference can't run this adapter: {script.reason}"
+    else:
+        status, reason = status_of(side, findings, optional=() if plan.spec.file.checks else ["batch"])
+    causes = [f.cause for f in findings.values() if f.cause and f.reason == reason]
+    causes += [f.cause for f in findings.values() if f.cause and status == "agree"]
+    found = [] if outcome.failure else risks(dataclasses.replace(evidence, findings=findings))
+    findings = {name: findings.get(name, Finding("not_run")) for name in plan.spec.checks}
     unmeasured = [name for name, finding in findings.items() if finding.status in ("not_run", "unsupported")]
     return Cell(
         id=cell_id(plan, subject, run, adapter),
@@ -115,6 +139,9 @@ def _cell(
         reason=reason,
         checks=findings,
         loaded=side.loaded,
+        cause=next(iter(causes), None),
+        risks=found,
+        calibrated=all(f.figures.get("tolerance", {}).get("source") != "default" for f in findings.values()),
     )
 
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
 
 from lora_parity.cache import Cache
 from lora_parity.events import Listener, Silent
 from lora_parity.execution.local import execute
+from lora_parity.jobs.adapters import warn_of_problems
+from lora_parity.jobs.judge import Judge
 from lora_parity.jobs.merge import merge
 from lora_parity.plan import make_plan
 from lora_parity.results.folder import check_writable, write_folder
@@ -19,7 +22,9 @@ def run(spec: Spec, out: Path, *, refresh: bool = False, listener: Listener | No
     listener = listener or Silent()
     check_writable(out)
     plan = make_plan(spec, Cache.default(), listener, refresh=refresh)
+    warn_of_problems(plan, listener)
     outcomes, scripts = execute(plan, listener)
-    matrix, evidence = merge(plan, outcomes, scripts)
+    with contextlib.closing(Judge(plan, scripts, listener)) as judge:
+        matrix, evidence = merge(judge, outcomes)
     write_folder(out, matrix, evidence)
     return matrix

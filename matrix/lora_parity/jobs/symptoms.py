@@ -10,13 +10,12 @@ from lora_parity.checks.verdict import between, is_near
 from lora_parity.errors import JobError
 from lora_parity.execution.local import Scope
 from lora_parity.jobs.lab import Lab, Taken
+from lora_parity.ladder import CONTAGIOUS
 from lora_parity.plan import Run
 from lora_parity.results.searches import CRASH, Probe
 from lora_parity.results.values import Finding
 from lora_parity.search.jury import Jury, Oracle, P, Reading
 
-#: A fault on one of these rungs also shows on those above it. The script shields them from `tokens`.
-CONTAGIOUS = ("base", "adapter", "greedy", "generation")
 CRASHES = ("crashed", "timeout")
 
 
@@ -81,7 +80,7 @@ class OtherAnswers:
 
     def compare(self, one: Taken, other: Taken) -> Reading:
         readings = [
-            Reading(finding.status == "differs", is_near(finding, comparison.tolerance))
+            Reading(finding.status == "differs", is_near(finding))
             for comparison in (self._lab.comparison(one, other, adapter) for adapter in self.scope.adapters)
             for finding in between(comparison, self.scope.checks).values()
         ]
@@ -174,7 +173,7 @@ def _answers_between(lab: Lab, good: Run, bad: Run, follow: bool) -> Symptom:
         comparison = lab.comparison((good, 0), (bad, 0), adapter)
         for check, finding in between(comparison, lab.whole.checks).items():
             failing += [(check, adapter)] if finding.status == "differs" else []
-            near += [(check, adapter)] if finding.status == "agree" and is_near(finding, comparison.tolerance) else []
+            near += [(check, adapter)] if finding.status == "agree" and is_near(finding) else []
             reasons += [f" `{check}` is inconclusive: {finding.reason}."] if finding.status == "inconclusive" else []
     if found := sorted(failing or near, key=lambda pair: lab.whole.checks.index(pair[0]))[: 1 if follow else None]:
         checks, adapters = (tuple(dict.fromkeys(part)) for part in zip(*found, strict=True))

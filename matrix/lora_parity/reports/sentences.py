@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from lora_parity.reports.table import name_of
 from lora_parity.reports.words import counted, listed, short, some
 from lora_parity.results.searches import CRASH
-from lora_parity.results.values import CELL_STATUSES, Boundary, Cell, Matrix, Pair
+from lora_parity.results.values import CELL_STATUSES, Boundary, Cell, Diagnosis, Matrix, Pair, Risk
 
 STAGES = {
     "tokens": "the tokenizer or chat template",
@@ -16,6 +18,7 @@ STAGES = {
     "greedy": "decoding",
     "generation": "how the generation settings are applied",
     "text": "turning ids into text",
+    "sampling": "how tokens are drawn",
 }
 UNMEASURED = {
     "unresolvable": "can't be installed",
@@ -29,6 +32,7 @@ UNMEASURED = {
 }
 CRASH_VERBS = {"breaks": "begins to crash", "fixes": "ends the crash", "changes": "changes the crash"}
 MOST_NAMED = 5
+RISKS = "Latent risks, which change no status:"
 
 
 def sentences(matrix: Matrix) -> list[str]:
@@ -40,7 +44,7 @@ def sentences(matrix: Matrix) -> list[str]:
         paired = any(pair.cell in boundary.cells for pair in matrix.pairs)
         found.append(boundary_sentence(boundary, cells, placed=repeated or paired))
     found += _cells(matrix.cells)
-    found += _risks(matrix.cells)
+    found += _caveats(matrix.cells)
     return list(dict.fromkeys([*found, _summary(matrix)]))
 
 
@@ -53,11 +57,24 @@ def _short(axis: str) -> str:
     return axis.removeprefix("packages.")
 
 
-def _cause(check: str, agreeing: Iterable[str], cell: Cell) -> str:
-    """A rung names the cause only if every rung below it was climbed."""
-    ladder = list(STAGES)
-    below = [name for name in ladder[: ladder.index(check)] if name != "adapter" or cell.adapter]
-    below = [] if check == "text" else below
+def told(cause: Diagnosis | None) -> str:
+    """With a space before it."""
+    if cause is None:
+        return ""
+    return f" Diagnosis: {cause.text}." + (f" Try this: {cause.advice}." if cause.advice else "")
+
+
+def _cause(check: str, agreeing: Iterable[str], cell: Cell, cause: Diagnosis | None) -> str:
+    stage = _stage(check, agreeing, cell)
+    return stage + (" No known cause fits the evidence." if cause and cause.kind == "unknown" else told(cause))
+
+
+def _stage(check: str, agreeing: Iterable[str], cell: Cell) -> str:
+    """A rung names the stage only if every rung below it was climbed."""
+    if check not in STAGES:
+        return ""
+    ladder = list(STAGES)[: 3 if check == "sampling" else list(STAGES).index(check)]
+    below = [name for name in ladder if check != "text" and (name != "adapter" or cell.adapter)]
     if not set(below) <= set(agreeing):
         return ""
     beams = check == "generation" and cell.settings["generation"].get("num_beams", 1) > 1
@@ -76,7 +93,7 @@ def boundary_sentence(boundary: Boundary, cells: dict[str, Cell], *, placed: boo
         f"{f' (with {listed(held)})' if placed and held else ''}: {boundary.reason.rstrip('.')}."
     )
     if boundary.check != CRASH:
-        text += _cause(boundary.check, boundary.agreeing, newer)
+        text += _cause(boundary.check, boundary.agreeing, newer, boundary.cause)
     if boundary.change == "changes" and boundary.check != CRASH:
         text += " Both differ from the reference."
     if boundary.package and not boundary.exact:
@@ -102,34 +119,72 @@ def _pair(pair: Pair) -> str:
 
 def _cells(cells: list[Cell]) -> list[str]:
     """One sentence for the cells of a run that went wrong in the same way."""
-    groups: dict[tuple[str, bool, str, str], list[Cell]] = defaultdict(list)
+    groups: dict[tuple[str, bool, str, str, Diagnosis | None], list[Cell]] = defaultdict(list)
     for cell in cells:
         if cell.status != "agree":
-            groups[cell.label, cell.reference, cell.status, cell.reason].append(cell)
+            groups[cell.label, cell.reference, cell.status, cell.reason, cell.cause].append(cell)
     found = []
-    for (label, reference, status, reason), group in groups.items():
+    for (label, reference, status, reason, _), group in groups.items():
         cell = group[0]
         name = f"The reference, {label}," if reference else label
         adapters = _for(other.adapter for other in group)
         if status == "differs":
             check = cell.failed_checks[0]
             agreeing = [other for other, finding in cell.checks.items() if finding.status == "agree"]
-            cause = "" if reference or "no effect" in reason else _cause(check, agreeing, cell)
+            cause = (
+                told(cell.cause) if reference or "no effect" in reason else _cause(check, agreeing, cell, cell.cause)
+            )
             found.append(f"{name} {'fails' if reference else 'differs at'} `{check}`{adapters}: {reason}.{cause}")
             for case, output in list(cell.checks[check].figures.get("own_output", {}).items())[:1]:
                 found[-1] += f" From its own ids, it answers {case} with {output[:80]!r}."
         else:
             whole_run = status in ("unresolvable", "skipped", "build_failed")
             found.append(f"{name} {UNMEASURED[status]}{'' if whole_run else adapters}: {reason.rstrip('.')}.")
+            found[-1] += told(cell.cause)
     return found
 
 
-def _risks(cells: list[Cell]) -> list[str]:
-    labels: dict[str, None] = {}
+def risk_sentences(cells: list[Cell]) -> list[str]:
+    """One for the risks that have one cause, whichever cases and runs show it."""
+    groups: dict[tuple[str, str, str], list[tuple[Cell, Risk]]] = defaultdict(list)
     for cell in cells:
-        if "tokens" in cell.checks and (cases := cell.checks["tokens"].figures.get("unlike_tokenizer_file")):
-            labels[f"{cell.label} ({counted(len(cases), 'case')})"] = None
-    return [f"Latent risk: prompt ids don't match the model's tokenizer.json in {listed(labels)}."] if labels else []
+        for risk in cell.risks:
+            kind = risk.cause.kind if risk.cause else ""
+            shared = (
+                f"{cell.adapter} {risk.reason}"
+                if risk.case is None
+                else re.sub(r"\(.*|[\d.e-]{2,}|\d", "", risk.reason)
+            )
+            groups[risk.check, kind, shared].append((cell, risk))
+    found = []
+    for (check, _, _), group in groups.items():
+        cell, risk = group[0]
+        if risk.case is None:
+            found.append(f"Adapter {cell.adapter}: {risk.reason}. Try this: {risk.cause and risk.cause.advice}.")
+            continue
+        labels = list(dict.fromkeys(name_of(cell.label, cell.reference) for cell, _ in group))
+        cases = list(dict.fromkeys(str(risk.case) for _, risk in group))
+        found.append(
+            f"`{check}` in {some(labels, MOST_NAMED)}, on case{'s' * bool(cases[1:])} {some(cases, MOST_NAMED)}: "
+            f"{risk.reason}.{told(risk.cause)}"
+        )
+    return found
+
+
+def _caveats(cells: list[Cell]) -> list[str]:
+    found = []
+    if labels := list(dict.fromkeys(cell.label for cell in cells if not cell.calibrated)):
+        found.append(
+            f"Uncalibrated: the reference's noise could not be measured, so {some(labels, MOST_NAMED)} "
+            f"{'are' if labels[1:] else 'is'} judged by default tolerances."
+        )
+    tied = (cell for cell in cells if cell.status == "agree" and cell.cause)
+    if labels := list(dict.fromkeys(cell.label for cell in tied)):
+        found.append(
+            f"Some answers of {some(labels, MOST_NAMED)} are not the reference's, but only where two tokens were "
+            "almost equally likely. That is rounding, and harmless."
+        )
+    return found
 
 
 def _summary(matrix: Matrix) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lora_parity.reports.searches import search_commands, search_sentences, search_tables
-from lora_parity.reports.sentences import sentences
+from lora_parity.reports.sentences import RISKS, risk_sentences, sentences
 from lora_parity.reports.table import cell_table, heading, run_table
 from lora_parity.reports.words import printable
 from lora_parity.results.searches import SearchResult
@@ -15,7 +15,13 @@ def terminal_report(matrix: Matrix) -> str:
         commands = [f"{printable(words)}\n  {printable(command)}" for words, command in search_commands(matrix)]
         parts = [*search_tables(matrix), _bullets(search_sentences(matrix)), *commands]
     else:
-        parts = [run_table(matrix), cell_table(matrix), _bullets(sentences(matrix))]
+        risks = [f"{RISKS}\n{_bullets(found)}"] if (found := risk_sentences(matrix.cells)) else []
+        parts = [
+            run_table(matrix),
+            cell_table(matrix),
+            *risks,
+            "Findings:\n" * bool(risks) + _bullets(sentences(matrix)),
+        ]
     return "\n\n".join([printable(heading(matrix)), *parts])
 
 

@@ -14,6 +14,8 @@ from lora_parity.results.values import Matrix
 MATRIX_FILE = "matrix.json"
 MARKDOWN_FILE = "matrix.md"
 EVIDENCE = "evidence"
+#: Under evidence/.
+CASES_FILE = "cases.json"
 
 
 def lock_path(digest: str) -> str:

@@ -25,15 +25,39 @@ CELL_STATUSES = (
 
 
 @dataclass(frozen=True)
+class Diagnosis:
+    """A finding's cause."""
+
+    #: One of a fixed set of names, for scripts. docs/causes.md lists them.
+    kind: str
+    #: The cause with its evidence, and what to try. Neither is a whole sentence.
+    text: str
+    advice: str = ""
+
+
+@dataclass(frozen=True)
 class Finding:
     """The outcome of one check."""
 
     status: CheckStatus
     reason: str = ""
     figures: dict[str, Any] = field(default_factory=dict)
+    cause: Diagnosis | None = None
 
     def to_json(self) -> dict[str, Any]:
-        return {"status": self.status, **({"reason": self.reason} if self.reason else {}), **self.figures}
+        told = {"reason": self.reason, "cause": self.cause and dataclasses.asdict(self.cause)}
+        return {"status": self.status, **{key: value for key, value in told.items() if value}, **self.figures}
+
+
+@dataclass(frozen=True)
+class Risk:
+    """A fault that the spec's own cases don't show, or that the reference may share."""
+
+    #: None for one in the adapter's files.
+    case: str | None
+    check: str
+    reason: str
+    cause: Diagnosis | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +82,18 @@ class Cell:
     loaded: dict[str, Any] = field(default_factory=dict)
     #: Paths inside the result folder.
     evidence: dict[str, str] = field(default_factory=dict)
+    #: That of the finding which gave the status.
+    cause: Diagnosis | None = None
+    risks: list[Risk] = field(default_factory=list)
+    #: False if a verdict rests on default tolerances, because none could be measured.
+    calibrated: bool = True
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {
+            "checks": {name: finding.to_json() for name, finding in self.checks.items()},
+            "cause": self.cause and dataclasses.asdict(self.cause),
+            "risks": [dataclasses.asdict(risk) for risk in self.risks],
+        }
 
 
 @dataclass(frozen=True)
@@ -78,6 +114,7 @@ class Boundary:
     reason: str
     #: The checks on which they agree with each other.
     agreeing: list[str]
+    cause: Diagnosis | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -108,10 +145,7 @@ class Matrix:
         return {
             "format": FORMAT,
             **vars(self),
-            "cells": [
-                {**vars(cell), "checks": {name: finding.to_json() for name, finding in cell.checks.items()}}
-                for cell in self.cells
-            ],
+            "cells": [cell.to_json() for cell in self.cells],
             "boundaries": [
                 {renamed.get(key, key): value for key, value in dataclasses.asdict(b).items()} for b in self.boundaries
             ],

@@ -11,7 +11,8 @@ from typing import Any, Literal
 
 from packaging.version import Version
 
-from lora_parity.checks.sides import Comparison, Side
+from lora_parity.checks.comparison import Comparison
+from lora_parity.checks.sides import Side
 from lora_parity.checks.verdict import between
 from lora_parity.results.values import Boundary, Cell, Pair
 
@@ -43,6 +44,9 @@ class Point:
     def measured(self, check: str) -> bool:
         finding = self.cell.checks.get(check)
         return finding is not None and finding.status not in ("not_run", "unsupported")
+
+
+Compare = Callable[[Point, Point], Comparison]
 
 
 def _is_versioned(axis: str) -> bool:
@@ -78,7 +82,7 @@ def _fits(reference: Point, axis: str, line: list[Point]) -> bool:
 
 
 def find_boundaries(
-    points: Sequence[Point], checks: Sequence[str], cases: Sequence[str], adjacent: Adjacent
+    points: Sequence[Point], checks: Sequence[str], compare: Compare, adjacent: Adjacent
 ) -> list[Boundary]:
     found = []
     for axis, line in _lines(points):
@@ -88,7 +92,7 @@ def find_boundaries(
             for older, newer in itertools.pairwise(point for point in line if point.measured(check)):
                 steps.setdefault((older.cell.id, newer.cell.id), (older, newer))
         for older, newer in steps.values():
-            boundary = _between(axis, older, newer, checks, cases, adjacent)
+            boundary = _between(axis, older, newer, checks, compare, adjacent)
             inside = line[line.index(older) + 1 : line.index(newer)]
             if boundary and not any(point.measured(boundary.check) for point in inside):
                 found.append(boundary)
@@ -100,9 +104,11 @@ def direction(older_wrong: bool, newer_wrong: bool) -> Literal["breaks", "fixes"
 
 
 def _between(
-    axis: str, older: Point, newer: Point, checks: Sequence[str], cases: Sequence[str], adjacent: Adjacent
+    axis: str, older: Point, newer: Point, checks: Sequence[str], compare: Compare, adjacent: Adjacent
 ) -> Boundary | None:
-    findings = between(Comparison(older.side, newer.side, cases), checks)
+    if not (older.cell.failed_checks or newer.cell.failed_checks):
+        return None
+    findings = between(compare(older, newer), checks)
     for check, finding in findings.items():
         wrong = [point.cell.checks[check].status == "differs" for point in (older, newer)]
         # Two runs that are both within tolerance of the reference differ by noise alone.

@@ -19,6 +19,7 @@ class Case:
     #: Text, or chat messages.
     prompt: str | list[dict[str, Any]]
     expected: Any = None
+    choices: list[str] | None = None
 
 
 def read_cases(path: Path) -> list[Case]:
@@ -47,6 +48,9 @@ def read_cases(path: Path) -> list[Case]:
 def _case(row: Any, default_id: str) -> Case:
     if not isinstance(row, dict):
         raise ValueError('a case is one object on a line of its own, like {"prompt": "..."}.')
+    # GSM8K's and MMLU's names.
+    if "question" in row and "prompt" not in row and "messages" not in row:
+        row = {"expected": row.get("answer"), **row, "prompt": row["question"]}
     prompt: Any = row.get("prompt")
     messages: Any = row.get("messages")
     if "prompt" not in row and "messages" not in row:
@@ -64,7 +68,16 @@ def _case(row: Any, default_id: str) -> Case:
         json.dumps(row, ensure_ascii=False).encode()
     except UnicodeEncodeError as error:
         raise ValueError("this case holds half of a surrogate pair, which no tokenizer accepts.") from error
-    return Case(default_id if row.get("id") is None else str(row["id"]), prompt or messages, row.get("expected"))
+    name = default_id if row.get("id") is None else str(row["id"])
+    return Case(name, prompt or messages, row.get("expected"), _choices(row.get("choices")))
+
+
+def _choices(given: Any) -> list[str] | None:
+    if given is None:
+        return None
+    if not (isinstance(given, list) and given[1:] and all(type(c) in (str, int, float) and c != "" for c in given)):
+        raise ValueError("`choices` must be a list of at least two texts, none of them empty.")
+    return [str(choice) for choice in given]
 
 
 def _is_message(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
 from collections.abc import Sequence
@@ -11,15 +12,18 @@ from typing import Any
 
 from lora_parity.errors import InputError, unknown
 from lora_parity.ladder import LADDER, greedy_settings
+from lora_parity.spec.builtin import Stress, stress_cases
 from lora_parity.spec.cases import Case, read_cases, sample
 from lora_parity.spec.document import Document, Place, read_yaml
 from lora_parity.spec.locations import Location, beside, locate, not_found
-from lora_parity.spec.schema import DEVICES, RUNTIMES, Adapter, Entry, SpecFile, validate
+from lora_parity.spec.schema import DEVICES, RUNTIMES, Adapter, Entry, SpecFile, TaskSection, validate
+from lora_parity.spec.task import Task, make_task
 from lora_parity.spec.versions import is_range
 
 #: The engines' own defaults differ, so a length is always passed.
 DEFAULT_GENERATION = {"max_new_tokens": 32}
-HF_CALLS = ("keywords", "config")
+#: The options of `hf` that the harness takes itself, with their values.
+HF_OPTIONS = {"call": ("keywords", "config"), "padding_side": ("left", "right")}
 
 
 @dataclass(frozen=True)
@@ -54,10 +58,25 @@ class Spec:
     subject: Subject
     cases: list[Case]
     checks: list[str]
-    #: Default checks that would apply, but can't be made.
+    #: Default checks that would apply, but are too slow on the device.
     left_out: list[str]
     reference: Side | None
     matrix: list[Side]
+    #: None unless `task` is among the checks.
+    task: Task | None
+    stress: Stress
+
+    def on(self, device: str) -> Spec:
+        """On the CPU, what is slow there is left out unless the spec asks for it."""
+        if device != "cpu":
+            return self
+        slow = [name for name in self.checks if name == "sampling" and not (self.file.checks or self.file.samples)]
+        return dataclasses.replace(
+            self,
+            checks=[name for name in self.checks if name not in slow],
+            left_out=self.left_out + slow,
+            stress=dataclasses.replace(self.stress, long={}) if self.file.stress.cases == "auto" else self.stress,
+        )
 
 
 def load_spec(path: Path, *, device: str | None = None, runtime: str | None = None, checks: Sequence[str] = ()) -> Spec:
@@ -84,8 +103,14 @@ def load_spec(path: Path, *, device: str | None = None, runtime: str | None = No
     if not os.path.isfile(cases):
         raise document.error(("cases",), not_found(cases, file.cases, "file"))
     settings = [side.subject.generation for side in ([reference] if reference else []) + matrix]
-    chosen, left_out = _checks(document, file, settings or [subject.generation])
-    return Spec(file, document, subject, sample(read_cases(cases), file.max_cases), chosen, left_out, reference, matrix)
+    every = read_cases(cases)
+    chosen = _checks(document, file, settings or [subject.generation], every)
+    try:
+        task = make_task(file.task or TaskSection(), every) if "task" in chosen else None
+    except ValueError as error:
+        raise InputError(f"{cases}: {error}") from error
+    stress = stress_cases(file.stress.cases.replace("auto", "all"))
+    return Spec(file, document, subject, sample(every, file.max_cases), chosen, [], reference, matrix, task, stress)
 
 
 def _subject(document: Document, given: SpecFile | Entry, place: Place, outer: Subject | None) -> Subject:
@@ -121,9 +146,10 @@ def _side(document: Document, entry: Entry, place: Place, outer: Subject) -> Sid
             json.dumps(options, allow_nan=False)
         except ValueError as error:
             raise document.error((*place, "options", engine), "an option can't be NaN or infinite.") from error
-    for call in entry.options.get("hf", {}).get("call", []):
-        if call not in HF_CALLS:
-            raise document.error((*place, "options", "hf", "call"), unknown("call", str(call), HF_CALLS))
+    for name, valid in HF_OPTIONS.items():
+        for value in entry.options.get("hf", {}).get(name, []):
+            if value not in valid:
+                raise document.error((*place, "options", "hf", name), unknown(name, str(value), valid))
     for name in entry.force:
         if name not in entry.packages:
             cause = f"`force` takes packages that this entry pins: {unknown('package', name, entry.packages)}"
@@ -138,14 +164,20 @@ def _check_single(document: Document, reference: Entry) -> None:
             raise document.error(("reference", *name.split(".")), cause)
 
 
-def _checks(document: Document, file: SpecFile, settings: list[dict[str, Any]]) -> tuple[list[str], list[str]]:
+def _checks(document: Document, file: SpecFile, settings: list[dict[str, Any]], cases: list[Case]) -> list[str]:
     samples = any(generation.get("do_sample") for generation in settings)
     if "adapter" in file.checks and not file.adapters:
         raise document.error(("checks",), "the `adapter` check needs at least one adapter under `adapters`.")
     if "generation" in file.checks and samples:
-        raise document.error(("checks",), "the `generation` check compares ids, so it can't be made with `do_sample`.")
+        cause = "the `generation` check compares ids, so it can't be made with `do_sample`. Use `sampling`."
+        raise document.error(("checks",), cause)
     if file.checks:
-        return [check for check in LADDER if check in file.checks], []
+        return [check for check in LADDER if check in file.checks]
     greedy = greedy_settings(settings[0])
-    applies = {"adapter": bool(file.adapters), "generation": not samples and any(s != greedy for s in settings)}
-    return [check for check in LADDER if applies.get(check, True)], ["generation"] if samples else []
+    applies = {
+        "adapter": bool(file.adapters),
+        "generation": not samples and any(generation != greedy for generation in settings),
+        "sampling": samples or bool(file.samples),
+        "task": bool(file.task) or any(case.expected is not None or case.choices for case in cases),
+    }
+    return [check for check in LADDER if applies.get(check, True)]

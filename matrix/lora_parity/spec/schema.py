@@ -19,7 +19,21 @@ ENGINES = ("hf", "vllm", "sglang")
 DTYPES = ("float32", "float16", "bfloat16", "auto")
 DEVICES = ("auto", "cpu", "cuda")
 RUNTIMES = ("auto", "docker", "venv")
-SYNTHETIC = ("plain", "rslora", "alpha_pattern")
+SYNTHETIC = (
+    "plain",
+    "qv",
+    "rslora",
+    "alpha_pattern",
+    "rank_pattern",
+    "dora",
+    "bias",
+    "modules_to_save",
+    "embeddings",
+    "some_layers",
+    "high_rank",
+)
+STRESS = ("auto", "all", "short", "none")
+MATCHES = ("exact", "normalised", "regex", "last_number", "choice")
 DTYPE_SPELLINGS = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 
 T = TypeVar("T")
@@ -48,6 +62,14 @@ def _listed(value: Any) -> Any:
     if value == []:
         raise ValueError("this list is empty. Give at least one value, or leave the key out.")
     return value if isinstance(value, list) else [value]
+
+
+def _regex(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"`{pattern}` is not a regular expression: {error}.") from error
+    return pattern
 
 
 def _distinct_packages(packages: Any) -> Any:
@@ -157,6 +179,34 @@ class Entry(Axes):
     generation: Generation | None = None
 
 
+class StressSection(Section):
+    cases: Annotated[str, _one_of("set of stress cases", STRESS, {"off": "none", "false": "none"})] = "auto"
+    strict: bool = False
+
+
+class TaskSection(Section):
+    match: Annotated[str, _one_of("match", MATCHES, {"normalized": "normalised"})] | None = None
+    pattern: Annotated[Text, AfterValidator(_regex)] | None = None
+    choices: list[Text] = []
+
+    @model_validator(mode="after")
+    def _consistent(self) -> TaskSection:
+        if self.match == "regex" and self.pattern is None:
+            raise ValueError("`match: regex` needs a `pattern`.")
+        for key, match in (("pattern", "regex"), ("choices", "choice")):
+            if getattr(self, key) and self.match not in (None, match):
+                raise ValueError(f"`{key}` goes with `match: {match}`, not with `{self.match}`.")
+        if self.pattern and self.choices:
+            raise ValueError("give `pattern` or `choices`, not both.")
+        return self
+
+
+class ToleranceSection(Section):
+    mean_abs: float | None = Field(None, gt=0)
+    max_abs: float | None = Field(None, gt=0)
+    slope: float | None = Field(None, gt=0)
+
+
 class SpecFile(Section):
     model: Text
     tokenizer: Text | None = None
@@ -165,6 +215,12 @@ class SpecFile(Section):
     max_cases: int = Field(256, ge=1)
     generation: Generation | None = None
     checks: Axis[Annotated[str, _one_of("check", LADDER)]] = []
+    stress: Annotated[StressSection, BeforeValidator(lambda v: {"cases": v} if isinstance(v, str) else v)] = Field(
+        default_factory=StressSection
+    )
+    task: TaskSection | None = None
+    samples: int | None = Field(None, ge=1, le=1_000_000)
+    tolerances: dict[Annotated[str, _one_of("dtype", DTYPES[:-1], DTYPE_SPELLINGS)], ToleranceSection] = {}
     device: Annotated[str, _one_of("device", DEVICES)] = "auto"
     runtime: Annotated[str, _one_of("runtime", RUNTIMES)] = "auto"
     base_image: Annotated[str, _matching(r"\w[\w.:/@-]*", "an image's name")] | None = None

@@ -1,0 +1,62 @@
+"""Each measurement, in terms of what an engine can do. `protocol` describes the inputs and the items."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from lora_parity_harness.batches import batches
+from lora_parity_harness.engines.base import Engine
+from lora_parity_harness.protocol import Item, Request, Setup
+from lora_parity_harness.tokenizer_file import file_ids
+from lora_parity_harness.variations import changed
+
+
+def measure(engine: Engine, setup: Setup, request: Request) -> Iterator[Item]:
+    adapter, settings = request.adapter, request.generation
+    if adapter and request.changes:
+        adapter = changed(adapter, request.changes)
+    if request.measurement not in ("tokenize", "decode"):
+        engine.use_adapter(adapter)
+    for value in request.inputs:
+        if request.measurement == "tokenize":
+            ids = engine.tokenize(value)
+            yield {"ids": ids, "spell": engine.spell(ids), "file_ids": file_ids(setup.tokenizer, value)}
+        elif request.measurement == "decode":
+            yield {"text": engine.decode(value)}
+        elif request.measurement == "score":
+            yield {"ids": value, **engine.score(value)}
+        elif request.measurement == "batch":
+            yield batches(engine, adapter, settings, **value)
+        elif request.measurement == "sample":
+            counts = Counter(engine.sample(value["ids"], settings, value["draws"]))
+            yield {"ids": value["ids"], "counts": counts.most_common()}
+        elif request.measurement == "choose":
+            yield choose(engine, **value)
+        else:
+            item = engine.generate(value, settings)
+            yield {**item, "text": engine.decode(item["ids"])}
+
+
+def choose(engine: Engine, prompt: Any, choices: list[str]) -> Item:
+    """Sums each choice's logprobs, from the first token that is not the prompt's in all of them."""
+    context = engine.tokenize(prompt)
+    if isinstance(prompt, str):
+        spaced = (choice if prompt[-1].isspace() or choice[0].isspace() else f" {choice}" for choice in choices)
+        wholes = [engine.tokenize(prompt + choice) for choice in spaced]
+    else:
+        wholes = [context + engine.encode(choice) for choice in choices]
+    columns = list(zip(context, *wholes))
+    shared = next((at for at, column in enumerate(columns) if len(set(column)) > 1), len(columns))
+    tails = [engine.score(whole)["logprobs"][max(shared - 1, 0) :] for whole in wholes]
+    sums = [None if None in tail else round(sum(tail), 7) for tail in tails]
+    finite = [total for total in sums if total is not None]
+    return {"logprobs": sums, "text": choices[sums.index(max(finite))] if len(finite) == len(sums) else ""}
+
+
+def pieces(engine: Engine, items: list[Item]) -> dict[str, str]:
+    ids = {token for item in items for token in item.get("ids", ())}
+    ids |= {token for item in items for top in item.get("top", ()) for token, _ in top}
+    ids |= {token for item in items for token, _ in item.get("counts", ())}
+    return {str(token): engine.spell([token]) for token in sorted(ids)}

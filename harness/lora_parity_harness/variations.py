@@ -1,0 +1,55 @@
+"""Altered copies of an adapter, in the run's temporary folder."""
+
+from __future__ import annotations
+
+import functools
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+FLOAT_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
+OTHER_SIGN = bytes(value ^ 0x80 for value in range(256))
+
+
+def config_of(adapter: str) -> dict[str, Any]:
+    config: dict[str, Any] = json.loads(Path(adapter, CONFIG).read_text("utf-8"))
+    return config
+
+
+def changed(adapter: str, changes: dict[str, Any]) -> str:
+    return _changed(adapter, json.dumps(changes, sort_keys=True))
+
+
+@functools.cache
+def _changed(adapter: str, changes: str) -> str:
+    folder = Path(tempfile.mkdtemp(prefix="adapter-"))
+    (folder / CONFIG).write_text(json.dumps({**config_of(adapter), **json.loads(changes)}), "utf-8")
+    for weights in Path(adapter).glob("adapter_model.*"):
+        (folder / weights.name).symlink_to(weights)
+    return str(folder)
+
+
+def decoy(adapter: str, number: int) -> str:
+    """Another adapter of the same shape, which any engine that takes this one takes too."""
+    return changed(_negated(adapter), {"lora_alpha": (number + 2) * config_of(adapter).get("lora_alpha", 8)})
+
+
+@functools.cache
+def _negated(adapter: str) -> str:
+    """With the other sign on every B. Pickled weights are left as they are."""
+    if not Path(adapter, WEIGHTS).exists():
+        return adapter
+    content = bytearray(Path(adapter, WEIGHTS).read_bytes())
+    data = 8 + int.from_bytes(content[:8], "little")
+    for name, tensor in json.loads(content[8:data]).items():
+        if "lora_B" in name and (size := FLOAT_BYTES.get(tensor["dtype"])):
+            start, end = tensor["data_offsets"]
+            signs = slice(data + start + size - 1, data + end, size)
+            content[signs] = content[signs].translate(OTHER_SIGN)
+    folder = Path(tempfile.mkdtemp(prefix="adapter-"))
+    (folder / CONFIG).write_text(json.dumps(config_of(adapter)), "utf-8")
+    (folder / WEIGHTS).write_bytes(content)
+    return str(folder)

@@ -1,0 +1,47 @@
+"""What a check is given."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from lora_parity.checks.calibration import Calibration
+from lora_parity.checks.matching import Marking
+from lora_parity.checks.sides import Side
+from lora_parity.checks.tolerances import Tolerance
+from lora_parity_harness.protocol import Item
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`left` is the reference, or the older of two neighbours."""
+
+    left: Side
+    right: Side
+    cases: Sequence[str]
+    calibration: Calibration = field(default_factory=Calibration)
+    marking: Marking | None = None
+    #: Whether a fault on a stress case counts like one on the spec's own.
+    strict: bool = False
+    #: Where the sides hold only one stress case.
+    stress_case: str | None = None
+
+    @property
+    def precisions(self) -> tuple[str, str]:
+        return self.left.precision, self.right.precision
+
+    @property
+    def in_float32(self) -> bool:
+        return set(self.precisions) == {"float32"}
+
+    def tolerance(self, scores: str = "adapter_scores") -> Tolerance:
+        return self.calibration.tolerance(scores, self.precisions, self.stress_case)
+
+    def paired(self, name: str) -> list[tuple[str, Item, Item]]:
+        """Each case's id, and its item on either side."""
+        return list(zip(self.cases, self.left.items(name), self.right.items(name), strict=True))
+
+    def stress(self, case: str) -> Comparison:
+        left, right = self.left.stress(case), self.right.stress(case)
+        return dataclasses.replace(self, left=left, right=right, cases=[case], strict=False, stress_case=case)

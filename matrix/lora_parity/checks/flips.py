@@ -1,0 +1,87 @@
+"""Where two outputs for one prompt part, and whether rounding explains it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lora_parity.checks.logprobs import Distance, Paired
+from lora_parity_harness.protocol import Item
+
+
+def first_difference(left: Sequence[object], right: Sequence[object]) -> int:
+    return next((i for i, (a, b) in enumerate(zip(left, right, strict=False)) if a != b), min(len(left), len(right)))
+
+
+def overruled(item: Item, at: int) -> bool:
+    """Whether the token there is not the side's own likeliest, as after a penalty."""
+    top = item.get("top", ())
+    return at < len(top) and bool(top[at]) and (item["logprobs"][at] or 0) < top[at][0][1] - 1e-5
+
+
+def overrules(items: Iterable[Item]) -> bool:
+    return any(overruled(item, at) for item in items for at in range(len(item["ids"])))
+
+
+def is_near_tie(left: Item, right: Item, margin: float) -> bool:
+    """Whether, where the two first part, each side rates the other's token almost like its own."""
+    at = first_difference(left["ids"], right["ids"])
+    for own, other in ((left, right), (right, left)):
+        if at >= len(own.get("top", ())) or at >= len(other["ids"]):
+            return False
+        chosen, rival = own["logprobs"][at], dict(own["top"][at]).get(other["ids"][at])
+        if chosen is None or rival is None or abs(chosen - rival) > margin:
+            return False
+    return True
+
+
+@dataclass(frozen=True)
+class Flips:
+    paired: Sequence[Paired]
+    faults: list[Paired]
+    #: The ids of the cases that part at a near-tie.
+    ties: list[str]
+    #: For each side, whether it chooses by scores that no record holds, as with a penalty or beams.
+    steered: list[bool]
+
+    @classmethod
+    def of(cls, paired: Sequence[Paired], margin: float) -> Flips:
+        sides = [left for _, left, _ in paired], [right for _, _, right in paired]
+        steered = [overrules(items) or not all("top" in item for item in items) for items in sides]
+
+        def is_tie(left: Item, right: Item) -> bool:
+            at = first_difference(left["ids"], right["ids"])
+            one_sided = not all(steered) and (overruled(left, at) or overruled(right, at))
+            return not one_sided and is_near_tie(left, right, margin)
+
+        differing = [(case, left, right) for case, left, right in paired if left["ids"] != right["ids"]]
+        ties = [case for case, left, right in differing if is_tie(left, right)]
+        return cls(paired, [entry for entry in differing if entry[0] not in ties], ties, steered)
+
+    @property
+    def hidden(self) -> bool:
+        """Whether a near-tie could not be seen."""
+        return all(self.steered)
+
+    def figures(self) -> dict[str, Any]:
+        return {"cases": len(self.paired), "differing": [case for case, _, _ in self.faults], "near_ties": self.ties}
+
+    def distance(self) -> Distance:
+        """Of the logprobs while decoding, up to where the two part."""
+        shared = ((case, a, b, first_difference(a["ids"], b["ids"])) for case, a, b in self.paired)
+        return Distance.of(
+            [
+                (case, {"logprobs": a["logprobs"][:at]}, {"logprobs": b["logprobs"][:at]})
+                for case, a, b, at in shared
+                if "logprobs" in a and "logprobs" in b
+            ]
+        )
+
+    def describe(self) -> str:
+        case, left, right = self.faults[0]
+        example = f"{case}: {left['text'][:60]!r} → {right['text'][:60]!r}"
+        if left["text"][:60] == right["text"][:60]:
+            at = first_difference(left["ids"], right["ids"])
+            example = f"{case}: ids {left['ids'][at : at + 3]} → {right['ids'][at : at + 3]} from token {at}"
+        return f"{len(self.faults)} of {len(self.paired)} answers change ({example})"
