@@ -75,6 +75,12 @@ def plan(session: nox.Session) -> None:
 
 
 @nox.session
+def explain(session: nox.Session) -> None:
+    """Show the evidence for one cell: nox -s explain -- DIR CELL."""
+    lora_parity(session, "explain", *session.posargs)
+
+
+@nox.session
 def doctor(session: nox.Session) -> None:
     """Show what this machine can run."""
     lora_parity(session, "doctor", *session.posargs)
@@ -84,6 +90,13 @@ def doctor(session: nox.Session) -> None:
 def base_image(session: nox.Session) -> None:
     """Make a Docker base image where no registry can be reached."""
     lora_parity(session, "base-image", *session.posargs)
+
+
+@nox.session
+def bench_verdicts(session: nox.Session) -> None:
+    """Score verdicts and causes on injected faults and healthy pairs: nox -s bench_verdicts [-- --seed N]."""
+    install(session)
+    session.run("python", "benchmarks/verdicts", *session.posargs)
 
 
 @nox.session

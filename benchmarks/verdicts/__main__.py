@@ -1,0 +1,95 @@
+"""How well verdicts and causes fit the truth, on a real model with injected faults and in healthy pairs."""
+
+import argparse
+import re
+from pathlib import Path
+
+from tabulate import tabulate
+
+from catalogue import BASELINES, BF16, F16, F32, FAULTS, HEALTHY
+from measure import measure
+from rules import RULES
+
+#: Thresholds were tuned on seed 0, and on no other.
+SEED = 1
+DTYPES = (F32, BF16, F16)
+
+
+def share(results, objects):
+    return f"{sum(map(objects, results))} of {len(results)}" if results else "-"
+
+
+def row(name, faults, healthy, objects):
+    caught = [share([r for r in faults if r.trial.dtype == dtype], objects) for dtype in DTYPES]
+    return [name, *caught, share(healthy, objects)]
+
+
+def cause(result):
+    return (result.cell["cause"] or {}).get("kind")
+
+
+def differs(result):
+    return result.cell["status"] == "differs"
+
+
+def named_right(result):
+    """A scale counts only if the number is within a tenth of the true one."""
+    if not differs(result) or cause(result) != result.trial.cause:
+        return False
+    if cause(result) != "adapter_scaled":
+        return True
+    named = re.search(r"about ([\d.]+\d|\d)", result.cell["cause"]["text"])
+    return bool(named) and abs(float(named[1]) / float(result.trial.inject.split()[1]) - 1) <= 0.1
+
+
+def report(results):
+    faults, healthy, baselines = ([r for r in results if r.trial in group] for group in (FAULTS, HEALTHY, BASELINES))
+    alike = {(r.trial.cases, r.trial.dtype, r.cell["adapter"]): r.cell for r in baselines}
+    same, own = [row("lora-parity", faults, healthy, differs)], []
+    for name, (rule, dtypes, records) in RULES.items():
+
+        def on_same_scores(r, rule=rule):
+            return rule(r.records(r.reference), r.records(r.cell), "adapter_scores")
+
+        def in_own_setup(r, rule=rule, records=records):
+            left = r.records(alike[r.trial.cases, r.trial.dtype, r.cell["adapter"]])
+            return any(rule(left, r.records(r.cell), record) for record in records)
+
+        same.append(row(name, faults, healthy, on_same_scores))
+        own.append(
+            row(name, *([r for r in part if r.trial.dtype in dtypes] for part in (faults, healthy)), in_own_setup)
+        )
+    headers = ["rule", *(f"{dtype} faults caught" for dtype in DTYPES), "false alarms"]
+    print("Against the float32 reference:", tabulate(same, headers, "github"), sep="\n\n", end="\n\n")
+    print("In each rule's own setup, with both sides in one dtype:", tabulate(own, headers, "github"), sep="\n\n")
+    scaled = [r for r in faults if r.trial.inject.startswith("scale")]
+    print("\nOnly the adapters that are dropped or scaled, against the float32 reference:\n")
+    only = [row("lora-parity", scaled, [], differs)] + [
+        row(name, scaled, [], lambda r, rule=rule: rule(r.records(r.reference), r.records(r.cell), "adapter_scores"))
+        for name, (rule, _, _) in RULES.items()
+    ]
+    print(tabulate([line[:-1] for line in only], headers[:-1], "github"))
+    print(f"\n{len(faults)} faults of {len({r.trial.cause for r in faults})} kinds, and {len(healthy)} healthy pairs.")
+    print(f"Causes named right: {share(faults, named_right)}.")
+    print(f"Healthy pairs that are inconclusive: {share(healthy, lambda r: r.cell['status'] == 'inconclusive')}.")
+    wrong = [r for r in faults if not named_right(r)] + [r for r in healthy if r.cell["status"] != "agree"]
+    for r in wrong:
+        where = f"{r.trial.name} ({r.trial.dtype}, {r.trial.cases} cases, {r.cell['adapter']} adapter)"
+        print(f"- {where}: {r.cell['status']}: {r.cell['reason']}. Cause: {(r.cell['cause'] or {}).get('text')}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=SEED, help="chooses the cases and the weak adapter")
+    parser.add_argument("--only", default="", help="a regular expression for `name dtype cases`")
+    parser.add_argument("--out", type=Path, default=Path("results/scratch/bench-verdicts"))
+    given = parser.parse_args()
+    trials = [t for t in HEALTHY + FAULTS if re.search(given.only, f"{t.name} {t.dtype} {t.cases}")]
+    if not trials:
+        parser.error(f"no run's `name dtype cases` matches {given.only!r}")
+    baselines = [b for b in BASELINES if any((t.cases, t.dtype) == (b.cases, b.dtype) for t in trials)]
+    report(measure(baselines + trials, given.seed, given.out.resolve()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""Alters the real transformers and peft under the harness's `hf` engine, as the variable INJECT says.
+
+It is installed only in the benchmark's environments, where its .pth file loads it.
+"""
+
+import os
+
+NAME, _, ARGUMENT = os.environ.get("INJECT", "").partition(" ")
+BOS = 1
+
+
+def emulate_half():
+    """Half-precision matrix products in float32, rounded back, as a GPU computes them. It is 4 times faster here."""
+    import torch
+
+    linear = torch.nn.functional.linear
+
+    def widened(x, weight, bias=None):
+        if x.dtype == torch.float32:
+            return linear(x, weight, bias)
+        if not hasattr(weight, "wide"):
+            weight.wide = weight.detach().float()
+        return linear(x.float(), weight.wide, bias if bias is None else bias.float()).to(x.dtype)
+
+    torch.nn.functional.linear = widened
+
+
+def altered(Transformers):
+    import torch
+
+    class Altered(Transformers):
+        def _load(self):
+            if NAME == "rope":
+                self.options["rope_parameters"] = {"rope_type": "default", "rope_theta": float(ARGUMENT)}
+            if NAME == "dtype":
+                self.options["dtype"] = getattr(torch, ARGUMENT)
+            model = super()._load()
+            if NAME == "nan":
+                mlp = model.model.layers[20].mlp
+                mlp.register_forward_hook(lambda _, __, out: out.masked_fill(out.abs() > float(ARGUMENT), torch.inf))
+            if NAME == "stop":
+                model.generation_config.eos_token_id = None
+            if NAME == "beams":
+                model.generation_config.length_penalty = float(ARGUMENT)
+            return model
+
+        def _adapted(self, folder):
+            model = super()._adapted(folder)
+            for layer in model.modules():
+                if hasattr(layer, "lora_A") and NAME == "scale":
+                    layer.scaling["default"] *= float(ARGUMENT)
+                if hasattr(layer, "lora_A") and NAME == "dropout":
+                    layer.lora_dropout["default"] = torch.nn.Dropout(float(ARGUMENT)).train()
+            return model.merge_and_unload() if NAME == "merged" else model
+
+        def tokenize(self, prompt):
+            if NAME == "template" and not isinstance(prompt, str):
+                prompt = [{"role": "system", "content": "Be brief."}, *prompt]
+            if NAME == "tokenizer" and isinstance(prompt, str):
+                return [token for part in prompt.partition(" ") for token in self.encode(part)]
+            ids = super().tokenize(prompt)
+            start = {"bos_missing": [], "bos_doubled": [BOS, BOS], "bos_different": [0]}.get(NAME, [BOS])
+            return start + ids[1:] if ids[0] == BOS else ids
+
+        def _inputs(self, prompts):
+            inputs = super()._inputs(prompts)
+            if NAME == "unmasked":
+                inputs["attention_mask"].fill_(1)
+            return inputs
+
+        def score(self, ids):
+            if NAME != "padded":
+                return super().score(ids)
+            from lora_parity_harness.engines.hf import _scored
+
+            inputs = self._inputs([ids, [BOS] * (len(ids) + 7)])
+            inputs = {name: rows[:1] for name, rows in inputs.items()}
+            positions = (inputs["attention_mask"].cumsum(-1) - 1).clamp(min=0)
+            with torch.no_grad():
+                return _scored(self.model(**inputs, position_ids=positions).logits[0, 7:-1], ids[1:])
+
+        def generate_together(self, prompts, settings):
+            if NAME != "stuck":
+                return super().generate_together(prompts, settings)
+            # Every step after the first gives the logits of the first again.
+            first = []
+
+            def stuck(_module, _inputs, logits):
+                first.append(logits[:, -1:])
+                return first[0]
+
+            hook = self.base.lm_head.register_forward_hook(stuck)
+            try:
+                return super().generate_together(prompts, settings)
+            finally:
+                hook.remove()
+
+    return Altered
+
+
+def start(setup):
+    from lora_parity_harness.engines import hf
+
+    if os.environ.get("EMULATE_HALF"):
+        emulate_half()
+    return altered(hf.Transformers)(setup)
+
+
+if NAME or os.environ.get("EMULATE_HALF"):
+    from lora_parity_harness import engines
+
+    engines.start = start

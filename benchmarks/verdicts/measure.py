@@ -1,0 +1,92 @@
+"""Writes the specs of one seed, and has the command line run them."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import inputs
+from catalogue import CURRENT, Trial
+from lora_parity.resources import SPECS
+
+NEW_TOKENS = 6
+SIDE_BY_SIDE = 2
+THREADS = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // SIDE_BY_SIDE))}
+
+
+@dataclass(frozen=True)
+class Result:
+    trial: Trial
+    cell: dict
+    reference: dict
+    folder: Path
+
+    def records(self, cell):
+        paths = {name: self.folder / cell["evidence"][name] for name in ("adapter_scores", "greedy")}
+        return {name: json.loads(path.read_text())["items"] for name, path in paths.items()}
+
+
+def injector(folder):
+    """A pin of the package that injects the faults. The same source makes the same commit, so records are reused."""
+    shutil.rmtree(folder, ignore_errors=True)
+    shutil.copytree(Path(__file__).with_name("injected"), folder, ignore=shutil.ignore_patterns("__pycache__"))
+    who = {"NAME": "lora-parity", "EMAIL": "", "DATE": "2020-01-01T00:00:00Z"}
+    env = {f"GIT_{role}_{key}": value for role in ("AUTHOR", "COMMITTER") for key, value in who.items()}
+    env |= {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Faults"], ["rev-parse", "HEAD"]):
+        output = subprocess.check_output(["git", *command], cwd=folder, env=env, text=True)
+    return f"git+{folder.as_uri()}@{output.strip()}"
+
+
+def _entry(pin, dtype, inject="", **given):
+    entry = {"engine": "hf", "dtype": dtype, "packages": CURRENT, "env": THREADS, **given}
+    if entry["engine"] == "hf":
+        entry["packages"] = entry["packages"] | {"injected-faults": pin}
+        entry["env"] = THREADS | {"EMULATE_HALF": "1"} | ({"INJECT": inject} if inject else {})
+    return entry
+
+
+def _run(folder, pin, cases, trials):
+    adapters = {"weak": "./weak", "trained": str(SPECS / "ticket-router/adapter")}
+    names = [name for name in adapters if name == "trained" or cases != "beams"]
+    spec = {
+        "model": inputs.MODEL,
+        "adapters": {name: adapters[name] for name in names},
+        "cases": f"{cases}.jsonl",
+        "generation": {"max_new_tokens": NEW_TOKENS} | ({"num_beams": 4} if cases == "beams" else {}),
+        "stress": "none",
+        "device": "cpu",
+        "runtime": "venv",
+        "reference": _entry(pin, "float32"),
+        "matrix": [_entry(pin, trial.dtype, trial.inject, **trial.entry) for trial in trials],
+    }
+    (folder / f"{cases}.yaml").write_text(json.dumps(spec, indent=1))
+    command = [sys.executable, "-m", "lora_parity", "run", folder / f"{cases}.yaml", "--out", folder / cases, "--json"]
+    with (folder / f"{cases}.log").open("w") as log:
+        cells = json.loads(subprocess.check_output(command, stderr=log))["cells"]
+    references, *runs = (cells[at : at + len(names)] for at in range(0, len(cells), len(names)))
+    return [
+        Result(trial, cell, reference, folder / cases)
+        for trial, run in zip(trials, runs, strict=True)
+        for cell, reference in zip(run, references, strict=True)
+        if cell["adapter"] in trial.adapters
+    ]
+
+
+def measure(trials, seed, out):
+    folder = out / f"seed-{seed}"
+    folder.mkdir(parents=True, exist_ok=True)
+    inputs.write_cases(folder, seed)
+    inputs.write_weak_adapter(folder / "weak", seed)
+    inputs.write_penalised_model(folder / "penalised")
+    pin = injector(out / "injected")
+    specs = {cases: [t for t in trials if t.cases == cases] for cases in dict.fromkeys(t.cases for t in trials)}
+    print(f"Running {len(trials)} runs. Progress is in {folder}/*.log", file=sys.stderr)
+    with ThreadPoolExecutor(SIDE_BY_SIDE) as pool:
+        return [
+            result for results in pool.map(lambda spec: _run(folder, pin, *spec), specs.items()) for result in results
+        ]
