@@ -1,5 +1,6 @@
 """The cases and the weak adapter of one seed. The texts are model-written, and none is among the tool's own."""
 
+import functools
 import json
 import random
 import shutil
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars
 from safetensors.numpy import save_file
 
 from lora_parity.sources.synthetic import PROJECTIONS
@@ -68,7 +70,9 @@ def write_cases(folder, seed):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(case) + "\n" for case in cases))
 
 
+@functools.cache
 def model_folder():
+    disable_progress_bars()
     return Path(
         snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
     )

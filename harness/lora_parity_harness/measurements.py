@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -59,4 +60,9 @@ def pieces(engine: Engine, items: list[Item]) -> dict[str, str]:
     ids = {token for item in items for token in item.get("ids", ())}
     ids |= {token for item in items for top in item.get("top", ()) for token, _ in top}
     ids |= {token for item in items for token, _ in item.get("counts", ())}
-    return {str(token): engine.spell([token]) for token in sorted(ids)}
+    found = {}
+    for token in sorted(ids):
+        # A model can have more ids than its tokenizer, and a slow tokenizer raises on those.
+        with contextlib.suppress(IndexError, KeyError, TypeError):
+            found[str(token)] = engine.spell([token])
+    return found

@@ -105,6 +105,15 @@ def test_a_refusal_is_put_down_to_a_feature_only_if_it_names_it(reason, kind):
     assert (found["adapter"].kind if found else None) == kind
 
 
+def test_variation_within_the_tolerance_is_a_latent_risk():
+    comparison = Comparison(side(), side("bfloat16", scored_twice=[scores()[0], scores(0.05)[0]]), CASES)
+    findings = climb(comparison, ["batch"])
+    assert (findings["batch"].status, [r.cause.kind for r in risks(Evidence(comparison, findings))]) == (
+        "agree",
+        ["varies"],
+    )
+
+
 def sampling_cause(engines, defaults):
     sides = (
         dataclasses.replace(
@@ -136,7 +145,7 @@ def test_an_error_that_grows_with_position_points_at_rope(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize(("scale", "words"), [(0.8, "about 0.8;"), (2.83, "about 2.8, as if use_rslora were set")])
+@pytest.mark.parametrize(("scale", "words"), [(0.8, "about 0.8;"), (2.83, "about 2.83, as if use_rslora were set")])
 def test_the_scale_of_a_saturating_adapter_is_found_by_trial(dtype, scale, words):
     model = Model(effect=2)
     assert words in simulated_cause(model, "adapter", model.run(dtype, scale=scale)).text

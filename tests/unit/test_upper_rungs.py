@@ -27,6 +27,12 @@ def test_batch_names_the_ways_that_fail(changes, failed):
     assert (finding.status, finding.figures["failed_ways"]) == ("differs" if failed else "agree", failed)
 
 
+def test_batch_sees_a_change_that_a_certain_answer_hides():
+    alone, together = (output([5], -0.0001, [(6, rival)]) for rival in (-12, -10))
+    changed = side(batch=[{"repeated": [[alone, alone]], "together": [[alone, together]]}])
+    assert climb(against_healthy(changed), ["batch"])["batch"].figures["failed_ways"] == ["together"]
+
+
 def test_batch_needs_nothing_from_the_reference_and_differs_between_neighbours_only_if_one_fails():
     bad = side(batch=batch(together=output([9])))
     assert climb(Comparison(side(batch=Record("crashed")), side(), CASES), ["batch"])["batch"].status == "agree"

@@ -37,7 +37,7 @@ def altered(Transformers):
             model = super()._load()
             if NAME == "nan":
                 mlp = model.model.layers[20].mlp
-                mlp.register_forward_hook(lambda _, __, out: out.masked_fill(out.abs() > float(ARGUMENT), torch.inf))
+                mlp.register_forward_hook(lambda _, __, out: out.masked_fill(out == out.max(), torch.inf))
             if NAME == "stop":
                 model.generation_config.eos_token_id = None
             if NAME == "beams":

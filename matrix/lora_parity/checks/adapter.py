@@ -10,7 +10,7 @@ from lora_parity.checks.logprobs import Distance, top_figures
 from lora_parity.checks.sides import Side
 from lora_parity.checks.slope import slope
 from lora_parity.checks.statistics import Estimate, rounded
-from lora_parity.checks.tolerances import NO_EFFECT
+from lora_parity.checks.tolerances import NO_EFFECT, Tolerance
 from lora_parity.results.values import Finding
 from lora_parity_harness.protocol import Item
 
@@ -82,7 +82,7 @@ def check(comparison: Comparison) -> Finding:
     if not figures["max_abs"]:
         return finding
     if "slope" in figures:
-        return _if_sure(finding)
+        return _if_sure(finding, comparison)
     if figures["reference_effect"] < comparison.tolerance().mean_abs:
         reason = (
             f"the adapter's whole effect, {figures['reference_effect']:.2g}, is within this dtype's tolerance, "
@@ -92,13 +92,15 @@ def check(comparison: Comparison) -> Finding:
     return finding
 
 
-def _if_sure(finding: Finding) -> Finding:
-    figures = finding.figures
-    (low, high), band = figures["slope_interval"], figures["slope_band"]
-    if min(RULED_OUT[0], band[0]) <= low and high <= max(RULED_OUT[1], band[1]):
+def _if_sure(finding: Finding, comparison: Comparison) -> Finding:
+    figures, margin = finding.figures, comparison.tolerance().slope
+    healthy = comparison.calibration.healthy_slopes(comparison.precisions)
+    low, high = figures["slope_interval"]
+    # Rounding can wear a weak adapter down a little, and then wears a wrongly scaled one down as well.
+    if min(RULED_OUT[0], 1 - margin) * min(healthy) <= low and high <= max(RULED_OUT[1], 1 + margin) * max(healthy):
         return finding
-    # An interval narrows with the root of the tokens. At this width, no slope is both unsure and near 1.
-    narrower = (high - low) / (0.97 - RULED_OUT[0])
+    # An interval narrows with the root of the tokens. At this width, any slope either agrees or differs.
+    narrower = (high - low) / (1 - Tolerance.slope - RULED_OUT[0])
     needed = 100 * math.ceil(figures["slope_tokens"] * max(narrower**2, 2) / 100)
     reason = (
         f"the adapter has {low:.2f} to {high:.2f} times its effect, which doesn't rule out a wrong scale: "

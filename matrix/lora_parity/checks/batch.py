@@ -37,7 +37,7 @@ def check(comparison: Comparison) -> Finding:
         for way in WAYS
         if way in item
     }
-    distances = {way: found.distance() for way, found in flips.items()}
+    distances = {way: found.distance(rivals=True) for way, found in flips.items()}
     distances["repeated"] = max(distances["repeated"], variation(side), key=lambda d: (d.exceeds(tolerance), d.max_abs))
     flipped = [way for way, found in flips.items() if found.faults]
     unsure = [way for way in flipped if flips[way].hidden and side.precision != "float32"]

@@ -67,16 +67,25 @@ class Flips:
     def figures(self) -> dict[str, Any]:
         return {"cases": len(self.paired), "differing": [case for case, _, _ in self.faults], "near_ties": self.ties}
 
-    def distance(self) -> Distance:
-        """Of the logprobs while decoding, up to where the two part."""
-        shared = ((case, a, b, first_difference(a["ids"], b["ids"])) for case, a, b in self.paired)
-        return Distance.of(
-            [
-                (case, {"logprobs": a["logprobs"][:at]}, {"logprobs": b["logprobs"][:at]})
-                for case, a, b, at in shared
-                if "logprobs" in a and "logprobs" in b
-            ]
-        )
+    def distance(self, *, rivals: bool = False) -> Distance:
+        """Of the logprobs while decoding, up to where the two part.
+
+        With `rivals`, also of the other top tokens, which show a change where the chosen one is all but certain.
+        """
+        compared = []
+        for case, a, b in self.paired:
+            end = first_difference(a["ids"], b["ids"]) if "logprobs" in a and "logprobs" in b else 0
+            pairs = [(a["logprobs"][at], b["logprobs"][at]) for at in range(end)]
+            for at in range(end if rivals else 0):
+                others = dict(b["top"][at])
+                pairs += [(v, others[token]) for token, v in a["top"][at] if token in others and token != a["ids"][at]]
+            compared.append((case, {"logprobs": [x for x, _ in pairs]}, {"logprobs": [y for _, y in pairs]}))
+        return Distance.of(compared)
+
+    def lengths(self) -> tuple[int, int]:
+        """How many of the changed answers are longer on the right, and how many shorter."""
+        changes = [len(right["ids"]) - len(left["ids"]) for _, left, right in self.faults]
+        return sum(change > 0 for change in changes), sum(change < 0 for change in changes)
 
     def describe(self) -> str:
         case, left, right = self.faults[0]

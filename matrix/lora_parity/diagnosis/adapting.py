@@ -17,7 +17,8 @@ from lora_parity.results.values import Diagnosis
 
 SCORES = "adapter_scores"
 MOST_SCALES = 4
-#: A scale is tried at two digits, so this share of the difference may stay unexplained.
+SAME_SLOPE = 0.007
+#: A scale is tried at two decimals, so this share of the difference may stay unexplained.
 UNEXPLAINED = 0.15
 #: A trial must come as close to the cell as a healthy run would, which is this share of the tolerance.
 WITHIN_NOISE = 0.7
@@ -94,7 +95,6 @@ class _Trials:
         return Diagnosis("feature_ignored", f"{cell} ignores {names}; {proof}", advice)
 
     def _scale(self) -> Diagnosis | None:
-        """The slope is not the scale once an adapter saturates, so the scale with that slope is searched for."""
         config, anchor = self.evidence.comparison.left.adapter_config, self.anchor
         cell = self.evidence.names[1]
         target = slope(anchor, anchor, self.evidence.comparison.right)
@@ -102,20 +102,8 @@ class _Trials:
             return None
         if self._matches(anchor, "base_scores") and target.low < 0.1:
             return _ignored(cell)
-        slopes, trials = {0.0: 0.0, 1.0: 1.0}, {}
-        for _ in range(MOST_SCALES):
-            (k1, s1), (k2, s2) = sorted(slopes.items(), key=lambda pair: abs(pair[1] - target.value))[:2]
-            factor = float(f"{k1 + (target.value - s1) * (k2 - k1) / ((s2 - s1) or 1):.2g}")
-            if factor in slopes or not 0 < factor < 100:
-                break
-            trial = self.evidence.trial(scaled(config, factor))
-            if trial is None or (found := slope(anchor, anchor, trial)) is None:
-                break
-            slopes[factor], trials[factor] = found.value, trial
-        if not trials:
-            return None
-        factor = min(trials, key=lambda k: abs(slopes[k] - target.value))
-        if not self._matches(trials[factor], leeway=UNEXPLAINED):
+        factor = self._search(target.value)
+        if factor is None:
             return None
         rank, alpha = config["r"], config["lora_alpha"]
         predicted = {
@@ -128,6 +116,22 @@ class _Trials:
         text = f"{cell} scales the adapter by about {factor:g}" + (f", {' or '.join(likes)}" if likes else "")
         advice = "compare r, lora_alpha and any extra scale on both sides, and check that it isn't merged already"
         return Diagnosis("adapter_scaled", f"{text}; the reference scores the same at that scale", advice)
+
+    def _search(self, target: float) -> float | None:
+        """The slope is not the scale once an adapter saturates, so the scale with that slope is found by secants."""
+        config, anchor = self.evidence.comparison.left.adapter_config, self.anchor
+        slopes, matching = {0.0: 0.0, 1.0: 1.0}, []
+        for _ in range(MOST_SCALES):
+            (k1, s1), (k2, s2) = sorted(slopes.items(), key=lambda pair: abs(pair[1] - target))[:2]
+            factor = round(k1 + (target - s1) * (k2 - k1) / ((s2 - s1) or 1), 2)
+            trial = self.evidence.trial(scaled(config, factor)) if 0 < factor < 100 and factor not in slopes else None
+            if trial is None or (found := slope(anchor, anchor, trial)) is None:
+                break
+            slopes[factor] = found.value
+            matching += [factor] * self._matches(trial, leeway=UNEXPLAINED)
+            if factor in matching and abs(found.value - target) < SAME_SLOPE:
+                break
+        return min(matching, key=lambda k: abs(slopes[k] - target), default=None)
 
 
 def of_refusal(side: Side, reason: str) -> Diagnosis | None:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping
 
+from lora_parity.checks.batch import variation
 from lora_parity.checks.comparison import Comparison
+from lora_parity.checks.tolerances import DEFAULTS
 from lora_parity.checks.verdict import under_stress
 from lora_parity.diagnosis import adapting, batching, decoding, scoring, tokenizing
 from lora_parity.diagnosis.evidence import Evidence, other_settings
@@ -83,6 +85,10 @@ def risks(evidence: Evidence) -> list[Risk]:
         Risk(case, check, finding.reason, _of_stress(evidence, case, check, finding))
         for case, check, finding in under_stress(comparison, findings)
     ]
+    side = comparison.right
+    if evidence.agrees("batch") and (own := variation(side).mean_abs) > DEFAULTS["float32"].mean_abs:
+        reason = f"the same ids, scored twice, differ by {own:.2g} on average, which is no more than rounding can"
+        found.append(Risk("longest", "batch", reason, scoring.varying(evidence.names[1])))
     told = {risk.case for risk in found if risk.check == "tokens"}
     if "tokens" in findings and findings["tokens"].status != "differs":
         reason = "prompt ids don't match the model's tokenizer.json"

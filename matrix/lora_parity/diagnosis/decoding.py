@@ -50,7 +50,7 @@ def of_generation(evidence: Evidence) -> Diagnosis | None:
     if found := other_settings(evidence):
         return found
     if evidence.comparison.right.generation.get("num_beams", 1) > 1:
-        return _beams(evidence, flips.faults)
+        return _beams(evidence, flips)
     return _stop(evidence, flips.faults) or _steered(evidence, flips, evidence.comparison.right.generation)
 
 
@@ -101,11 +101,11 @@ def _steered(evidence: Evidence, flips: Flips, given: Iterable[str]) -> Diagnosi
     return Diagnosis("generation_default", text, "set it yourself on both sides")
 
 
-def _beams(evidence: Evidence, faults: Sequence[Paired]) -> Diagnosis:
-    longer = {len(b["ids"]) > len(a["ids"]) for _, a, b in faults if len(a["ids"]) != len(b["ids"])}
+def _beams(evidence: Evidence, flips: Flips) -> Diagnosis:
+    longer, shorter = flips.lengths()
     text = "the two score beams differently"
-    if len(longer) == 1:
-        text += f": {evidence.names[1]} favours {'longer' if True in longer else 'shorter'} answers"
+    if max(longer, shorter) > 3 * min(longer, shorter):
+        text += f": {evidence.names[1]} favours {'longer' if longer > shorter else 'shorter'} answers"
         text += ", as when only one side counts the prompt in the length penalty"
     return Diagnosis("beam_scoring", text, "set length_penalty to 0 on both sides, or decode greedily")
 

@@ -10,8 +10,9 @@ from lora_parity.diagnosis.evidence import Evidence, other_source
 from lora_parity.ladder import LADDER
 from lora_parity.results.values import Diagnosis
 
-#: How many times the late positions' error must be the first one's.
-GROWTH = 3
+#: The error in the second half of the cases must be this many times that at the early positions.
+GROWTH = 2
+EARLY = 4
 LEAST_POSITIONS = 8
 
 
@@ -61,14 +62,13 @@ def _position(evidence: Evidence) -> Diagnosis | None:
     if not gaps:
         return None
     tolerance = comparison.tolerance("base_scores")
-    first, late = median(case[0] for case in gaps), fmean(gap for case in gaps for gap in case[len(case) // 2 :])
-    if first > tolerance.mean_for(1) or late < GROWTH * first or late <= tolerance.mean_abs:
+    first, early = median(case[0] for case in gaps), median(gap for case in gaps for gap in case[:EARLY])
+    late = fmean(gap for case in gaps for gap in case[len(case) // 2 :])
+    if first > tolerance.max_abs / 2 or late < GROWTH * early or late <= tolerance.mean_abs:
         return None
     start = min((at for case in gaps for at, gap in enumerate(case) if gap > tolerance.max_abs), default=0)
     if start >= 4 * LEAST_POSITIONS and comparison.in_float32:
         advice = "compare sliding_window, rope_scaling and the size of prefill chunks on both sides"
         return Diagnosis("position", f"the error begins at position {start}, as with a sliding window", advice)
-    text = (
-        f"the error grows with position, from {first:.2g} at the first token to {late:.2g}, as with other RoPE settings"
-    )
+    text = f"the error grows with position, from {early:.2g} to {late:.2g}, as with other RoPE settings"
     return Diagnosis("position", text, "check that both releases apply the model's rope_theta and rope_scaling")

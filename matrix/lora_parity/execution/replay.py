@@ -159,6 +159,8 @@ class CellRecorder:
             settings = settings | {"top_k": 1}
         if settings.get("temperature") == 0:
             settings = settings | {"top_k": 1, "temperature": 1.0}
+        if settings.get("min_new_tokens"):
+            settings = settings | {"min_new_tokens": 1}
         total = spec.file.samples or DEFAULT_SAMPLES
         draws = [min(DRAWS, total - done) for done in range(0, total, DRAWS)]
         inputs = [{"ids": ids, "draws": n, "part": at} for ids in script.least_sure() for at, n in enumerate(draws)]
