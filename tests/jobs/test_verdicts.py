@@ -82,6 +82,7 @@ def test_an_adapters_problem_is_told_before_any_run(project, command, tmp_path):
     code, _, error = command("run", spec)
     assert code == 3
     assert error.index("Adapter a: the adapter's adapter_model.safetensors holds no") < error.index("starting")
+    assert "holds no weights" in command("plan", spec)[2]
 
 
 def test_explain_needs_only_the_result_folder(run_spec, command, tmp_path, cache):

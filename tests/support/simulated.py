@@ -15,7 +15,8 @@ VARIED = 16
 class Model:
     """The cases share a template, whose rounding errors repeat. A strong adapter's effect saturates with its scale."""
 
-    def __init__(self, seed=0, effect=0.12, cases=8, tokens=40, config=PLAIN, noise=1.0):
+    def __init__(self, seed=0, effect=0.12, cases=8, tokens=40, config=PLAIN, noise=1.0, engine="hf"):
+        self.engine = engine
         self.random = np.random.RandomState(seed)
         self.shape = cases + VARIED, tokens
         self.cases, self.config, self.noise = [f"case-{at}" for at in range(cases)], config, noise
@@ -29,11 +30,11 @@ class Model:
         values[: len(self.cases), :cut] = values[0, :cut]
         return values
 
-    def run(self, dtype="float32", scale=1.0, other=0.0, drift=0.0, exact=False):
+    def run(self, dtype="float32", scale=1.0, other=0.0, drift=0.0):
         """`other` adds an effect that is not the adapter's, and `drift` an error that grows with position."""
         base = self.base + drift * np.arange(self.shape[1])
         adapted = base + self.effect * scale**self.power + other * self.other
-        noise = 0 if exact else NOISE[dtype] * self.noise
+        noise = NOISE[dtype] * self.noise
         base, adapted = (values + self._shared(self.random.normal(0, noise, self.shape)) for values in (base, adapted))
         adapted = adapted if scale else base
         own, varied = slice(len(self.cases)), slice(len(self.cases), None)
@@ -48,7 +49,7 @@ class Model:
             )
             for name, (values, at) in parts.items()
         }
-        return Side(records, dtype, {}, adapter_config=self.config)
+        return Side(records, dtype, {}, self.engine, adapter_config=self.config)
 
     def against_reference(self, side, **overrides):
         reference = self.run()

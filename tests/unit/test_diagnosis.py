@@ -164,6 +164,12 @@ def test_a_slope_under_one_is_not_called_a_scale_if_no_scale_matches(dtype):
     assert simulated_cause(model, "adapter", model.run(dtype, scale=0.5, other=0.5)).kind == "unknown"
 
 
+@pytest.mark.parametrize(("engine", "words"), [("vllm", "the reference ignores alpha_pattern"), ("hf", "about 0.5")])
+def test_a_feature_that_changes_nothing_is_the_cause_only_if_the_reference_may_lack_it(engine, words):
+    model = Model(effect=2, config=PLAIN | {"alpha_pattern": {"v_proj": 64}}, engine=engine)
+    assert words in simulated_cause(model, "adapter", model.run(scale=0.5)).text
+
+
 def test_ignoring_rank_pattern_is_tried_as_the_alphas_that_give_the_same_scale():
     (feature,) = features(PLAIN | {"rank_pattern": {"v_proj": 2}})
     assert (feature.without, feature.scale) == ({"alpha_pattern": {"v_proj": 4}}, "about 0.25 in v_proj")

@@ -82,7 +82,8 @@ class _Trials:
             return None
         names = " and ".join(feature.name for feature in group)
         reference, cell = self.evidence.names
-        if _distance(trial, self.anchor).mean_abs < NO_EFFECT and len(group) == 1:
+        # peft has every feature, so where one changes nothing there, it is idle in this adapter.
+        if self.anchor.engine != "hf" and len(group) == 1 and _distance(trial, self.anchor).mean_abs < NO_EFFECT:
             text = f"{reference} ignores {names}: it scores the same without"
             return Diagnosis("feature_ignored", text, "take a reference that supports it, such as a recent peft")
         if not self._matches(trial):

@@ -11,29 +11,30 @@ from lora_parity.plan import Plan, Run
 from lora_parity.results.values import Diagnosis
 
 
-def look_at(plan: Plan, run: Run, adapter: str | None) -> tuple[dict[str, Any], list[Diagnosis]]:
-    """The adapter's config and its problems. There are none where the run doesn't load it."""
-    if adapter is None or run.failure or not run.weights:
+def look_at(plan: Plan, run: Run, adapter: str | None, *, fetch: bool = True) -> tuple[dict[str, Any], list[Diagnosis]]:
+    """The adapter's config and problems; none where the run doesn't load it. Without `fetch`, from local files alone."""
+    if adapter is None or run.failure or not run.weights or not (fetch or run.adapters[adapter].local):
         return {}, []
     source, model = run.adapters[adapter], run.model
-    model_id = model.name if model.revision else None
+    model_id, whole = model.name if model.revision else None, fetch or model.local
 
     def look() -> dict[str, Any]:
         from lora_parity.sources.inspection import inspect
 
-        return inspect(source.folder(), model.folder(), model_id)
+        return inspect(source.folder(), model.folder() if whole else None, model_id)
 
-    found = plan.cache.remember("inspections", digest(__version__, source.digest, model.digest, model_id), look)
+    key = digest(__version__, source.digest, model.digest, model_id, whole)
+    found = plan.cache.remember("inspections", key, look)
     return found["config"], [Diagnosis(*problem) for problem in found["problems"]]
 
 
-def warn_of_problems(plan: Plan, listener: Listener) -> None:
+def warn_of_problems(plan: Plan, listener: Listener, *, fetch: bool = True) -> None:
     """Before any run, so that the user can stop. The runs go ahead, since what the engines make of it is a finding."""
     found = {
         f"Adapter {adapter}: {problem.text}. Try this: {problem.advice}.": None
         for run in plan.runs
         for adapter in plan.adapters
-        for problem in look_at(plan, run, adapter)[1]
+        for problem in look_at(plan, run, adapter, fetch=fetch)[1]
     }
     for line in found:
         listener.note(line)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from typing import Any
 
@@ -16,11 +17,12 @@ MAIN_PACKAGES = ("vllm", "sglang", "transformers", "peft", "tokenizers", "torch"
 
 def subject_of(plan: Plan) -> dict[str, Any]:
     reference, cases = plan.runs[0], plan.spec.cases
-    model = reference.model
+    model, task = reference.model, plan.spec.task
     return {
         "model": {"name": model.name, "revision": model.revision, "digest": model.digest},
         "tokenizer": {"name": reference.tokenizer.name, "digest": reference.tokenizer.digest},
         "cases": {"count": len(cases), "digest": digest([case.prompt for case in cases])},
+        "task": task and {"match": task.match, "count": len(task.cases), "digest": digest(dataclasses.asdict(task))},
         "settings": {"generation": reference.generation, "digest": digest(reference.generation)},
         "adapters": {name: source.digest for name, source in reference.adapters.items()},
         "checks": plan.spec.checks,

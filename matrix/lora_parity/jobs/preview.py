@@ -8,6 +8,7 @@ from typing import Any
 from lora_parity.cache import Cache
 from lora_parity.events import Listener, Silent
 from lora_parity.execution.local import stored
+from lora_parity.jobs.adapters import warn_of_problems
 from lora_parity.jobs.identity import cell_id, packages_of, settings_of, subject_of
 from lora_parity.plan import Plan, Run, make_plan
 from lora_parity.results.values import FORMAT
@@ -21,6 +22,7 @@ def preview(spec: Spec, *, refresh: bool = False, listener: Listener | None = No
     """Resolves every lock, but builds nothing and fetches no weights."""
     listener = listener or Silent()
     plan = make_plan(spec, Cache.default(), listener, refresh=refresh)
+    warn_of_problems(plan, listener, fetch=False)
     subject = subject_of(plan)
     cached = stored(plan)
     pending = [run for run, done in zip(plan.runs, cached, strict=True) if not done and not run.failure]

@@ -31,6 +31,8 @@ class Source:
     revision: str | None = None
     #: 0 where it is not known.
     parameters: int = 0
+    #: Whether it is a folder of the user's, so that nothing is fetched or made for it.
+    local: bool = False
 
 
 def needed_files(names: list[str], kind: str) -> list[str]:
@@ -81,7 +83,8 @@ class Sources:
         files = [folder / file for file in needed_files(sorted(os.listdir(folder)), kind) if (folder / file).is_file()]
         # Checkpoints mostly have two bytes a parameter.
         parameters = sum(file.stat().st_size for file in files) // 2
-        return Source(name, digest({file.name: self._hash(file) for file in files}), lambda: folder, None, parameters)
+        content = digest({file.name: self._hash(file) for file in files})
+        return Source(name, content, lambda: folder, None, parameters, local=True)
 
     def _hash(self, file: Path) -> str:
         def read() -> str:
