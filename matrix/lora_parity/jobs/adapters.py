@@ -12,7 +12,7 @@ from lora_parity.results.values import Diagnosis
 
 
 def look_at(plan: Plan, run: Run, adapter: str | None, *, fetch: bool = True) -> tuple[dict[str, Any], list[Diagnosis]]:
-    """The adapter's config and problems; none where the run doesn't load it. Without `fetch`, from local files alone."""
+    """The adapter's config and problems, if the run loads it. Without `fetch`, from local files alone."""
     if adapter is None or run.failure or not run.weights or not (fetch or run.adapters[adapter].local):
         return {}, []
     source, model = run.adapters[adapter], run.model
