@@ -29,6 +29,8 @@ OWN_OUTPUT = "own_output"
 AGAIN = "again"
 #: For each record of scores, the same for the built-in varied texts. They are taken where half precision is involved.
 VARIED = {"base_scores": "varied_base_scores", "adapter_scores": "varied_adapter_scores"}
+#: A trial with an altered adapter needs only enough of the script to tell a match from a miss.
+TRIAL_CASES = 16
 
 
 def stressed(case: str, record: str) -> str:

@@ -1,5 +1,7 @@
 import dataclasses
+import re
 
+import numpy as np
 import pytest
 
 from lora_parity.checks.comparison import Comparison
@@ -149,6 +151,23 @@ def test_an_error_that_grows_with_position_points_at_rope(dtype):
 def test_the_scale_of_a_saturating_adapter_is_found_by_trial(dtype, scale, words):
     model = Model(effect=2)
     assert words in simulated_cause(model, "adapter", model.run(dtype, scale=scale)).text
+
+
+def test_a_scale_is_found_where_the_cell_and_the_trials_score_different_texts():
+    model = Model(effect=2, cases=40)
+    # The adapter saturates on the first cases, and not on the others or on the varied texts.
+    model.power = np.where(np.arange(56) < 16, 0.3, 1)[:, None]
+
+    def trial(changes):
+        whole = model.run(scale=changes["lora_alpha"] / 16)
+        first = dataclasses.replace(whole.records["adapter_scores"], items=whole.items("adapter_scores")[:16])
+        return dataclasses.replace(whole, records={**whole.records, "adapter_scores": first})
+
+    cell = model.run(scale=0.8)
+    cell = dataclasses.replace(cell, records={n: r for n, r in cell.records.items() if not n.startswith("varied")})
+    comparison = model.against_reference(cell)
+    cause = diagnose(Evidence(comparison, climb(comparison, ["adapter"]), trial))["adapter"].cause
+    assert float(re.search(r"about ([\d.]+);", cause.text)[1]) == pytest.approx(0.8, abs=0.02)
 
 
 def test_rslora_is_named_only_where_it_predicts_the_scale():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from lora_parity.checks.tolerances import NO_EFFECT
 from lora_parity.diagnosis.evidence import Evidence, other_source
 from lora_parity.diagnosis.features import MERGE, Feature, features, has_scale, scaled
 from lora_parity.diagnosis.scoring import broken, varies
+from lora_parity.ladder import TRIAL_CASES, VARIED
 from lora_parity.results.values import Diagnosis
 
 SCORES = "adapter_scores"
@@ -41,7 +43,15 @@ def of_adapter(evidence: Evidence) -> Diagnosis | None:
     anchor = evidence.comparison.calibration.anchor
     if found or anchor is None or not anchor.measured("adapter"):
         return found
-    return _Trials(evidence, anchor).explain() if has_scale(left.adapter_config) else None
+    return _Trials(evidence, _common_part(anchor, right)).explain() if has_scale(left.adapter_config) else None
+
+
+def _common_part(anchor: Side, cell: Side) -> Side:
+    """Slopes differ from text to text, so the cell's and the trials' must be over those that both have scored."""
+    records = {name: record for name, record in anchor.records.items() if cell.has(VARIED[SCORES]) or name in VARIED}
+    for name in VARIED:
+        records[name] = dataclasses.replace(records[name], items=records[name].items[:TRIAL_CASES])
+    return dataclasses.replace(anchor, records=records)
 
 
 def _ignored(name: str) -> Diagnosis:

@@ -12,13 +12,10 @@ from lora_parity.events import Listener, Silent
 from lora_parity.execution.local import Outcome, Scope, Scripts, carry_out, recording
 from lora_parity.execution.recorder import Recorder
 from lora_parity.execution.script import Script
-from lora_parity.ladder import VARIED
+from lora_parity.ladder import TRIAL_CASES, VARIED
 from lora_parity.plan import Plan, Run
 from lora_parity.spec.variants import Variant
 from lora_parity_harness.protocol import Record, Request
-
-#: A trial needs only enough of the script to tell a match from a miss.
-TRIAL_CASES = 16
 
 
 class Twins:
@@ -60,7 +57,7 @@ class Twins:
         reference = self._plan.runs[0]
         variant = reference.variant
         if eager:
-            variant = Variant(variant.side, variant.engine, variant.axes | {"options.hf.attn_implementation": "eager"})
+            variant = Variant(variant.side, variant.engine, variant.axes | {"settings.attention": "eager"})
         label = f"the reference in {dtype}{' with eager attention' if eager else ''}"
         return dataclasses.replace(reference, variant=variant, dtype=dtype, label=label, twin=True)
 
