@@ -10,7 +10,7 @@ from catalogue import BASELINES, BF16, F16, F32, FAULTS, HEALTHY
 from measure import measure
 from rules import RULES
 
-#: Thresholds were tuned on seed 0, and on no other.
+#: Thresholds were tuned on seed 0.
 SEED = 1
 DTYPES = (F32, BF16, F16)
 

@@ -7,7 +7,7 @@ CURRENT = {"torch": "2.13.0", "transformers": "5.19.0", "peft": "0.22.0"}
 OLD = {"torch": "2.1.2", "transformers": "4.40.1", "peft": "0.4.0", "accelerate": "0.20.3"}
 RECENT = {"torch": "2.13.0", "transformers": "4.57.6", "peft": "0.17.1"}
 EAGER = {"options": {"hf": {"attn_implementation": "eager"}}}
-RIGHT = {"options": {"hf": {"padding_side": "right"}}}
+RIGHT = {"settings": {"padding_side": "right"}}
 VLLM = {"engine": "vllm", "packages": {"vllm": "0.31.0"}}
 SGLANG = {"engine": "sglang", "packages": {"sglang": "0.5.20"}}
 
@@ -63,9 +63,8 @@ FAULTS = [
 HEALTHY = [
     *healthy("eager attention", [(T, F32), (T, BF16), (V, BF16), (V, F16)], entry=EAGER),
     *healthy("scored with padding", [(V, F32), (T, BF16)], "padded"),
-    *healthy("adapter merged", [(T, F32)], "merged"),
-    *healthy("transformers 4.40.1", [(V, F32), (T, BF16), (T, F16)], entry={"packages": OLD}),
-    *healthy("transformers 4.57.6, eager", [(V, BF16)], entry={"packages": RECENT, **EAGER}),
+    *healthy("transformers 4.40.1", [(V, F32), (T, BF16)], entry={"packages": OLD}),
+    *healthy("transformers 4.57.6, eager", [(V, BF16), (T, F16), (T, F32)], entry={"packages": RECENT, **EAGER}),
     *healthy("vLLM", [(T, F32), (V, BF16)], entry=VLLM),
     *healthy("SGLang", [(V, F32), (T, BF16)], entry=SGLANG),
     *healthy("beams, eager attention", [(B, F32), (B, BF16)], entry=EAGER, adapters=TRAINED),

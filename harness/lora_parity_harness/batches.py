@@ -45,7 +45,7 @@ def batches(
     ways = {"repeated": [afresh(prompts[0])], "together": among([])}
     if server:
         ways["crowded"] = among(stubs([adapter] * crowd))
-    if server and adapter:
+    if server and server.slots and adapter:
         decoys = [decoy(adapter, number) for number in range(min(server.slots, MOST_DECOYS))]
         ways["mixed"] = among(stubs([*decoys, None]))
     item = {way: list(zip(alone, outputs)) for way, outputs in ways.items()}
@@ -59,7 +59,7 @@ def batches(
         server.forget()
         send(ids, None)
         item["cached"].append((single, send(ids)))
-    if adapter:
+    if server.slots and adapter:
         server.forget()
         server.unload(adapter)
         send(ids, decoys[0])

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lora_parity_harness.batches import batches
-from lora_parity_harness.engines.base import Engine
+from lora_parity_harness.engines.base import Engine, Lacking
 from lora_parity_harness.protocol import Item, Request, Setup
 from lora_parity_harness.tokenizer_file import file_ids
 from lora_parity_harness.variations import changed
@@ -18,8 +18,16 @@ def measure(engine: Engine, setup: Setup, request: Request) -> Iterator[Item]:
     adapter, settings = request.adapter, request.generation
     if adapter and request.changes:
         adapter = changed(adapter, request.changes)
+    if reason := getattr(engine, "lacks", {}).get(request.measurement):
+        raise Lacking(reason)
     if request.measurement not in ("tokenize", "decode"):
         engine.use_adapter(adapter)
+    size = setup.settings.get("batch_size", 1)
+    if request.measurement == "generate" and size > 1 and (setup.engine == "hf" or settings.get("num_beams", 1) == 1):
+        for start in range(0, len(request.inputs), size):
+            items = engine.generate_together([(ids, adapter) for ids in request.inputs[start : start + size]], settings)
+            yield from ({**item, "text": engine.decode(item["ids"])} for item in items)
+        return
     for value in request.inputs:
         if request.measurement == "tokenize":
             ids = engine.tokenize(value)

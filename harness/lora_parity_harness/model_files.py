@@ -16,10 +16,14 @@ def _read(folder: str, name: str) -> dict[str, Any]:
     return content if isinstance(content, dict) else {}
 
 
+def model_config(model: str) -> dict[str, Any]:
+    config = _read(model, "config.json")
+    return {**config, **(config.get("text_config") or {})}
+
+
 def positions(model: str) -> int | None:
     """The longest sequence that the model takes, if its config says."""
-    config = _read(model, "config.json")
-    config = {**config, **(config.get("text_config") or {})}
+    config = model_config(model)
     limit = config.get("max_position_embeddings") or config.get("n_positions")
     return int(limit) if limit else None
 

@@ -13,20 +13,24 @@ from pathlib import Path
 from typing import Any
 
 
-def visible_gpus(listing: str, visible: str | None) -> list[dict[str, Any]]:
-    """The GPUs in nvidia-smi's CSV listing that CUDA_VISIBLE_DEVICES leaves."""
+def visible_rows(listing: str, visible: str | None) -> list[list[str]]:
+    """The rows of nvidia-smi's CSV listing that CUDA_VISIBLE_DEVICES leaves."""
     rows = [[part.strip() for part in line.split(",")] for line in listing.splitlines() if line.count(",") == 4]
-    if visible is not None and not visible.startswith("MIG-"):
-        wanted = [name.strip() for name in visible.split(",") if name.strip()]
-        rows = [row for name in wanted for row in rows if name == row[0] or row[1].startswith(name)]
+    if visible is None or visible.startswith("MIG-"):
+        return rows
+    wanted = dict.fromkeys(name.strip() for name in visible.split(",") if name.strip())
+    return [row for name in wanted for row in rows if name == row[0] or row[1].startswith(name)]
+
+
+def visible_gpus(listing: str, visible: str | None) -> list[dict[str, Any]]:
     return [
         {"name": name, "memory_mib": int(memory) if memory.isdigit() else 0, "driver": driver}
-        for _, _, name, memory, driver in rows
+        for _, _, name, memory, driver in visible_rows(listing, visible)
     ]
 
 
-def _nvidia_smi() -> str:
-    command = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total,driver_version", "--format=csv,noheader,nounits"]
+def nvidia_smi(last: str = "driver_version") -> str:
+    command = ["nvidia-smi", f"--query-gpu=index,uuid,name,memory.total,{last}", "--format=csv,noheader,nounits"]
     try:
         return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
     except (OSError, subprocess.SubprocessError):
@@ -46,7 +50,7 @@ def facts() -> dict[str, Any]:
         "cpu": name[1] if name else platform.processor(),
         "cpu_features": sorted(set(re.findall(r"\b(avx2|avx512f|avx512_bf16|amx_tile)\b", processor))),
         "compiler": shutil.which(os.environ.get("CXX", "g++")) is not None,
-        "gpus": visible_gpus(_nvidia_smi(), os.environ.get("CUDA_VISIBLE_DEVICES")),
+        "gpus": visible_gpus(nvidia_smi(), os.environ.get("CUDA_VISIBLE_DEVICES")),
     }
 
 

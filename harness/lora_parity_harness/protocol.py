@@ -17,6 +17,15 @@ RECORD_FORMAT = 1
 TOP_TOKENS = 5
 #: Starts the log line in which a helper program gives its reason for failing.
 FAILURE_MARK = "lora-parity: "
+#: Starts the reason of a crash for lack of memory.
+OUT_OF_MEMORY = "out of memory"
+#: How torch and the engines say it.
+OUT_OF_MEMORY_WORDS = (
+    r"(?i)out ?of ?memory|can't allocate memory|not enough (GPU )?memory|no available memory|free memory on device"
+    r"|available KV cache memory|can be stored in KV cache"
+)
+#: Holds a server's key, which is never written to a file.
+KEY_VARIABLE = "LORA_PARITY_API_KEY"
 
 Measurement = Literal["tokenize", "score", "generate", "decode", "batch", "sample", "choose"]
 Outcome = Literal["ok", "unsupported", "skipped", "crashed", "timeout"]
@@ -39,10 +48,19 @@ class Setup:
     #: The folders of the adapters that requests may name.
     adapters: list[str] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
+    #: The spec's `settings`, which each engine translates.
+    settings: dict[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
     shims: list[str] = field(default_factory=list)
     #: The library of vLLM's CPU kernels.
     kernels: str | None = None
+    #: The CUDA that torch must be built for, where the spec names one.
+    cuda: str | None = None
+    #: The file with the user's own engine.
+    script: str | None = None
+    #: A running server's address, and its name for each folder in `adapters`.
+    url: str | None = None
+    served_names: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -82,6 +100,8 @@ class Record:
     outcome: Outcome
     items: list[Item] = field(default_factory=list)
     reason: str = ""
+    #: Whether it is `unsupported` because the engine can't make this kind of measurement at all.
+    lacking: bool = False
     loaded: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     #: The installed packages that the engine had loaded by then.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import os
+import re
 import signal
 import sys
 import threading
@@ -16,16 +17,27 @@ from typing import Any
 
 from lora_parity_harness import engines
 from lora_parity_harness.cpu import shims
-from lora_parity_harness.engines.base import Engine, Refusal, Unavailable
-from lora_parity_harness.imported import imported_packages, keep_listing
+from lora_parity_harness.engines.base import Engine, Lacking, Refusal, Unavailable
+from lora_parity_harness.imported import imported_packages
 from lora_parity_harness.measurements import measure, pieces
 from lora_parity_harness.model_files import model_facts
-from lora_parity_harness.protocol import Item, Mailbox, Outcome, Record, Request, Setup, fields_in, post
+from lora_parity_harness.protocol import (
+    OUT_OF_MEMORY,
+    OUT_OF_MEMORY_WORDS,
+    Item,
+    Mailbox,
+    Outcome,
+    Record,
+    Request,
+    Setup,
+    fields_in,
+    post,
+)
+from lora_parity_harness.shimmed import SETUP_VARIABLE, prepare_worker
 
 ORPHAN_SECONDS = 120
 MOST_WARNINGS = 30
 MOST_THREADS = 8
-SETUP_VARIABLE = "LORA_PARITY_SETUP"
 
 
 class Warnings:
@@ -67,7 +79,9 @@ def failure(error: Exception) -> Record:
     text = " ".join(str(error).split())[:400]
     if isinstance(error, (Refusal, Unavailable)):
         outcome: Outcome = "unsupported" if isinstance(error, Refusal) else "skipped"
-        return Record(outcome, reason=text)
+        return Record(outcome, reason=text, lacking=isinstance(error, Lacking))
+    if isinstance(error, MemoryError) or re.search(OUT_OF_MEMORY_WORDS, f"{type(error).__name__} {error}"):
+        return Record("crashed", reason=f"{OUT_OF_MEMORY}: {text}")
     return Record("crashed", reason=f"{type(error).__name__}: {text}")
 
 
@@ -101,7 +115,8 @@ def serve(mailbox: Mailbox) -> None:
         os.environ.setdefault("OMP_NUM_THREADS", str(min(MOST_THREADS, len(os.sched_getaffinity(0)))))
     noted = Warnings()
     try:
-        shims.apply(setup)
+        if not setup.engine.endswith("-server"):
+            shims.apply(setup)
         engine = engines.start(setup)
         loaded = {**engine.describe(), **model_facts(setup.model)}
     except Exception as error:
@@ -130,7 +145,4 @@ def serve(mailbox: Mailbox) -> None:
 if __name__ == "__main__":
     serve(Mailbox(Path(sys.argv[1])))
 elif __name__ == "__mp_main__":
-    # An engine's spawned workers import the main module again, and need the same shims.
-    _setup = Path(os.environ[SETUP_VARIABLE])
-    threading.Thread(target=keep_listing, args=[_setup.parent], daemon=True).start()
-    shims.apply(Setup(**fields_in(_setup)))
+    prepare_worker()

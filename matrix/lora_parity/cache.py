@@ -51,11 +51,13 @@ def write_text(path: Path, text: str) -> None:
 @dataclass(frozen=True)
 class Cache:
     root: Path
+    #: Whether what it lacks may not be fetched.
+    offline: bool = False
 
     @classmethod
-    def default(cls) -> Cache:
+    def default(cls, *, offline: bool = False) -> Cache:
         chosen = os.environ.get("LORA_PARITY_CACHE") or platformdirs.user_cache_dir("lora-parity")
-        return cls(Path(chosen).expanduser().resolve())
+        return cls(Path(chosen).expanduser().resolve(), offline)
 
     def read(self, kind: str, key: str) -> Any:
         """A stored value; None if there is none, or if it is damaged."""
@@ -82,6 +84,20 @@ class Cache:
         (self.root / "busy").mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(self.root / "busy" / name):
             yield
+
+    @contextlib.contextmanager
+    def if_free(self, name: str) -> Iterator[bool]:
+        """Like `exclusive`, but says at once whether it got it."""
+        import filelock
+
+        (self.root / "busy").mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.root / "busy" / name, timeout=0)
+        with contextlib.suppress(filelock.Timeout):
+            lock.acquire()
+        try:
+            yield lock.is_locked
+        finally:
+            lock.release()
 
     def made(self, kind: str, key: str, make: Callable[[Path], object]) -> Path:
         """A file or folder that `make` creates the first time that it is asked for."""

@@ -28,13 +28,21 @@ class JobError(ParityError):
 class RunFailure(Exception):
     """Why a run never got to start its engine. It is caught for each run and kept as a value."""
 
-    def __init__(self, status: FailureStatus, reason: str) -> None:
+    def __init__(self, status: FailureStatus, reason: str, *, elsewhere: bool = False) -> None:
+        """With `elsewhere`, only this machine's hardware is in the way, so the environment is worth building."""
         super().__init__(status, reason)
+        self.elsewhere = elsewhere
         self.status = status
         self.reason = " ".join(reason.split())
 
     def __str__(self) -> str:
         return self.reason
+
+
+def not_fetched(what: str) -> str:
+    return (
+        f"{what} is not in the cache, and --offline forbids fetching it. Run `lora-parity build` with a network first"
+    )
 
 
 def nearest(name: str, valid: Iterable[str]) -> str | None:

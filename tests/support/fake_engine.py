@@ -31,7 +31,10 @@ class Fake:
     def __init__(self, setup):
         if os.environ.get("FAKE") == "no-start":
             raise ImportError("this release is broken")
+        if os.environ.get("FAKE") == "memory":
+            raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
         print("variables:", *sorted(os.environ))
+        print("GPUs:", os.environ["CUDA_VISIBLE_DEVICES"])
         if setup.engine != "hf":
             warnings.warn("this is not transformers", stacklevel=1)
         self.faults = faults()
@@ -40,7 +43,7 @@ class Fake:
                 raise eval(fault)("planted")
         self.setup = setup
         self.shift = 0.0
-        self.rounding = {"float16": 0.004, "bfloat16": 0.04}.get(setup.dtype, 0) * (2 if setup.options else 1)
+        self.rounding = {"float16": 0.004, "bfloat16": 0.04}.get(setup.dtype, 0) * (2 if setup.settings else 1)
 
     def describe(self):
         return {"dtype": self.setup.dtype, "bos_token_id": 1}
@@ -78,7 +81,7 @@ class Fake:
         return list(text.encode())
 
     def score(self, ids):
-        shift = self.shift + self.faults.count("base")
+        shift = self.shift + self.faults.count("base") + (self.setup.settings.get("attention") == "flashinfer")
         logprobs = [-token / 10 - shift + self.rounding * (-1) ** at for at, token in enumerate(ids[1:])]
         if os.environ.get("FAKE") == "window":
             logprobs[256:] = [logprob - 1 for logprob in logprobs[256:]]
@@ -97,6 +100,23 @@ class Fake:
         beams = self.faults.count("generation") + 2 * self.faults.count("base") if "num_beams" in settings else 0
         new = [65 + len(ids) % 26 + beams] * settings["max_new_tokens"]
         return {"ids": new, **self.score([0, *new])}
+
+
+class Tokenizer:
+    eos_token_id = 0
+
+    def __len__(self):
+        return 128
+
+    def __call__(self, text):
+        return {"input_ids": list(text.encode())}
+
+    def decode(self, ids, **_):
+        return bytes(ids).decode(errors="replace")
+
+
+def load_tokenizer(setup):
+    return Tokenizer()
 
 
 start = Fake

@@ -48,6 +48,9 @@ def cache(tmp_path, tmp_path_factory, monkeypatch, index_server):
     monkeypatch.setenv("UV_NO_CONFIG", "1")
     monkeypatch.setenv("UV_PYTHON_DOWNLOADS", "never")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    # uv knows the address of PyTorch's index by itself. The test index declines to be a proxy for it.
+    monkeypatch.setenv("HTTPS_PROXY", index_server.url.removesuffix("/simple"))
+    monkeypatch.setenv("UV_HTTP_RETRIES", "0")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-docker.sock")

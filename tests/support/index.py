@@ -8,6 +8,7 @@ import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote
 
 #: name, version, upload date, requirements
 RELEASES = [
@@ -53,6 +54,18 @@ RELEASES = [
     ("idle", "1.0", "2023-01-01", []),
     ("idle", "2.0", "2024-06-01", ["lib>=1.5"]),
 ]
+#: On the index for CUDA 12.9, which like PyTorch's own gives no upload times.
+CU129 = [
+    ("torch", "2.5.0+cu129", None, ["nvidia-cuda-runtime==12.9.0"]),
+    ("nvidia-cuda-runtime", "12.9.0", None, []),
+    ("only-here", "1.0", None, []),
+]
+CU130 = [
+    ("torch", "2.5.0+cu130", None, ["nvidia-cuda-runtime==13.0.0"]),
+    ("nvidia-cuda-runtime", "13.0.0", None, []),
+]
+#: On no index's page.
+LONE = ("vllm", "1.1.0+cu130", None, ["torch==2.5.0", "transformers==5.1.0"])
 YANKED = {("transformers", "5.0.2"), ("lib", "1.7.1")}
 
 
@@ -68,6 +81,13 @@ def wheel(name, version, requirements):
         files["fake_engine.pth"] = "import fake_engine\n"
     if name in ("lib", "helper", "base", "other", "idle"):
         files[f"{name}.py"] = ""
+    if name in ("torch", "transformers", "vllm", "sglang"):
+        cuda = {"2.5.0+cu129": "12.9", "2.5.0+cu130": "13.0"}.get(version, "12.1")
+        files[f"{name}.py"] = f"""
+__version__ = {version!r}
+class version: cuda = {cuda!r}
+class cuda: device_count = lambda: 1
+"""
     files[f"{info}/RECORD"] = "".join(f"{path},,\n" for path in [*files, f"{info}/RECORD"])
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
@@ -76,9 +96,9 @@ def wheel(name, version, requirements):
     return content.getvalue()
 
 
-def pages():
+def pages(root, releases):
     served, projects = {}, {}
-    for name, version, date, requirements in RELEASES:
+    for name, version, date, requirements in releases:
         filename = f"{name.replace('-', '_')}-{version}-py3-none-any.whl"
         content = served[f"/files/{filename}"] = wheel(name, version, requirements)
         projects.setdefault(name, []).append(
@@ -86,25 +106,25 @@ def pages():
                 "filename": filename,
                 "url": f"/files/{filename}",
                 "hashes": {"sha256": hashlib.sha256(content).hexdigest()},
-                "upload-time": f"{date}T00:00:00Z",
+                **({"upload-time": f"{date}T00:00:00Z"} if date else {}),
                 "size": len(content),
                 "yanked": (name, version) in YANKED,
             }
         )
     for name, files in projects.items():
-        served[f"/simple/{name}/"] = json.dumps({"meta": {"api-version": "1.1"}, "name": name, "files": files}).encode()
+        served[f"/{root}/{name}/"] = json.dumps({"meta": {"api-version": "1.1"}, "name": name, "files": files}).encode()
     return served
 
 
 @contextlib.contextmanager
 def serving():
     """Yields the server, with its `url`, its `pages`, the paths `asked` for, and `errors` to send first."""
-    served = pages()
+    served = pages("simple", RELEASES) | pages("cu129", CU129) | pages("cu130", CU130) | pages("hidden", [LONE])
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             self.server.asked.append(self.path)
-            content = served.get(self.path, b"")
+            content = served.get(unquote(self.path), b"")
             self.send_response(self.server.errors.pop() if self.server.errors else 200 if content else 404)
             self.send_header("Content-Type", "application/vnd.pypi.simple.v1+json")
             self.send_header("Content-Length", str(len(content)))

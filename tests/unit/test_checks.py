@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import pytest
@@ -104,6 +105,15 @@ def test_a_flip_is_no_fault_only_at_a_near_tie(rival, status):
     reference = side(greedy=[output([5, 6], -0.7, [(7, rival)])] * 2)
     candidate = side(greedy=[output([5, 7], -0.7, [(6, -0.701)])] * 2)
     assert judge(Comparison(reference, candidate, CASES))[0]["greedy"].status == status
+
+
+@pytest.mark.parametrize(
+    ("engine", "rival", "status"), [("./mine.py", -0.8, "agree"), ("./mine.py", -9, "differs"), ("hf", -0.8, "differs")]
+)
+def test_an_engine_without_logprobs_has_its_near_ties_judged_by_the_reference(engine, rival, status):
+    reference = side(greedy=[output([5, 6], -0.7, [(7, rival)])] * 2)
+    blind = dataclasses.replace(side("bfloat16", greedy=[{"ids": [5, 7], "text": "b"}] * 2), engine=engine)
+    assert climb(Comparison(reference, blind, CASES), ["greedy"])["greedy"].status == status
 
 
 def test_passing_over_ones_own_likeliest_token_is_no_near_tie():

@@ -5,15 +5,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from lora_parity.devices import check_runnable, default_dtype
+from lora_parity.devices import check_runnable, default_dtype, gpus_needed
 from lora_parity.environments.lock import Lock, Target
 from lora_parity.environments.quirks import quirks
 from lora_parity.errors import RunFailure
 from lora_parity.events import Silent
 from lora_parity.execution.kernels import head_sizes, kernels
+from lora_parity.runtimes import docker
 from lora_parity.runtimes.base import Launch
 from lora_parity.runtimes.containers import gpu_requests, mounts
 from lora_parity.runtimes.machine import Machine
+from lora_parity.spec.variants import Variant
 from lora_parity_harness.probe import visible_gpus
 
 CPU = Machine("Linux", "x86_64", "2.36", "3.11", "some CPU", ["avx2"], True, [])
@@ -28,13 +30,15 @@ LOCK = Lock(Target("3.11", None), PINS, ["torch", "nvidia-cuda-runtime"])
     [
         (CPU, "cpu", {"cuda": "13.0"}, "skipped", "no NVIDIA GPU"),
         (dataclasses.replace(CPU, cpu_features=[]), "cpu", {}, "skipped", "x86-64 with AVX2"),
-        (GPU, "cuda", {"cuda": "12.9"}, "unresolvable", "built for CUDA 13.0, not 12.9"),
+        (GPU, "cuda", {"settings.tensor_parallel": 2}, "skipped", "needs 2 GPUs of one kind, and 1 can be used"),
         (OLD_DRIVER, "cuda", {}, "skipped", "needs NVIDIA driver 580"),
     ],
 )
 def test_a_run_that_cannot_happen_here_says_why(machine, device, axes, status, reason):
     with pytest.raises(RunFailure, match=reason) as raised:
-        check_runnable(SimpleNamespace(axes=axes), LOCK, quirks().applying(PINS, device), machine, device)
+        variant = Variant(None, "vllm", axes)
+        gpus = gpus_needed(variant, "float16", 0, machine, device)
+        check_runnable(variant, LOCK, quirks().applying(PINS, device), machine, device, gpus)
     assert raised.value.status == status
 
 
@@ -72,6 +76,13 @@ def test_default_dtype(engine, reference, parameters, device, dtype):
     assert default_dtype(engine, reference, parameters, GPU, device) == dtype
 
 
+def test_the_reference_spans_as_many_gpus_as_it_takes():
+    four = dataclasses.replace(GPU, gpus=GPU.gpus * 4)
+    assert default_dtype("hf", True, 8e9, four, "cuda") == "float32"
+    needed = [gpus_needed(Variant(None, "hf", {}), dtype, 8e9, four, "cuda") for dtype in ("float32", "float16")]
+    assert needed == [2, 1]
+
+
 @pytest.mark.parametrize(("visible", "names"), [(None, ["A", "B"]), ("1", ["B"]), ("GPU-aa", ["A"]), ("", [])])
 def test_cuda_visible_devices_hides_gpus(visible, names):
     listing = "0, GPU-aa11, A, 81559, 580.1\n1, GPU-bb22, B, [N/A], 580.1\n"
@@ -84,6 +95,17 @@ def test_a_container_asks_for_the_visible_gpus(monkeypatch):
     assert (request["DeviceIDs"], request["Capabilities"]) == (["1", "2"], [["gpu"]])
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     assert gpu_requests()[0]["Count"] == -1
+
+
+@pytest.mark.parametrize(
+    ("more", "steps"), [({}, "python torch engine"), ({"flashinfer-python": "1"}, "python torch toolkit engine")]
+)
+def test_flashinfer_gets_nvcc_above_the_torch_layer_that_all_share(monkeypatch, more, steps):
+    monkeypatch.setattr(docker, "image_id", lambda _, name: {"cuda:13.0": "toolkit-id"}[name])
+    runtime = object.__new__(docker.DockerRuntime)
+    vars(runtime).update(_cuda_image="cuda:{cuda}", _bases={"3.11": "base-id"}, _client=None)
+    chain, plain = runtime._chain(dataclasses.replace(LOCK, pins=PINS | more)), runtime._chain(LOCK)
+    assert ([step.tag.split(":")[1].split("-")[0] for step in chain], chain[1]) == (steps.split(), plain[1])
 
 
 def test_a_snapshots_links_are_mounted_with_it_read_only(tmp_path):

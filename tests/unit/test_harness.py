@@ -45,6 +45,11 @@ def test_only_the_models_head_sizes_are_compiled():
         (137, "", "the process was killed by SIGKILL, as happens when memory runs out"),
         (-11, "", "the process was killed by SIGSEGV"),
         (1, "Traceback\nKeyError: 'x'\nbye", "the process ended with exit code 1 after KeyError: 'x'"),
+        (
+            1,
+            "(worker) torch.OutOfMemoryError: 2 GiB\nKeyError: 'x'",
+            "out of memory: (worker) torch.OutOfMemoryError: 2 GiB",
+        ),
         (1, "lora-parity: no compiler", "no compiler"),
     ],
 )

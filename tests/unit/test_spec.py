@@ -192,6 +192,29 @@ def test_a_task_or_tolerance_that_cannot_work_is_an_error(project, case, text, c
         load_spec(project.spec(text))
 
 
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        ("engine: openai", "needs the `url`"),
+        ("engine: vllm, url: 'http://127.0.0.1/v1'", "only engine is `openai`"),
+        ("engine: openai, url: 'http://me:secret@127.0.0.1'", "holds a user name or token"),
+        ("engine: openai, url: 'http://127.0.0.1?key=secret'", "have no space"),
+        ("engine: openai, url: 'http://127.0.0.1', served_as: {a: b}", "unknown adapter `a`"),
+        ("engine: ./absent.py", "there is no file `./absent.py`"),
+        ("engine: vllm, options: {vllm: {chat_template: ./absent}}", "there is no file `./absent`"),
+        ("engine: vllm, wheels: 'https://example.org/vllm.zip'", "a wheel's own file name"),
+        ("engine: vllm, settings: {atention: x}", "Did you mean `attention`"),
+        ("engine: vllm, settings: {rope_scaling: {factor: 2}}", "`rope_scaling` is"),
+        ("engine: vllm, settings: {sliding_window: 0}", "`sliding_window` is"),
+        ("engine: hf, settings: {autocast: true}", "`autocast` is"),
+    ],
+)
+def test_an_entry_that_cannot_work_is_an_error(project, entry, cause):
+    with pytest.raises(InputError, match=":3: ") as raised:
+        load_spec(project.spec(f"matrix: [{{{entry}}}]"))
+    assert cause in str(raised.value) and "secret" not in str(raised.value)
+
+
 @pytest.mark.parametrize("path", sorted(SPECS.glob("*.yaml")), ids=lambda path: path.name)
 def test_ready_specs_load(path):
     spec = load_spec(path)

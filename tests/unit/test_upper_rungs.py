@@ -44,10 +44,16 @@ def test_batch_needs_nothing_from_the_reference_and_differs_between_neighbours_o
     ]
 
 
-@pytest.mark.parametrize(("optional", "status"), [(["batch"], "agree"), ([], "unsupported")])
-def test_an_engine_may_lack_a_check_that_the_spec_did_not_ask_for(optional, status):
-    lacking = side(batch=Record("unsupported"))
-    assert status_of(lacking, climb(against_healthy(lacking), ["base", "batch"]), optional)[0] == status
+@pytest.mark.parametrize(("asked", "status"), [(False, "agree"), (True, "unsupported")])
+def test_an_engine_may_lack_a_check_that_the_spec_did_not_ask_for(asked, status):
+    lacking = side(batch=Record("unsupported"), text=Record("unsupported", lacking=True))
+    for comparison in (against_healthy(lacking), Comparison(lacking, side(), CASES)):
+        assert status_of(comparison.right, climb(comparison, ["base", "text", "batch"]), asked=asked)[0] == status
+
+
+def test_an_engine_that_lacks_every_check_does_not_agree():
+    lacking = side(text=Record("unsupported", lacking=True))
+    assert status_of(lacking, climb(against_healthy(lacking), ["text"]))[0] == "unsupported"
 
 
 def sampled(seed, temperature=1.0, top_k=1000, draws=512):

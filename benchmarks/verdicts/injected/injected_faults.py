@@ -51,7 +51,7 @@ def altered(Transformers):
                     layer.scaling["default"] *= float(ARGUMENT)
                 if hasattr(layer, "lora_A") and NAME == "dropout":
                     layer.lora_dropout["default"] = torch.nn.Dropout(float(ARGUMENT)).train()
-            return model.merge_and_unload() if NAME == "merged" else model
+            return model
 
         def tokenize(self, prompt):
             if NAME == "template" and not isinstance(prompt, str):

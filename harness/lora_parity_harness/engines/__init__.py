@@ -10,14 +10,17 @@ from lora_parity_harness.protocol import Setup
 
 def start(setup: Setup) -> Engine:
     if setup.device == "cuda" and setup.weights:
-        _require_gpu()
-    engine: Engine = importlib.import_module(f"{__name__}.{setup.engine}").start(setup)
+        _require_gpu(setup.cuda)
+    module = "script" if setup.script else setup.engine.replace("-", "_")
+    engine: Engine = importlib.import_module(f"{__name__}.{module}").start(setup)
     return engine
 
 
-def _require_gpu() -> None:
+def _require_gpu(cuda: str | None) -> None:
     import torch
 
+    if cuda and torch.version.cuda != cuda:
+        raise RuntimeError(f"CUDA {cuda} was asked for, but torch {torch.__version__} has CUDA {torch.version.cuda}")
     # is_available() would initialise CUDA here, and the engines' forked workers could not use it afterwards.
     if not torch.cuda.device_count():
         raise Unavailable(f"torch {torch.__version__} (CUDA {torch.version.cuda}) finds no GPU that it can use")

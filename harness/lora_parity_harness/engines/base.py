@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib.metadata
 import math
+import re
 import sys
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Optional, Protocol
@@ -27,6 +28,10 @@ Prompt = tuple[list[int], Optional[str]]
 
 class Refusal(Exception):
     """The engine declines an adapter or a setting, and stays usable."""
+
+
+class Lacking(Refusal):
+    """The engine can't make this kind of measurement, whatever the spec says."""
 
 
 class Unavailable(Exception):
@@ -66,6 +71,7 @@ class Engine(Protocol):
 class Server(Engine, Protocol):
     """An engine that schedules requests, and holds several adapters under names."""
 
+    #: Adapters that one batch can hold. 0 where they can't be loaded while it runs, or can't be mixed.
     slots: int
     caches_prefixes: bool
 
@@ -92,6 +98,18 @@ class HasTokenizer:
 
     def spell(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=False))
+
+
+def release(package: str) -> tuple[int, ...]:
+    """0.4.9.post3 is (0, 4, 9, 3). A commit counts as the release that it leads up to."""
+    found = re.match(r"(\d+)\.(\d+)(?:\.(\d+))?(?:\.post(\d+))?", importlib.metadata.version(package))
+    return tuple(int(part or 0) for part in found.groups()) if found else (0, 0, 0, 0)
+
+
+def require(package: str, least: tuple[int, ...], what: str) -> None:
+    if release(package) < least:
+        name = ".".join(map(str, least[:3])) + "".join(f".post{post}" for post in least[3:])
+        raise Refusal(f"{what} needs {package} {name} or later")
 
 
 def scored(steps: Iterable[tuple[float, Iterable[tuple[int, float]]]]) -> Item:

@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
+from collections.abc import Iterator
 from typing import Any
 
 import transformers
 
-from lora_parity_harness.engines.base import HasTokenizer, Prompt, Refusal, chat_ids, description, scored
+from lora_parity_harness.engines import settings as engine_settings
+from lora_parity_harness.engines.base import (
+    HasTokenizer,
+    Prompt,
+    Refusal,
+    chat_ids,
+    description,
+    release,
+    require,
+    scored,
+)
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
 
 #: Positions whose logits are widened to float32 at once, which bounds the memory for a large vocabulary.
@@ -16,15 +28,61 @@ POSITIONS_AT_ONCE = 256
 TOKENS_AT_ONCE = 2048
 
 
+ATTENTIONS = {"eager": "eager", "sdpa": "sdpa", "flash_attention": "flash_attention_2"}
+SETTINGS = (
+    "attention",
+    "tensor_parallel",
+    "quantization",
+    "rope_scaling",
+    "sliding_window",
+    "tokenizer_mode",
+    "merged",
+    "autocast",
+    "padding_side",
+)
+
+
+def load_tokenizer(setup: Setup) -> Any:
+    mode = setup.settings.get("tokenizer_mode")
+    fast = {"use_fast": mode == "fast"} if mode else {}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        setup.tokenizer, trust_remote_code=setup.trust_remote_code, **fast
+    )
+    engine_settings.check_tokenizer(setup, tokenizer)
+    return tokenizer
+
+
+def arguments(setup: Setup) -> dict[str, Any]:
+    import torch
+
+    version = release("transformers")
+    chosen: dict[str, Any] = {"trust_remote_code": setup.trust_remote_code}
+    if setup.dtype != "auto":
+        chosen["dtype" if version >= (4, 56) else "torch_dtype"] = getattr(torch, setup.dtype)
+    attention = setup.settings.get("attention")
+    if attention and (attention != "eager" or version >= (4, 36)):
+        require("transformers", (4, 36, 0), f"{attention} attention")
+        chosen["attn_implementation"] = engine_settings.attention(attention, ATTENTIONS, "transformers")
+    rope = ("rope_parameters" if version >= (5,) else "rope_scaling"), ["rope_type" if version >= (4, 43) else "type"]
+    chosen.update(engine_settings.config_changes(setup, *rope))
+    quantization = engine_settings.quantization(setup)
+    if quantization == "bitsandbytes":
+        compute = {} if setup.dtype == "auto" else {"bnb_4bit_compute_dtype": getattr(torch, setup.dtype)}
+        chosen["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, **compute)
+    # A quantised model can't be moved. A run sees only the GPUs that it was given, and spreads its layers over them.
+    if setup.device == "cuda" and (quantization or torch.cuda.device_count() > 1):
+        chosen["device_map"] = "auto"
+    return chosen
+
+
 class Transformers(HasTokenizer):
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
+        self.settings = engine_settings.only(setup, SETTINGS, "transformers")
         self.options = dict(setup.options)
         self.call = self.options.pop("call", "keywords")
-        self.padding_side = self.options.pop("padding_side", "left")
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(
-            setup.tokenizer, trust_remote_code=setup.trust_remote_code
-        )
+        self.padding_side = self.settings.get("padding_side", "left")
+        self.tokenizer = load_tokenizer(setup)
         self.base: Any = self._load() if setup.weights else None
         self.model: Any = self.base
         self.adapter: str | None = None
@@ -33,23 +91,31 @@ class Transformers(HasTokenizer):
         import torch
 
         torch.manual_seed(0)
-        arguments = {"trust_remote_code": self.setup.trust_remote_code}
-        if self.setup.dtype != "auto":
-            release = tuple(int(part) for part in transformers.__version__.split(".")[:2])
-            arguments["dtype" if release >= (4, 56) else "torch_dtype"] = getattr(torch, self.setup.dtype)
-        model = transformers.AutoModelForCausalLM.from_pretrained(self.setup.model, **{**arguments, **self.options})
-        return (model if "device_map" in self.options else model.to(self.setup.device)).eval()
+        chosen = {**arguments(self.setup), **self.options}
+        model = transformers.AutoModelForCausalLM.from_pretrained(self.setup.model, **chosen)
+        placed = "device_map" in chosen or "quantization_config" in chosen
+        return (model if placed else model.to(self.setup.device)).eval()
+
+    @contextlib.contextmanager
+    def _inferring(self) -> Iterator[None]:
+        import torch
+
+        dtype = self.settings.get("autocast")
+        casting = torch.autocast(self.setup.device, getattr(torch, dtype)) if dtype else contextlib.nullcontext()
+        with torch.no_grad(), casting:
+            yield
 
     def describe(self) -> dict[str, Any]:
         if self.base is None:
             return description(self.tokenizer, None, None)
         attention = getattr(self.base.config, "_attn_implementation", "eager")
-        return {**description(self.tokenizer, self.base.dtype, attention), "padding_side": self.padding_side}
+        own = {"padding_side": self.padding_side, "autocast": self.settings.get("autocast") or None}
+        return {**description(self.tokenizer, self.base.dtype, attention), **own}
 
     def use_adapter(self, folder: str | None) -> None:
         if folder == self.adapter and self.model is not None:
             return
-        if self.model is not self.base:
+        if self.adapter is not None:
             # peft changes the model in place, even when it fails, and not every release can undo that.
             self.model = self.base = None
             gc.collect()
@@ -61,7 +127,8 @@ class Transformers(HasTokenizer):
         import peft
 
         try:
-            return peft.PeftModel.from_pretrained(self.base, folder).eval()
+            model = peft.PeftModel.from_pretrained(self.base, folder).eval()
+            return model.merge_and_unload() if self.settings.get("merged") else model
         except (ValueError, TypeError, NotImplementedError) as error:
             raise Refusal(f"peft refuses the adapter: {error}") from error
 
@@ -86,9 +153,7 @@ class Transformers(HasTokenizer):
         return {"input_ids": padded(prompts, pad), "attention_mask": padded([[1] * len(ids) for ids in prompts], 0)}
 
     def score(self, ids: list[int]) -> Item:
-        import torch
-
-        with torch.no_grad():
+        with self._inferring():
             logits = self.model(**self._inputs([ids])).logits[0, :-1]
         return _scored(logits, ids[1:])
 
@@ -119,13 +184,14 @@ class Transformers(HasTokenizer):
         return [new[0] for size in sizes for new in self._continue([ids] * size, settings)]
 
     def _continue(self, prompts: list[list[int]], settings: dict[str, Any]) -> list[list[int]]:
-        arguments = dict(settings)
+        keywords = dict(settings)
         if self.call == "config":
-            arguments = {"generation_config": transformers.GenerationConfig(**arguments)}
+            keywords = {"generation_config": transformers.GenerationConfig(**keywords)}
         if "stop_strings" in settings:
-            arguments["tokenizer"] = self.tokenizer
+            keywords["tokenizer"] = self.tokenizer
         try:
-            output = self.model.generate(**self._inputs(prompts), **arguments)
+            with self._inferring():
+                output = self.model.generate(**self._inputs(prompts), **keywords)
         except ValueError as error:
             if "not used by the model" in str(error):
                 raise Refusal(f"transformers refuses the settings: {error}") from error

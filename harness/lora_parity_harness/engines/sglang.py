@@ -4,10 +4,6 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import json
-import os
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import sglang
@@ -15,86 +11,41 @@ import sglang
 from lora_parity_harness.engines.base import (
     BEAM_SETTINGS,
     IDLE_SETTINGS,
-    SLOTS,
     HasTokenizer,
+    Lacking,
     Prompt,
     Refusal,
     chat_ids,
-    context_limit,
     description,
-    highest_rank,
+    release,
     sampling_settings,
     scored,
     translate,
 )
+from lora_parity_harness.engines.settings import check_tokenizer
+from lora_parity_harness.engines.sglang_arguments import GENERATION_NAMES, arguments, given_at_start, refusal, slots
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
 
-GREEDY_NAMES = {
-    "max_new_tokens": "max_new_tokens",
-    "min_new_tokens": "min_new_tokens",
-    "repetition_penalty": "repetition_penalty",
-    "eos_token_id": "stop_token_ids",
-    "stop_strings": "stop",
-}
 BEAM_NAMES = {"max_new_tokens": "max_new_tokens", "num_beams": "beam_width"}
-CPU_ARGUMENTS = {
-    "device": "cpu",
-    "attention_backend": "torch_native",
-    "lora_backend": "torch_native",
-    "sampling_backend": "pytorch",
-    "grammar_backend": "none",
-    "disable_cuda_graph": True,
-    "disable_radix_cache": True,
-    "disable_overlap_schedule": True,
-    "mem_fraction_static": 0.8,
-}
-
-
-def arguments(setup: Setup) -> dict[str, Any]:
-    chosen: dict[str, Any] = {
-        "model_path": setup.model,
-        "tokenizer_path": setup.tokenizer,
-        "trust_remote_code": setup.trust_remote_code,
-        "context_length": context_limit(setup),
-        "host": "127.0.0.1",
-    }
-    if setup.dtype != "auto":
-        chosen["dtype"] = setup.dtype
-    if setup.adapters:
-        # Adapters are loaded later, one by one: a bad one that is given at the start ends this process.
-        chosen.update(enable_lora=True, max_lora_rank=highest_rank(setup.adapters), lora_target_modules=["all"])
-        # The base model takes a slot too.
-        chosen.update(max_loras_per_batch=SLOTS + 1)
-    if setup.device == "cpu":
-        chosen.update(CPU_ARGUMENTS, max_total_tokens=4 * setup.context)
-    return {**chosen, **setup.options}
-
-
-def other_architectures(model: str) -> list[str]:
-    """SGLang's model files that don't define this model's architecture. Importing them all doubles the start."""
-    wanted = json.loads(Path(model, "config.json").read_text("utf-8")).get("architectures") or []
-    files = {path.stem: path.read_text("utf-8") for path in Path(sglang.__file__).parent.glob("srt/models/*.py")}
-    own = {name for name, source in files.items() if any(f"class {kind}(" in source for kind in wanted)}
-    return sorted(set(files) - own) if own else []
 
 
 class Sglang(HasTokenizer):
     def __init__(self, setup: Setup) -> None:
-        # torch's TCP store would listen on every interface.
-        os.environ.setdefault("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", f"file://{tempfile.mkdtemp()}/store")
-        if setup.device == "cpu" and "model_impl" not in setup.options:
-            os.environ.setdefault("SGLANG_DISABLED_MODEL_ARCHS", ",".join(other_architectures(setup.model)))
         chosen = arguments(setup)
         self.engine = sglang.Engine(**chosen)
-        self.tokenizer = self.engine.tokenizer_manager.tokenizer
-        self.slots: int = chosen.get("max_loras_per_batch", 0)
-        self.caches_prefixes = not chosen.get("disable_radix_cache")
+        self.manager = getattr(self.engine, "tokenizer_manager", None)
+        self.tokenizer = self.manager.tokenizer if self.manager else self.engine.get_tokenizer()
+        check_tokenizer(setup, self.tokenizer)
+        self.fixed = given_at_start(setup)
+        self.slots: int = 0 if self.fixed else slots(chosen)
+        self.caches_prefixes = not chosen.get("disable_radix_cache") and release("sglang") >= (0, 4, 5, 3)
         self.numbers = itertools.count(1)
         self.names: dict[str | None, str | None] = {None: None}
+        self.names.update(self.fixed.items())
         self.adapter: str | None = None
 
     def describe(self) -> dict[str, Any]:
-        dtype = self.engine.tokenizer_manager.model_config.dtype
+        dtype = self.manager.model_config.dtype if self.manager else None
         return description(self.tokenizer, dtype, self.engine.get_server_info().get("attention_backend"))
 
     def use_adapter(self, folder: str | None) -> None:
@@ -119,11 +70,11 @@ class Sglang(HasTokenizer):
         return self.names[folder]
 
     def _load(self, folder: str, name: str) -> None:
+        if self.fixed:
+            raise Lacking("this SGLang release can't load an adapter while it runs")
         result = self.engine.load_lora_adapter(name, folder)
         if not result.success:
-            if "memory" in result.error_message.lower() and "pool" not in result.error_message:
-                raise MemoryError(result.error_message)
-            raise Refusal(f"SGLang refuses the adapter: {result.error_message}")
+            raise refusal(result.error_message)
         self.names[folder] = name
 
     def _run(self, prompts: list[Prompt], settings: dict[str, Any], **request: Any) -> Any:
@@ -151,7 +102,7 @@ class Sglang(HasTokenizer):
         return self.generate_together([(ids, self.adapter)], settings)[0]
 
     def generate_together(self, prompts: list[Prompt], settings: dict[str, Any]) -> list[Item]:
-        named = {"temperature": 0, **translate(settings, GREEDY_NAMES, IDLE_SETTINGS + BEAM_SETTINGS, "SGLang")}
+        named = {"temperature": 0, **translate(settings, GENERATION_NAMES, IDLE_SETTINGS + BEAM_SETTINGS, "SGLang")}
         outputs = self._run(prompts, named, return_logprob=True, top_logprobs_num=TOP_TOKENS)
         steps = [
             (out["meta_info"]["output_token_logprobs"], out["meta_info"]["output_top_logprobs"]) for out in outputs
@@ -159,7 +110,7 @@ class Sglang(HasTokenizer):
         return [{"ids": [entry[1] for entry in chosen], **_scored(chosen, tops)} for chosen, tops in steps]
 
     def sample(self, ids: list[int], settings: dict[str, Any], draws: int) -> list[int]:
-        named = sampling_settings(settings, GREEDY_NAMES, "SGLang")
+        named = sampling_settings(settings, GENERATION_NAMES, "SGLang")
         outputs = self._run([(ids, self.adapter)] * draws, named, return_logprob=True)
         return [output["meta_info"]["output_token_logprobs"][0][1] for output in outputs]
 

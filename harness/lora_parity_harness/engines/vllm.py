@@ -12,64 +12,44 @@ from lora_parity_harness.cpu.vllm_kernels import MISSING_KERNEL
 from lora_parity_harness.engines.base import (
     BEAM_SETTINGS,
     IDLE_SETTINGS,
-    SLOTS,
     HasTokenizer,
     Prompt,
     Refusal,
-    context_limit,
+    chat_ids,
     description,
-    highest_rank,
+    release,
+    require,
     require_template,
     sampling_settings,
     scored,
     translate,
 )
+from lora_parity_harness.engines.settings import check_tokenizer
+from lora_parity_harness.engines.vllm_arguments import arguments, generation_names
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
 
-LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-GREEDY_NAMES = {
-    "max_new_tokens": "max_tokens",
-    "min_new_tokens": "min_tokens",
-    "repetition_penalty": "repetition_penalty",
-    "eos_token_id": "stop_token_ids",
-    "stop_strings": "stop",
-}
 BEAM_NAMES = {"max_new_tokens": "max_tokens", "num_beams": "beam_width", "length_penalty": "length_penalty"}
-
-
-def arguments(setup: Setup) -> dict[str, Any]:
-    chosen: dict[str, Any] = {
-        "model": setup.model,
-        "tokenizer": setup.tokenizer,
-        "trust_remote_code": setup.trust_remote_code,
-        "max_model_len": context_limit(setup),
-    }
-    if setup.dtype != "auto":
-        chosen["dtype"] = setup.dtype
-    if setup.adapters:
-        if setup.device == "cuda" and setup.dtype == "float32":
-            raise Refusal("vLLM's LoRA kernels for the GPU take float16 or bfloat16, not float32")
-        rank = highest_rank(setup.adapters)
-        rank = next((allowed for allowed in LORA_RANKS if allowed >= rank), LORA_RANKS[-1])
-        chosen.update(enable_lora=True, max_lora_rank=rank, max_loras=SLOTS)
-    if setup.device == "cpu":
-        # The start-up trial runs a full batch, which takes minutes at the default size.
-        chosen.update(enforce_eager=True, max_num_seqs=16, max_num_batched_tokens=max(16, chosen["max_model_len"]))
-    return {**chosen, **setup.options}
+#: Until 0.6.2, beam search was a way of sampling.
+OLD_BEAM_NAMES = {"num_beams": "best_of", "length_penalty": "length_penalty", "early_stopping": "early_stopping"}
 
 
 class Vllm(HasTokenizer):
     def __init__(self, setup: Setup) -> None:
+        self.version = release("vllm")
+        chosen = arguments(setup)
         try:
-            self.llm = vllm.LLM(**arguments(setup))
+            self.llm = vllm.LLM(**chosen)
         except RuntimeError as error:
             if MISSING_KERNEL in str(error):
                 raise Refusal(MISSING_KERNEL) from error
             raise
         self.tokenizer = self.llm.get_tokenizer()
-        self.slots: int = setup.options.get("max_loras", SLOTS)
+        check_tokenizer(setup, self.tokenizer)
+        # One call takes an adapter for each prompt from 0.5.0, and the cache can be emptied from 0.7.0.
+        self.slots: int = chosen.get("max_loras", 0) if self.version >= (0, 5) else 0
         cache = getattr(self.llm.llm_engine, "cache_config", None) or self.llm.llm_engine.vllm_config.cache_config
-        self.caches_prefixes = bool(cache.enable_prefix_caching)
+        self.caching = bool(getattr(cache, "enable_prefix_caching", False))
+        self.caches_prefixes = self.caching and self.version >= (0, 7)
         self.numbers = itertools.count(1)
         self.loras: dict[str | None, Any] = {None: None}
         self.adapter: str | None = None
@@ -115,20 +95,26 @@ class Vllm(HasTokenizer):
 
     def _run(self, prompts: list[Prompt], **settings: Any) -> Any:
         loras = [self._lora(folder) for _, folder in prompts]
-        return self.llm.generate(
-            [{"prompt_token_ids": ids} for ids, _ in prompts],
-            vllm.SamplingParams(**settings),
-            lora_request=loras if len({folder for _, folder in prompts}) > 1 else loras[0],
-            use_tqdm=False,
-        )
+        call = {
+            "sampling_params": vllm.SamplingParams(**settings),
+            "lora_request": loras if len({folder for _, folder in prompts}) > 1 else loras[0],
+            "use_tqdm": False,
+        }
+        if self.version < (0, 4, 3):
+            return self.llm.generate(prompt_token_ids=[ids for ids, _ in prompts], **call)
+        return self.llm.generate([{"prompt_token_ids": ids} for ids, _ in prompts], **call)
 
     def tokenize(self, prompt: str | list[dict[str, Any]]) -> list[int]:
         if not isinstance(prompt, str):
             require_template(self.tokenizer)
+            if self.version < (0, 5, 5):
+                return chat_ids(self.tokenizer, prompt)
         call = self.llm.generate if isinstance(prompt, str) else self.llm.chat
         return list(call(prompt, vllm.SamplingParams(temperature=0, max_tokens=1), use_tqdm=False)[0].prompt_token_ids)
 
     def score(self, ids: list[int]) -> Item:
+        if self.caching and self.version < (0, 8):
+            raise Refusal("before 0.8.0, vLLM crashes if it is asked for prompt logprobs with prefix caching on")
         # One prompt a call: with LoRA and prompt logprobs, a batch crashes on the CPU.
         (output,) = self._run([(ids, self.adapter)], temperature=0, max_tokens=1, prompt_logprobs=TOP_TOKENS)
         return _scored(ids[1:], output.prompt_logprobs[1:])
@@ -139,29 +125,34 @@ class Vllm(HasTokenizer):
         return self.generate_together([(ids, self.adapter)], settings)[0]
 
     def generate_together(self, prompts: list[Prompt], settings: dict[str, Any]) -> list[Item]:
-        named = translate(settings, GREEDY_NAMES, IDLE_SETTINGS + BEAM_SETTINGS, "vLLM")
+        named = translate(settings, generation_names(), IDLE_SETTINGS + BEAM_SETTINGS, "vLLM")
         outputs = [request.outputs[0] for request in self._run(prompts, temperature=0, logprobs=TOP_TOKENS, **named)]
         return [{"ids": list(new.token_ids), **_scored(new.token_ids, new.logprobs)} for new in outputs]
 
     def sample(self, ids: list[int], settings: dict[str, Any], draws: int) -> list[int]:
-        requests = self._run([(ids, self.adapter)] * draws, **sampling_settings(settings, GREEDY_NAMES, "vLLM"))
+        requests = self._run([(ids, self.adapter)] * draws, **sampling_settings(settings, generation_names(), "vLLM"))
         return [request.outputs[0].token_ids[0] for request in requests]
 
     def _beam_search(self, ids: list[int], settings: dict[str, Any]) -> Item:
-        if not hasattr(self.llm, "beam_search"):
-            raise Refusal("this vLLM release has no LLM.beam_search")
-        named = translate(settings, BEAM_NAMES, IDLE_SETTINGS, "vLLM's beam search")
-        parameters = vllm.sampling_params.BeamSearchParams(**named)
-        lora = {"lora_request": self._lora(self.adapter)} if self.adapter else {}
-        best = self.llm.beam_search([{"prompt_token_ids": ids}], parameters, **lora)[0].sequences[0]
+        where = "vLLM's beam search"
+        if self.version < (0, 6, 3):
+            named = translate(settings, {**generation_names(), **OLD_BEAM_NAMES}, IDLE_SETTINGS, where)
+            (output,) = self._run([(ids, self.adapter)], temperature=0, use_beam_search=True, **named)
+            return {"ids": list(output.outputs[0].token_ids)}
+        lora = {}
+        if self.adapter:
+            require("vllm", (0, 9, 1), "from 0.6.3 on, beam search with an adapter")
+            lora["lora_request"] = self._lora(self.adapter)
+        parameters = vllm.sampling_params.BeamSearchParams(**translate(settings, BEAM_NAMES, IDLE_SETTINGS, where))
+        prompt = {"prompt_token_ids": ids} if self.version >= (0, 7) else ids
+        best = self.llm.beam_search([prompt], parameters, **lora)[0].sequences[0]
         return {"ids": list(best.tokens[len(ids) :])}
 
 
 def _scored(ids: list[int], positions: list[dict[int, Any]]) -> Item:
-    return scored(
-        (position[token].logprob, [(other, entry.logprob) for other, entry in position.items()])
-        for token, position in zip(ids, positions)
-    )
+    # Until 0.3.3 a logprob was a plain number.
+    values = [{token: getattr(entry, "logprob", entry) for token, entry in found.items()} for found in positions]
+    return scored((position[token], position.items()) for token, position in zip(ids, values))
 
 
 start = Vllm

@@ -99,6 +99,9 @@ class Calibration:
                 return None
             names = [name for name in (scores, VARIED.get(scores, "")) if anchor.has(name) and twin.has(name)]
             distances += [Distance.between(anchor.items(name), twin.items(name)) for name in names]
+            if self.exact and not any(distance.max_abs for distance in distances[1:]):
+                # The user's own code may not heed the dtype.
+                return None
         return None if any(distance.broken for distance in distances) else _largest(distances)
 
     def clean(self, left: Side, precisions: Collection[str]) -> Side | None:

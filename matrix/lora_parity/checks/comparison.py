@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from lora_parity.checks.calibration import Calibration
+from lora_parity.checks.flips import Flips
+from lora_parity.checks.logprobs import Paired
 from lora_parity.checks.matching import Marking
 from lora_parity.checks.sides import Side
 from lora_parity.checks.tolerances import Tolerance
-from lora_parity_harness.protocol import Item
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,16 @@ class Comparison:
     def tolerance(self, scores: str = "adapter_scores") -> Tolerance:
         return self.calibration.tolerance(scores, self.precisions, self.stress_case)
 
-    def paired(self, name: str) -> list[tuple[str, Item, Item]]:
+    def paired(self, name: str) -> list[Paired]:
         """Each case's id, and its item on either side."""
         return list(zip(self.cases, self.left.items(name), self.right.items(name), strict=True))
+
+    def flips(self, paired: Sequence[Paired]) -> Flips:
+        """The user's own code and a running server may give no logprobs. With beams, nobody does."""
+        sides = self.left, self.right
+        plain = all(side.generation.get("num_beams", 1) == 1 for side in sides)
+        blind = plain and any(side.engine == "openai" or side.engine.endswith(".py") for side in sides)
+        return Flips.of(paired, self.tolerance().max_abs, blind=blind)
 
     def stress(self, case: str) -> Comparison:
         left, right = self.left.stress(case), self.right.stress(case)

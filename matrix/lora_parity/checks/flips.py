@@ -24,16 +24,18 @@ def overrules(items: Iterable[Item]) -> bool:
     return any(overruled(item, at) for item in items for at in range(len(item["ids"])))
 
 
-def is_near_tie(left: Item, right: Item, margin: float) -> bool:
-    """Whether, where the two first part, each side rates the other's token almost like its own."""
+def is_near_tie(left: Item, right: Item, margin: float, *, blind: bool = False) -> bool:
+    """Whether, where the two first part, each side rates the other's token almost like its own.
+
+    With `blind`, a side that gives no top tokens leaves that to the other.
+    """
     at = first_difference(left["ids"], right["ids"])
-    for own, other in ((left, right), (right, left)):
-        if at >= len(own.get("top", ())) or at >= len(other["ids"]):
-            return False
-        chosen, rival = own["logprobs"][at], dict(own["top"][at]).get(other["ids"][at])
-        if chosen is None or rival is None or abs(chosen - rival) > margin:
-            return False
-    return True
+    if at >= min(len(left["ids"]), len(right["ids"])):
+        return False
+    rating = [(own, other) for own, other in ((left, right), (right, left)) if any(own.get("top", ())[at : at + 1])]
+    rated = [(own["logprobs"][at], dict(own["top"][at]).get(other["ids"][at])) for own, other in rating]
+    close = all(chosen is not None and rival is not None and abs(chosen - rival) <= margin for chosen, rival in rated)
+    return close and len(rated) >= (1 if blind else 2)
 
 
 @dataclass(frozen=True)
@@ -46,14 +48,14 @@ class Flips:
     steered: list[bool]
 
     @classmethod
-    def of(cls, paired: Sequence[Paired], margin: float) -> Flips:
+    def of(cls, paired: Sequence[Paired], margin: float, *, blind: bool = False) -> Flips:
         sides = [left for _, left, _ in paired], [right for _, _, right in paired]
         steered = [overrules(items) or not all("top" in item for item in items) for items in sides]
 
         def is_tie(left: Item, right: Item) -> bool:
             at = first_difference(left["ids"], right["ids"])
             one_sided = not all(steered) and (overruled(left, at) or overruled(right, at))
-            return not one_sided and is_near_tie(left, right, margin)
+            return not one_sided and is_near_tie(left, right, margin, blind=blind)
 
         differing = [(case, left, right) for case, left, right in paired if left["ids"] != right["ids"]]
         ties = [case for case, left, right in differing if is_tie(left, right)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from lora_parity.checks.comparison import Comparison
-from lora_parity.checks.flips import Flips
 from lora_parity.checks.greedy import UNSURE
 from lora_parity.checks.statistics import sign_test
 from lora_parity.results.values import Finding
@@ -12,7 +11,7 @@ SIGNIFICANT = 0.01
 
 
 def check(comparison: Comparison) -> Finding:
-    flips = Flips.of(comparison.paired("generation"), comparison.tolerance().max_abs)
+    flips = comparison.flips(comparison.paired("generation"))
     if not flips.faults:
         return Finding("agree", figures=flips.figures())
     left, right = comparison.left, comparison.right

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from lora_parity.checks.comparison import Comparison
-from lora_parity.checks.flips import Flips
 from lora_parity.results.values import Finding
 
 UNSURE = "which rounding in half precision can also cause"
@@ -11,7 +10,7 @@ UNSURE = "which rounding in half precision can also cause"
 
 def check(comparison: Comparison) -> Finding:
     tolerance = comparison.tolerance()
-    flips = Flips.of(comparison.paired("greedy"), tolerance.max_abs)
+    flips = comparison.flips(comparison.paired("greedy"))
     distance = flips.distance()
     finding = distance.finding(tolerance, "logprobs while decoding", flips.figures())
     if not flips.faults:

@@ -42,7 +42,8 @@ class Side:
 
     @property
     def precision(self) -> str:
-        return self.dtype if self.dtype != "auto" else str(self.loaded.get("dtype"))
+        loaded = self.loaded
+        return str(loaded.get("autocast") or (self.dtype if self.dtype != "auto" else loaded.get("dtype")))
 
     @property
     def stress_cases(self) -> list[str]:

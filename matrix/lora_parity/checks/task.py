@@ -7,7 +7,6 @@ from typing import Any
 
 from lora_parity.checks import statistics
 from lora_parity.checks.comparison import Comparison
-from lora_parity.checks.flips import Flips
 from lora_parity.checks.logprobs import Paired
 from lora_parity.checks.statistics import rounded, sign_test
 from lora_parity.results.values import Finding
@@ -18,9 +17,10 @@ MOST_CHANGED = 0.05
 MOST_LISTED = 100
 
 
-def _ties(changed: list[Paired], margin: float) -> list[str]:
+def _ties(changed: list[Paired], comparison: Comparison) -> list[str]:
     if all("ids" in left for _, left, _ in changed):
-        return Flips.of(changed, margin).ties
+        return comparison.flips(changed).ties
+    margin = comparison.tolerance().max_abs
     chosen = ((case, a["logprobs"], b["logprobs"]) for case, a, b in changed)
     return [
         case
@@ -34,7 +34,7 @@ def check(comparison: Comparison) -> Finding:
     assert marking
     rows = list(zip(marking.expected, comparison.left.items("answers"), comparison.right.items("answers"), strict=True))
     changed = [(case, a, b) for (case, _), a, b in rows if marking.answer(a["text"]) != marking.answer(b["text"])]
-    ties = _ties(changed, comparison.tolerance().max_abs)
+    ties = _ties(changed, comparison)
     faults = [case for case, _, _ in changed if case not in ties]
     figures: dict[str, Any] = {
         "cases": len(rows),

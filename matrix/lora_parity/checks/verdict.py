@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from lora_parity.checks import adapter, base, batch, generation, greedy, sampling, task, text, tokens
 from lora_parity.checks.comparison import Comparison
@@ -106,8 +106,10 @@ def _unmeasured(comparison: Comparison, name: str, check: Check) -> Finding | No
             if record is None:
                 return Finding("not_run")
             if not record.ok:
-                refused = record.outcome == "unsupported" and not prefix
-                return Finding("unsupported" if refused else "not_run", prefix + record.reason)
+                refused = record.lacking or (record.outcome == "unsupported" and not prefix)
+                # An engine that takes an adapter may still refuse the copies of it that `batch` needs.
+                lacking = {"lacking": True} if refused and (record.lacking or needed == "batch") else {}
+                return Finding("unsupported" if refused else "not_run", prefix + record.reason, lacking)
     return None
 
 
@@ -115,13 +117,13 @@ def _own_records(side: Side) -> dict[str, Record]:
     return {name: record for name, record in side.records.items() if not name.startswith(STRESS)}
 
 
-def status_of(side: Side, findings: Mapping[str, Finding], optional: Collection[str] = ()) -> tuple[str, str]:
-    """A measured cell's status, and the reason for it. An engine may lack the `optional` checks."""
-    lacking = {name for name in optional if name in findings and findings[name].status == "unsupported"}
-    excused = {record for name in lacking for record in LADDER[name]}
+def status_of(side: Side, findings: Mapping[str, Finding], *, asked: bool = False) -> tuple[str, str]:
+    """A measured cell's status, and the reason for it. An engine may lack checks that the spec has not `asked` for."""
+    lacking = {name for name, finding in findings.items() if finding.figures.get("lacking") and not asked}
+    lacking = set() if lacking == findings.keys() else lacking
     reasons: dict[str, str] = {}
     for name, record in _own_records(side).items():
-        if not record.ok and name not in excused:
+        if not (record.ok or record.lacking or name in lacking):
             reasons.setdefault(record.outcome, record.reason)
     for name, finding in findings.items():
         # The cell itself did run, so a check that could not be made leaves it open.

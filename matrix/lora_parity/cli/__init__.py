@@ -10,13 +10,14 @@ from typing import Annotated
 import typer
 
 from lora_parity import __version__
-from lora_parity.cli import base_image, bisect, doctor, explain, init, isolate, plan, run
+from lora_parity.cli import base_image, bisect, build, doctor, explain, init, isolate, plan, run
 from lora_parity.errors import JobError, ParityError
 from lora_parity.reports.words import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(init.init)
 app.command()(plan.plan)
+app.command()(build.build)
 app.command()(run.run)
 app.command()(bisect.bisect)
 app.command()(isolate.isolate)

@@ -26,6 +26,7 @@ def bisect(
     ] = None,
     out: options.Out = None,
     device: options.Device = None,
+    gpus: options.Gpus = None,
     runtime: options.Runtime = None,
     refresh: options.Refresh = False,
     as_json: options.AsJson = False,

@@ -20,6 +20,7 @@ def isolate(
     adapter: options.Adapter = None,
     out: options.Out = None,
     device: options.Device = None,
+    gpus: options.Gpus = None,
     runtime: options.Runtime = None,
     refresh: options.Refresh = False,
     as_json: options.AsJson = False,

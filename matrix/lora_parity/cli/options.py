@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,11 +13,31 @@ from lora_parity.errors import InputError, unknown
 
 DEFAULT_SPEC = Path("matrix.yaml")
 
+
+def _only_gpus(given: str | None) -> str | None:
+    """Narrows CUDA_VISIBLE_DEVICES, which all else goes by."""
+    if given is not None:
+        from lora_parity_harness.probe import nvidia_smi, visible_rows
+
+        listing = nvidia_smi()
+        allowed = visible_rows(listing, os.environ.get("CUDA_VISIBLE_DEVICES"))
+        for name in given.split(","):
+            if not any(row in allowed for row in visible_rows(listing, name)):
+                numbers = ", ".join(row[0] for row in allowed) or "none"
+                raise InputError(f"--gpus: there is no visible GPU `{name}`. Visible: {numbers}.")
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(row[0] for row in visible_rows(listing, given))
+    return given
+
+
 SpecPath = Annotated[Path, typer.Argument(metavar="SPEC", help="The spec file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document instead of text.")]
 Refresh = Annotated[bool, typer.Option("--refresh", help="Ask the index and the hub again, and resolve again.")]
 Device = Annotated[str | None, typer.Option(help="auto, cpu or cuda, in place of the spec's.")]
 Runtime = Annotated[str | None, typer.Option(help="auto, docker or venv, in place of the spec's.")]
+Gpus = Annotated[
+    str | None,
+    typer.Option(help="The GPUs that may be used, such as 0,2: nvidia-smi's numbers or UUIDs.", callback=_only_gpus),
+]
 Out = Annotated[Path | None, typer.Option(help="The result folder. Default: one in lora-parity-results/.")]
 On = Annotated[str, typer.Option(help="What to search for: answers that differ, or a crash.", metavar="answers|crash")]
 Checks = Annotated[list[str] | None, typer.Option(help="Run this check alone. It can be given several times.")]

@@ -1,6 +1,16 @@
 from __future__ import annotations
 
-from lora_parity.cli.options import DEFAULT_SPEC, AsJson, Device, Refresh, Runtime, SpecPath, gigabytes, print_json
+from lora_parity.cli.options import (
+    DEFAULT_SPEC,
+    AsJson,
+    Device,
+    Gpus,
+    Refresh,
+    Runtime,
+    SpecPath,
+    gigabytes,
+    print_json,
+)
 from lora_parity.cli.progress import Progress
 from lora_parity.reports.words import counted, printable
 
@@ -8,6 +18,7 @@ from lora_parity.reports.words import counted, printable
 def plan(
     spec: SpecPath = DEFAULT_SPEC,
     device: Device = None,
+    gpus: Gpus = None,
     runtime: Runtime = None,
     refresh: Refresh = False,
     as_json: AsJson = False,
@@ -34,11 +45,12 @@ def plan(
             *(cell["packages"].get(name, "-") for name in shown),
             cell["settings"]["python"] or "-",
             cell["settings"]["dtype"],
+            cell["settings"]["cuda"] or "-",
             (cell["lock"] or "-")[:8],
         ]
         for cell in cells
     ]
-    print(grid(["run", "adapter", "status", *shown, "python", "dtype", "lock"], rows), end="\n\n")
+    print(grid(["run", "adapter", "status", *shown, "python", "dtype", "cuda", "lock"], rows), end="\n\n")
     for line in dict.fromkeys(
         f"{cell['label']} ({cell['status']}): {cell['reason']}" for cell in cells if cell["reason"]
     ):

@@ -34,6 +34,11 @@ FOLLOWS = {
 UNKNOWN = Diagnosis("unknown", "the evidence fits no known cause", "read `lora-parity explain`, and bisect the engine")
 NEAR_TIE = Diagnosis("near_tie", "rounding decides between two almost equally likely tokens, which is harmless")
 TOO_FEW = Diagnosis("too_few", "there is too little to judge by", "add cases, or compare in float32")
+OUT_OF_MEMORY = Diagnosis(
+    "out_of_memory",
+    "the run needs more memory than it had, which says nothing about its answers",
+    "use half precision, more GPUs through tensor_parallel, or shorter cases and `stress: short`",
+)
 ROUNDING = Diagnosis("half_precision", "half precision hides whether this is rounding", "compare in float32")
 
 

@@ -55,7 +55,7 @@ def of_generation(evidence: Evidence) -> Diagnosis | None:
 
 
 def _flips(evidence: Evidence, record: str) -> Flips:
-    return Flips.of(evidence.comparison.paired(record), evidence.comparison.tolerance().max_abs)
+    return evidence.comparison.flips(evidence.comparison.paired(record))
 
 
 def stuck(evidence: Evidence) -> Diagnosis | None:
@@ -116,8 +116,10 @@ def of_sampling(evidence: Evidence) -> Diagnosis | None:
     given, figures = evidence.comparison.right.generation, evidence.findings["sampling"].figures
     engines = [side.engine for side in evidence.sides]
     defaults = [_defaults(evidence, side, SAMPLING, given) for side in (0, 1)]
-    # Offline, only transformers reads sampling settings from the model.
-    applied = [found if engine == "hf" else "" for found, engine in zip(defaults, engines, strict=True)]
+    # The engines' offline classes don't read sampling settings from the model.
+    applied = [
+        found if engine not in ("vllm", "sglang") else "" for found, engine in zip(defaults, engines, strict=True)
+    ]
     if applied[0] != applied[1]:
         side = int(bool(applied[1]))
         text = f"only {evidence.names[side]} applies {applied[side]} from the model's generation_config.json"

@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 from lora_parity.cache import Cache, digest
+from lora_parity.errors import not_fetched
 from lora_parity.events import Listener
 
 
@@ -48,16 +49,22 @@ class Repository:
 
     def _copy(self) -> Path:
         def clone(to: Path) -> None:
+            self._check_online()
             with self._listener.step(f"cloning {self.url}"):
                 git("clone", "--quiet", "--bare", "--", self.url, to)
 
         return self._cache.made("repositories", digest(self.url), clone)
+
+    def _check_online(self) -> None:
+        if self._cache.offline and not self.url.startswith("file:"):
+            raise GitError(not_fetched("the commit"))
 
     def _git(self, *arguments: str) -> str:
         return git(f"--git-dir={self._copy()}", *arguments)
 
     def _fetch(self, *what: str) -> None:
         self._copy()
+        self._check_online()
         with self._cache.exclusive(f"fetch-{digest(self.url)}"):
             self._git("fetch", "--quiet", "--force", "--", self.url, *what)
 

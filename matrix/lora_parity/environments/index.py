@@ -6,7 +6,7 @@ import dataclasses
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
@@ -17,8 +17,8 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from lora_parity.cache import Cache, digest
-from lora_parity.environments.web import briefly, patiently
-from lora_parity.errors import JobError, nearest
+from lora_parity.environments.web import briefly, patiently, status_of
+from lora_parity.errors import JobError, nearest, not_fetched
 from lora_parity.spec.versions import GIT, is_range
 
 if TYPE_CHECKING:
@@ -63,7 +63,9 @@ class Release:
 
 
 class Index:
-    def __init__(self, cache: Cache, *, refresh: bool = False) -> None:
+    def __init__(self, cache: Cache, *, refresh: bool = False, others: Sequence[str] = ()) -> None:
+        """`others` are indexes beside the default one."""
+        self._others = others
         self._cache = cache
         self._refresh = refresh
         self._known: dict[str, dict[Version, Release]] = {}
@@ -71,12 +73,12 @@ class Index:
 
     def releases(self, package: str, *, current: bool = False) -> dict[Version, Release]:
         """Oldest first; empty if the index has no such package. `current` asks the index, once a process."""
-        fetch = (current or self._refresh) and package not in self._fetched
+        fetch = (current or self._refresh) and package not in self._fetched and not self._cache.offline
         if fetch or package not in self._known:
-            key = f"{package}-{digest(index_url())}"
+            key = f"{package}-{digest(index_url(), *self._others)}"
             rows = None if fetch else self._cache.read("releases", key)
             if not rows:
-                rows = [dataclasses.asdict(release) for release in _releases(self._files(package))]
+                rows = [dataclasses.asdict(release) for release in _releases(self.files(package))]
                 self._cache.write("releases", key, rows)
                 self._fetched.add(package)
             self._known[package] = {Version(row["version"]): Release(**row) for row in rows}
@@ -124,7 +126,7 @@ class Index:
         import pypi_simple
         import requests
 
-        files = [file for file in self._files(package) if file.package_type == "sdist" and file.version == version]
+        files = [file for file in self.files(package) if file.package_type == "sdist" and file.version == version]
         if not files:
             raise JobError(f"{package} {version} has no source archive on the index")
         try:
@@ -133,16 +135,28 @@ class Index:
         except (requests.RequestException, pypi_simple.DigestMismatchError) as error:
             raise JobError(f"the source of {package} {version} could not be fetched: {briefly(error)}") from error
 
-    def _files(self, package: str) -> list[DistributionPackage]:
+    def files(self, package: str) -> list[DistributionPackage]:
+        if self._cache.offline:
+            raise JobError(f"{not_fetched(f'The list of releases of {package}')}.")
+        return [file for url in (index_url(), *self._others) for file in self._page(package, url)]
+
+    def _page(self, package: str, url: str | None) -> list[DistributionPackage]:
         import pypi_simple
         import requests
 
         try:
-            with pypi_simple.PyPISimple(index_url() or pypi_simple.PYPI_SIMPLE_ENDPOINT) as client:
+            with pypi_simple.PyPISimple(url or pypi_simple.PYPI_SIMPLE_ENDPOINT) as client:
                 return patiently(lambda: client.get_project_page(package, timeout=120)).packages
         except pypi_simple.NoSuchProjectError:
             return []
         except (requests.RequestException, ValueError) as error:
+            if url in self._others:
+                # An index on object storage answers 403 for a package that it lacks.
+                if status_of(error) == 403:
+                    return []
+                raise JobError(
+                    f"One of the spec's `indexes` did not answer for {package} ({briefly(error)})."
+                ) from error
             raise JobError(
                 f"The package index did not answer for {package} ({briefly(error)}). "
                 "Check the network, and UV_DEFAULT_INDEX or PIP_INDEX_URL if you use a mirror."

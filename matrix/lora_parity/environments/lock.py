@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import fnmatch
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from lora_parity.cache import digest
 from lora_parity.environments.quirks import quirks
-from lora_parity.spec.versions import requirement
+from lora_parity.spec.versions import requirement, wheel_parts
 
 
 @dataclass(frozen=True)
@@ -19,9 +20,26 @@ class Target:
     python: str
     #: In uv's spelling; None for the host's own.
     platform: str | None
+    #: Indexes beside the default one, and the addresses of single wheels.
+    indexes: tuple[str, ...] = ()
+    wheels: tuple[str, ...] = ()
+    #: Like cu129, where torch comes from its makers' own index.
+    torch_backend: str | None = None
 
     def arguments(self) -> list[str]:
         return ["--python-version", self.python, *(["--python-platform", self.platform] if self.platform else [])]
+
+    def sources(self) -> list[str]:
+        """As in pip, the best release on any index wins, and a build like +cu129 is better than a plain one."""
+        indexes = [*(f"--index={url}" for url in self.indexes), "--index-strategy=unsafe-best-match"]
+        return indexes * bool(self.indexes) + [f"--torch-backend={self.torch_backend}"] * bool(self.torch_backend)
+
+    @property
+    def wheel_pins(self) -> dict[str, str]:
+        return dict(map(wheel_parts, self.wheels))
+
+    def wheel_of(self, package: str) -> str | None:
+        return next((url for url in self.wheels if wheel_parts(url)[0] == package), None)
 
 
 @dataclass(frozen=True)
@@ -50,11 +68,13 @@ class Lock:
 
     @cached_property
     def digest(self) -> str:
-        return digest(self.target.python, self.target.platform, self.pins)
+        return digest(self.target.python, self.target.platform, self.pins, *self.target.wheels)
 
     def text(self) -> str:
         header = f"# Python {self.target.python} on {self.target.platform or 'the host'}. Install with --no-deps."
-        return "\n".join([header, *(requirement(name, self.value(name)) for name in sorted(self.pins)), ""])
+        wheels = {name: f"{name} @ {self.target.wheel_of(name)}" for name in self.target.wheel_pins}
+        lines = (wheels.get(name) or requirement(name, self.value(name)) for name in sorted(self.pins))
+        return "\n".join([header, *lines, ""])
 
     def value(self, package: str) -> str:
         """As a spec would pin it."""
@@ -87,5 +107,11 @@ class Lock:
     @property
     def cuda(self) -> str | None:
         """The CUDA that its torch was built for."""
-        runtime = (self.pins[name] for name in self.torch_packages if name.startswith("nvidia-cuda-runtime"))
-        return next((".".join(version.split(".")[:2]) for version in runtime), None)
+        return cuda_of({name: self.pins[name] for name in self.torch_packages})
+
+
+def cuda_of(torch_pins: dict[str, str]) -> str | None:
+    if build := re.search(r"\+cu(\d\d)(\d)", torch_pins.get("torch", "")):
+        return f"{build[1]}.{build[2]}"
+    runtime = (pin for name, pin in torch_pins.items() if name.startswith("nvidia-cuda-runtime"))
+    return next((".".join(version.split(".")[:2]) for version in runtime), None)

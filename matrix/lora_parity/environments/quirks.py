@@ -18,6 +18,7 @@ class EngineNeeds:
     package: str
     requires: Sequence[str]
     with_weights: Sequence[str] = ()
+    cuda_wheels: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,10 @@ class Rule:
 @dataclass(frozen=True)
 class Quirks:
     engines: Mapping[str, EngineNeeds]
+    settings: Mapping[str, Mapping[str, Sequence[str]]]
+    built_with_torch: Sequence[str]
+    needs_nvcc: Sequence[str]
+    drivers: Mapping[int, int]
     dated_by: Mapping[str, str]
     torch_stated_in: Mapping[str, str]
     wheels_only: Sequence[str]

@@ -1,6 +1,7 @@
 # What the packages' own metadata doesn't say.
 
-# What each engine adds to an entry. `package` is the one whose version names a cell.
+# What each engine adds to an entry. `package` is the one whose version names a cell. Of `cuda_wheels`, the
+# index's builds are for the same major release of CUDA as its torch.
 engines:
   hf:
     package: transformers
@@ -10,9 +11,31 @@ engines:
   vllm:
     package: vllm
     requires: ["vllm>=0.3.2"]
+    cuda_wheels: [vllm]
   sglang:
     package: sglang
     requires: ["sglang>=0.4.0"]
+    cuda_wheels: [sgl-kernel, sglang-kernel]
+  # It needs a tokenizer to spell the ids that a server gives.
+  openai:
+    package: transformers
+    requires: ["transformers>=4.31.0", sentencepiece, protobuf, jinja2]
+
+# What a value of one of the spec's `settings` adds, for each engine.
+settings:
+  quantization=bitsandbytes: {hf: [bitsandbytes], vllm: [bitsandbytes], sglang: [bitsandbytes]}
+  quantization=awq: {hf: [gptqmodel]}
+  quantization=gptq: {hf: [gptqmodel, optimum]}
+  attention=flash_attention: {hf: [flash-attn]}
+
+# Each is built for one CUDA, and their own index gives no upload times.
+built_with_torch: [torch, torchvision, torchaudio, torchcodec, triton, pytorch-triton, xformers]
+
+# They compile GPU kernels when they first run.
+needs_nvcc: [flashinfer-python, deep-gemm, sgl-deep-gemm]
+
+# The least NVIDIA driver for each major release of CUDA.
+drivers: {11: 450, 12: 525, 13: 580}
 
 # These follow transformers closely but set no upper bound on it, so left open they take its date.
 dated_by: {peft: transformers, accelerate: transformers}
@@ -48,6 +71,11 @@ rules:
   - package: vllm
     env: {VLLM_NO_USAGE_STATS: "1", VLLM_HOST_IP: 127.0.0.1, VLLM_WORKER_MULTIPROC_METHOD: spawn}
     reason: No usage reports, nothing beyond loopback, and no fork of a process that has threads.
+
+  - package: vllm
+    device: cuda
+    env: {RAY_USAGE_STATS_ENABLED: "0"}
+    reason: Older releases start Ray for several GPUs, and it has usage reports of its own.
 
   - package: vllm
     device: cpu

@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from packaging.requirements import Requirement
+from packaging.version import Version
 
 from lora_parity.cache import Cache, digest
 from lora_parity.environments.commits import commit_time
@@ -38,11 +39,15 @@ class Wish:
     held: dict[str, str] = field(default_factory=dict)
     #: The date limit is no earlier than this ISO time, or it would shut the held versions out.
     since: str | None = None
+    #: Packages for which the date limit is lifted.
+    undated: tuple[str, ...] = ()
+    #: What the entry's `settings` need.
+    extras: tuple[str, ...] = ()
 
     def needs(self) -> tuple[list[str], set[str]]:
         """The engines' own requirements, and the packages that are left out because no weights are loaded."""
         engines = [quirks().engines[name] for name in self.engines]
-        always = [line for engine in engines for line in engine.requires]
+        always = [line for engine in engines for line in engine.requires] + list(self.extras)
         heavy = [line for engine in engines for line in engine.with_weights]
         if self.weights or not all(engine.with_weights for engine in engines):
             return always + heavy, set()
@@ -60,7 +65,7 @@ class Resolver:
 
     def lock(self, wish: Wish, targets: list[Target], label: str, neighbour: Lock | None = None) -> Lock:
         """The lock for the first target that has wheels. Open packages keep the neighbour's versions if they can."""
-        self._check_released(wish)
+        self._check_released(wish, targets[0])
         conflicts = []
         for target in targets:
             key = digest(dataclasses.asdict(wish), dataclasses.asdict(target), quirks().digest, index_url())
@@ -86,9 +91,9 @@ class Resolver:
         """The wish, with open packages held as they are in `lock`, which `origin` resolved to."""
         return dataclasses.replace(wish, held=lock.pins, since=self.date_of(origin))
 
-    def _check_released(self, wish: Wish) -> None:
+    def _check_released(self, wish: Wish, target: Target) -> None:
         for name, version in wish.pins.items():
-            if not commit_time(version) and self._index.release(name, version) is None:
+            if not (commit_time(version) or target.wheel_of(name)) and self._index.release(name, version) is None:
                 raise RunFailure("unresolvable", self._index.not_released(name, version))
 
     def _answer(self, wish: Wish, target: Target, neighbour: Lock | None) -> dict[str, Any]:
@@ -106,7 +111,7 @@ class Resolver:
                 if not (heavy := in_layer("torch", preferred)):
                     raise
                 pins = self._settle(wish, target, {name: pin for name, pin in preferred.items() if name not in heavy})
-            torch = self._torch_alone(pins["torch"], target) if "torch" in pins else {}
+            torch = self.torch_alone(pins["torch"], target) if "torch" in pins else {}
         except Conflict as conflict:
             return {"conflict": str(conflict), "about_python": conflict.about_python}
         except UvError as error:
@@ -132,7 +137,7 @@ class Resolver:
         pinned = {name: pin for name, pin in wish.pins.items() if name not in left_out}
         rules = quirks().applying({name: v for name, v in known.items() if name not in left_out}, wish.device)
         date = self.date_of(wish)
-        limits: dict[str, datetime | None] = dict.fromkeys(pinned)
+        limits: dict[str, datetime | None] = dict.fromkeys([*pinned, *wish.undated])
         for name, leader in quirks().dated_by.items():
             if name not in pinned and name not in wish.held and (version := known.get(leader)):
                 limits[name] = self._limit(leader, version)
@@ -154,18 +159,20 @@ class Resolver:
     def _limit(self, package: str, version: str) -> datetime | None:
         if committed := commit_time(version):
             return committed + GRACE
-        release = self._index.release(package, version)
+        # A build like +cu129 is as old as its release.
+        release = self._index.release(package, Version(version).public)
         return release.date + GRACE if release and release.date else None
 
-    def _torch_alone(self, version: str, target: Target) -> dict[str, str]:
+    def torch_alone(self, version: str, target: Target) -> dict[str, str]:
         """torch's heavy pins as of its own release, so that every lock with this torch shares one layer."""
-        question = Question([f"torch=={version}"], limit=self._limit("torch", version), limits={"torch": None})
+        undated: dict[str, datetime | None] = dict.fromkeys(quirks().built_with_torch if "+" in version else ["torch"])
+        question = Question([f"torch=={version}"], limit=self._limit("torch", version), limits=undated)
         key = digest(version, dataclasses.asdict(target), index_url())
         return in_layer("torch", self._cache.remember("locks", key, lambda: self._dated(question, target)))
 
     def _with_shared_torch(self, question: Question, target: Target) -> dict[str, str]:
         pins = self._dated(question, target)
-        shared = self._torch_alone(pins["torch"], target) if "torch" in pins else {}
+        shared = self.torch_alone(pins["torch"], target) if "torch" in pins else {}
         if all(pins.get(name, pin) == pin for name, pin in shared.items()):
             return pins
         held = dataclasses.replace(

@@ -11,11 +11,14 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from lora_parity.cache import Cache
 from lora_parity.environments.commits import commit_time, wheel_of
 from lora_parity.environments.index import index_url
 from lora_parity.environments.lock import Target, requirements
 from lora_parity.environments.quirks import quirks
+from lora_parity.errors import not_fetched
 
 PINNED = re.compile(r"([\w.-]+)(\[\w+\])?==(\S+)")
 
@@ -42,7 +45,11 @@ class Conflict(UvError):
     @property
     def dated_out(self) -> set[str]:
         """The packages whose date limit was in the way."""
-        return set(re.findall(r"`([\w.-]+)` was filtered by `exclude-newer", self.output))
+        undated = re.findall(r"([\w.]+)-\d\S* is missing an upload date", self.output)
+        return {
+            *re.findall(r"`([\w.-]+)` was filtered by `exclude-newer", self.output),
+            *map(canonicalize_name, undated),
+        }
 
     @property
     def about_python(self) -> bool:
@@ -82,6 +89,8 @@ class Uv:
             environment.pop(name, None)
         if url := index_url():
             environment["UV_DEFAULT_INDEX"] = url
+        if self.cache.offline:
+            environment["UV_OFFLINE"] = "1"
         self.cache.root.mkdir(parents=True, exist_ok=True)
         done = subprocess.run(
             [find_uv_bin(), "--color=never", "--no-progress", *map(str, arguments)],
@@ -92,6 +101,8 @@ class Uv:
             text=True,
             check=False,
         )
+        if done.returncode and self.cache.offline and "network" in done.stderr.lower():
+            raise UvError(f"error: {not_fetched('a package')}")
         if done.returncode:
             # uv also finds no solution when the index turns it away.
             answered = not re.search(r"network was disabled|could not be queried|40[13] (Unauth|Forb)", done.stderr)
@@ -112,23 +123,29 @@ class Uv:
             "output-file": requirements(question.preferred),
         }
         with self.cache.scratch() as folder:
-            (folder / "requires.txt").write_text("\n".join(self._located(question.requires)), "utf-8")
+            (folder / "requires.txt").write_text("\n".join(self._located(question.requires, target)), "utf-8")
             for name, lines in files.items():
                 if lines:
-                    (folder / f"{name}.txt").write_text("\n".join(self._located(lines)), "utf-8")
+                    (folder / f"{name}.txt").write_text("\n".join(self._located(lines, target)), "utf-8")
                     arguments.append(f"--{name}={name}.txt")
-            output = self.call("pip", "compile", "requires.txt", *target.arguments(), *arguments, cwd=folder)
-        commits = {
-            found[1]: found[3] for found in map(PINNED.fullmatch, question.requires) if found and commit_time(found[3])
+            output = self.call(
+                "pip", "compile", "requires.txt", *target.arguments(), *target.sources(), *arguments, cwd=folder
+            )
+        # These stand in the output as addresses.
+        located = {
+            found[1]: found[3]
+            for found in map(PINNED.fullmatch, question.requires)
+            if found and (commit_time(found[3]) or target.wheel_of(found[1]))
         }
-        return {found[1]: found[3] for found in map(PINNED.fullmatch, output.splitlines()) if found} | commits
+        return {found[1]: found[3] for found in map(PINNED.fullmatch, output.splitlines()) if found} | located
 
-    def install(self, pins: dict[str, str], *where: str | Path) -> None:
-        self.call("pip", "install", "--no-deps", *where, *self._located(requirements(pins)))
+    def install(self, pins: dict[str, str], target: Target, *where: str | Path) -> None:
+        self.call("pip", "install", "--no-deps", *target.sources(), *where, *self._located(requirements(pins), target))
 
-    def _located(self, lines: Sequence[str]) -> Iterator[str]:
-        """A commit's pin becomes the path of its wheel."""
+    def _located(self, lines: Sequence[str], target: Target) -> Iterator[str]:
+        """A commit's pin becomes the path of its wheel, and that of a wheel in the spec its address."""
         for line in lines:
             found = PINNED.fullmatch(line)
-            wheel = found and commit_time(found[3]) and wheel_of(self.cache, found[1], found[3])
-            yield f"{found[1]}{found[2] or ''} @ {wheel.as_uri()}" if found and wheel else line
+            built = found and commit_time(found[3]) and wheel_of(self.cache, found[1], found[3])
+            address = built.as_uri() if built else found and target.wheel_of(found[1])
+            yield f"{found[1]}{found[2] or ''} @ {address}" if found and address else line

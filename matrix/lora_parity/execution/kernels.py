@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import json
 import shutil
-import time
 from pathlib import Path
 
 from lora_parity.cache import digest
 from lora_parity.environments.lock import Lock
 from lora_parity.errors import JobError, RunFailure
 from lora_parity.events import Listener
-from lora_parity.execution.programs import launch, log_tail, why_ended
+from lora_parity.execution.programs import launch, run_to_end
 from lora_parity.plan import Plan
 from lora_parity.resources import harness_digest
+from lora_parity_harness.model_files import model_config
 
 MOST_SECONDS = 3600
 
 
 def head_sizes(model: Path) -> list[int]:
     """Empty where the config doesn't say, and then every size is compiled."""
-    config = json.loads((model / "config.json").read_text("utf-8-sig"))
-    config = {**config, **(config.get("text_config") or {})}
+    config = model_config(str(model))
     sizes = {size for name, size in config.items() if name.endswith("head_dim") and isinstance(size, int)}
     if not config.get("head_dim") and config.get("hidden_size") and config.get("num_attention_heads"):
         sizes.add(config["hidden_size"] // config["num_attention_heads"])
@@ -45,16 +43,8 @@ def kernels(plan: Plan, lock: Lock, model: Path, log: Path, listener: Listener) 
                 raise RunFailure("build_failed", str(error)) from error
             arguments: list[str | Path] = [sdist, output, *map(str, sizes)]
             program = launch(plan, lock, "cpu.vllm_kernels", arguments, log=log, folder=folder, readable=[])
-            deadline = time.monotonic() + MOST_SECONDS
-            with plan.runtime.start(lock, program) as poll:
-                while (code := poll()) is None:
-                    if time.monotonic() > deadline:
-                        raise RunFailure(
-                            "build_failed", f"vLLM's CPU kernels did not compile in {MOST_SECONDS} seconds"
-                        )
-                    time.sleep(0.2)
-            if code:
-                raise RunFailure("build_failed", f"vLLM's CPU kernels: {why_ended(code, log_tail(log))}")
+            if problem := run_to_end(plan, lock, program, MOST_SECONDS):
+                raise RunFailure("build_failed", f"vLLM's CPU kernels: {problem}")
             shutil.move(output, library)
 
     key = digest(lock.pins["torch"], plan.runtime.base(lock.target.python), sizes, harness_digest("vllm_kernels.py"))

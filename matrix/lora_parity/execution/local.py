@@ -109,7 +109,7 @@ def recording(
     """A run's recorder and its log. The engine starts only if the store lacks something, and ends with the block."""
     assert run.lock
     key = run_key(plan, run, run.lock)
-    name = "-".join(filter(None, [run.variant.engine, key, str(repeat or ""), purpose]))
+    name = "-".join(filter(None, [run.variant.family, key, str(repeat or ""), purpose]))
     log = plan.cache.root / "logs" / f"{name}.log"
     with contextlib.closing(Worker(plan, run, run.lock, log, listener, on_built)) as worker:
         yield Recorder(run, key, Store(plan.cache), _absent if dry else worker.ask, repeat), log

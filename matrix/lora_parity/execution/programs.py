@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import signal
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from lora_parity.environments.lock import Lock
 from lora_parity.plan import Plan
 from lora_parity.resources import harness_path
 from lora_parity.runtimes.base import Launch
-from lora_parity_harness.protocol import FAILURE_MARK
+from lora_parity_harness.protocol import FAILURE_MARK, OUT_OF_MEMORY, OUT_OF_MEMORY_WORDS
 
 VARIABLES = {
     "HF_HUB_OFFLINE": "1",
@@ -54,8 +56,18 @@ def launch(
         VARIABLES | (env or {}) | own,
         [harness, *readable],
         [home, folder],
-        gpu=plan.device == "cuda",
     )
+
+
+def run_to_end(plan: Plan, lock: Lock, program: Launch, seconds: float) -> str | None:
+    """Why it failed, if it did."""
+    deadline = time.monotonic() + seconds
+    with plan.runtime.start(lock, program) as poll:
+        while (code := poll()) is None:
+            if time.monotonic() > deadline:
+                return f"it did not finish in {seconds:g} seconds"
+            time.sleep(0.05)
+    return why_ended(code, log_tail(program.log)) if code else None
 
 
 def log_tail(log: Path) -> str:
@@ -71,6 +83,8 @@ def why_ended(code: int, output: str) -> str:
         return marked[-1]
     # A process reports a signal as -N, and a container's shell as 128 + N.
     number = -code if code < 0 else code - 128
+    if memory := [line for line in lines if "Error" in line and re.search(OUT_OF_MEMORY_WORDS, line)]:
+        return f"{OUT_OF_MEMORY}: {memory[-1][-300:]}"
     how = (
         f"was killed by {signal.Signals(number).name}"
         if number in set(signal.Signals)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from pathlib import Path
 
 from lora_parity.cache import digest
 from lora_parity.environments.lock import Lock
@@ -36,10 +38,27 @@ def run_key(plan: Plan, run: Run, lock: Lock) -> str:
         plan.runtime.base(lock.target.python),
         plan.runtime.machine.hardware(plan.device),
         harness_digest(),
-        [run.variant.engine, plan.device, run.dtype, plan.context, run.weights, bool(run.adapters)],
+        [
+            "script" if run.script else run.variant.engine,
+            run.device,
+            run.dtype,
+            plan.context,
+            run.weights,
+            bool(run.adapters),
+        ],
         [run.options, run.env, run.shims, plan.spec.file.trust_remote_code],
         [run.model.digest, run.tokenizer.digest],
+        [run.settings, run.variant.axes.get("cuda"), run.url, run.variant.side.entry.served_as],
+        [hashlib.sha256(file.read_bytes()).hexdigest() for file in (*run.files.values(), *_code(run.script))],
     )
+
+
+def _code(script: Path | None) -> list[Path]:
+    """The user's engine, and the modules and packages beside it, which it may import."""
+    if script is None:
+        return []
+    packages = (marker.parent for marker in script.parent.glob("*/__init__.py"))
+    return [script, *sorted([*script.parent.glob("*.py"), *(f for package in packages for f in package.rglob("*.py"))])]
 
 
 class Recorder:
@@ -58,7 +77,8 @@ class Recorder:
         for start in range(0, total, SHARD):
             part = dataclasses.replace(request, inputs=request.inputs[start : start + SHARD])
             adapter = part.adapter and self._run.adapters[part.adapter].digest
-            key = digest(self._key, adapter, part.measurement, part.generation, part.changes, part.inputs)
+            name = part.adapter if self._run.url else None
+            key = digest(self._key, adapter, name, part.measurement, part.generation, part.changes, part.inputs)
             title = what if total <= SHARD else f"{what}, from case {start + 1} of {total}"
             record = self._store.get(key) or self._unstored.get(key) or self._make(key, part, title)
             if not record.ok:
@@ -77,7 +97,9 @@ class Recorder:
         self.asked = True
         record = self._ask(request, what)
         record = dataclasses.replace(record, date=datetime.now(timezone.utc).isoformat(timespec="seconds"))
-        self._store.put(key, record)
-        if not record.ok:
+        # What a running server answers can change at any time.
+        if not self._run.url:
+            self._store.put(key, record)
+        if not record.ok or self._run.url:
             self._unstored[key] = record
         return record

@@ -50,7 +50,7 @@ class CellRecorder:
         self, name: str, measurement: Measurement, inputs: list[Any], *, adapted: bool = False, **generation: Any
     ) -> Record:
         scores = self.records.get("adapter_scores")
-        if adapted and scores and not scores.record.ok:
+        if adapted and scores and not (scores.record.ok or scores.record.lacking):
             # Scoring asks nothing but the adapter of an engine, so all else would fail alike.
             self.records.setdefault(name, scores)
         if name not in self.records:
@@ -125,7 +125,7 @@ class CellRecorder:
         run, adapted = self._run, name == "adapter_scores"
         calibrates = run.twin or run is self._plan.runs[0]
         self._take(name, "score", script.sequences, adapted=adapted)
-        if script.varied and (calibrates or (adapted and run.dtype != "float32")):
+        if script.varied and (calibrates or (adapted and run.coarse)):
             self._take(VARIED[name], "score", script.varied, adapted=adapted)
         if calibrates and not adapted:
             shorter = [ids[: max(2, len(ids) - 3)] for ids in script.sequences[:SCORED_AGAIN]]
@@ -142,7 +142,7 @@ class CellRecorder:
                 self._take(stressed(case, name), "score", [ids], adapted=name == "adapter_scores")
 
     def _batch(self, script: Script) -> None:
-        size = BATCH_SIZES[self._plan.device]
+        size = BATCH_SIZES[self._run.device]
         # A trained adapter is so sure of its own answers that they hide variation, which shows on the prompt.
         self._take("scored_twice", "score", 2 * [max(script.sequences, key=len)], adapted=True)
         new_tokens = min(size.new_tokens, self._greedy["max_new_tokens"])

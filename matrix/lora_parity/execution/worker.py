@@ -7,12 +7,14 @@ import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
+from lora_parity.devices import gpus_needed
 from lora_parity.environments.lock import Lock
 from lora_parity.errors import RunFailure
 from lora_parity.events import Listener
-from lora_parity.execution.kernels import kernels
+from lora_parity.execution.gpus import allotted
 from lora_parity.execution.programs import launch
 from lora_parity.execution.session import Session
+from lora_parity.execution.setups import prepare, readable_paths, server_variables
 from lora_parity.plan import Plan, Run
 from lora_parity.runtimes.base import append
 from lora_parity_harness.protocol import Mailbox, Record, Request, Setup, post
@@ -77,38 +79,22 @@ class Worker:
         return record
 
     def _prepare(self) -> Setup:
-        plan, run = self._plan, self._run
         self._log.parent.mkdir(parents=True, exist_ok=True)
         self._log.write_text("")
-        self._listener.note(f"{run.label}: the log is {self._log}")
-        tokenizer = run.tokenizer.folder()
-        model = run.model.folder() if run.weights else tokenizer
-        adapters = list(dict.fromkeys(str(source.folder()) for source in run.adapters.values())) if run.weights else []
-        with self._listener.step(f"{run.label}: building the environment") as update:
-            plan.runtime.build(self._lock, self._log, update)
-        self._on_built()
-        return Setup(
-            engine=run.variant.engine,
-            model=str(model),
-            tokenizer=str(tokenizer),
-            device=plan.device,
-            dtype=run.dtype,
-            context=plan.context,
-            weights=run.weights,
-            adapters=adapters,
-            options=run.options,
-            trust_remote_code=plan.spec.file.trust_remote_code,
-            shims=run.shims,
-            kernels=str(kernels(plan, self._lock, model, self._log, self._listener)) if run.needs_kernels else None,
-        )
+        self._listener.note(f"{self._run.label}: the log is {self._log}")
+        return prepare(self._plan, self._run, self._lock, self._log, self._listener, self._on_built)
 
     def _start(self) -> Record:
-        plan = self._plan
+        plan, run = self._plan, self._run
         try:
+            # Before the build, so that a missing key is told at once.
+            variables = run.env | server_variables(run)
             setup = self._setup = self._setup or self._prepare()
+            gpu = run.device == "cuda" and run.weights
+            count = gpus_needed(run.variant, run.dtype, run.model.parameters, plan.runtime.machine, run.device)
+            gpus = self._resources.enter_context(allotted(plan.cache, count, self._listener)) if gpu else []
             mailbox = Mailbox(self._resources.enter_context(plan.cache.scratch()))
             post(mailbox.setup, setup)
-            paths = [Path(path) for path in (setup.model, setup.tokenizer, *setup.adapters, setup.kernels) if path]
             program = launch(
                 plan,
                 self._lock,
@@ -116,9 +102,10 @@ class Worker:
                 [mailbox.folder],
                 log=self._log,
                 folder=mailbox.folder,
-                readable=paths,
-                env=self._run.env,
+                readable=readable_paths(run, setup, variables),
+                env=variables,
             )
+            program = dataclasses.replace(program, gpu=gpu, gpus=gpus, network=bool(run.url))
             poll = self._resources.enter_context(plan.runtime.start(self._lock, program))
         except OSError as error:
             raise RunFailure("not_run", f"its environment could not be set up: {error}") from error
@@ -128,4 +115,6 @@ class Worker:
             raise RunFailure("skipped", record.reason)
         if record.ok:
             self._session = session
+        else:
+            self.close()
         return record

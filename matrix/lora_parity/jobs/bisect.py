@@ -19,7 +19,8 @@ from lora_parity.jobs.lab import Lab, varied
 from lora_parity.jobs.line import Found, Line
 from lora_parity.jobs.symptoms import Crash, Difference, OtherAnswers, Symptom, symptom_between
 from lora_parity.ladder import needs_weights
-from lora_parity.plan import Run, Supply
+from lora_parity.plan import Run
+from lora_parity.planner import Supply
 from lora_parity.results.folder import check_writable
 from lora_parity.results.searches import Search, SearchResult
 from lora_parity.spec.load import Spec
@@ -50,7 +51,9 @@ def bisect(
     every = every or exhaustive
     package = _checked(package, repo, wheel_url)
     check_writable(out)
-    supply = Supply(Cache.default(), listener, refresh=refresh, wheel_urls={package: wheel_url} if wheel_url else None)
+    supply = Supply(
+        spec, Cache.default(), listener, refresh=refresh, wheel_urls={package: wheel_url} if wheel_url else None
+    )
     variant = varied(spec, supply, listener, [package])
     _check_used(spec, variant, package)
     if repo:
@@ -113,7 +116,7 @@ def _checked(package: str, repo: str | None, wheel_url: str | None) -> str:
 
 def _check_used(spec: Spec, variant: Variant, package: str) -> None:
     """Installing an engine that the entry doesn't run would take gigabytes and show nothing."""
-    unused = {needs.package for name, needs in quirks().engines.items() if name not in ("hf", variant.engine)}
+    unused = {needs.package for name, needs in quirks().engines.items() if name not in ("hf", "openai", variant.family)}
     if package in unused:
         cause = f"a search varies this entry, which runs {variant.engine}, not {package}. Put an entry for it first."
         raise spec.document.error(variant.side.place, cause)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from pathlib import PurePath
 from typing import Any
 
 from lora_parity.cache import digest
@@ -33,8 +34,8 @@ def cell_id(plan: Plan, subject: dict[str, Any], run: Run, adapter: str | None) 
     """Other adapters and the choice of checks are no part of it, so adding one renames no cell."""
     shared = [subject[part]["digest"] for part in ("model", "tokenizer", "cases", "settings")]
     own = [run.variant.identity, adapter, run.adapters[adapter].digest if adapter else None]
-    version = brief(run.variant.pins.get(quirks().engines[run.variant.engine].package, ""))
-    readable = "-".join(filter(None, [run.variant.engine, version, adapter]))
+    version = brief(run.variant.pins.get(quirks().engines[run.variant.family].package, ""))
+    readable = "-".join(filter(None, [PurePath(run.variant.engine).stem, version, adapter]))
     safe = re.sub(r"[^A-Za-z0-9._-]+", "_", readable)[:60]
     return f"{safe}-{digest(shared, plan.runs[0].variant.identity, own)[:8]}"
 
@@ -48,10 +49,12 @@ def packages_of(run: Run) -> dict[str, str]:
 def settings_of(plan: Plan, run: Run) -> dict[str, Any]:
     return {
         "dtype": run.dtype,
-        "device": plan.device,
+        "device": run.device,
+        "cuda": run.lock.cuda if run.lock and run.device == "cuda" else None,
         "runtime": plan.runtime.name,
         "python": run.lock.target.python if run.lock else run.variant.axes.get("python"),
         "generation": run.generation,
+        "settings": run.settings,
         "options": run.options,
         "env": run.variant.under("env."),
         "force": run.variant.side.entry.force,

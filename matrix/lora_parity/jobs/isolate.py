@@ -16,7 +16,8 @@ from lora_parity.jobs.lab import Lab, varied
 from lora_parity.jobs.line import Again
 from lora_parity.jobs.mixtures import Mixtures
 from lora_parity.jobs.symptoms import Difference, SameEnds, Symptom, Trial, symptom_between
-from lora_parity.plan import Run, Supply
+from lora_parity.plan import Run
+from lora_parity.planner import Supply
 from lora_parity.results import searches
 from lora_parity.results.folder import EVIDENCE, check_writable, lock_path
 from lora_parity.results.searches import Change, Located, Probe, Search, SearchResult
@@ -47,7 +48,7 @@ def isolate(
     for note in notes:
         listener.note(note)
     check_writable(out)
-    supply = Supply(Cache.default(), listener, refresh=refresh)
+    supply = Supply(spec, Cache.default(), listener, refresh=refresh)
     variant = varied(spec, supply, listener, [*files[0].pins, *files[1].pins])
     supply.index.prefetch(name for file in files for name, pin in file.pins.items() if not pin.startswith(GIT))
     lab = Lab(spec, [variant.pinning(file.pins) for file in files], supply, listener, adapter)

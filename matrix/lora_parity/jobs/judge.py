@@ -53,7 +53,8 @@ class Judge:
         spec = self.plan.spec
         calibration = Calibration(overrides=self._overrides)
         noisy = any(left.measured(check) or right.measured(check) for check in NOISY)
-        if noisy and isinstance(self.scripts.get(adapter), Script):
+        # A running server can't be had in another dtype, or with an altered adapter.
+        if noisy and not self.plan.runs[0].url and isinstance(self.scripts.get(adapter), Script):
             halves = frozenset(side.precision for side in (left, right) if side.loaded) & {"float16", "bfloat16"}
             if (adapter, halves) not in self._calibrations:
                 self._calibrations[adapter, halves] = self._calibrate(adapter, halves)

@@ -20,8 +20,10 @@ from lora_parity.jobs.adapters import warn_of_problems
 from lora_parity.jobs.identity import cell_id, subject_of
 from lora_parity.jobs.judge import Judge
 from lora_parity.jobs.merge import judge_cells, tally, with_cause
+from lora_parity.labels import name_of
 from lora_parity.ladder import LADDER, records_for
-from lora_parity.plan import Planner, Run, Supply
+from lora_parity.plan import Run
+from lora_parity.planner import Planner, Supply
 from lora_parity.results.folder import write_folder
 from lora_parity.results.searches import Search, SearchResult
 from lora_parity.results.values import Boundary
@@ -41,7 +43,7 @@ def varied(spec: Spec, supply: Supply, listener: Listener, packages: Sequence[st
         raise spec.document.error((), "there is nothing to vary. Add `matrix: [{engine: hf}]`, or a `reference`.")
     variants = list(multiply(spec, side, supply.index.meant_by))
     variants = [variant for variant in variants if not is_excluded(spec, variant)] or variants
-    own = [v for v in variants if v.engine != "hf" and quirks().engines[v.engine].package in packages]
+    own = [v for v in variants if v.family != "hf" and quirks().engines[v.family].package in packages]
     chosen = (own or variants)[0]
     for axis, value in {"engine": chosen.engine, **chosen.axes}.items():
         values = {repr(variant.engine if axis == "engine" else variant.axes.get(axis, value)) for variant in variants}
@@ -72,8 +74,7 @@ class Lab:
         self._outcomes: dict[Taken, Outcome] = {}
         self._set_aside: set[Run] = set()
         for reference in references:
-            package = quirks().engines[reference.engine].package
-            self.planner.add(reference, " ".join(filter(None, [package, reference.pins.get(package)])))
+            self.planner.add(reference, name_of(reference))
 
     def start(self) -> None:
         """Has the first run write the scripts: the spec's reference, or else the good end."""
@@ -107,7 +108,9 @@ class Lab:
             for a in scope.adapters
             for n in sorted(records_for(scope.checks))
         )
-        failed = [record for record in records if record and not record.ok]
+        failed = [
+            record for record in records if record and not record.ok and not (record.lacking and scope.checks[1:])
+        ]
         worst: Record | None = min(failed, key=lambda record: record.outcome == "unsupported", default=None)
         return (worst.outcome, worst.reason) if worst else None
 

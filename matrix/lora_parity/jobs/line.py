@@ -75,9 +75,9 @@ class Line:
         def find_lock() -> Lock:
             assert self._good.lock
             own = dataclasses.replace(wish, pins=wish.pins | planner.wheels.pins({package: value}))
-            return planner.resolver.lock(
-                own, list(dict.fromkeys([self._good.lock.target, *planner.targets(variant)])), label
-            )
+            # Which build of torch it takes is settled anew for each release.
+            first = dataclasses.replace(self._good.lock.target, torch_backend=None)
+            return planner.lock(variant, own, list(dict.fromkeys([first, *planner.targets(variant)])), label)
 
         return planner.add(variant, label, find_lock)
 

@@ -12,7 +12,7 @@ from lora_parity.cache import digest
 from lora_parity.checks.comparison import Comparison
 from lora_parity.checks.sides import Side
 from lora_parity.checks.verdict import between, climb, status_of
-from lora_parity.diagnosis.causes import cause_of, diagnose, risks
+from lora_parity.diagnosis.causes import OUT_OF_MEMORY, cause_of, diagnose, risks
 from lora_parity.execution.local import Outcome
 from lora_parity.execution.programs import log_tail
 from lora_parity.execution.script import Script
@@ -21,6 +21,7 @@ from lora_parity.jobs.judge import Judge
 from lora_parity.results.folder import CASES_FILE, EVIDENCE, lock_path
 from lora_parity.results.values import Boundary, Cell, Finding, Matrix
 from lora_parity.search.boundaries import Point, find_boundaries, find_pairs
+from lora_parity_harness import protocol
 
 B = TypeVar("B", bound=Boundary)
 
@@ -114,9 +115,10 @@ def _cell(judge: Judge, subject: dict[str, Any], outcome: Outcome, adapter: str 
     elif side is not comparison.left and not isinstance(script, Script):
         status, reason = "not_run", f"the reference can't run this adapter: {script.reason}"
     else:
-        status, reason = status_of(side, findings, optional=() if plan.spec.file.checks else ["batch"])
+        status, reason = status_of(side, findings, asked=bool(plan.spec.file.checks))
     causes = [f.cause for f in findings.values() if f.cause and f.reason == reason]
     causes += [f.cause for f in findings.values() if f.cause and status == "agree"]
+    causes += [OUT_OF_MEMORY] * reason.startswith(protocol.OUT_OF_MEMORY)
     found = [] if outcome.failure else risks(dataclasses.replace(evidence, findings=findings))
     findings = {name: findings.get(name, Finding("not_run")) for name in plan.spec.checks}
     unmeasured = [name for name, finding in findings.items() if finding.status in ("not_run", "unsupported")]

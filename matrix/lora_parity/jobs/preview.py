@@ -5,12 +5,15 @@ from __future__ import annotations
 import shutil
 from typing import Any
 
+from packaging.version import Version
+
 from lora_parity.cache import Cache
 from lora_parity.events import Listener, Silent
 from lora_parity.execution.local import stored
 from lora_parity.jobs.adapters import warn_of_problems
 from lora_parity.jobs.identity import cell_id, packages_of, settings_of, subject_of
-from lora_parity.plan import Plan, Run, make_plan
+from lora_parity.plan import Plan, Run
+from lora_parity.planner import make_plan
 from lora_parity.results.values import FORMAT
 from lora_parity.spec.load import Spec
 
@@ -21,13 +24,15 @@ UNPACKED = 1.9
 def preview(spec: Spec, *, refresh: bool = False, listener: Listener | None = None) -> dict[str, Any]:
     """Resolves every lock, but builds nothing and fetches no weights."""
     listener = listener or Silent()
-    plan = make_plan(spec, Cache.default(), listener, refresh=refresh)
+    plan = make_plan(spec, Cache.default(), listener, refresh=refresh, lenient=True)
     warn_of_problems(plan, listener, fetch=False)
     subject = subject_of(plan)
     cached = stored(plan)
     pending = [run for run, done in zip(plan.runs, cached, strict=True) if not done and not run.failure]
     with listener.step("estimating the disk needed"):
-        needed = _disk_needed(plan, pending)
+        # A plan for GPUs may be made, and built, on a machine without them.
+        elsewhere = [run for run in plan.runs if run.failure and run.failure.elsewhere and plan.device == "cuda"]
+        needed = _disk_needed(plan, pending + elsewhere)
     cells = [
         {
             "id": cell_id(plan, subject, run, adapter),
@@ -67,7 +72,7 @@ def _disk_needed(plan: Plan, runs: list[Run]) -> int:
     plan.index.prefetch(name for _, name, _ in wheels)
 
     def size(python: str, name: str, version: str) -> int:
-        release = plan.index.release(name, version)
+        release = plan.index.release(name, Version(version).public)
         return (release.wheel_size(python) or 0) if release else 0
 
     copies = wheels if plan.runtime.name == "docker" else []

@@ -17,6 +17,14 @@ Poll = Callable[[], "int | None"]
 
 
 @dataclass(frozen=True)
+class Gpu:
+    """As nvidia-smi names it."""
+
+    index: str
+    uuid: str
+
+
+@dataclass(frozen=True)
 class Launch:
     """One of the harness's programs. Paths are the same inside an environment as on the host."""
 
@@ -28,6 +36,10 @@ class Launch:
     readable: Sequence[Path] = ()
     writable: Sequence[Path] = ()
     gpu: bool = False
+    #: Which ones; all that are visible if this is empty.
+    gpus: Sequence[Gpu] = ()
+    #: Whether it must reach a server outside.
+    network: bool = False
 
 
 class Runtime(Protocol):

@@ -20,6 +20,7 @@ def choose_runtime(
     *,
     gpu: bool,
     base_image: str | None = None,
+    cuda_image: str | None = None,
     pythons: Iterable[str] = (),
     refresh: bool = False,
 ) -> Runtime:
@@ -29,7 +30,9 @@ def choose_runtime(
         from lora_parity.runtimes.docker import DockerRuntime
 
         try:
-            runtime = DockerRuntime(cache, host, listener, base_image=base_image, gpu=gpu, refresh=refresh)
+            runtime = DockerRuntime(
+                cache, host, listener, base_image=base_image, cuda_image=cuda_image, gpu=gpu, refresh=refresh
+            )
             for python in pythons if asked == "auto" else ():
                 runtime.base(python)
             return runtime

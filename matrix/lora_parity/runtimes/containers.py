@@ -6,7 +6,7 @@ import contextlib
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import requests
 from docker.errors import DockerException, NotFound
 from docker.types import DeviceRequest, Mount
 
-from lora_parity.runtimes.base import Launch, Poll
+from lora_parity.runtimes.base import Gpu, Launch, Poll
 
 #: On every image and container of this tool. A container's value is the id of the process that started it.
 LABEL = "lora-parity"
@@ -45,8 +45,8 @@ def mounts(launch: Launch) -> list[Mount]:
     return readable + [Mount(str(path), str(path), "bind") for path in (*launch.writable, launch.log)]
 
 
-def gpu_requests() -> list[DeviceRequest]:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+def gpu_requests(gpus: Sequence[Gpu] = ()) -> list[DeviceRequest]:
+    visible = ",".join(gpu.uuid for gpu in gpus) or os.environ.get("CUDA_VISIBLE_DEVICES")
     which: dict[str, Any] = {"device_ids": [name.strip() for name in visible.split(",")]} if visible else {"count": -1}
     return [DeviceRequest(capabilities=[["gpu"]], **which)]
 
@@ -57,7 +57,7 @@ def container(client: docker.DockerClient, image: str, python: str, launch: Laun
     launch.log.touch()
     # The script is fixed: all that varies arrives as arguments. It also keeps Python from being process 1,
     # which could not be killed from inside.
-    script = 'PATH="/opt/env/bin:/opt/env/site/bin:$PATH" "$@" >>"$0" 2>&1; exit $?'
+    script = 'PATH="/opt/env/bin:/opt/env/site/bin:$PATH:/usr/local/cuda/bin" "$@" >>"$0" 2>&1; exit $?'
     try:
         started = client.containers.create(
             image,
@@ -69,11 +69,11 @@ def container(client: docker.DockerClient, image: str, python: str, launch: Laun
             environment=launch.env,
             working_dir="/tmp",
             mounts=mounts(launch),
-            network_mode="none",
+            network_mode="host" if launch.network else "none",
             # The engines look their own host name up.
-            hostname="localhost",
+            hostname=None if launch.network else "localhost",
             shm_size=SHARED_MEMORY,
-            device_requests=gpu_requests() if launch.gpu else None,
+            device_requests=gpu_requests(launch.gpus) if launch.gpu else None,
         )
         started.start()
         asked = 0.0

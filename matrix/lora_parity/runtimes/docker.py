@@ -8,12 +8,14 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lora_parity.cache import Cache, digest
 from lora_parity.environments.lock import Layer, Lock
 from lora_parity.environments.pythons import PYTHONS
+from lora_parity.environments.quirks import quirks
 from lora_parity.environments.uv import Uv, UvError
 from lora_parity.errors import FailureStatus, RunFailure
 from lora_parity.events import Listener, Update
@@ -28,10 +30,21 @@ LOCAL_BASE = "lora-parity-base:local"
 DEFAULT_BASE = "python:{python}-bookworm"
 ENVIRONMENT_FILE = DOCKERFILES / "environment.Dockerfile"
 LAYER_FILE = DOCKERFILES / "layer.Dockerfile"
+TOOLKIT_FILE = DOCKERFILES / "toolkit.Dockerfile"
 PYTHON = "/opt/env/bin/python"
 #: For this long, an image that could not be pulled is not asked for again.
 PULL_RETRY_SECONDS = 3600
 PROBE_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Step:
+    """One image. Its tag covers all that lies under it."""
+
+    tag: str
+    dockerfile: Path
+    layer: Layer | None = None
+    arguments: dict[str, str] = field(default_factory=dict)
 
 
 class DockerRuntime:
@@ -40,8 +53,17 @@ class DockerRuntime:
     name = "docker"
 
     def __init__(
-        self, cache: Cache, host: Machine, listener: Listener, *, base_image: str | None, gpu: bool, refresh: bool
+        self,
+        cache: Cache,
+        host: Machine,
+        listener: Listener,
+        *,
+        base_image: str | None,
+        gpu: bool,
+        refresh: bool,
+        cuda_image: str | None = None,
     ) -> None:
+        self._cuda_image = cuda_image
         self._cache = cache
         self._listener = listener
         self._refresh = refresh
@@ -67,7 +89,7 @@ class DockerRuntime:
             if found := image_id(self._client, name):
                 return found
         failed = None if self._refresh else self._cache.read("failed-pulls", digest(name))
-        if failed is None or time.time() - failed > PULL_RETRY_SECONDS:
+        if not self._cache.offline and (failed is None or time.time() - failed > PULL_RETRY_SECONDS):
             try:
                 with self._listener.step(f"pulling {name}"):
                     return str(self._client.images.pull(name).id)
@@ -110,39 +132,54 @@ class DockerRuntime:
             self._bases[python] = self._obtain(DEFAULT_BASE.format(python=python))
         return self._bases[python]
 
-    def _chain(self, lock: Lock) -> list[tuple[Layer | None, str]]:
-        """The images from the base up, each with its tag, which covers all that lies under it."""
+    def _toolkit_name(self, lock: Lock) -> str | None:
+        """The image to take nvcc from, if the environment needs it."""
+        needed = self._cuda_image and lock.cuda and lock.pins.keys() & set(quirks().needs_nvcc)
+        return str(self._cuda_image).replace("{cuda}", str(lock.cuda)) if needed else None
+
+    def _chain(self, lock: Lock) -> list[Step]:
+        """The images from the base up."""
         key = digest(self.base(lock.target.python), ENVIRONMENT_FILE.read_text(), LAYER_FILE.read_text())
-        chain: list[tuple[Layer | None, str]] = [(None, f"lora-parity:python-{key}")]
+        chain = [Step(f"lora-parity:python-{key}", ENVIRONMENT_FILE)]
+        name = self._toolkit_name(lock)
+        toolkit = name and image_id(self._client, name)
         for layer in lock.layers():
-            key = digest(key, layer.pins)
-            chain.append((layer, f"lora-parity:{layer.name}-{key}"))
+            key = digest(key, layer.pins, *filter(None, map(lock.target.wheel_of, layer.pins)))
+            chain.append(Step(f"lora-parity:{layer.name}-{key}", LAYER_FILE, layer))
+            if toolkit and layer.name == "torch":
+                key = digest(key, toolkit, TOOLKIT_FILE.read_text())
+                chain.append(Step(f"lora-parity:toolkit-{key}", TOOLKIT_FILE, None, {"TOOLKIT": toolkit}))
         return chain
 
     def missing(self, lock: Lock) -> list[Layer]:
         with _failing_as("not_run", "Docker failed"):
-            return [layer for layer, tag in self._chain(lock) if layer and not image_id(self._client, tag)]
+            return [step.layer for step in self._chain(lock) if step.layer and not image_id(self._client, step.tag)]
 
     def build(self, lock: Lock, log: Path, update: Update) -> None:
         parent = self.base(lock.target.python)
+        if name := self._toolkit_name(lock):
+            try:
+                self._obtain(name)
+            except RunFailure:
+                self._listener.note(f"{name} could not be pulled, so this environment has nvcc only if its base has.")
         with _failing_as("build_failed", "the image could not be built"):
-            for layer, tag in self._chain(lock):
-                with self._cache.exclusive(tag.replace(":", "-")):
-                    if image_id(self._client, tag):
+            for step in self._chain(lock):
+                with self._cache.exclusive(step.tag.replace(":", "-")):
+                    if image_id(self._client, step.tag):
                         pass
-                    elif layer is None:
-                        build_image(self._client, ENVIRONMENT_FILE, None, parent, tag, log)
+                    elif step.layer is None:
+                        build_image(self._client, step.dockerfile, None, parent, step.tag, log, **step.arguments)
                     else:
                         with self._cache.scratch() as site:
-                            update(f"{layer.name} layer, unpacking {len(layer.pins)} packages")
-                            self._unpack(lock, layer, site)
-                            update(f"{layer.name} layer, copying it into the image")
-                            build_image(self._client, LAYER_FILE, site, parent, tag, log)
-                parent = tag
+                            update(f"{step.layer.name} layer, unpacking {len(step.layer.pins)} packages")
+                            self._unpack(lock, step.layer, site)
+                            update(f"{step.layer.name} layer, copying it into the image")
+                            build_image(self._client, step.dockerfile, site, parent, step.tag, log)
+                parent = step.tag
 
     def _unpack(self, lock: Lock, layer: Layer, site: Path) -> None:
         where = ["--target", str(site), "--python", sys.executable, *lock.target.arguments()]
-        Uv(self._cache).install(layer.pins, *where)
+        Uv(self._cache).install(layer.pins, lock.target, *where)
         # Scripts name the interpreter that installed them.
         host = f"#!{sys.executable}\n".encode()
         for script in filter(Path.is_file, site.glob("bin/*")):
@@ -156,7 +193,7 @@ class DockerRuntime:
     def start(self, lock: Lock, launch: Launch) -> Iterator[Poll]:
         with _failing_as("not_run", "Docker failed"):
             remove_leftovers(self._client)
-            with container(self._client, self._chain(lock)[-1][1], PYTHON, launch) as poll:
+            with container(self._client, self._chain(lock)[-1].tag, PYTHON, launch) as poll:
 
                 def guarded() -> int | None:
                     with _failing_as("not_run", "Docker failed"):

@@ -22,14 +22,14 @@ def image_id(client: docker.DockerClient, name: str) -> str | None:
 
 
 def build_image(
-    client: docker.DockerClient, dockerfile: Path, site: Path | None, parent: str, tag: str, log: Path
+    client: docker.DockerClient, dockerfile: Path, site: Path | None, parent: str, tag: str, log: Path, **more: str
 ) -> None:
     context: Any = _context(dockerfile, site)
     for message in client.api.build(
         fileobj=context,
         custom_context=True,
         tag=tag,
-        buildargs={"PARENT": parent},
+        buildargs={"PARENT": parent, **more},
         network_mode="none",
         rm=True,
         forcerm=True,

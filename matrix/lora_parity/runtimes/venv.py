@@ -92,7 +92,7 @@ class VenvRuntime:
             self._uv.call("venv", "--relocatable", "--no-project", "--python", python, folder)
             for layer in lock.layers():
                 update(f"{layer.name} layer, {len(layer.pins)} packages")
-                self._uv.install(layer.pins, "--python", folder / "bin/python")
+                self._uv.install(layer.pins, lock.target, "--python", folder / "bin/python")
                 self._cache.write("unpacked", _layer_key(lock, layer), True)
 
         try:
@@ -113,7 +113,7 @@ class VenvRuntime:
             env |= {"PATH": f"{programs}{os.pathsep}{os.environ.get('PATH', os.defpath)}", "TMPDIR": temporary}
             process = subprocess.Popen(
                 [programs / "python", "-m", launch.module, *launch.arguments],
-                env=env | ({} if launch.gpu else NO_GPU) | launch.env,
+                env=env | launch.env | _gpu_variables(launch),
                 cwd=temporary,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -126,6 +126,14 @@ class VenvRuntime:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
+
+
+def _gpu_variables(launch: Launch) -> dict[str, str]:
+    if not launch.gpu:
+        return NO_GPU
+    # Not by UUID: older vLLM releases read numbers from it. This order makes them nvidia-smi's.
+    chosen = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.index for gpu in launch.gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    return chosen if launch.gpus else {}
 
 
 def _layer_key(lock: Lock, layer: Layer) -> str:

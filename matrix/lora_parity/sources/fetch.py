@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lora_parity.cache import Cache, digest
-from lora_parity.errors import InputError, JobError
+from lora_parity.errors import InputError, JobError, not_fetched
 from lora_parity.events import Listener
 from lora_parity.spec.load import Synthetic
 from lora_parity.spec.locations import ADAPTER_WEIGHTS, Location, folder_problem
@@ -21,6 +21,10 @@ from lora_parity.spec.locations import ADAPTER_WEIGHTS, Location, folder_problem
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
 #: Raise it when `synthetic.py` would write other weights.
 SYNTHETIC_VERSION = 2
+
+
+class Withheld(InputError):
+    """The hub refuses access, which need not be a mistake in the spec."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class Source:
     parameters: int = 0
     #: Whether it is a folder of the user's, so that nothing is fetched or made for it.
     local: bool = False
+    #: Why it can't be had, in a lenient plan.
+    problem: str | None = None
 
 
 def needed_files(names: list[str], kind: str) -> list[str]:
@@ -50,7 +56,8 @@ def needed_files(names: list[str], kind: str) -> list[str]:
 
 
 class Sources:
-    def __init__(self, cache: Cache, listener: Listener, *, refresh: bool = False) -> None:
+    def __init__(self, cache: Cache, listener: Listener, *, refresh: bool = False, lenient: bool = False) -> None:
+        self._lenient = lenient
         self._cache = cache
         self._listener = listener
         self._refresh = refresh
@@ -77,7 +84,9 @@ class Sources:
             except ValueError as error:
                 raise InputError(f"{model.where}: no synthetic adapter can be made for this model: {error}.") from error
 
-        return Source(f"synthetic {given.kind}", key, lambda: self._cache.made("adapters", key, make))
+        return Source(
+            f"synthetic {given.kind}", key, lambda: self._cache.made("adapters", key, make), problem=base.problem
+        )
 
     def _local(self, name: str, folder: Path, kind: str) -> Source:
         files = [folder / file for file in needed_files(sorted(os.listdir(folder)), kind) if (folder / file).is_file()]
@@ -100,17 +109,27 @@ class Sources:
         state = digest(str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
         return self._cache.remember("hashes", state, read)
 
+    def _check_online(self, location: Location) -> None:
+        if self._cache.offline:
+            raise JobError(f"{location.where}: {not_fetched(f'`{location.text}`')}.")
+
     def _hub(self, location: Location, kind: str) -> Source:
         repository, _, revision = location.text.partition("@")
 
         def look_up() -> dict[str, Any]:
+            self._check_online(location)
             with _hub_errors(location) as hub:
                 info = hub.model_info(repository, revision=revision or None)
             parameters = info.safetensors.total if info.safetensors else 0
             return {"commit": info.sha, "files": [file.rfilename for file in info.siblings], "parameters": parameters}
 
         again = self._refresh and not any(text == location.text for text, _ in self._found)
-        info = self._cache.remember("hub", digest(location.text), look_up, refresh=again)
+        try:
+            info = self._cache.remember("hub", digest(location.text), look_up, refresh=again)
+        except Withheld as error:
+            if not self._lenient:
+                raise
+            return Source(repository, digest(location.text), Path, problem=str(error))
 
         @functools.cache
         def download() -> Path:
@@ -119,9 +138,10 @@ class Sources:
                 raise InputError(f"{location.where}: {repository} holds no {kind} files.")
             with _hub_errors(location) as hub:
                 found = [hub.try_to_load_from_cache(repository, name, revision=info["commit"]) for name in files]
-                if not all(isinstance(path, str) for path in found):
-                    with self._listener.step(f"fetching the {kind} {repository}"):
-                        found = [hub.hf_hub_download(repository, name, revision=info["commit"]) for name in files]
+            if not all(isinstance(path, str) for path in found):
+                self._check_online(location)
+                with self._listener.step(f"fetching the {kind} {repository}"), _hub_errors(location) as hub:
+                    found = [hub.hf_hub_download(repository, name, revision=info["commit"]) for name in files]
             folder = Path(found[0]).parent
             if problem := folder_problem(folder, kind):
                 raise InputError(f"{location.where}: the {kind} {repository} {problem}.")
@@ -141,11 +161,11 @@ def _hub_errors(location: Location) -> Iterator[Any]:
     try:
         yield huggingface_hub
     except errors.GatedRepoError as error:
-        raise InputError(f"{subject} is gated. Accept its terms on its hub page, then set HF_TOKEN.") from error
+        raise Withheld(f"{subject} is gated. Accept its terms on its hub page, then set HF_TOKEN.") from error
     except Exception as error:  # The hub client's HTTP library, and so its errors, differ from release to release.
         status = getattr(getattr(error, "response", None), "status_code", None)
         if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
-            raise InputError(
+            raise (Withheld if status == 403 else InputError)(
                 f"{subject} is no folder beside the spec, and the hub doesn't serve it. "
                 "Check the name and revision; if it is private, set HF_TOKEN."
             ) from error

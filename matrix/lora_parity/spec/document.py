@@ -45,7 +45,7 @@ class Document:
 
 
 def read_yaml(path: Path) -> Document:
-    """Scalars stay text, so `4.40` and `on` mean what was typed. Only `options` has YAML's own types."""
+    """Scalars stay text, so `4.40` and `on` mean what was typed. Only `options` and `settings` are typed by YAML."""
     document = Document(path)
     try:
         loader = yaml.SafeLoader(read_text(path))
@@ -71,7 +71,7 @@ def _value(node: yaml.Node, place: Place, loader: yaml.SafeLoader, document: Doc
     kind = node.tag.rpartition(":")[2]
     if kind == "null":
         return None
-    if "options" in place[1:3] and place[0] != "adapters" and kind in ("bool", "int", "float"):
+    if {"options", "settings"} & set(place[1:3]) and place[0] != "adapters" and kind in ("bool", "int", "float"):
         try:
             return loader.construct_object(node)
         except (ValueError, KeyError) as error:

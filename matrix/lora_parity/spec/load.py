@@ -16,14 +16,14 @@ from lora_parity.spec.builtin import Stress, stress_cases
 from lora_parity.spec.cases import Case, read_cases, sample
 from lora_parity.spec.document import Document, Place, read_yaml
 from lora_parity.spec.locations import Location, beside, locate, not_found
-from lora_parity.spec.schema import DEVICES, RUNTIMES, Adapter, Entry, SpecFile, TaskSection, validate
+from lora_parity.spec.schema import DEVICES, RUNTIMES, Adapter, Entry, SpecFile, TaskSection, is_script
 from lora_parity.spec.task import Task, make_task
+from lora_parity.spec.validation import validate
 from lora_parity.spec.versions import is_range
 
 #: The engines' own defaults differ, so a length is always passed.
 DEFAULT_GENERATION = {"max_new_tokens": 32}
-#: The options of `hf` that the harness takes itself, with their values.
-HF_OPTIONS = {"call": ("keywords", "config"), "padding_side": ("left", "right")}
+HF_CALLS = ("keywords", "config")
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,8 @@ class Side:
     entry: Entry
     place: Place
     subject: Subject
+    #: The engines and the options' values that are files, each with its path.
+    files: dict[str, Path]
 
 
 @dataclass(frozen=True)
@@ -146,15 +148,28 @@ def _side(document: Document, entry: Entry, place: Place, outer: Subject) -> Sid
             json.dumps(options, allow_nan=False)
         except ValueError as error:
             raise document.error((*place, "options", engine), "an option can't be NaN or infinite.") from error
-    for name, valid in HF_OPTIONS.items():
-        for value in entry.options.get("hf", {}).get(name, []):
-            if value not in valid:
-                raise document.error((*place, "options", "hf", name), unknown(name, str(value), valid))
+    for call in entry.options.get("hf", {}).get("call", []):
+        if call not in HF_CALLS:
+            raise document.error((*place, "options", "hf", "call"), unknown("call", str(call), HF_CALLS))
+    for name in entry.served_as.keys() - outer.adapters.keys():
+        raise document.error((*place, "served_as", name), unknown("adapter", name, outer.adapters))
     for name in entry.force:
         if name not in entry.packages:
             cause = f"`force` takes packages that this entry pins: {unknown('package', name, entry.packages)}"
             raise document.error((*place, "force"), cause)
-    return Side(entry, place, _subject(document, entry, place, outer))
+    return Side(entry, place, _subject(document, entry, place, outer), _files(document, entry, place))
+
+
+def _files(document: Document, entry: Entry, place: Place) -> dict[str, Path]:
+    named = {engine: (*place, "engine") for engine in entry.engine if is_script(engine)}
+    for engine, options in entry.options.items():
+        for name, values in options.items():
+            paths = (value for value in values if isinstance(value, str) and value.startswith(("./", "../")))
+            named |= dict.fromkeys(paths, (*place, "options", engine, name))
+    for text, where in named.items():
+        if not os.path.isfile(path := beside(document.path, text)):
+            raise document.error(where, not_found(path, text, "file"))
+    return {text: beside(document.path, text) for text in named}
 
 
 def _check_single(document: Document, reference: Entry) -> None:

@@ -7,15 +7,14 @@ from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from packaging.utils import canonicalize_name
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
 from lora_parity.errors import unknown
 from lora_parity.ladder import LADDER
-from lora_parity.spec.document import Document
-from lora_parity.spec.versions import cuda_version, python_version, release_or_range
+from lora_parity.spec.versions import cuda_version, python_version, release_or_range, web_address, wheel_address
 
-ENGINES = ("hf", "vllm", "sglang")
+ENGINES = ("hf", "vllm", "sglang", "vllm-server", "sglang-server", "openai")
 DTYPES = ("float32", "float16", "bfloat16", "auto")
 DEVICES = ("auto", "cpu", "cuda")
 RUNTIMES = ("auto", "docker", "venv")
@@ -32,6 +31,7 @@ SYNTHETIC = (
     "some_layers",
     "high_rank",
 )
+QUANTIZATIONS = ("none", "awq", "gptq", "bitsandbytes")
 STRESS = ("auto", "all", "short", "none")
 MATCHES = ("exact", "normalised", "regex", "last_number", "choice")
 DTYPE_SPELLINGS = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
@@ -64,6 +64,38 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def is_script(engine: str) -> bool:
+    return engine.endswith(".py")
+
+
+def _engine(name: str) -> str:
+    name = {"transformers": "hf", "peft": "hf"}.get(name, name)
+    if name not in ENGINES and not is_script(name):
+        raise ValueError(f"{unknown('engine', name, ENGINES)} Your own code is a file that ends in .py.")
+    return name
+
+
+def _autocast(value: Any) -> Any:
+    value = DTYPE_SPELLINGS.get(value, value) if isinstance(value, str) else value
+    if value is not False and value not in ("float16", "bfloat16"):
+        raise ValueError("`autocast` is float16, bfloat16 or false.")
+    return value
+
+
+def _rope(value: Any) -> Any:
+    if value not in ("none", "model") and not (isinstance(value, dict) and value.keys() & {"rope_type", "type"}):
+        raise ValueError("`rope_scaling` is `model`, `none`, or a mapping like {rope_type: dynamic, factor: 2.0}.")
+    # transformers insists on a float.
+    whole = isinstance(value, dict) and isinstance(value.get("factor"), int)
+    return value | {"factor": float(value["factor"])} if whole else value
+
+
+def _window(value: Any) -> Any:
+    if not isinstance(value, int) or (value is not False and value < 1):
+        raise ValueError("`sliding_window` is a number of tokens, false for none, or true for the model's own.")
+    return value
+
+
 def _regex(pattern: str) -> str:
     try:
         re.compile(pattern)
@@ -81,7 +113,8 @@ def _distinct_packages(packages: Any) -> Any:
 
 Axis = Annotated[list[T], BeforeValidator(_listed)]
 Text = Annotated[str, Field(min_length=1), _matching(r"[^\x00]*", "free of NUL characters")]
-EngineName = Annotated[str, _one_of("engine", ENGINES, {"transformers": "hf", "peft": "hf"})]
+EngineName = Annotated[Text, AfterValidator(_engine)]
+Address = Annotated[str, AfterValidator(web_address)]
 PackageName = Annotated[
     str,
     _matching(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?", "a package's name"),
@@ -147,6 +180,24 @@ class Generation(Section):
         return {name: value for name, value in self if value is not None}
 
 
+class Settings(Section):
+    """What each engine has under a name of its own."""
+
+    attention: Axis[Text] = []
+    lora_backend: Axis[Text] = []
+    tensor_parallel: Axis[Annotated[int, Field(ge=1)]] = []
+    quantization: Axis[Annotated[str, _one_of("quantization", QUANTIZATIONS, {"bnb": "bitsandbytes"})]] = []
+    rope_scaling: Axis[Annotated[Any, AfterValidator(_rope)]] = []
+    sliding_window: Axis[Annotated[Any, AfterValidator(_window)]] = []
+    prefix_caching: Axis[bool] = []
+    eager: Axis[bool] = []
+    tokenizer_mode: Axis[Annotated[str, _one_of("tokenizer mode", ("fast", "slow"))]] = []
+    merged: Axis[bool] = []
+    autocast: Axis[Annotated[Any, AfterValidator(_autocast)]] = []
+    padding_side: Axis[Annotated[str, _one_of("padding side", ("left", "right"))]] = []
+    batch_size: Axis[Annotated[int, Field(ge=1, le=32)]] = []
+
+
 class Axes(Section):
     """What an `exclude` rule can name."""
 
@@ -157,6 +208,7 @@ class Axes(Section):
     packages: Annotated[
         dict[PackageName, Axis[Annotated[str, AfterValidator(release_or_range)]]], BeforeValidator(_distinct_packages)
     ] = {}
+    settings: Settings | None = None
     options: dict[EngineName, dict[str, Axis[Any]]] = {}
     env: dict[VariableName, Axis[str]] = {}
 
@@ -164,6 +216,7 @@ class Axes(Section):
         """Each axis that is given, but for the engine, under the name that results use."""
         axes: dict[str, list[Any]] = {"python": self.python, "cuda": self.cuda, "dtype": self.dtype}
         axes |= {f"packages.{name}": values for name, values in self.packages.items()}
+        axes |= {f"settings.{name}": values for name, values in self.settings or ()}
         for engine, options in self.options.items():
             axes |= {f"options.{engine}.{name}": values for name, values in options.items()}
         axes |= {f"env.{name}": values for name, values in self.env.items()}
@@ -177,6 +230,20 @@ class Entry(Axes):
     tokenizer: Text | None = None
     adapters: Adapters = {}
     generation: Generation | None = None
+    indexes: Axis[Address] = []
+    wheels: Axis[Annotated[str, AfterValidator(wheel_address)]] = []
+    url: Address | None = None
+    api_key_variable: VariableName | None = None
+    served_as: dict[Text, Text] = {}
+
+    @model_validator(mode="after")
+    def _server(self) -> Entry:
+        if "openai" in self.engine and not self.url:
+            raise ValueError("`engine: openai` needs the `url` of a running server.")
+        for key in ("url", "api_key_variable", "served_as"):
+            if getattr(self, key) and set(self.engine) != {"openai"}:
+                raise ValueError(f"`{key}` is for an entry whose only engine is `openai`.")
+        return self
 
 
 class StressSection(Section):
@@ -224,50 +291,12 @@ class SpecFile(Section):
     device: Annotated[str, _one_of("device", DEVICES)] = "auto"
     runtime: Annotated[str, _one_of("runtime", RUNTIMES)] = "auto"
     base_image: Annotated[str, _matching(r"\w[\w.:/@-]*", "an image's name")] | None = None
+    cuda_image: Annotated[str, _matching(r"\w([\w.:/@-]|\{cuda\})*", "an image's name")] = (
+        "nvidia/cuda:{cuda}.0-devel-ubuntu22.04"
+    )
+    indexes: Axis[Address] = []
     timeout: float = Field(600, gt=0)
     trust_remote_code: bool = False
     reference: Entry | None = None
     matrix: list[Entry] = []
     exclude: list[Axes] = []
-
-
-_EXPECTED = {
-    "string_type": "text",
-    "list_type": "a list",
-    "dict_type": "a mapping",
-    "model_type": "a mapping",
-    "int_parsing": "a whole number",
-    "int_type": "a whole number",
-    "float_parsing": "a number",
-    "float_type": "a number",
-    "bool_parsing": "true or false",
-    "bool_type": "true or false",
-}
-
-
-def validate(document: Document) -> SpecFile:
-    if not isinstance(document.data, dict):
-        raise document.error(
-            (), "a spec is a mapping with `model`, `cases` and `reference`. `lora-parity init` writes one."
-        )
-    try:
-        return SpecFile.model_validate(document.data)
-    except ValidationError as invalid:
-        error = invalid.errors()[0]
-        place, context = error["loc"], error.get("ctx", {})
-        name = next((part for part in reversed(place) if isinstance(part, str) and part != "bool"), "")
-        if error["type"] == "key":
-            place, cause = (*place, context["key"]), context["cause"]
-        elif error["type"] == "value_error":
-            cause = str(context["error"])
-        elif error["type"] == "missing":
-            cause = f"`{name}` is missing."
-        elif error["type"] in _EXPECTED:
-            found = {dict: "a mapping", list: "a list", type(None): "empty"}.get(type(error["input"]))
-            subject = (
-                f"each item of `{name}`" if isinstance(place[-1], int) and place in document.lines else f"`{name}`"
-            )
-            cause = f"{subject} must be {_EXPECTED[error['type']]}, but is {found or repr(error['input'])}."
-        else:
-            cause = f"`{name}`: {error['msg'][0].lower()}{error['msg'][1:]}."
-        raise document.error(place, cause) from invalid

@@ -12,7 +12,7 @@ from typing import Any
 from packaging.specifiers import SpecifierSet
 
 from lora_parity.spec.load import Side, Spec
-from lora_parity.spec.schema import Axes
+from lora_parity.spec.schema import Axes, Entry, is_script
 from lora_parity.spec.versions import GIT, is_range, same_value
 
 MOST_RUNS = 100_000
@@ -21,12 +21,23 @@ MOST_RUNS = 100_000
 Releases = Callable[[str, str], list[str]]
 
 
+def family(engine: str, entry: Entry) -> str:
+    """The engine whose packages it needs. The user's own code gets the one that its entry pins, or else `hf`'s."""
+    if is_script(engine):
+        return next((name for name in ("vllm", "sglang") if name in entry.packages), "hf")
+    return engine.removesuffix("-server")
+
+
 @dataclass(frozen=True)
 class Variant:
     side: Side
     engine: str
     #: One value for each axis that the entry gives, and its overrides.
     axes: dict[str, Any]
+
+    @property
+    def family(self) -> str:
+        return family(self.engine, self.side.entry)
 
     def under(self, prefix: str) -> dict[str, Any]:
         return {name.removeprefix(prefix): value for name, value in self.axes.items() if name.startswith(prefix)}
@@ -77,6 +88,7 @@ def _overrides(side: Side) -> dict[str, Any]:
     entry = side.entry
     given: dict[str, Any] = {"model": entry.model, "tokenizer": entry.tokenizer, "force": sorted(entry.force) or None}
     given["engines"] = sorted(set(entry.engine)) if len(set(entry.engine)) > 1 else None
+    given |= {key: getattr(entry, key) or None for key in ("url", "served_as", "indexes", "wheels")}
     for name, adapter in entry.adapters.items():
         given[f"adapters.{name}"] = adapter.path or f"synthetic {adapter.synthetic} {adapter.seed}"
     for name, value in (entry.generation.settings() if entry.generation else {}).items():

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from urllib.parse import unquote
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
 GIT = "git+"
@@ -22,6 +24,34 @@ def check_address(url: str) -> str:
     if re.match(r"https?://[^/]*@|\w+://[^/@]*:[^/@]*@", url):
         raise ValueError("the address holds a user name or token. Leave it to a credential helper or to ~/.netrc.")
     return url
+
+
+def web_address(url: str) -> str:
+    if not re.fullmatch(r"https?://[^\s?#]+|file:///[^\s?#]+", url):
+        raise ValueError("the address must start with https://, http:// or file:///, and have no space, ? or #.")
+    return check_address(url)
+
+
+def wheel_parts(url: str) -> tuple[str, str]:
+    """The package and its version."""
+    name, version, _, _ = parse_wheel_filename(unquote(url.rpartition("/")[2]))
+    return name, str(version)
+
+
+def wheel_address(url: str) -> str:
+    try:
+        wheel_parts(with_cuda(web_address(url), "10.0"))
+    except InvalidWheelFilename as error:
+        raise ValueError(f"the address must end in a wheel's own file name: {error}.") from error
+    return url
+
+
+def with_cuda(address: str, cuda: str) -> str:
+    return address.replace("{cuda}", cuda_tag(cuda))
+
+
+def cuda_tag(cuda: str) -> str:
+    return f"cu{cuda.replace('.', '')}"
 
 
 def git_parts(text: str) -> tuple[str, str]:
