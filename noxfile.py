@@ -75,6 +75,12 @@ def plan(session: nox.Session) -> None:
 
 
 @nox.session
+def build(session: nox.Session) -> None:
+    """Fetch and make all that a spec needs, for `run --offline`."""
+    lora_parity(session, "build", *with_spec(session)[1])
+
+
+@nox.session
 def explain(session: nox.Session) -> None:
     """Show the evidence for one cell: nox -s explain -- DIR CELL."""
     lora_parity(session, "explain", *session.posargs)
@@ -97,6 +103,20 @@ def bench_verdicts(session: nox.Session) -> None:
     """Score verdicts and causes on injected faults and healthy pairs: nox -s bench_verdicts [-- --seed N]."""
     install(session)
     session.run("python", "benchmarks/verdicts", *session.posargs)
+
+
+@nox.session
+def contracts(session: nox.Session) -> None:
+    """Check the harness's calls against the source of real vLLM and SGLang releases."""
+    install(session)
+    session.run("python", "contracts", *session.posargs)
+
+
+@nox.session
+def gpu_check(session: nox.Session) -> None:
+    """Validate the GPU path on this machine, against known answers: nox -s gpu_check [-- --runtime docker]."""
+    install(session)
+    session.run("python", "benchmarks/gpu_check.py", *session.posargs)
 
 
 @nox.session
