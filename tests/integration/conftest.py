@@ -11,6 +11,7 @@ import pytest
 
 from lora_parity.resources import SPECS
 from lora_parity.runtimes.containers import LABEL
+from support import adapters
 
 
 @pytest.fixture(scope="session")
@@ -25,10 +26,12 @@ def specs(tmp_path_factory):
     cases = folder / "ticket-router/cases.jsonl"
     lines = cases.read_text().splitlines()
     cases.write_text("\n".join([lines[0], lines[10], lines[11]]))
-    for name in ("transformers-history.yaml", "vllm-beam-search.yaml"):
-        # The default spec climbs the rest of the ladder.
-        with (folder / name).open("a") as spec:
-            spec.write("checks: [tokens, base, adapter, greedy, generation]\nstress: none\n")
+    # Starting engines takes most of CI's time, so each fault and each check is shown in one place.
+    ladder = "checks: [tokens, base, adapter, greedy, generation%s]\nstress: none\n"
+    for name, more in {"transformers-history.yaml": "", "vllm-beam-search.yaml": ", batch"}.items():
+        (folder / name).write_text((folder / name).read_text() + ladder % more)
+    adapters.saved_after_compile(folder / "compiled")
+    adapters.with_dora(folder / "dora")
     return folder
 
 

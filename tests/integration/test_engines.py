@@ -1,35 +1,29 @@
 """Faults in public releases, each of which the tool must find from its own measurements."""
 
 import pytest
-
-from support import adapters
+import yaml
 
 MODEL = "model: HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(scope="module")
-def awkward(tmp_path_factory):
+def awkward(specs):
     """A spec with adapters that are refused, idle or misread, and with an entry whose pins clash."""
-    folder = tmp_path_factory.mktemp("awkward")
-    adapters.saved_after_compile(folder / "compiled")
-    adapters.with_dora(folder / "dora")
-    (folder / "cases.jsonl").write_text(
+    (specs / "awkward.jsonl").write_text(
         '{"prompt": "The parcel is late and I am upset."}\n{"messages": [{"role": "user", "content": "Hello"}]}\n'
     )
-    (folder / "spec.yaml").write_text(f"""
+    (specs / "awkward.yaml").write_text(f"""
 {MODEL}
 adapters: {{dora: ./dora, compiled: ./compiled, plain: {{synthetic: plain}}, rslora: {{synthetic: rslora}}}}
-cases: cases.jsonl
+cases: awkward.jsonl
 generation: {{max_new_tokens: 2}}
-checks: [tokens, base, adapter, greedy, text]
 stress: none
 reference: {{engine: hf, packages: {{torch: 2.13.0, transformers: 5.19.0, peft: 0.22.0}}}}
 matrix:
   - {{engine: [vllm, sglang], packages: {{vllm: 0.31.0, sglang: 0.5.20}}}}
-  - {{engine: vllm, packages: {{vllm: 0.31.0}}}}
   - {{engine: sglang, packages: {{sglang: 0.5.20}}}}
 """)
-    return folder / "spec.yaml"
+    return specs / "awkward.yaml"
 
 
 @pytest.fixture(scope="module")
@@ -39,57 +33,52 @@ def in_docker(job, awkward):
 
 def test_idle_and_refused_adapters_and_clashing_pins_in_docker(in_docker):
     found = in_docker["cells"]
-    reference, clashing, vllm, sglang = found[:4], found[4:12], found[12:16], found[16:]
+    reference, clashing, sglang = found[:4], found[4:12], found[12:]
     assert [cell["status"] for cell in reference] == ["agree", "differs", "agree", "agree"]
-    assert [cell["status"] for cell in vllm] == ["unsupported", "differs", "agree", "agree"]
     assert [cell["status"] for cell in sglang] == ["unsupported", "differs", "agree", "differs"]
     assert all(cell["status"] == "unresolvable" and "depends on" in cell["reason"] for cell in clashing)
-    assert all("dora" in engine[0]["reason"].lower() for engine in (vllm, sglang))
-    assert all("no effect" in engine[1]["reason"] for engine in (reference, vllm))
-    assert [cell["cause"]["kind"] for cell in sglang[:2] + vllm[:2]] == ["feature_refused", "adapter_keys"] * 2
+    assert "dora" in sglang[0]["reason"].lower() and "no effect" in reference[1]["reason"]
+    assert [cell["cause"]["kind"] for cell in sglang[:2]] == ["feature_refused", "adapter_keys"]
     assert "ignores rsLoRA (use_rslora), and so scales the adapter by about 0.35" in sglang[3]["cause"]["text"]
+    assert [len(cell["checks"]["batch"]["ways"]) for cell in (reference[2], sglang[2])] == [2, 5]
 
 
-def test_the_three_engines_images_share_one_torch_layer(in_docker, client):
+def test_the_engines_images_share_one_torch_layer(in_docker, client):
     layers = {image.tags[0]: image.attrs["RootFS"]["Layers"] for image in client.images.list("lora-parity")}
     whole = [chain for tag, chain in layers.items() if ":rest-" in tag]
     users = [sum(chain[: len(torch)] == torch for chain in whole) for tag, torch in layers.items() if ":torch-" in tag]
-    assert max(users) >= len({cell["lock"] for cell in in_docker["cells"] if cell["lock"]}) == 3
+    assert max(users) >= len({cell["lock"] for cell in in_docker["cells"] if cell["lock"]}) == 2
 
 
 def test_a_rerun_starts_no_engine(in_docker, job, awkward):
     again = job("run", awkward, runtime="docker")
-    assert (again["runs"], again["cells"]) == ({"executed": 0, "cached": 3}, in_docker["cells"])
+    assert (again["runs"], again["cells"]) == ({"executed": 0, "cached": 2}, in_docker["cells"])
 
 
 @pytest.fixture(scope="module")
 def default(job, specs):
-    return job("run", specs / "default.yaml")
+    """The default spec's vLLM releases, with the awkward adapters too."""
+    spec = yaml.safe_load((specs / "default.yaml").read_text())
+    spec["adapters"] |= {"dora": "./dora", "compiled": "./compiled"}
+    spec["matrix"] = [entry for entry in spec["matrix"] if entry["engine"] == "vllm"]
+    spec["checks"] = ["tokens", "base", "adapter", "greedy", "text", "task"]
+    spec["generation"] = {"max_new_tokens": 4}
+    (specs / "vllm.yaml").write_text(yaml.safe_dump(spec, sort_keys=False))
+    return job("run", specs / "vllm.yaml")
 
 
 def test_the_default_spec_finds_who_ignores_alpha_pattern(default):
-    matrix = default
-    assert {
-        (cell["label"], cell["adapter"]): cell["failed_checks"][:1] or cell["status"] for cell in matrix["cells"]
-    } == {
-        ("transformers 5.19.0", "ticket-router"): "agree",
-        ("transformers 5.19.0", "alpha-pattern"): "agree",
-        ("vllm 0.31.0", "ticket-router"): "agree",
-        ("vllm 0.31.0", "alpha-pattern"): ["adapter"],
-        ("vllm 0.32.0", "ticket-router"): "agree",
-        ("vllm 0.32.0", "alpha-pattern"): "agree",
-        ("sglang 0.5.20", "ticket-router"): "agree",
-        ("sglang 0.5.20", "alpha-pattern"): ["adapter"],
-    }
-    assert matrix["steps"] == [("vllm", "0.31.0", "0.32.0", "fixes", "adapter", "alpha-pattern", True)]
-    assert "vllm 0.31.0 → 0.32.0 fixes `adapter` for adapter alpha-pattern" in matrix["markdown"]
-    assert all("ignores alpha_pattern" in cell["cause"]["text"] for cell in matrix["cells"] if cell["failed_checks"])
-
-
-def test_every_engine_is_consistent_in_every_way_of_batching_that_it_has(default):
-    batches = {cell["engine"]: cell["checks"]["batch"] for cell in default["cells"]}
-    assert all(cell["checks"]["batch"]["status"] == "agree" for cell in default["cells"])
-    assert {engine: len(batch["ways"]) for engine, batch in batches.items()} == {"hf": 2, "vllm": 6, "sglang": 5}
+    reference, older, newer = (default["cells"][at : at + 4] for at in (0, 4, 8))
+    assert [[cell["failed_checks"][:1] or cell["status"] for cell in run] for run in (reference, older, newer)] == [
+        ["agree", "agree", "agree", ["adapter"]],
+        ["agree", ["adapter"], "unsupported", ["adapter"]],
+        ["agree", "agree", "unsupported", ["adapter"]],
+    ]
+    assert default["steps"] == [("vllm", "0.31.0", "0.32.0", "fixes", "adapter", "alpha-pattern", True)]
+    assert "vllm 0.31.0 → 0.32.0 fixes `adapter` for adapter alpha-pattern" in default["markdown"]
+    assert [cell["cause"]["kind"] for cell in older[1:]] == ["adapter_scaled", "feature_refused", "adapter_keys"]
+    assert "ignores alpha_pattern" in older[1]["cause"]["text"]
+    assert "dora" in older[2]["reason"].lower() and "no effect" in older[3]["reason"]
 
 
 def test_a_stress_case_shows_the_tokenizer_fault_that_the_tickets_hide(default):
@@ -107,13 +96,39 @@ checks: [base, batch]
 stress: none
 reference: {{engine: hf, packages: &stack {{torch: 2.13.0, transformers: 5.19.0, peft: 0.22.0}}}}
 matrix:
-  - {{engine: hf, packages: *stack, dtype: bfloat16, options: {{hf: {{padding_side: right}}}}}}
+  - {{engine: hf, packages: *stack, dtype: bfloat16, settings: {{padding_side: right}}}}
   - {{engine: hf, packages: *stack, dtype: auto}}
 """)
     _, asked, by_default = job("run", specs / "half.yaml")["cells"]
     assert (asked["checks"]["base"]["status"], asked["checks"]["base"]["tolerance"]["source"]) == ("agree", "measured")
     assert (asked["failed_checks"], asked["cause"]["kind"]) == (["batch"], "right_padding")
     assert (by_default["failed_checks"], by_default["cause"]["kind"]) == (["base"], "dtype")
+
+
+def test_a_servers_wrong_template_and_own_codes_second_bos_differ_at_tokens_alone(job, specs):
+    (specs / "chat.jsonl").write_text('{"messages": [{"role": "user", "content": "Where is my charger?"}]}')
+    (specs / "wrong.jinja").write_text("{% for m in messages %}{{ m['role'] }}: {{ m['content'] }}{% endfor %}")
+    doubled = "plain = Mine.tokenize\nMine.tokenize = lambda self, prompt: [1, *plain(self, prompt)]\n"
+    (specs / "bos_twice.py").write_text((specs / "own_engine.py").read_text() + doubled)
+    (specs / "others.yaml").write_text(f"""
+{MODEL}
+adapters: {{router: ./ticket-router/adapter}}
+cases: chat.jsonl
+generation: {{max_new_tokens: 2}}
+checks: [tokens, base, adapter, greedy]
+stress: none
+reference:
+  engine: hf
+  packages: &stack {{torch: 2.13.0, transformers: 5.19.0, peft: 0.22.0}}
+  settings: {{attention: eager}}
+matrix:
+  - {{engine: vllm-server, packages: {{vllm: 0.31.0}}, options: {{vllm-server: {{chat_template: ./wrong.jinja}}}}}}
+  - {{engine: ./bos_twice.py, packages: *stack}}
+""")
+    _, *cells = job("run", specs / "others.yaml")["cells"]
+    assert [cell["cause"]["kind"] for cell in cells] == ["template", "bos_doubled"]
+    for cell in cells:
+        assert [check["status"] for check in cell["checks"].values()] == ["differs", "agree", "agree", "agree"]
 
 
 def test_old_transformers_releases_change_rope_and_beam_search(job, specs):
@@ -134,3 +149,4 @@ def test_vllms_beams_side_with_the_older_transformers(job, specs):
     ]
     assert matrix["cells"][2]["checks"]["generation"]["differing"] == ["ticket-11", "ticket-12"]
     assert matrix["cells"][2]["cause"]["kind"] == "beam_scoring"
+    assert len(matrix["cells"][0]["checks"]["batch"]["ways"]) == 6
