@@ -16,10 +16,9 @@ from lora_parity_harness.protocol import Record
 Check = Callable[[Comparison], Finding]
 
 
-def _adapted_scores(comparison: Comparison) -> Finding:
-    """One case is too little for a slope, and an adapter need not have an effect on it."""
-    distance = Distance.of(comparison.paired("adapter_scores"))
-    return distance.finding(comparison.tolerance(), "logprobs with the adapter")
+def _distance(scores: str, what: str) -> Check:
+    """One case is too little for the other figures, and an adapter need not have an effect on it."""
+    return lambda comparison: Distance.of(comparison.paired(scores)).finding(comparison.tolerance(scores), what)
 
 
 AGAINST_REFERENCE: Mapping[str, Check] = {
@@ -36,8 +35,8 @@ AGAINST_REFERENCE: Mapping[str, Check] = {
 BETWEEN_NEIGHBOURS: Mapping[str, Check] = {**AGAINST_REFERENCE, "adapter": adapter.compare, "batch": batch.compare}
 UNDER_STRESS: Mapping[str, Check] = {
     "tokens": tokens.check,
-    "base": base.check,
-    "adapter": _adapted_scores,
+    "base": _distance("base_scores", "the base model's logprobs"),
+    "adapter": _distance("adapter_scores", "logprobs with the adapter"),
     "text": text.check,
 }
 

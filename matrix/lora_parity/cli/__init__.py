@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import io
+import os
 import signal
 import sys
 from typing import Annotated
@@ -45,6 +47,9 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    # Records are many small lists without cycles, and the statistics are too small for a pool of threads.
+    gc.set_threshold(100_000)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Like Ctrl-C, so that engines and containers are stopped on the way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -111,10 +111,14 @@ def worst_cases(
     )
     names = ("alone", "not alone") if check == "batch" else ("reference", "this run")
     pieces = {**left.get("pieces", {}), **right.get("pieces", {})}
-    return [
-        Worst(check, case, at, [_view(names[0], a, pieces, at), _view(names[1], b, pieces, at)])
-        for _, at, case, a, b in ranked[:MOST_CASES]
-    ]
+    # Cases with one template can all part at the same place in it.
+    found: dict[object, Worst] = {}
+    for _, at, case, a, b in ranked:
+        views = [_view(names[0], a, pieces, at), _view(names[1], b, pieces, at)]
+        found.setdefault(tuple((view.before, view.token) for view in views), Worst(check, case, at, views))
+        if len(found) == MOST_CASES:
+            break
+    return list(found.values())
 
 
 def record_of(check: str) -> str | None:
