@@ -71,7 +71,8 @@ def is_script(engine: str) -> bool:
 def _engine(name: str) -> str:
     name = {"transformers": "hf", "peft": "hf"}.get(name, name)
     if name not in ENGINES and not is_script(name):
-        raise ValueError(f"{unknown('engine', name, ENGINES)} Your own code is a file that ends in .py.")
+        own = " Your own code is a file that ends in .py." if "/" in name or "." in name else ""
+        raise ValueError(unknown("engine", name, ENGINES) + own)
     return name
 
 
