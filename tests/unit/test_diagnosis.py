@@ -93,7 +93,7 @@ def test_higher_rungs_follow_from_the_lowest():
 def test_a_problem_in_the_files_is_the_cause_only_if_it_explains_the_finding():
     keys = Diagnosis("adapter_keys", "keys match no module")
     idle, working = (dataclasses.replace(side(adapter_scores=scores(s)), adapter_problems=[keys]) for s in (0, 1))
-    assert causes(idle, idle) == {"adapter": keys}
+    assert causes(idle, idle) == causes(idle, working) == {"adapter": keys}
     comparison = Comparison(working, working, CASES)
     assert [risk.cause for risk in risks(Evidence(comparison, climb(comparison, CHECKS)))] == [keys]
 

@@ -29,9 +29,11 @@ WITHIN_NOISE = 0.7
 def of_adapter(evidence: Evidence) -> Diagnosis | None:
     left, right = evidence.sides
     idle = [effect_size(side) < NO_EFFECT for side in evidence.sides]
-    for problem in right.adapter_problems:
-        if problem.kind == "adapter_nan" or (idle[1] and problem.kind in ("adapter_keys", "adapter_zero")):
-            return problem
+    # Engines differ in what they make of a bad file, so it can be the reference that drops the adapter.
+    for side, is_idle in zip((right, left), idle[::-1], strict=True):
+        for problem in side.adapter_problems:
+            if problem.kind == "adapter_nan" or (is_idle and problem.kind in ("adapter_keys", "adapter_zero")):
+                return problem
     if found := broken(evidence, "adapter"):
         return found
     if all(idle):
