@@ -105,6 +105,7 @@ matrix:
     assert (by_default["failed_checks"], by_default["cause"]["kind"]) == (["base"], "dtype")
 
 
+@pytest.mark.extra
 def test_a_servers_wrong_template_and_own_codes_second_bos_differ_at_tokens_alone(job, specs):
     (specs / "chat.jsonl").write_text('{"messages": [{"role": "user", "content": "Where is my charger?"}]}')
     (specs / "wrong.jinja").write_text("{% for m in messages %}{{ m['role'] }}: {{ m['content'] }}{% endfor %}")
@@ -140,6 +141,7 @@ def test_old_transformers_releases_change_rope_and_beam_search(job, specs):
     ]
 
 
+@pytest.mark.extra
 def test_vllms_beams_side_with_the_older_transformers(job, specs):
     matrix = job("run", specs / "vllm-beam-search.yaml")
     assert [(cell["status"], cell["failed_checks"]) for cell in matrix["cells"]] == [

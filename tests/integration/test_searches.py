@@ -4,6 +4,8 @@ import re
 import shutil
 import tarfile
 
+import pytest
+
 from lora_parity.cache import Cache
 from lora_parity.environments.index import Index
 from support.repository import Repository
@@ -11,6 +13,7 @@ from support.repository import Repository
 HEAD = "model: HuggingFaceTB/SmolLM2-135M-Instruct\ncases: cases.jsonl\n"
 
 
+@pytest.mark.extra
 def test_a_tokenizer_change_is_found_without_torch(job, tmp_path):
     (tmp_path / "cases.jsonl").write_text(r'{"prompt": "Steps:\n\n1. Open the box\n\n2. Plug it in"}')
     (tmp_path / "spec.yaml").write_text(HEAD + "matrix: [{engine: hf}]")
