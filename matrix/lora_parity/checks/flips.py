@@ -7,11 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from lora_parity.checks.logprobs import Distance, Paired
+from lora_parity.results.sequences import first_difference
 from lora_parity_harness.protocol import Item
-
-
-def first_difference(left: Sequence[object], right: Sequence[object]) -> int:
-    return next((i for i, (a, b) in enumerate(zip(left, right, strict=False)) if a != b), min(len(left), len(right)))
 
 
 def overruled(item: Item, at: int) -> bool:

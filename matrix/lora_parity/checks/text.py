@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lora_parity.checks.comparison import Comparison
-from lora_parity.checks.flips import first_difference
+from lora_parity.results.sequences import first_difference
 from lora_parity.results.values import Finding
 
 

@@ -5,9 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from lora_parity.checks.comparison import Comparison
-from lora_parity.checks.flips import first_difference
 from lora_parity.ladder import OWN_OUTPUT
+from lora_parity.results.sequences import first_difference
 from lora_parity.results.values import Finding
+from lora_parity_harness.protocol import Item
+
+
+def is_unlike_file(item: Item) -> bool:
+    """Whether tokenizer.json could be asked, and gives other ids."""
+    return item.get("file_ids") not in (None, item["ids"])
 
 
 def check(comparison: Comparison) -> Finding:
@@ -17,7 +23,7 @@ def check(comparison: Comparison) -> Finding:
         "cases": len(paired),
         "differing": [case for case, _, _ in differing],
         # Both sides can be wrong in the same way, so this is a risk whatever the status.
-        "unlike_tokenizer_file": [case for case, _, b in paired if b.get("file_ids") not in (None, b["ids"])],
+        "unlike_tokenizer_file": [case for case, _, b in paired if is_unlike_file(b)],
     }
     if not differing:
         return Finding("agree", figures=figures)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 
 from lora_parity.checks.batch import variation
 from lora_parity.checks.comparison import Comparison
+from lora_parity.checks.tokens import is_unlike_file
 from lora_parity.checks.tolerances import DEFAULTS
 from lora_parity.checks.verdict import under_stress
 from lora_parity.diagnosis import adapting, batching, decoding, scoring, tokenizing
@@ -110,5 +111,5 @@ def _unlike(comparison: Comparison) -> list[str]:
         for view in views
         if view.right.measured("tokens")
         for case, item in zip(view.cases, view.right.items("prompt_ids"), strict=True)
-        if item.get("file_ids") not in (None, item["ids"])
+        if is_unlike_file(item)
     ]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 
-from lora_parity.checks.flips import first_difference
 from lora_parity.checks.sides import Side
+from lora_parity.checks.tokens import is_unlike_file
 from lora_parity.diagnosis.evidence import Evidence
+from lora_parity.results.sequences import first_difference
 from lora_parity.results.values import Diagnosis
 from lora_parity_harness.protocol import Item
 
@@ -28,11 +29,7 @@ def of_tokens(evidence: Evidence) -> Diagnosis:
             at = max(0, first_difference(left, right) - 10)
             text = f"the chat templates differ: {right[at : at + 40]!r} stands for {left[at : at + 40]!r}"
             return Diagnosis("template", text, "serve with the chat template that the adapter was trained with")
-    wrong = [
-        name
-        for side, name in enumerate(evidence.names)
-        if any(pair[side].get("file_ids") not in (None, pair[side]["ids"]) for pair in differing)
-    ]
+    wrong = [name for side, name in enumerate(evidence.names) if any(is_unlike_file(pair[side]) for pair in differing)]
     text = f"the tokenizers differ{_classes(*evidence.sides)}"
     text += f", and the ids of {' and '.join(wrong)} don't match tokenizer.json" if wrong else ""
     return Diagnosis("tokenizer", text, f"{ONE_TOKENIZER}, or {SEND_IDS}")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lora_parity.ladder import LADDER
+from lora_parity.results.sequences import first_difference
 
 MOST_CASES = 3
 #: Tokens shown on either side of the marked one; for text without tokens, characters.
@@ -38,10 +39,6 @@ class Worst:
     case: str
     position: int
     sides: list[View]
-
-
-def _parting(left: Sequence[object], right: Sequence[object]) -> int:
-    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(left, right, strict=False)))
 
 
 def _view(name: str, item: Mapping[str, Any], pieces: Mapping[str, str], at: int) -> View:
@@ -75,7 +72,7 @@ def _gaps(left: Mapping[str, Any], right: Mapping[str, Any]) -> list[float]:
 def _place(left: Mapping[str, Any], right: Mapping[str, Any], limit: float) -> tuple[tuple[int, float], int] | None:
     """How bad the case is, and where it first differs: in its tokens, or else by more than the limit or the most."""
     key = "ids" if "ids" in left else "text"
-    at = _parting(left[key], right[key])
+    at = first_difference(left[key], right[key])
     if left[key] != right[key]:
         return (1, -at), at
     gaps = _gaps(left, right) if key == "ids" else []
