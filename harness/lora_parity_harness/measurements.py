@@ -5,13 +5,31 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from lora_parity_harness.batches import batches
 from lora_parity_harness.engines.base import Engine, Lacking
 from lora_parity_harness.protocol import Item, Request, Setup
 from lora_parity_harness.tokenizer_file import file_ids
 from lora_parity_harness.variations import changed
+
+#: Tokens in one forward pass while scoring, padding included. It bounds the memory that the logits take.
+SCORED_AT_ONCE = 1024
+#: Groups start anew after this many sequences, so a request for the first ones alone is rounded alike.
+GROUP_SPAN = 16
+
+
+def scoring_groups(sequences: list[list[int]]) -> Iterator[list[list[int]]]:
+    """In order. A sequence that comes twice is meant to be computed twice, so it never shares a group with itself."""
+    group: list[list[int]] = []
+    for at, ids in enumerate(sequences):
+        padded = max(map(len, [ids, *group])) * (len(group) + 1)
+        if group and (padded > SCORED_AT_ONCE or ids in group or at % GROUP_SPAN == 0):
+            yield group
+            group = []
+        group.append(ids)
+    if group:
+        yield group
 
 
 def measure(engine: Engine, setup: Setup, request: Request) -> Iterator[Item]:
@@ -27,6 +45,11 @@ def measure(engine: Engine, setup: Setup, request: Request) -> Iterator[Item]:
         for start in range(0, len(request.inputs), size):
             items = engine.generate_together([(ids, adapter) for ids in request.inputs[start : start + size]], settings)
             yield from ({**item, "text": engine.decode(item["ids"])} for item in items)
+        return
+    if request.measurement == "score" and getattr(engine, "scores_together", False):
+        for group in scoring_groups(request.inputs):
+            scores = cast(Any, engine).score_together(group)
+            yield from ({"ids": ids, **item} for ids, item in zip(group, scores))
         return
     for value in request.inputs:
         if request.measurement == "tokenize":

@@ -15,8 +15,6 @@ from typing import Any, Literal
 
 RECORD_FORMAT = 1
 TOP_TOKENS = 5
-#: Starts the log line in which a helper program gives its reason for failing.
-FAILURE_MARK = "lora-parity: "
 #: Starts the reason of a crash for lack of memory.
 OUT_OF_MEMORY = "out of memory"
 #: How torch and the engines say it.
@@ -108,6 +106,8 @@ class Record:
     imported: list[str] = field(default_factory=list)
     #: The text of each token id in the items.
     pieces: dict[str, str] = field(default_factory=dict)
+    #: What the engine's library was called with, as plain data and without the model's paths.
+    calls: dict[str, Any] = field(default_factory=dict)
     date: str = ""
     format: int = RECORD_FORMAT
 

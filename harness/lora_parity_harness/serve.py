@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import logging
 import os
@@ -116,7 +117,7 @@ def serve(mailbox: Mailbox) -> None:
     noted = Warnings()
     try:
         if not setup.engine.endswith("-server"):
-            shims.apply(setup)
+            shims.apply(setup.shims, setup.kernels)
         engine = engines.start(setup)
         loaded = {**engine.describe(), **model_facts(setup.model)}
     except Exception as error:
@@ -139,7 +140,7 @@ def serve(mailbox: Mailbox) -> None:
             )
         except Exception as error:
             record = failure(error)
-        post(mailbox.record(number), record)
+        post(mailbox.record(number), dataclasses.replace(record, calls=getattr(engine, "calls", {})))
 
 
 if __name__ == "__main__":

@@ -19,7 +19,8 @@ def prepare_worker() -> None:
     """For each process that the harness or an engine starts. A spawned one imports the main module again."""
     setup = Path(os.environ[SETUP_VARIABLE])
     threading.Thread(target=keep_listing, args=[setup.parent], daemon=True).start()
-    shims.apply(Setup(**fields_in(setup)))
+    chosen = Setup(**fields_in(setup))
+    shims.apply(chosen.shims, chosen.kernels)
 
 
 if __name__ in ("__main__", "__mp_main__"):

@@ -6,11 +6,14 @@ import tempfile
 import ml_dtypes
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
+from lora_parity.ladder import TRIAL_CASES
 from lora_parity_harness.batches import batches
 from lora_parity_harness.engines.base import Refusal, sampling_settings
-from lora_parity_harness.measurements import choose
+from lora_parity_harness.measurements import SCORED_AT_ONCE, choose, scoring_groups
 from lora_parity_harness.variations import config_of, decoy
 
 
@@ -91,3 +94,13 @@ def test_sampling_settings_are_for_one_token_and_turn_top_k_off_in_the_engines_w
     assert sampling_settings(given, names, "it") == {"max_tokens": 1, "top_k": -1, "top_p": 0.5}
     with pytest.raises(Refusal, match="beams"):
         sampling_settings({"num_beams": 2}, names, "it")
+
+
+@given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=3).map(lambda ids: ids * 150), max_size=40))
+def test_scoring_groups_keep_the_order_and_their_bound_and_never_hold_a_sequence_twice(sequences):
+    groups = list(scoring_groups(sequences))
+    assert [ids for group in groups for ids in group] == sequences
+    assert all(len(group) * max(map(len, group)) <= SCORED_AT_ONCE for group in groups)
+    assert all(len(set(map(tuple, group))) == len(group) for group in groups)
+    first = list(scoring_groups(sequences[:TRIAL_CASES]))
+    assert groups[: len(first)] == first

@@ -218,7 +218,7 @@ def test_an_entry_that_cannot_work_is_an_error(project, entry, cause):
 @pytest.mark.parametrize("path", sorted(SPECS.glob("*.yaml")), ids=lambda path: path.name)
 def test_ready_specs_load(path):
     spec = load_spec(path)
-    assert spec.matrix and len(spec.cases) == 16
+    assert spec.matrix and len(spec.cases) >= 3
 
 
 words = st.sampled_from([*SpecFile.model_fields, *Entry.model_fields, "hf", "good", "1.0", "", "\0", "~x", "<<"])

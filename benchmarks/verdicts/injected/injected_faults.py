@@ -29,6 +29,10 @@ def altered(Transformers):
     import torch
 
     class Altered(Transformers):
+        def __init__(self, setup):
+            super().__init__(setup)
+            self.scores_together &= NAME != "padded"
+
         def _load(self):
             if NAME == "rope":
                 self.options["rope_parameters"] = {"rope_type": "default", "rope_theta": float(ARGUMENT)}

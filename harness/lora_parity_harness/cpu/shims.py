@@ -1,6 +1,6 @@
 """Small patches that let the engines' GPU wheels start on a CPU. None touches how an adapter is applied.
 
-The quirks file says which release needs which, and every cell lists the ones that it ran with.
+Each cell lists the ones that it ran with. This file imports nothing of its package, so that a copy works alone.
 """
 
 from __future__ import annotations
@@ -10,12 +10,12 @@ import os
 import sys
 import tempfile
 import types
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Callable
 
-from lora_parity_harness.protocol import Setup
-
 VLLM_PLATFORM = "vllm.platforms.cpu.CpuPlatform"
+PLUGIN_VARIABLE = "CPU_PLATFORM_PLUGIN"
 
 
 def vllm_platform() -> str:
@@ -23,30 +23,30 @@ def vllm_platform() -> str:
     return VLLM_PLATFORM
 
 
-def vllm_cpu_platform(_: Setup) -> None:
+def vllm_cpu_platform(_kernels: str | None) -> None:
     """Selects the CPU through a platform plugin, here and in the processes that vLLM starts."""
-    folder = Path(tempfile.gettempdir(), "vllm-plugin")
-    info = folder / "lora_parity_cpu-0.dist-info"
-    if not info.exists():
-        info.mkdir(parents=True)
+    if PLUGIN_VARIABLE not in os.environ:
+        folder = os.environ[PLUGIN_VARIABLE] = tempfile.mkdtemp(prefix="vllm-plugin-")
+        info = Path(folder, "lora_parity_cpu-0.dist-info")
+        info.mkdir()
         (info / "METADATA").write_text("Metadata-Version: 2.1\nName: lora-parity-cpu\nVersion: 0\n")
         (info / "entry_points.txt").write_text(f"[vllm.platform_plugins]\nlora_parity = {__name__}:vllm_platform\n")
-        os.environ["PYTHONPATH"] += f"{os.pathsep}{folder}"
-    sys.path.append(str(folder))
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), folder]))
+    sys.path.append(os.environ[PLUGIN_VARIABLE])
 
 
-def vllm_avx2_kernels(setup: Setup) -> None:
+def vllm_avx2_kernels(kernels: str | None) -> None:
     """Registers the compiled kernels, whichever instruction set vLLM would look for on this processor."""
     import torch
 
-    torch.ops.load_library(setup.kernels)
+    torch.ops.load_library(kernels)
     for name in ("_C", "_C_AVX2", "_C_AVX512"):
         sys.modules[f"vllm.{name}"] = types.ModuleType(f"vllm.{name}")
     # The AMX code paths call kernels that an AVX2 build lacks.
     torch.cpu._is_amx_tile_supported = lambda: False
 
 
-def vllm_slot_mapping(_: Setup) -> None:
+def vllm_slot_mapping(_kernels: str | None) -> None:
     """Gives the CPU stand-in for a Triton kernel the signature with which it is called."""
     import torch
     from vllm.utils import cpu_triton_utils
@@ -59,7 +59,7 @@ def vllm_slot_mapping(_: Setup) -> None:
     cpu_triton_utils._compute_slot_mapping_kernel_impl = compute
 
 
-def no_pinned_memory(_: Setup) -> None:
+def no_pinned_memory(_kernels: str | None) -> None:
     """Pinning memory needs a GPU driver, and only speeds up copies to the GPU."""
     import torch
 
@@ -76,7 +76,7 @@ def no_pinned_memory(_: Setup) -> None:
         setattr(torch, name, unpinned(getattr(torch, name)))
 
 
-def sglang_kernel_names(_: Setup) -> None:
+def sglang_kernel_names(_kernels: str | None) -> None:
     """SGLang imports its CPU kernels by name even where it uses torch's own operators instead."""
 
     def lookup(name: str) -> Callable[..., Any]:
@@ -99,6 +99,7 @@ SHIMS = {
 }
 
 
-def apply(setup: Setup) -> None:
-    for name in setup.shims:
-        SHIMS[name](setup)
+def apply(names: Iterable[str], kernels: str | None) -> None:
+    """`kernels` is the library that `vllm_kernels` compiles."""
+    for name in names:
+        SHIMS[name](kernels)

@@ -2,7 +2,9 @@
 
 vLLM's wheels hold CUDA kernels only. This runs inside the environment, so the library suits its libc:
 
-    python -m lora_parity_harness.cpu.vllm_kernels SDIST OUTPUT [HEAD_SIZE...]
+    python vllm_kernels.py SDIST OUTPUT [HEAD_SIZE...]
+
+It imports nothing of its package, so that a copy works alone.
 """
 
 from __future__ import annotations
@@ -18,8 +20,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from lora_parity_harness.protocol import FAILURE_MARK
-
+#: Starts the log line that gives the reason for failing.
+FAILURE_MARK = "lora-parity: "
 # oneDNN is a separate download, and vLLM falls back to F.linear without it. The others serve
 # architectures beyond dense transformers, and would triple the compile time.
 LEFT_OUT = ("dnnl", "fla", "moe", "mamba", "mla_", "spec_decode")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.metadata
+import json
 import math
 import re
 import sys
@@ -139,6 +140,17 @@ def description(tokenizer: Any, dtype: object, attention: object) -> dict[str, A
         "bos_token_id": getattr(tokenizer, "bos_token_id", None),
         "eos_token_id": getattr(tokenizer, "eos_token_id", None),
     }
+
+
+def portable(arguments: Mapping[str, Any], setup: Setup) -> dict[str, Any]:
+    """An engine's arguments for `Record.calls`."""
+
+    def plain(value: Any) -> Any:
+        return value.to_dict() if hasattr(value, "to_dict") else str(value).removeprefix("torch.")
+
+    kept = {name: value for name, value in arguments.items() if value not in (setup.model, setup.tokenizer)}
+    found: dict[str, Any] = json.loads(json.dumps(kept, default=plain), parse_constant=str)
+    return found
 
 
 def require_template(tokenizer: Any) -> None:

@@ -16,10 +16,12 @@ from lora_parity_harness.engines.base import (
     Refusal,
     chat_ids,
     description,
+    portable,
     release,
     require,
     scored,
 )
+from lora_parity_harness.model_files import model_config
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
 
 #: Positions whose logits are widened to float32 at once, which bounds the memory for a large vocabulary.
@@ -83,15 +85,27 @@ class Transformers(HasTokenizer):
         self.call = self.options.pop("call", "keywords")
         self.padding_side = self.settings.get("padding_side", "left")
         self.tokenizer = load_tokenizer(setup)
+        self.calls: dict[str, Any] = {}
         self.base: Any = self._load() if setup.weights else None
         self.model: Any = self.base
         self.adapter: str | None = None
+        # With scaled RoPE or quantised activations, and perhaps in a model's own code, a row depends on its batch.
+        config = {**model_config(setup.model), **self.options}
+        rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        self.scores_together = not (
+            rope.get("rope_type", rope.get("type")) in ("dynamic", "longrope")
+            or {"rope_scaling", "quantization"} & self.settings.keys()
+            or config.get("quantization_config")
+            or config.get("load_in_8bit")
+            or setup.trust_remote_code
+        )
 
     def _load(self) -> Any:
         import torch
 
         torch.manual_seed(0)
         chosen = {**arguments(self.setup), **self.options}
+        self.calls["start"] = portable(chosen, self.setup)
         model = transformers.AutoModelForCausalLM.from_pretrained(self.setup.model, **chosen)
         placed = "device_map" in chosen or "quantization_config" in chosen
         return (model if placed else model.to(self.setup.device)).eval()
@@ -153,9 +167,14 @@ class Transformers(HasTokenizer):
         return {"input_ids": padded(prompts, pad), "attention_mask": padded([[1] * len(ids) for ids in prompts], 0)}
 
     def score(self, ids: list[int]) -> Item:
+        return self.score_together([ids])[0]
+
+    def score_together(self, sequences: list[list[int]]) -> list[Item]:
+        """No token attends to a later one, so filling rows up at their end changes nothing and needs no mask."""
+        width = max(map(len, sequences))
         with self._inferring():
-            logits = self.model(**self._inputs([ids])).logits[0, :-1]
-        return _scored(logits, ids[1:])
+            logits = self.model(**self._inputs([ids + ids[-1:] * (width - len(ids)) for ids in sequences])).logits
+        return [_scored(logits[row, : len(ids) - 1], ids[1:]) for row, ids in enumerate(sequences)]
 
     def generate(self, ids: list[int], settings: dict[str, Any]) -> Item:
         return self.generate_together([(ids, self.adapter)], settings)[0]
@@ -184,6 +203,7 @@ class Transformers(HasTokenizer):
         return [new[0] for size in sizes for new in self._continue([ids] * size, settings)]
 
     def _continue(self, prompts: list[list[int]], settings: dict[str, Any]) -> list[list[int]]:
+        self.calls["generate"] = settings
         keywords = dict(settings)
         if self.call == "config":
             keywords = {"generation_config": transformers.GenerationConfig(**keywords)}

@@ -17,6 +17,7 @@ from lora_parity_harness.engines.base import (
     Refusal,
     chat_ids,
     description,
+    portable,
     release,
     sampling_settings,
     scored,
@@ -32,6 +33,7 @@ BEAM_NAMES = {"max_new_tokens": "max_new_tokens", "num_beams": "beam_width"}
 class Sglang(HasTokenizer):
     def __init__(self, setup: Setup) -> None:
         chosen = arguments(setup)
+        self.calls: dict[str, Any] = {"start": portable(chosen, setup)}
         self.engine = sglang.Engine(**chosen)
         self.manager = getattr(self.engine, "tokenizer_manager", None)
         self.tokenizer = self.manager.tokenizer if self.manager else self.engine.get_tokenizer()
@@ -79,6 +81,7 @@ class Sglang(HasTokenizer):
 
     def _run(self, prompts: list[Prompt], settings: dict[str, Any], **request: Any) -> Any:
         names = [self._name(folder) for _, folder in prompts]
+        self.calls["generate"] = dict(settings)
         if any(names):
             request["lora_path"] = names
         return self.engine.generate(input_ids=[ids for ids, _ in prompts], sampling_params=settings, **request)

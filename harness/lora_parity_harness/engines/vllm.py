@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from typing import Any
 
 import vllm
@@ -17,6 +18,7 @@ from lora_parity_harness.engines.base import (
     Refusal,
     chat_ids,
     description,
+    portable,
     release,
     require,
     require_template,
@@ -37,6 +39,8 @@ class Vllm(HasTokenizer):
     def __init__(self, setup: Setup) -> None:
         self.version = release("vllm")
         chosen = arguments(setup)
+        variables = {name: os.environ[name] for name in ["VLLM_ATTENTION_BACKEND"] if name in os.environ}
+        self.calls: dict[str, Any] = {"start": portable(chosen, setup), "variables": variables}
         try:
             self.llm = vllm.LLM(**chosen)
         except RuntimeError as error:
@@ -95,6 +99,7 @@ class Vllm(HasTokenizer):
 
     def _run(self, prompts: list[Prompt], **settings: Any) -> Any:
         loras = [self._lora(folder) for _, folder in prompts]
+        self.calls["generate"] = settings
         call = {
             "sampling_params": vllm.SamplingParams(**settings),
             "lora_request": loras if len({folder for _, folder in prompts}) > 1 else loras[0],
@@ -143,7 +148,8 @@ class Vllm(HasTokenizer):
         if self.adapter:
             require("vllm", (0, 9, 1), "from 0.6.3 on, beam search with an adapter")
             lora["lora_request"] = self._lora(self.adapter)
-        parameters = vllm.sampling_params.BeamSearchParams(**translate(settings, BEAM_NAMES, IDLE_SETTINGS, where))
+        self.calls["generate"] = translate(settings, BEAM_NAMES, IDLE_SETTINGS, where)
+        parameters = vllm.sampling_params.BeamSearchParams(**self.calls["generate"])
         prompt = {"prompt_token_ids": ids} if self.version >= (0, 7) else ids
         best = self.llm.beam_search([prompt], parameters, **lora)[0].sequences[0]
         return {"ids": list(best.tokens[len(ids) :])}

@@ -13,7 +13,8 @@ from lora_parity.environments.lock import Lock
 from lora_parity.plan import Plan
 from lora_parity.resources import harness_path
 from lora_parity.runtimes.base import Launch
-from lora_parity_harness.protocol import FAILURE_MARK, OUT_OF_MEMORY, OUT_OF_MEMORY_WORDS
+from lora_parity_harness.cpu.vllm_kernels import FAILURE_MARK
+from lora_parity_harness.protocol import OUT_OF_MEMORY, OUT_OF_MEMORY_WORDS
 
 VARIABLES = {
     "HF_HUB_OFFLINE": "1",
