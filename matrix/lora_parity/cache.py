@@ -8,7 +8,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -39,6 +39,22 @@ def atomically(path: Path) -> Iterator[Path]:
         if draft.is_dir():
             remove(path)
         os.replace(draft, path)
+    finally:
+        remove(draft)
+
+
+@contextlib.contextmanager
+def staging(folder: Path, names: Iterable[str]) -> Iterator[Path]:
+    """A folder to write in. If all goes well, `folder` then has what was written under these names, or nothing."""
+    draft = folder / f".draft.{uuid.uuid4().hex[:8]}"
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for name in names:
+            if not (draft / name).is_file():
+                remove(folder / name)
+            if (draft / name).exists():
+                os.replace(draft / name, folder / name)
     finally:
         remove(draft)
 

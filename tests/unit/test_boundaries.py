@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lora_parity.checks.comparison import Comparison
-from lora_parity.checks.verdict import climb
+from lora_parity.checks.verdict import between, climb
 from lora_parity.search.boundaries import Point, find_boundaries, find_pairs
 from lora_parity_harness.protocol import Record
 from support.records import CASES, CHECKS, against_healthy, scores, side
@@ -22,17 +22,18 @@ def point(shift=0.0, *, reference=False, locked=None, **pins):
         reference=reference,
         axes={f"packages.{name}": version for name, version in pins.items()},
         settings={"dtype": "float32"},
+        side=own,
         checks=checks,
         failed_checks=[name for name, finding in checks.items() if finding.status == "differs"],
     )
-    return Point(cell, own, pins | (locked or {}))
+    return Point(cell, pins | (locked or {}))
 
 
 def boundaries(points):
     def compare(older, newer):
-        return Comparison(older.side, newer.side, CASES)
+        return between(Comparison(older.cell.side, newer.cell.side, CASES), CHECKS)
 
-    return find_boundaries(points, CHECKS, compare, lambda _, older, newer: int(newer) - int(older) == 1)
+    return find_boundaries(points, CHECKS, compare, lambda name, a, b: int(b.pins[name]) - int(a.pins[name]) == 1)
 
 
 def steps(points):

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from lora_parity import __version__
-from lora_parity.cli import base_image, bisect, build, doctor, explain, init, isolate, plan, run
+from lora_parity.cli import base_image, bisect, build, doctor, explain, init, isolate, plan, report, repro, run
 from lora_parity.errors import JobError, ParityError
 from lora_parity.reports.words import printable
 
@@ -23,7 +23,9 @@ app.command()(build.build)
 app.command()(run.run)
 app.command()(bisect.bisect)
 app.command()(isolate.isolate)
+app.command()(report.report)
 app.command()(explain.explain)
+app.command()(repro.repro)
 app.command()(doctor.doctor)
 app.command("base-image")(base_image.base_image)
 

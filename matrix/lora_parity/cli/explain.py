@@ -1,16 +1,11 @@
 from __future__ import annotations
 
-from pathlib import Path
-from typing import Annotated
-
-import typer
-
-from lora_parity.cli.options import AsJson, print_json
+from lora_parity.cli.options import AsJson, CellName, ResultFolder, print_json
 
 
 def explain(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A result folder.")],
-    cell: Annotated[str | None, typer.Argument(metavar="CELL", help="A cell's id, its start, or its label.")] = None,
+    folder: ResultFolder,
+    cell: CellName = None,
     as_json: AsJson = False,
 ) -> None:
     """Show the evidence for one cell: its ladder, worst cases, packages and warnings.

@@ -30,6 +30,8 @@ def _only_gpus(given: str | None) -> str | None:
 
 
 SpecPath = Annotated[Path, typer.Argument(metavar="SPEC", help="The spec file.")]
+ResultFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A result folder.")]
+CellName = Annotated[str | None, typer.Argument(metavar="CELL", help="A cell's id, its start, or its label.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document instead of text.")]
 Refresh = Annotated[bool, typer.Option("--refresh", help="Ask the index and the hub again, and resolve again.")]
 Device = Annotated[str | None, typer.Option(help="auto, cpu or cuda, in place of the spec's.")]

@@ -33,5 +33,5 @@ def run(
         load_spec(spec, device=device, runtime=runtime), out, refresh=refresh, offline=offline, listener=progress
     )
     show(matrix, out, progress, as_json=as_json)
-    if strict and any(cell.status != "agree" for cell in matrix.cells):
+    if strict and matrix.fails:
         raise typer.Exit(1)

@@ -14,13 +14,16 @@ if TYPE_CHECKING:
 
 
 def show(matrix: Matrix, out: Path, progress: Progress, *, as_json: bool) -> None:
-    from lora_parity.cache import write_text
-    from lora_parity.reports.markdown import markdown_report
-    from lora_parity.reports.terminal import terminal_report
-    from lora_parity.results.folder import MARKDOWN_FILE
+    from lora_parity.reports.files import write_reports
 
-    write_text(out / MARKDOWN_FILE, markdown_report(matrix))
+    write_reports(out, matrix)
     progress.note(f"Runs: {matrix.runs['executed']} executed, {matrix.runs['cached']} cached. The results are in {out}")
+    print_results(matrix, out, progress, as_json=as_json)
+
+
+def print_results(matrix: Matrix, out: Path, progress: Progress, *, as_json: bool) -> None:
+    from lora_parity.reports.terminal import terminal_report
+
     if cell := next((cell for cell in matrix.cells if cell.failed_checks), None):
         progress.note(f"For a cell's evidence: {shlex.join(['lora-parity', 'explain', str(out), cell.id])}")
     if as_json:

@@ -122,6 +122,11 @@ class Index:
             return False
         return not any(Version(older) < version < Version(newer) for version in self.stable(package))
 
+    def previous(self, package: str, version: str) -> str | None:
+        """The stable release before this one. A commit has none."""
+        older = [] if version.startswith(GIT) else [v for v in self.stable(package) if v < Version(version)]
+        return str(older[-1]) if older else None
+
     def download_sdist(self, package: str, version: str, to: Path) -> None:
         import pypi_simple
         import requests

@@ -9,6 +9,7 @@ from typing import Any
 
 from lora_parity.cache import digest
 from lora_parity.environments.quirks import quirks
+from lora_parity.execution.kernels import head_sizes
 from lora_parity.plan import Plan, Run
 from lora_parity.spec.versions import brief
 
@@ -44,6 +45,27 @@ def packages_of(run: Run) -> dict[str, str]:
     if run.lock is None:
         return run.variant.pins
     return {name: run.lock.pins[name] for name in (*MAIN_PACKAGES, *run.variant.pins) if name in run.lock.pins}
+
+
+def sources_of(run: Run, adapter: str | None) -> dict[str, dict[str, Any]]:
+    sources = {
+        "model": run.model,
+        "tokenizer": run.tokenizer,
+        **({"adapter": run.adapters[adapter]} if adapter else {}),
+    }
+    return {kind: source.to_json() for kind, source in sources.items()}
+
+
+def setup_of(run: Run, *, started: bool) -> dict[str, Any]:
+    variables = {name: value for rule in run.rules for name, value in rule.env.items()}
+    kernels = {"head_sizes": head_sizes(run.model.folder())} if started and run.needs_kernels else {}
+    return {"variables": variables, **kernels}
+
+
+def releases_before(plan: Plan, run: Run) -> dict[str, str]:
+    target = run.lock and run.lock.target
+    released = {name: pin for name, pin in run.variant.pins.items() if target and not target.wheel_of(name)}
+    return {name: found for name, pin in released.items() if (found := plan.index.previous(name, pin))}
 
 
 def settings_of(plan: Plan, run: Run) -> dict[str, Any]:

@@ -166,9 +166,7 @@ class Lab:
             matrix, evidence, sides = judge_cells(judge, list(shown.values()))
             boundaries = [with_cause(judge, boundary, matrix.cells, sides) for boundary in boundaries]
         found: dict[str, Any] = vars(matrix) | {"boundaries": boundaries, "runs": tally(judge, self._outcomes.values())}
-        result = SearchResult(**found, search=search)
-        write_folder(out, result, evidence)
-        return result
+        return write_folder(out, SearchResult(**found, search=search), evidence)
 
     def _shown(self, run: Run, *, first: bool) -> Outcome:
         """The last measurement, with the adapters that only the first one had. The script's author keeps its first."""

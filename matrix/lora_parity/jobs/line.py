@@ -14,8 +14,9 @@ from lora_parity.jobs.lab import Lab
 from lora_parity.jobs.symptoms import CRASHES, Difference, SameEnds, Symptom, Trial
 from lora_parity.plan import Run
 from lora_parity.results.searches import Located, Probe
+from lora_parity.results.values import PACKAGES
 from lora_parity.search.bisect import Step, every_step, first_step
-from lora_parity.search.boundaries import PACKAGES, direction
+from lora_parity.search.boundaries import direction
 from lora_parity.spec.versions import brief, requirement
 
 #: The command that shows a difference again, given the two sides with the one towards the good end first.

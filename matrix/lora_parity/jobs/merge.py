@@ -4,23 +4,33 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from lora_parity import __version__
 from lora_parity.cache import digest
 from lora_parity.checks.comparison import Comparison
+from lora_parity.checks.excerpts import outputs, profile
 from lora_parity.checks.sides import Side
 from lora_parity.checks.verdict import between, climb, status_of
 from lora_parity.diagnosis.causes import OUT_OF_MEMORY, cause_of, diagnose, risks
 from lora_parity.execution.local import Outcome
 from lora_parity.execution.programs import log_tail
 from lora_parity.execution.script import Script
-from lora_parity.jobs.identity import cell_id, packages_of, settings_of, subject_of
+from lora_parity.jobs.identity import (
+    cell_id,
+    packages_of,
+    releases_before,
+    settings_of,
+    setup_of,
+    sources_of,
+    subject_of,
+)
 from lora_parity.jobs.judge import Judge
-from lora_parity.results.folder import CASES_FILE, EVIDENCE, lock_path
-from lora_parity.results.values import Boundary, Cell, Finding, Matrix
+from lora_parity.results.folder import CASES_FILE, EVIDENCE, STRESS_FILE, lock_path
+from lora_parity.results.values import PACKAGES, Boundary, Cell, Finding, Matrix
 from lora_parity.search.boundaries import Point, find_boundaries, find_pairs
+from lora_parity.search.groups import find_groups
 from lora_parity_harness import protocol
 
 B = TypeVar("B", bound=Boundary)
@@ -32,18 +42,25 @@ def merge(judge: Judge, outcomes: list[Outcome]) -> tuple[Matrix, dict[str, str]
     matrix, files, sides = judge_cells(judge, outcomes)
     locks = [outcome.run.lock for outcome in outcomes for _ in outcome.scope.adapters]
     points = [
-        Point(cell, sides[cell.id], lock.pins)
+        Point(cell, lock.pins)
         for cell, lock in zip(matrix.cells, locks, strict=True)
         if lock and sides[cell.id].records
     ]
+    compare = _comparer(judge, sides)
 
-    def compare(older: Point, newer: Point) -> Comparison:
-        return judge.comparison(older.side, newer.side, older.cell.adapter)
+    def adjacent(package: str, older: Point, newer: Point) -> bool:
+        return plan.index.adjacent(package, older.at(PACKAGES + package), newer.at(PACKAGES + package))
 
-    found = find_boundaries(points, plan.spec.checks, compare, plan.index.adjacent)
+    found = find_boundaries(points, plan.spec.checks, lambda older, newer: compare(older.cell, newer.cell), adjacent)
     boundaries = [with_cause(judge, boundary, matrix.cells, sides) for boundary in found]
     runs = tally(judge, outcomes)
     return dataclasses.replace(matrix, boundaries=boundaries, pairs=find_pairs(boundaries), runs=runs), files
+
+
+def _comparer(judge: Judge, sides: Mapping[str, Side]) -> Callable[[Cell, Cell], dict[str, Finding]]:
+    return lambda one, other: between(
+        judge.comparison(sides[one.id], sides[other.id], one.adapter), judge.plan.spec.checks
+    )
 
 
 def with_cause(judge: Judge, boundary: B, cells: list[Cell], sides: Mapping[str, Side]) -> B:
@@ -68,6 +85,7 @@ def judge_cells(judge: Judge, outcomes: list[Outcome]) -> tuple[Matrix, dict[str
     plan = judge.plan
     subject = subject_of(plan)
     files = {CASES_FILE: json.dumps([dataclasses.asdict(case) for case in plan.spec.cases], indent=1)}
+    files[STRESS_FILE] = json.dumps({case.id: case.prompt for case in plan.spec.stress.cases}, indent=1)
     references = {adapter: judge.side(outcomes[0], adapter) for adapter in plan.adapters}
     # All comparisons come first: they may need engines, and the one that diagnoses should start only once.
     compared = [
@@ -94,6 +112,7 @@ def judge_cells(judge: Judge, outcomes: list[Outcome]) -> tuple[Matrix, dict[str
         boundaries=[],
         pairs=[],
         runs={},
+        groups=find_groups(cells, _comparer(judge, sides)),
     )
     return matrix, files, sides
 
@@ -144,6 +163,11 @@ def _cell(judge: Judge, subject: dict[str, Any], outcome: Outcome, adapter: str 
         cause=next(iter(causes), None),
         risks=found,
         calibrated=all(f.figures.get("tolerance", {}).get("source") != "default" for f in findings.values()),
+        sources=sources_of(run, adapter),
+        setup=setup_of(run, started=bool(side.records)),
+        follows=releases_before(plan, run),
+        profile=profile(comparison, findings),
+        outputs=outputs(comparison, findings),
     )
 
 

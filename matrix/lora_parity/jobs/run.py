@@ -28,5 +28,4 @@ def run(
     outcomes, scripts = execute(plan, listener)
     with contextlib.closing(Judge(plan, scripts, listener)) as judge:
         matrix, evidence = merge(judge, outcomes)
-    write_folder(out, matrix, evidence)
-    return matrix
+    return write_folder(out, matrix, evidence)

@@ -5,17 +5,16 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from lora_parity.errors import InputError
 from lora_parity.ladder import STRESS, stressed
 from lora_parity.reports.worst import Record, record_of, worst_cases
 from lora_parity.results.folder import CASES_FILE, EVIDENCE
-from lora_parity.results.reading import Results
+from lora_parity.results.reading import Results, pins_in
 
 Cell = dict[str, Any]
 
 
 def explanation(results: Results, name: str | None) -> dict[str, Any]:
-    try:
+    with results.checked():
         cell = results.cell(name)
         sides = results.reference_of(cell), cell
         records = [_records(results, side) for side in sides]
@@ -31,8 +30,6 @@ def explanation(results: Results, name: str | None) -> dict[str, Any]:
                 "cell": [warning for warning in warnings[1] if warning not in warnings[0]],
             },
         }
-    except (KeyError, TypeError, IndexError, AttributeError) as error:
-        raise InputError(f"{results.folder} is damaged, or was edited: {type(error).__name__}: {error}") from error
 
 
 def _records(results: Results, cell: Cell) -> dict[str, Record]:
@@ -51,6 +48,8 @@ def _shown(cell: Cell) -> list[tuple[str, str | None]]:
 
 
 def _worst(results: Results, cell: Cell, left: dict[str, Record], right: dict[str, Record]) -> list[dict[str, Any]]:
+    if not right:
+        return []
     cases = [case["id"] for case in results.json(f"{EVIDENCE}/{CASES_FILE}")]
     found = []
     for check, stress_case in _shown(cell):
@@ -78,9 +77,7 @@ def _settings(cell: Cell) -> dict[str, Any]:
 def _pins(results: Results, cell: Cell) -> dict[str, str]:
     if "lock" not in cell["evidence"]:
         return dict(cell["packages"])
-    lines = results.file(cell["evidence"]["lock"]).read_text("utf-8", "replace").splitlines()
-    pins = (line.replace(" @ ", "==").partition("==") for line in lines if not line.startswith("#"))
-    return {name: version for name, _, version in pins if version}
+    return pins_in(results.text(cell["evidence"]["lock"]))
 
 
 def _differences(left: dict[str, Any], right: dict[str, Any]) -> list[dict[str, Any]]:

@@ -39,13 +39,14 @@ def sentences(matrix: Matrix) -> list[str]:
     cells = {cell.id: cell for cell in matrix.cells}
     steps = Counter((b.axis, str(b.before), str(b.after), b.adapter) for b in matrix.boundaries)
     found = [_pair(pair) for pair in matrix.pairs]
+    in_pairs = {pair.cell for pair in matrix.pairs}
     for boundary in matrix.boundaries:
         repeated = steps[boundary.axis, str(boundary.before), str(boundary.after), boundary.adapter] > 1
-        paired = any(pair.cell in boundary.cells for pair in matrix.pairs)
+        paired = not in_pairs.isdisjoint(boundary.cells)
         found.append(boundary_sentence(boundary, cells, placed=repeated or paired))
     found += _cells(matrix.cells)
     found += _caveats(matrix.cells)
-    return list(dict.fromkeys([*found, _summary(matrix)]))
+    return list(dict.fromkeys([*found, summary(matrix)]))
 
 
 def _for(adapters: Iterable[str | None]) -> str:
@@ -118,16 +119,21 @@ def _pair(pair: Pair) -> str:
 
 
 def _cells(cells: list[Cell]) -> list[str]:
-    """One sentence for the cells of a run that went wrong in the same way."""
-    groups: dict[tuple[str, bool, str, str, Diagnosis | None], list[Cell]] = defaultdict(list)
+    """One sentence for the runs that went wrong in the same way with the same adapters."""
+    by_run: dict[tuple[str, bool, str, str, Diagnosis | None], list[Cell]] = defaultdict(list)
     for cell in cells:
         if cell.status != "agree":
-            groups[cell.label, cell.reference, cell.status, cell.reason, cell.cause].append(cell)
+            by_run[cell.label, cell.reference, cell.status, cell.reason, cell.cause].append(cell)
+    groups: dict[object, list[list[Cell]]] = defaultdict(list)
+    for (_, *how), own in by_run.items():
+        groups[(*how, *(cell.adapter for cell in own), *own[0].failed_checks[:1])].append(own)
     found = []
-    for (label, reference, status, reason, _), group in groups.items():
-        cell = group[0]
-        name = f"The reference, {label}," if reference else label
-        adapters = _for(other.adapter for other in group)
+    for runs in groups.values():
+        cell = runs[0][0]
+        reference, status, reason = cell.reference, cell.status, cell.reason
+        name = f"The reference, {cell.label}," if reference else some([own[0].label for own in runs], MOST_NAMED)
+        name = f"Each of {name}" if runs[1:] else name
+        adapters = _for(other.adapter for other in runs[0])
         if status == "differs":
             check = cell.failed_checks[0]
             agreeing = [other for other, finding in cell.checks.items() if finding.status == "agree"]
@@ -187,17 +193,18 @@ def _caveats(cells: list[Cell]) -> list[str]:
     return found
 
 
-def _summary(matrix: Matrix) -> str:
+def summary(matrix: Matrix) -> str:
     others = [cell for cell in matrix.cells if not cell.reference]
     if not others:
         return f"The matrix holds only the reference, {matrix.reference['label']}, so nothing was compared."
     counts = Counter(cell.status for cell in others)
     tally = ", ".join(f"{counts[status]} {status}" for status in reversed(CELL_STATUSES) if counts[status])
     text = f"{counted(len(others), 'cell')} against the reference, {matrix.reference['label']}: {tally}."
-    adapters = dict.fromkeys(cell.adapter for cell in others if cell.adapter)
-    for adapter in adapters:
-        if all(cell.status == "agree" for cell in matrix.cells if cell.adapter == adapter):
-            text += f" Adapter {adapter} agrees everywhere."
+    unsound = {cell.adapter for cell in matrix.cells if cell.status != "agree"}
+    if sound := [name for name in dict.fromkeys(cell.adapter for cell in others) if name and name not in unsound]:
+        text += (
+            f" Adapters {listed(sound)} agree everywhere." if sound[1:] else f" Adapter {sound[0]} agrees everywhere."
+        )
     if lacking := dict.fromkeys(name for cell in others if cell.status == "agree" for name in cell.not_measured):
         text += f" Not measured: {listed(f'`{name}`' for name in lacking)}."
     return text

@@ -1,4 +1,4 @@
-"""The table of cells, and the lines that say how they were measured."""
+"""The tables of cells and of runs."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tabulate import tabulate
 
-from lora_parity.reports.words import counted, printable
+from lora_parity.reports.words import printable
 from lora_parity.results.values import Cell, Matrix
 
 MARKS = {"agree": "ok", "differs": "DIFFERS", "inconclusive": "?", "unsupported": "refused", "not_run": "-"}
+#: Aligning a longer Markdown table takes seconds, and nobody reads its source.
+MOST_ALIGNED = 300
 
 
 def grid(
@@ -18,20 +20,24 @@ def grid(
     style: str = "simple",
     escape: Callable[[str], str] = printable,
 ) -> str:
+    table = [[escape(text) for text in row] for row in [headers, *rows]]
+    if style == "github" and len(table) > MOST_ALIGNED:
+        return "\n".join(f"| {' | '.join(row)} |" for row in [table[0], ["---"] * len(headers), *table[1:]])
     # Left to itself, tabulate would print version 4.40 as 4.4.
-    return tabulate([[escape(text) for text in row] for row in rows], headers, tablefmt=style, disable_numparse=True)
+    return tabulate(table[1:], table[0], tablefmt=style, disable_numparse=True)
 
 
 def name_of(label: str, reference: bool) -> str:
     return f"{label} (reference)" if reference else label
 
 
-def _distance(cell: Cell) -> str:
+def distance_of(cell: Cell) -> tuple[float, float] | None:
+    """The mean and the largest Δ, with the adapter where that was measured."""
     for check in ("adapter", "base"):
         figures = cell.checks[check].figures if check in cell.checks else {}
-        if "mean_abs" in figures and not cell.reference:
-            return f"{figures['mean_abs']:.2g} / {figures['max_abs']:.2g}"
-    return "-"
+        if {"mean_abs", "max_abs"} <= figures.keys() and not cell.reference:
+            return figures["mean_abs"], figures["max_abs"]
+    return None
 
 
 def cell_table(matrix: Matrix, style: str = "simple", escape: Callable[[str], str] = printable) -> str:
@@ -40,9 +46,9 @@ def cell_table(matrix: Matrix, style: str = "simple", escape: Callable[[str], st
         [
             name_of(cell.label, cell.reference),
             cell.adapter or "-",
-            cell.status,
+            cell.status + " (conflict)" * bool(cell.conflicts),
             *(MARKS[cell.checks[check].status] for check in checks),
-            _distance(cell),
+            " / ".join(f"{size:.2g}" for size in distance_of(cell) or ()) or "-",
         ]
         for cell in matrix.cells
     ]
@@ -62,14 +68,3 @@ def run_table(matrix: Matrix, style: str = "simple", escape: Callable[[str], str
         for cell in runs.values()
     ]
     return grid(["run", "torch", "transformers", "peft", "python", "dtype", "shims"], rows, style, escape)
-
-
-def heading(matrix: Matrix) -> str:
-    model, first = matrix.subject["model"], matrix.cells[0]
-    revision = f"@{model['revision'][:8]}" if model["revision"] else ""
-    device = first.hardware["gpus"][0]["name"] if first.hardware.get("gpus") else first.hardware["cpu"]
-    date = max(cell.date or "" for cell in matrix.cells)[:10]
-    return (
-        f"{model['name']}{revision}, {counted(matrix.subject['cases']['count'], 'case')}, "
-        f"on {first.settings['device']} ({device}) in {first.settings['runtime']}, {date}, lora-parity {matrix.tool}"
-    )

@@ -26,4 +26,10 @@ def short(text: object) -> str:
 
 def printable(text: str) -> str:
     """One line, with control characters spelled out, so that users' text can't steer a terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+    if text.isprintable():
+        return text
+    return re.sub(
+        r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]",
+        lambda match: ascii(match[0])[1:-1],
+        text,
+    )

@@ -3,22 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from packaging.version import Version
-
-from lora_parity.checks.comparison import Comparison
-from lora_parity.checks.sides import Side
-from lora_parity.checks.verdict import between
-from lora_parity.results.values import Boundary, Cell, Pair
-
-PACKAGES = "packages."
-#: Whether no release of a package lies between two of them.
-Adjacent = Callable[[str, str, str], bool]
+from lora_parity.results.order import is_versioned, line_of, version_order
+from lora_parity.results.values import PACKAGES, Boundary, Cell, Finding, Pair
 
 
 @dataclass(frozen=True)
@@ -26,7 +17,6 @@ class Point:
     """A cell that has records."""
 
     cell: Cell
-    side: Side
     pins: Mapping[str, str]
 
     def at(self, axis: str) -> Any:
@@ -37,20 +27,19 @@ class Point:
             return self.pins.get(axis.removeprefix(PACKAGES))
         return self.cell.settings.get(axis) if axis in ("dtype", "python") else None
 
-    def version(self, axis: str) -> Version:
+    def version(self, axis: str) -> tuple[Any, ...]:
         """The lock's, since a commit has none in the spec."""
-        return Version(self.pins.get(axis.removeprefix(PACKAGES)) or self.at(axis))
+        return version_order(self.pins.get(axis.removeprefix(PACKAGES)) or self.at(axis))
 
     def measured(self, check: str) -> bool:
         finding = self.cell.checks.get(check)
         return finding is not None and finding.status not in ("not_run", "unsupported")
 
 
-Compare = Callable[[Point, Point], Comparison]
-
-
-def _is_versioned(axis: str) -> bool:
-    return axis.startswith(PACKAGES) or axis in ("python", "cuda")
+#: How an older and a newer neighbour differ from each other, in ladder order.
+Compare = Callable[[Point, Point], Mapping[str, Finding]]
+#: Whether no release of a package lies between an older and a newer point's.
+Adjacent = Callable[[str, Point, Point], bool]
 
 
 def _lines(points: Sequence[Point]) -> Iterator[tuple[str, list[Point]]]:
@@ -60,13 +49,12 @@ def _lines(points: Sequence[Point]) -> Iterator[tuple[str, list[Point]]]:
     for point in points:
         cell = point.cell
         for axis in () if cell.reference else cell.axes:
-            others = {name: value for name, value in cell.axes.items() if name != axis}
-            lines[axis, json.dumps([cell.engine, cell.adapter, others], sort_keys=True)].append(point)
+            lines[axis, line_of(cell, axis)].append(point)
     for (axis, _), line in lines.items():
         reference = references.get(line[0].cell.adapter)
         if reference and _fits(reference, axis, line):
             line = [reference, *line]
-        yield axis, sorted(line, key=lambda point: point.version(axis)) if _is_versioned(axis) else line
+        yield axis, sorted(line, key=lambda point: point.version(axis)) if is_versioned(axis) else line
 
 
 def _fits(reference: Point, axis: str, line: list[Point]) -> bool:
@@ -87,14 +75,10 @@ def find_boundaries(
     found = []
     for axis, line in _lines(points):
         # A release that refused or crashed at some rung must not hide a change between the two around it.
-        steps: dict[tuple[str, str], tuple[Point, Point]] = {}
-        for check in checks:
-            for older, newer in itertools.pairwise(point for point in line if point.measured(check)):
-                steps.setdefault((older.cell.id, newer.cell.id), (older, newer))
-        for older, newer in steps.values():
-            boundary = _between(axis, older, newer, checks, compare, adjacent)
-            inside = line[line.index(older) + 1 : line.index(newer)]
-            if boundary and not any(point.measured(boundary.check) for point in inside):
+        measured = ([at for at, point in enumerate(line) if point.measured(check)] for check in checks)
+        for older, newer in dict.fromkeys(step for places in measured for step in itertools.pairwise(places)):
+            boundary = _between(axis, line[older], line[newer], compare, adjacent)
+            if boundary and not any(point.measured(boundary.check) for point in line[older + 1 : newer]):
                 found.append(boundary)
     return found
 
@@ -103,12 +87,10 @@ def direction(older_wrong: bool, newer_wrong: bool) -> Literal["breaks", "fixes"
     return "changes" if older_wrong == newer_wrong else "fixes" if older_wrong else "breaks"
 
 
-def _between(
-    axis: str, older: Point, newer: Point, checks: Sequence[str], compare: Compare, adjacent: Adjacent
-) -> Boundary | None:
+def _between(axis: str, older: Point, newer: Point, compare: Compare, adjacent: Adjacent) -> Boundary | None:
     if not (older.cell.failed_checks or newer.cell.failed_checks):
         return None
-    findings = between(compare(older, newer), checks)
+    findings = compare(older, newer)
     for check, finding in findings.items():
         wrong = [point.cell.checks[check].status == "differs" for point in (older, newer)]
         # Two runs that are both within tolerance of the reference differ by noise alone.
@@ -122,7 +104,7 @@ def _between(
             package=package,
             before=before,
             after=after,
-            exact=adjacent(package, before, after) if package else not _is_versioned(axis),
+            exact=adjacent(package, older, newer) if package else not is_versioned(axis),
             change=direction(*wrong),
             check=check,
             adapter=older.cell.adapter,
@@ -130,6 +112,7 @@ def _between(
             cells=[older.cell.id, newer.cell.id],
             reason=finding.reason,
             agreeing=[name for name, other in findings.items() if other.status == "agree"],
+            cause=finding.cause,
         )
     return None
 

@@ -39,6 +39,11 @@ class Source:
     local: bool = False
     #: Why it can't be had, in a lenient plan.
     problem: str | None = None
+    synthetic: Synthetic | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        recipe = {"synthetic": self.synthetic.kind, "seed": self.synthetic.seed} if self.synthetic else {}
+        return {"name": self.name, "revision": self.revision, "digest": self.digest, **recipe}
 
 
 def needed_files(names: list[str], kind: str) -> list[str]:
@@ -84,15 +89,17 @@ class Sources:
             except ValueError as error:
                 raise InputError(f"{model.where}: no synthetic adapter can be made for this model: {error}.") from error
 
-        return Source(
-            f"synthetic {given.kind}", key, lambda: self._cache.made("adapters", key, make), problem=base.problem
-        )
+        folder = functools.partial(self._cache.made, "adapters", key, make)
+        return Source(f"synthetic {given.kind}", key, folder, problem=base.problem, synthetic=given)
 
     def _local(self, name: str, folder: Path, kind: str) -> Source:
         files = [folder / file for file in needed_files(sorted(os.listdir(folder)), kind) if (folder / file).is_file()]
         # Checkpoints mostly have two bytes a parameter.
         parameters = sum(file.stat().st_size for file in files) // 2
         content = digest({file.name: self._hash(file) for file in files})
+        if self._cache.read("folders", content) != str(folder):
+            # Results name no path, so this is how `repro` finds it again.
+            self._cache.write("folders", content, str(folder))
         return Source(name, content, lambda: folder, None, parameters, local=True)
 
     def _hash(self, file: Path) -> str:

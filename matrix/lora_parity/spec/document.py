@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ DEEPEST = 30
 def read_text(path: Path) -> str:
     """UTF-8, or UTF-16 with a byte order mark, which is what PowerShell writes."""
     try:
-        content = path.read_bytes()
+        content = Path(os.path.expanduser(path)).read_bytes()
         return content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from error

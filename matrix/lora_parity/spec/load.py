@@ -83,6 +83,7 @@ class Spec:
 
 def load_spec(path: Path, *, device: str | None = None, runtime: str | None = None, checks: Sequence[str] = ()) -> Spec:
     """`device`, `runtime` and `checks` take the place of the spec's own."""
+    path = Path(os.path.expanduser(path))
     if not os.path.isfile(path):
         raise InputError(f"{path}: there is no such spec file. `lora-parity init` writes one to start from.")
     document = read_yaml(path)

@@ -1,0 +1,45 @@
+"""Writes the reports into a result folder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+
+from lora_parity.cache import staging
+from lora_parity.errors import InputError, unknown
+from lora_parity.reports.badge import badge
+from lora_parity.reports.junit import junit_report
+from lora_parity.reports.locks import Files, constraints
+from lora_parity.reports.markdown import compact_table, markdown_report
+from lora_parity.reports.page import page
+from lora_parity.reports.spreadsheet import csv_report
+from lora_parity.results.folder import REPORTS
+from lora_parity.results.values import Matrix
+
+
+def chosen_formats(names: Iterable[str] | None) -> list[str]:
+    chosen = list(names or REPORTS)
+    for name in chosen:
+        if name not in REPORTS:
+            raise InputError(f"--format: {unknown('format', name, REPORTS)}")
+    return chosen
+
+
+def write_reports(folder: Path, matrix: Matrix, formats: Collection[str] = tuple(REPORTS)) -> None:
+    """Earlier reports in other formats are removed, since they would show other results."""
+    files = Files(folder)
+    texts: dict[str, Callable[[Matrix], str]] = {
+        "html": lambda matrix: page(matrix, files),
+        "markdown": markdown_report,
+        "table": compact_table,
+        "csv": csv_report,
+        "junit": junit_report,
+        "badge": badge,
+    }
+    with staging(folder, REPORTS.values()) as draft:
+        written = [(draft / REPORTS[name], make(matrix)) for name, make in texts.items() if name in formats]
+        if "constraints" in formats:
+            (pinned := draft / REPORTS["constraints"]).mkdir()
+            written += [(pinned / name, text) for name, text in constraints(matrix, files)]
+        for path, text in written:
+            path.write_bytes(text.encode("utf-8", "backslashreplace"))

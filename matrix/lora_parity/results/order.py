@@ -1,0 +1,35 @@
+"""The order of values along an axis."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from typing import Any
+
+from packaging.version import InvalidVersion, Version
+
+from lora_parity.results.values import PACKAGES, Cell
+
+
+def is_versioned(axis: str) -> bool:
+    return axis.startswith(PACKAGES) or axis in ("python", "cuda")
+
+
+def version_order(value: object) -> tuple[Any, ...]:
+    """Versions first; then any other text, with the numbers in it by their size."""
+    return _order(str(value))
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _order(text: str) -> tuple[Any, ...]:
+    try:
+        return 0, Version(text)
+    except (InvalidVersion, ValueError):
+        return 1, [(len(part), part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", text))]
+
+
+def line_of(cell: Cell, axis: str) -> str:
+    """The same for all cells that differ on this axis alone."""
+    others = {name: value for name, value in cell.axes.items() if name != axis}
+    return json.dumps([cell.engine, cell.adapter, others], sort_keys=True)
