@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parent
 DEFAULT_SPEC = "matrix/specs/default.yaml"
 BISECT_SPEC = "matrix/specs/beam-search.yaml"
 BISECT_ENDS = ["--package", "transformers", "--good", "4.33.0", "--bad", "4.40.1"]
+TABLES = ("lora-features", "transformers-releases")
 
 
 def install(session: nox.Session, target: str = ".") -> None:
@@ -87,6 +88,29 @@ def explain(session: nox.Session) -> None:
 
 
 @nox.session
+def publish(session: nox.Session) -> None:
+    """Merge result folders into a web page and tables: nox -s publish [-- DIR... --out DIR]."""
+    published = [] if session.posargs else [str(ROOT / "results" / name) for name in TABLES]
+    lora_parity(session, "report", "--out", str(ROOT / "results/scratch/site"), *published, *session.posargs)
+
+
+@nox.session
+def tables(session: nox.Session) -> None:
+    """Remake the tables in results/ on the CPU: nox -s tables [-- --runtime docker]."""
+    for name in TABLES:
+        spec, scratch = ROOT / f"matrix/specs/{name}.yaml", str(ROOT / "results/scratch" / name)
+        lora_parity(session, "run", str(spec), "--device=cpu", "--runtime=venv", "--out", scratch, *session.posargs)
+        formats = [f"--format={kind}" for kind in ("markdown", "table", "csv", "badge")]
+        lora_parity(session, "report", scratch, "--out", str(ROOT / "results" / name), "--keep=locks", *formats)
+
+
+@nox.session
+def repro(session: nox.Session) -> None:
+    """Write a folder that reproduces one cell's fault: nox -s repro -- DIR CELL."""
+    lora_parity(session, "repro", *session.posargs)
+
+
+@nox.session
 def doctor(session: nox.Session) -> None:
     """Show what this machine can run."""
     lora_parity(session, "doctor", *session.posargs)
@@ -103,6 +127,13 @@ def bench_verdicts(session: nox.Session) -> None:
     """Score verdicts and causes on injected faults and healthy pairs: nox -s bench_verdicts [-- --seed N]."""
     install(session)
     session.run("python", "benchmarks/verdicts", *session.posargs)
+
+
+@nox.session
+def bench_report(session: nox.Session) -> None:
+    """Time writing and opening a report of 10,000 cells."""
+    install(session, ".[dev]")
+    session.run("python", "benchmarks/report.py", *session.posargs)
 
 
 @nox.session
@@ -137,8 +168,8 @@ def tests(session: nox.Session) -> None:
 
 @nox.session
 def integration(session: nox.Session) -> None:
-    """Run whole jobs with a fake engine, then real Docker builds and all three engines."""
+    """Run whole jobs with a fake engine and the page in a browser; then real Docker builds and all three engines."""
     install(session, ".[dev]")
     if not session.posargs:
-        session.run("pytest", "--numprocesses=auto", "--maxprocesses=4", "tests/jobs")
+        session.run("pytest", "--numprocesses=auto", "--maxprocesses=4", "tests/jobs", "tests/published")
     session.run("pytest", "-v", "--durations=10", *(session.posargs or ["tests/integration"]))

@@ -148,10 +148,14 @@ rules:
       - quack-kernels
       - sgl-deep-ep
       - sgl-deep-gemm
+      - sgl-deepseek-recipe
+      - sgl-fa3
+      - sgl-flash-mla
       - sgl-kernel
       - sglang-kernel
       - tilelang
       - tokenspeed-mla
+      - tml-renderers
       - torch-memory-saver
     shims: [no_pinned_memory]
     env: {SGLANG_USE_CPU_ENGINE: "1", TORCHDYNAMO_DISABLE: "1"}

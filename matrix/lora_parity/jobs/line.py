@@ -104,9 +104,10 @@ class Line:
             self._notes.append(
                 f"The ends differ, but no two neighbours do: the difference builds up in small steps.{where}"
             )
+        by_age = points if self._history.forward else points[::-1]
         return Found(
             [boundary for group in (located if self._history.forward else located[::-1]) for boundary in group],
-            [trial.probe(point, point) for point in list(jury.repeats)],
+            [dataclasses.replace(trial.probe(point, point), position=by_age.index(point)) for point in [*jury.repeats]],
             self._pin(points[steps[0][0]], located[0]) if steps else [],
             self._notes,
             self.run(points[steps[0][1]]) if steps else None,

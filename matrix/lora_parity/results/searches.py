@@ -45,6 +45,8 @@ class Probe:
     reason: str
     measured: int
     cells: list[str]
+    #: In a bisection, how many releases or commits lie before it, from the oldest on.
+    position: int | None = None
 
 
 @dataclass(frozen=True)

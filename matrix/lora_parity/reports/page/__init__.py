@@ -22,13 +22,13 @@ from lora_parity.reports.searches import search_commands
 from lora_parity.reports.sentences import risk_sentences, summary
 from lora_parity.reports.words import printable, short
 from lora_parity.results.folder import APART
-from lora_parity.results.searches import SearchResult
+from lora_parity.results.searches import Probe, Search, SearchResult
 from lora_parity.results.values import Matrix
 
 HERE = Path(__file__).parent
 SCRIPTS = ("common.js", "map.js", "pairs.js", "plot.js", "cell.js", "main.js")
 #: Sentences that are open at first, and that the page holds at all. matrix.md has every one.
-FIRST_SENTENCES, MOST_SENTENCES = 5, 300
+FIRST_SENTENCES, MOST_SENTENCES = 6, 300
 
 
 def _json(value: Any) -> str:
@@ -38,6 +38,18 @@ def _json(value: Any) -> str:
 
 def _sentence(text: str) -> Markup:
     return Markup(re.sub(rf"`({'|'.join(LADDER)})`", r"<code>\1</code>", str(escape(printable(text)))))
+
+
+def _parts(text: str) -> tuple[str, str, str]:
+    """A finding's claim, the rest of its first sentence, and the sentences that can be folded away."""
+    first, *more = re.split(r"(?<=\.) (?=[A-Z`])", text, maxsplit=1)
+    what, colon, how = first.partition(": ")
+    return (what + colon, how, "".join(more)) if colon else ("", first, "".join(more))
+
+
+def _in_line(search: Search) -> list[Probe]:
+    """`isolate` tries sets of changes, which have only the order in which it did."""
+    return sorted(search.tried, key=lambda probe: probe.position or 0) if search.job == "bisect" else search.tried
 
 
 def _hash(text: str) -> str:
@@ -54,7 +66,7 @@ def page(matrix: Matrix, files: Files) -> str:
         lstrip_blocks=True,
         finalize=lambda value: value if isinstance(value, Markup) else printable(str(value)),
     )
-    environment.filters.update(sentence=_sentence, short=short)
+    environment.filters.update(sentence=_sentence, parts=_parts, short=short)
     searched = isinstance(matrix, SearchResult)
     elsewhere = {summary(matrix), *map(apart_sentence, matrix.apart)}
     found = [line for line in findings(matrix) if line not in elsewhere]
@@ -70,6 +82,7 @@ def page(matrix: Matrix, files: Files) -> str:
         apart=[(a.folder, apart_sentence(a)) for a in matrix.apart if a.folder.startswith(f"{APART}/")],
         redacted=matrix.redacted,
         search=matrix.search if isinstance(matrix, SearchResult) else None,
+        probes=_in_line(matrix.search) if isinstance(matrix, SearchResult) else [],
         commands=search_commands(matrix) if isinstance(matrix, SearchResult) else [],
         policy=f"default-src 'none'; img-src data:; style-src {_hash(style)}; script-src {_hash(script)}",
         style=Markup(style),

@@ -57,13 +57,13 @@ function lockDifference(cell, own) {
     ({ lock }) => new Map(Object.entries(typeof lock === "string" ? sharedFiles[lock] : lock)),
   );
   const rows = [...new Set([...left.keys(), ...right.keys()])].sort().map((name) => [name, left.get(name), right.get(name)]);
-  const moved = rows.filter(([, a, b]) => a && b && a !== b);
-  const alone = rows.filter(([, a, b]) => !a || !b).map((row) => row.map((value) => value ?? "–"));
+  const moved = rows.filter(([, a, b]) => a !== b).map((row) => row.map((value) => value ?? "–"));
+  const [main, others] = [true, false].map((wanted) => moved.filter(([name]) => AXES.has(name) === wanted));
   const head = ["package", "the reference", "this run"];
   return section(
     "Packages that differ",
-    moved.length ? list(head, moved) : hint("The packages that both have are the same."),
-    alone.length > 0 && make("details", {}, make("summary", {}, `Only on one side: ${alone.length}`), list(head, alone)),
+    main.length ? list(head, main) : hint(others.length ? "None of the main ones." : "None."),
+    others.length > 0 && make("details", {}, make("summary", {}, `${others.length} more`), list(head, others)),
   );
 }
 

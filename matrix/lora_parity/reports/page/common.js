@@ -53,7 +53,8 @@ const markOf = (status) => make("span", { class: "mark", "data-mark": status.mar
 
 // `squares` has a list of elements for each row. One tab stop leads into it, and the arrow keys move inside.
 function squareTable(label, rows, columns, squares) {
-  const upright = columns.join("").length > 110 || (innerWidth < 640 && columns.length > 2);
+  const width = columns.reduce((sum, name) => sum + Math.max(7.5 * name.length + 12, 62), 0);
+  const upright = columns.some((name) => name.length > 2) && width > Math.min(innerWidth, 1200) - (innerWidth < 640 ? 160 : 320);
   const head = make("tr", {}, make("td"), columns.map((name) => make("th", { scope: "col" }, make("span", {}, name))));
   const body = rows.map((name, row) => make("tr", {}, make("th", { scope: "row" }, name), squares[row]));
   const kind = upright ? "map upright" : "map";

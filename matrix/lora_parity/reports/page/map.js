@@ -50,7 +50,7 @@ function square(entries, key, where) {
     tabindex: -1,
   };
   const figure = entries[1] ? share : distance;
-  return make("td", {}, make("a", attributes, status.mark, figure && make("small", {}, figure)));
+  return make("td", {}, make("a", attributes, status.mark, figure && make("small", { class: entries[1] ? "share" : "size" }, figure)));
 }
 
 function drawBoundaries(cells, axes, rows, columns, squares) {

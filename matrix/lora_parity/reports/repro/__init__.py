@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import pprint
 import re
 import shutil
 from collections.abc import Callable
@@ -29,6 +28,7 @@ from lora_parity.results.values import Cell, Matrix
 
 TEMPLATES = Path(__file__).parent / "templates"
 ENGINES = ("hf", "vllm", "sglang")
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "DO_NOT_TRACK": "1"}
 SIDES = ("reference", "candidate")
 
 
@@ -108,7 +108,7 @@ def _side(name: str, cell: Cell, calls: dict[str, Any], fault: Fault, files: Fil
         "before": lambda version: version_order(release) < version_order(version),
         "adapter": adapter,
         "folder": f"{name}-adapter" if own_adapter else "adapter",
-        "variables": cell.setup.get("variables", {}) | cell.settings["env"] | calls.get("variables", {}),
+        "variables": (LOOPBACK if cell.engine != "hf" else {}) | cell.setup.get("variables", {}) | cell.settings["env"] | calls.get("variables", {}),
         "at_start": bool(start.pop("lora_paths", None)),
         "start": start,
         "generate": calls.get("generate") or {},
@@ -118,7 +118,10 @@ def _side(name: str, cell: Cell, calls: dict[str, Any], fault: Fault, files: Fil
 
 
 def _literal(value: Any) -> str:
-    return pprint.pformat(value, width=100, sort_dicts=False)
+    """As Python source, with a line for each key of a long mapping."""
+    if isinstance(value, dict) and len(repr(value)) > 80:
+        return "{\n" + "".join(f"    {key!r}: {item!r},\n" for key, item in value.items()) + "}"
+    return repr(value)
 
 
 def _texts(matrix: Matrix, fault: Fault, sides: list[dict[str, Any]], limit: str | None) -> dict[str, str]:
