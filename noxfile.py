@@ -130,6 +130,21 @@ def bench_verdicts(session: nox.Session) -> None:
 
 
 @nox.session
+def bench(session: nox.Session) -> None:
+    """Time this tool beside a Dockerfile for each cell, and plain nox: nox -s bench [-- --only venv --only nox]."""
+    install(session)
+    session.install("nox")
+    session.run("python", "benchmarks/speed", *session.posargs)
+
+
+@nox.session
+def bench_scaling(session: nox.Session) -> None:
+    """Measure the orchestrator's own time and memory for ten times the cases, and ten times the cells."""
+    install(session, ".[dev]")
+    session.run("python", "benchmarks/scaling.py", *session.posargs)
+
+
+@nox.session
 def bench_report(session: nox.Session) -> None:
     """Time writing and opening a report of 10,000 cells."""
     install(session, ".[dev]")
@@ -152,11 +167,12 @@ def gpu_check(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Run ruff on all code and mypy on the source."""
+    """Run ruff on all code; and on the source, mypy and the rules for imports."""
     install(session, ".[dev]")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
+    session.run("lint-imports", "--no-cache")
 
 
 @nox.session
@@ -168,8 +184,9 @@ def tests(session: nox.Session) -> None:
 
 @nox.session
 def integration(session: nox.Session) -> None:
-    """Run whole jobs with a fake engine and the page in a browser; then real Docker builds and all three engines."""
+    """Run whole jobs with a fake engine, also in Docker and on Ray, and the page; then all three real engines."""
     install(session, ".[dev]")
     if not session.posargs:
-        session.run("pytest", "--numprocesses=auto", "--maxprocesses=4", "tests/jobs", "tests/published")
+        offline = ("tests/containers", "tests/jobs", "tests/published")
+        session.run("pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile", *offline)
     session.run("pytest", "-v", "--durations=10", *(session.posargs or ["tests/integration"]))

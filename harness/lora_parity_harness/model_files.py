@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 from typing import Any
+
+_LAYER = r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|embed_out|lm_head)\."
+#: Which dimension of an adapter's tensor counts the tokens.
+TOKENS_ALONG = {rf"{_LAYER}(base_layer\.|modules_to_save\.|lora_B\.)?weight$": 0, rf"{_LAYER}lora_embedding_A$": 1}
 
 
 def _read(folder: str, name: str) -> dict[str, Any]:
@@ -26,6 +31,13 @@ def positions(model: str) -> int | None:
     config = model_config(model)
     limit = config.get("max_position_embeddings") or config.get("n_positions")
     return int(limit) if limit else None
+
+
+def token_count(shapes: dict[str, Any]) -> int | None:
+    """By the shapes of an adapter's tensors; None if none of them is an embedding's."""
+    matrices = ((name, shape) for name, shape in shapes.items() if len(shape) == 2)
+    counts = (shape[at] for name, shape in matrices for key, at in TOKENS_ALONG.items() if re.search(key, name))
+    return max(filter(None, counts), default=None)
 
 
 def model_facts(model: str) -> dict[str, Any]:

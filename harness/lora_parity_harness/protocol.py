@@ -15,6 +15,8 @@ from typing import Any, Literal
 
 RECORD_FORMAT = 1
 TOP_TOKENS = 5
+#: The most threads of an engine on the CPU.
+MOST_THREADS = 8
 #: Starts the reason of a crash for lack of memory.
 OUT_OF_MEMORY = "out of memory"
 #: How torch and the engines say it.
@@ -22,6 +24,7 @@ OUT_OF_MEMORY_WORDS = (
     r"(?i)out ?of ?memory|can't allocate memory|not enough (GPU )?memory|no available memory|free memory on device"
     r"|available KV cache memory|can be stored in KV cache"
 )
+FULL_DISK_WORDS = r"(?i)no space left|quota exceeded"
 #: Holds a server's key, which is never written to a file.
 KEY_VARIABLE = "LORA_PARITY_API_KEY"
 

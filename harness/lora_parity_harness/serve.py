@@ -23,6 +23,8 @@ from lora_parity_harness.imported import imported_packages
 from lora_parity_harness.measurements import measure, pieces
 from lora_parity_harness.model_files import model_facts
 from lora_parity_harness.protocol import (
+    FULL_DISK_WORDS,
+    MOST_THREADS,
     OUT_OF_MEMORY,
     OUT_OF_MEMORY_WORDS,
     Item,
@@ -38,7 +40,6 @@ from lora_parity_harness.shimmed import SETUP_VARIABLE, prepare_worker
 
 ORPHAN_SECONDS = 120
 MOST_WARNINGS = 30
-MOST_THREADS = 8
 
 
 class Warnings:
@@ -78,11 +79,12 @@ class Warnings:
 def failure(error: Exception) -> Record:
     traceback.print_exc()
     text = " ".join(str(error).split())[:400]
-    if isinstance(error, (Refusal, Unavailable)):
-        outcome: Outcome = "unsupported" if isinstance(error, Refusal) else "skipped"
-        return Record(outcome, reason=text, lacking=isinstance(error, Lacking))
+    # These come first: a refusal is kept, and an engine may word a lack of memory or disk as one.
     if isinstance(error, MemoryError) or re.search(OUT_OF_MEMORY_WORDS, f"{type(error).__name__} {error}"):
         return Record("crashed", reason=f"{OUT_OF_MEMORY}: {text}")
+    if isinstance(error, (Refusal, Unavailable)) and not re.search(FULL_DISK_WORDS, str(error)):
+        outcome: Outcome = "unsupported" if isinstance(error, Refusal) else "skipped"
+        return Record(outcome, reason=text, lacking=isinstance(error, Lacking))
     return Record("crashed", reason=f"{type(error).__name__}: {text}")
 
 

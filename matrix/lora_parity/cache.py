@@ -3,65 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import hashlib
 import json
 import os
-import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import IO, Any, TypeVar, cast
 
 import platformdirs
+
+from lora_parity.files import atomically, remove, remove_drafts, write_text
 
 T = TypeVar("T")
 
 
 def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
-
-
-def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def atomically(path: Path) -> Iterator[Path]:
-    """A name at which to make a file or folder, which takes the place of `path` only once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
-    try:
-        yield draft
-        if draft.is_dir():
-            remove(path)
-        os.replace(draft, path)
-    finally:
-        remove(draft)
-
-
-@contextlib.contextmanager
-def staging(folder: Path, names: Iterable[str]) -> Iterator[Path]:
-    """A folder to write in. If all goes well, `folder` then has what was written under these names, or nothing."""
-    draft = folder / f".draft.{uuid.uuid4().hex[:8]}"
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-        for name in names:
-            if not (draft / name).is_file():
-                remove(folder / name)
-            if (draft / name).exists():
-                os.replace(draft / name, folder / name)
-    finally:
-        remove(draft)
-
-
-def write_text(path: Path, text: str) -> None:
-    with atomically(path) as draft:
-        draft.write_text(text, "utf-8", errors="backslashreplace")
 
 
 @dataclass(frozen=True)
@@ -93,27 +54,23 @@ class Cache:
         return cast(T, value)
 
     @contextlib.contextmanager
-    def exclusive(self, name: str) -> Iterator[None]:
+    def _locked(self, name: str, how: int) -> Iterator[bool]:
+        """The kernel's locks, which end with their process and can be shared. They also hold between threads."""
+        (self.root / "busy").mkdir(parents=True, exist_ok=True)
+        with (self.root / "busy" / name).open("a") as file:
+            yield _lock(file, how)
+
+    def exclusive(self, name: str) -> AbstractContextManager[bool]:
         """Keeps two processes from making the same thing at once."""
-        import filelock
+        return self._locked(name, fcntl.LOCK_EX)
 
-        (self.root / "busy").mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(self.root / "busy" / name):
-            yield
+    def shared(self, name: str) -> AbstractContextManager[bool]:
+        """Any number can hold it, and while one does, nobody has it exclusively."""
+        return self._locked(name, fcntl.LOCK_SH)
 
-    @contextlib.contextmanager
-    def if_free(self, name: str) -> Iterator[bool]:
+    def if_free(self, name: str) -> AbstractContextManager[bool]:
         """Like `exclusive`, but says at once whether it got it."""
-        import filelock
-
-        (self.root / "busy").mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.root / "busy" / name, timeout=0)
-        with contextlib.suppress(filelock.Timeout):
-            lock.acquire()
-        try:
-            yield lock.is_locked
-        finally:
-            lock.release()
+        return self._locked(name, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def made(self, kind: str, key: str, make: Callable[[Path], object]) -> Path:
         """A file or folder that `make` creates the first time that it is asked for."""
@@ -121,16 +78,45 @@ class Cache:
         if not path.exists():
             with self.exclusive(f"{kind}-{key}"):
                 if not path.exists():
+                    remove_drafts(path)
                     with atomically(path) as draft:
                         make(draft)
         return path
 
     @contextlib.contextmanager
+    def claim(self, kind: str) -> Iterator[Path]:
+        """An empty file that is `abandoned` if it outlasts the block, or this process. The caller removes it."""
+        path = self.root / kind / f"{uuid.uuid4().hex[:12]}.claim"
+        with contextlib.ExitStack() as held:
+            with atomically(path) as draft:
+                _lock(held.enter_context(draft.open("w")), fcntl.LOCK_EX)
+            yield path
+
+    def abandoned(self, kind: str) -> Iterator[Path]:
+        for path in (self.root / kind).glob("*.claim"):
+            with contextlib.suppress(FileNotFoundError, PermissionError), path.open("r+") as file:
+                if _lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    yield path
+
+    @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
         """A temporary folder on the cache's file system, so that hard links reach it."""
-        folder = self.root / "scratch" / uuid.uuid4().hex[:12]
-        folder.mkdir(parents=True)
-        try:
-            yield folder
-        finally:
-            remove(folder)
+        with self.claim("scratch") as claim:
+            try:
+                claim.with_suffix("").mkdir()
+                yield claim.with_suffix("")
+            finally:
+                clear_scratch(claim)
+
+
+def clear_scratch(claim: Path) -> None:
+    remove(claim.with_suffix(""))
+    remove(claim)
+
+
+def _lock(file: IO[str], how: int) -> bool:
+    try:
+        fcntl.flock(file, how)
+    except BlockingIOError:
+        return False
+    return True

@@ -16,6 +16,8 @@ from lora_parity.spec.variants import Variant
 #: Bytes of memory that a parameter takes, with room to work in.
 FLOAT32_BYTES = 5
 HALF_BYTES = 2.5
+#: Bytes that an engine takes beside its model.
+ENGINE_BYTES = {"hf": 2 * 2**30, "openai": 2**29, "vllm": 5 * 2**30, "sglang": 5 * 2**30}
 #: The engines' own options that multiply the GPUs of a run.
 PARALLEL_OPTIONS = (
     "tensor_parallel_size",
@@ -74,6 +76,11 @@ def gpus_needed(variant: Variant, dtype: str, parameters: int, machine: Machine,
         size = parameters * (FLOAT32_BYTES if dtype == "float32" else HALF_BYTES)
         return min(len(memory), max(1, math.ceil(size / memory[0])))
     return count
+
+
+def memory_needed(variant: Variant, parameters: int, device: str) -> int:
+    """An estimate of the host's bytes. Weights pass through them on their way to a GPU."""
+    return int(ENGINE_BYTES[variant.family] + parameters * (FLOAT32_BYTES if device == "cpu" else HALF_BYTES))
 
 
 def float32_fits(engine: str, parameters: int, machine: Machine, device: str) -> bool:

@@ -11,7 +11,7 @@ from lora_parity.environments.index import Index
 from lora_parity.environments.lock import Lock
 from lora_parity.environments.quirks import Rule
 from lora_parity.errors import RunFailure
-from lora_parity.runtimes.base import Runtime
+from lora_parity.runtimes.base import Description, Runtime
 from lora_parity.sources.fetch import Source
 from lora_parity.spec.load import Spec
 from lora_parity.spec.variants import Variant
@@ -59,6 +59,14 @@ class Run:
         return {name: known[value] for name, value in self.options.items() if isinstance(value, str) and value in known}
 
     @property
+    def code(self) -> list[Path]:
+        """The user's engine, and the modules and packages beside it, which it may import."""
+        if (script := self.script) is None:
+            return []
+        packages = (marker.parent for marker in script.parent.glob("*/__init__.py"))
+        return [script, *sorted([*script.parent.glob("*.py"), *(f for p in packages for f in p.rglob("*.py"))])]
+
+    @property
     def coarse(self) -> bool:
         return self.dtype != "float32" or bool(self.settings.get("autocast"))
 
@@ -84,7 +92,7 @@ class Plan:
     spec: Spec
     cache: Cache
     index: Index
-    runtime: Runtime
+    runtime: Description
     device: str
     #: Tokens for the engines to make room for.
     context: int
@@ -92,6 +100,12 @@ class Plan:
     coarse: bool
     #: The reference comes first.
     runs: list[Run]
+
+    @property
+    def local_runtime(self) -> Runtime:
+        """For the code that builds and starts things, which runs on the machine that has the runtime."""
+        assert isinstance(self.runtime, Runtime)
+        return self.runtime
 
     @property
     def adapters(self) -> list[str | None]:

@@ -9,82 +9,55 @@ from collections.abc import Callable
 from lora_parity.cache import Cache
 from lora_parity.devices import check_gpu, check_runnable, default_dtype, gpus_needed
 from lora_parity.environments.cuda import for_cuda
-from lora_parity.environments.index import Index
 from lora_parity.environments.lock import Lock, Target
 from lora_parity.environments.pythons import python_choices
 from lora_parity.environments.quirks import quirks
 from lora_parity.environments.resolve import Resolver, Wish
-from lora_parity.environments.wheels import Wheels
-from lora_parity.errors import InputError, RunFailure
+from lora_parity.errors import RunFailure
 from lora_parity.events import Listener
+from lora_parity.execution.executor import Executor
 from lora_parity.labels import labels
 from lora_parity.ladder import needs_weights
+from lora_parity.neighbours import Neighbours
 from lora_parity.plan import Plan, Run
-from lora_parity.runtimes.choose import choose_runtime
-from lora_parity.runtimes.machine import host_machine
 from lora_parity.sources.fetch import Source, Sources
 from lora_parity.spec.builtin import LONG_TEXT_TOKENS
 from lora_parity.spec.load import Spec
 from lora_parity.spec.schema import is_script
 from lora_parity.spec.variants import Variant, expand, family
-from lora_parity.spec.versions import with_cuda
+from lora_parity.spec.versions import GIT, with_cuda
+from lora_parity.supply import Supply
+from lora_parity.threads import side_by_side
 
 #: Tokens that a chat template may add to a case.
 TEMPLATE_TOKENS = 128
-
-
-class Supply:
-    """Where releases and commits come from."""
-
-    def __init__(
-        self,
-        spec: Spec,
-        cache: Cache,
-        listener: Listener,
-        *,
-        refresh: bool = False,
-        wheel_urls: dict[str, str] | None = None,
-    ) -> None:
-        if refresh and cache.offline:
-            raise InputError("--refresh asks the network again, so it can't go with --offline.")
-        self.cache = cache
-        self.refresh = refresh
-        entries = [side.entry for side in filter(None, [spec.reference, *spec.matrix])]
-        # One for each CUDA only has other builds of the same releases.
-        others = [
-            url
-            for given in (spec.file.indexes, *(entry.indexes for entry in entries))
-            for url in given
-            if "{cuda}" not in url
-        ]
-        self.index = Index(cache, refresh=refresh, others=list(dict.fromkeys(others)))
-        self.wheels = Wheels(cache, listener, templates=wheel_urls, refresh=refresh)
+RESOLVED_AT_ONCE = 8
+#: The platform that every engine has wheels for.
+LINUX = "x86_64-manylinux_2_36"
 
 
 class Planner:
     """Adds runs to a plan one at a time. `variants` are like those that will come; the first is the reference."""
 
     def __init__(
-        self, spec: Spec, variants: list[Variant], supply: Supply, listener: Listener, *, lenient: bool = False
+        self,
+        spec: Spec,
+        variants: list[Variant],
+        supply: Supply,
+        executor: Executor,
+        listener: Listener,
+        *,
+        lenient: bool = False,
     ) -> None:
         """With `lenient`, a model that the hub withholds fails its runs and not the plan."""
+        for note in spec.notes:
+            listener.note(note)
         cache, index, refresh = supply.cache, supply.index, supply.refresh
         self._sources = Sources(cache, listener, refresh=refresh, lenient=lenient)
         for variant in variants:
             _sources(spec, variant, self._sources)
-        host = host_machine(cache)
-        device = spec.file.device if spec.file.device != "auto" else "cuda" if host.gpus else "cpu"
-        runtime = choose_runtime(
-            spec.file.runtime,
-            cache,
-            host,
-            listener,
-            gpu=device == "cuda" and bool(host.gpus),
-            base_image=spec.file.base_image,
-            cuda_image=spec.file.cuda_image,
-            pythons={variant.axes["python"] for variant in variants if "python" in variant.axes},
-            refresh=refresh,
-        )
+        runtime, device = executor.settle({variant.axes["python"] for variant in variants if "python" in variant.axes})
+        self._neighbours = Neighbours()
         self.wheels = supply.wheels
         self.resolver = Resolver(cache, index, listener, refresh=refresh)
         self._pythons = python_choices(index, runtime.pythons(), [{}, *(variant.pins for variant in variants)])[0]
@@ -122,6 +95,37 @@ class Planner:
 
     def add(self, variant: Variant, label: str, find_lock: Callable[[], Lock] | None = None) -> Run:
         """`find_lock` takes the place of resolving the variant's own pins, and may raise RunFailure."""
+        self._neighbours.add(variant)
+        run = self._run(variant, label, find_lock)
+        self.plan.runs.append(run)
+        return run
+
+    def add_all(self, variants: list[Variant]) -> None:
+        """Those whose locks can't depend on each other's are resolved side by side."""
+        named = list(zip(variants, labels(variants), strict=True))
+        waves: dict[int, list[tuple[Variant, str]]] = {}
+        for variant, label in named:
+            waves.setdefault(self._neighbours.add(variant), []).append((variant, label))
+        done = (side_by_side(lambda pair: self._run(*pair), waves[depth], RESOLVED_AT_ONCE) for depth in sorted(waves))
+        runs = {id(run.variant): run for wave in done for run in wave}
+        self.plan.runs.extend(runs[id(variant)] for variant in variants)
+
+    def _own_lock(self, variant: Variant, label: str) -> Lock:
+        wish, targets, machine = self.wish(variant), self.targets(variant), self.plan.runtime.machine
+        try:
+            return self.lock(variant, wish, targets, label, self._neighbours.lock_near(variant))
+        except RunFailure as failure:
+            if failure.status != "unresolvable" or (machine.system, machine.arch) == ("Linux", "x86_64"):
+                raise
+        # If the pins conflict on any machine, this says so.
+        self.lock(variant, wish, [dataclasses.replace(target, platform=LINUX) for target in targets], label)
+        raise RunFailure(
+            "skipped",
+            f"its packages have no wheels for {machine.system} on {machine.arch}. Run it on Linux on x86-64, "
+            "or give it `wheels` for this machine; `report` merges results from several machines",
+        )
+
+    def _run(self, variant: Variant, label: str, find_lock: Callable[[], Lock] | None = None) -> Run:
         plan, machine, device = self.plan, self.plan.runtime.machine, self._device(variant)
         model, tokenizer, adapters = _sources(plan.spec, variant, self._sources)
         reference = variant.side is plan.spec.reference
@@ -130,13 +134,9 @@ class Planner:
         dtype = default if (variant.engine, dtype) == ("openai", "auto") else dtype
         lock, rules, failure = None, [], None
         try:
-            if find_lock:
-                lock = find_lock()
-            else:
-                lock = self.lock(
-                    variant, self.wish(variant), self.targets(variant), label, _neighbour(variant, plan.runs)
-                )
+            lock = find_lock() if find_lock else self._own_lock(variant, label)
             lock = dataclasses.replace(lock, origins=self.wheels.origins)
+            self._neighbours.resolved(variant, lock)
             package = quirks().engines[variant.family].package
             rules = quirks().applying({package: lock.pins[package]}, device)
             for source in (model, tokenizer, *adapters.values()):
@@ -148,20 +148,20 @@ class Planner:
         except RunFailure as error:
             failure = _with_hardware(error, variant, plan)
         light = variant.engine == "openai" or (variant.engine == "hf" and not needs_weights(plan.spec.checks))
-        plan.runs.append(
-            Run(variant, label, device, dtype, not light, model, tokenizer, adapters, lock, rules, failure)
-        )
-        return plan.runs[-1]
+        return Run(variant, label, device, dtype, not light, model, tokenizer, adapters, lock, rules, failure)
 
 
-def make_plan(spec: Spec, cache: Cache, listener: Listener, *, refresh: bool = False, lenient: bool = False) -> Plan:
+def make_plan(
+    spec: Spec, cache: Cache, executor: Executor, listener: Listener, *, refresh: bool = False, lenient: bool = False
+) -> Plan:
     if spec.reference is None:
         raise spec.document.error((), "`reference` is missing. Name the run whose answers count as right.")
     supply = Supply(spec, cache, listener, refresh=refresh)
+    pinned = (pair for side in (spec.reference, *spec.matrix) for pair in side.entry.packages.items())
+    supply.index.prefetch(name for name, values in pinned if not all(value.startswith(GIT) for value in values))
     variants = expand(spec, spec.reference, supply.index.meant_by)
-    planner = Planner(spec, variants, supply, listener, lenient=lenient)
-    for variant, label in zip(variants, labels(variants), strict=True):
-        planner.add(variant, label)
+    planner = Planner(spec, variants, supply, executor, listener, lenient=lenient)
+    planner.add_all(variants)
     return planner.plan
 
 
@@ -185,20 +185,6 @@ def _sources(spec: Spec, variant: Variant, sources: Sources) -> tuple[Source, So
     # Synthetic adapters follow the spec's own model, so an entry's quantised copy of it gets the same ones.
     adapters = {name: sources.adapter(given, spec.subject.model) for name, given in subject.adapters.items()}
     return sources.get(subject.model, "model"), sources.get(subject.tokenizer, "tokenizer"), adapters
-
-
-def _neighbour(variant: Variant, earlier: list[Run]) -> Lock | None:
-    """The latest lock that was asked for the same things but for one package's version."""
-    for run in reversed(earlier):
-        other = run.variant
-        alike = (
-            other.axes.get("cuda") == variant.axes.get("cuda")
-            and other.side.entry.engine == variant.side.entry.engine
-            and other.pins.keys() == variant.pins.keys()
-        )
-        if run.lock and alike and len(variant.pins.items() - other.pins.items()) <= 1:
-            return run.lock
-    return None
 
 
 def _context(spec: Spec, variants: list[Variant]) -> int:

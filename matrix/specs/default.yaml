@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=spec.schema.json
 # Does a LoRA adapter give the same answers in transformers, vLLM and SGLang?
 # Put in your own model, adapter and cases, and the versions that you train and serve with.
 model: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id, id@revision, or folder

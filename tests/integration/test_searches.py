@@ -47,5 +47,5 @@ matrix: [{{engine: hf, packages: {{torch: 2.1.2, transformers: 4.35.2, accelerat
         "bisect", tmp_path / "spec.yaml", "--package=peft", "--repo", peft.folder, "--good=main~3", "--bad=main"
     )
     assert found["steps"] == [("peft", commits[1], commits[2], "breaks", "adapter", "router", True)]
-    assert found["causes"] == ["adapter_scaled"]
+    assert "by about 2.83, as if use_rslora were set" in found["boundaries"][0]["cause"]["text"]
     assert f'The commit is {commits[2]}, "Scale by the root of the rank"' in found["markdown"]

@@ -46,4 +46,6 @@ def test_redacted_results_quote_no_prompt_output_or_id(command, project, tmp_pat
 
     assert (code, len(quoted("whole")), quoted("site", out)) == (0, 4, [])
     assert "prompt ids differ in 1 of 1 cases" in out
-    assert command("explain", "site", json.loads((tmp_path / "site/matrix.json").read_text())["cells"][-1]["id"])[0] == 0
+    assert (
+        command("explain", "site", json.loads((tmp_path / "site/matrix.json").read_text())["cells"][-1]["id"])[0] == 0
+    )

@@ -105,8 +105,11 @@ def test_explain_needs_only_the_result_folder(run_spec, command, tmp_path, cache
         ({"format": 2}, "has format 2"),
         ({"cells": [{"id": "x"}]}, "is damaged"),
         ({"cells": []}, "is not a result"),
-        ({"cells": [{"id": "x", "reference": 1, "adapter": 1, "evidence": {"a": "../a.json"}}]}, "outside the result"),
-        ({"cells": [{"id": "x", "reference": 1, "adapter": 1, "evidence": {"a": "a.json"}}]}, "a.json is missing"),
+        ({"cells": [{"id": "x", "reference": 1, "adapter": 1, "evidence": {"a": "../a.json"}}]}, "outside the folder"),
+        (
+            {"cells": [{"id": "x", "reference": 1, "adapter": 1, "evidence": {"a": "evidence/a.json"}}]},
+            "a.json is missing",
+        ),
     ],
 )
 def test_explain_says_what_is_wrong_with_a_folder(command, tmp_path, edit, cause):

@@ -4,15 +4,18 @@ import pytest
 from playwright.sync_api import expect
 
 from lora_parity.reports.files import write_reports
-from lora_parity.reports.words import printable
 from lora_parity.results.reading import Results
 from lora_parity.results.values import Group
+from lora_parity.words import printable
 from support.browser import chromium
 from support.matrices import HOSTILE, cell, hostile, matrix, written
 
 MATRIX = matrix(
     *(cell(f"0.{at}", off) for at, off in enumerate([0, 0.5, 0.5, 0], 1)),
-    *(cell("0.1", adapter="b", also=[cell("0.1", adapter="b", cpu="Epyc")]), cell("0.2", adapter="b", status="crashed")),
+    *(
+        cell("0.1", adapter="b", also=[cell("0.1", adapter="b", cpu="Epyc")]),
+        cell("0.2", adapter="b", status="crashed"),
+    ),
     groups=[Group([cell("0.2").id, cell("0.3").id], {})],
 )
 

@@ -9,6 +9,7 @@ import importlib
 import json
 import os
 import signal
+import subprocess
 import sys
 import time
 import warnings
@@ -34,13 +35,20 @@ class Fake:
         if os.environ.get("FAKE") == "memory":
             raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
         print("variables:", *sorted(os.environ))
-        print("GPUs:", os.environ["CUDA_VISIBLE_DEVICES"])
+        print("GPUs:", os.environ.get("CUDA_VISIBLE_DEVICES"))
         if setup.engine != "hf":
             warnings.warn("this is not transformers", stacklevel=1)
         self.faults = faults()
         for fault in self.faults:
             if fault.endswith("Error"):
                 raise eval(fault)("planted")
+        if os.environ.get("FAKE") == "worker":
+            print(f"worker {subprocess.Popen(['sleep', '600']).pid} of process {os.getpid()}")
+        if os.environ.get("FAKE") == "confined":
+            places = ["/opt/env", "/etc", setup.model, *setup.adapters, os.environ["PYTHONPATH"], os.environ["HOME"]]
+            print("writable:", [os.access(place, os.W_OK) for place in places])
+            print("sockets:", list(Path("/run").glob("**/*.sock")), "networks:", os.listdir("/sys/class/net"))
+            print("value:", os.environ["VALUE"], setup.options)
         self.setup = setup
         self.shift = 0.0
         self.rounding = {"float16": 0.004, "bfloat16": 0.04}.get(setup.dtype, 0) * (2 if setup.settings else 1)
@@ -58,6 +66,11 @@ class Fake:
         behaviour = config.get("behaviour") if self.setup.engine != "hf" or os.environ.get("FAKE") else None
         if behaviour == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
+        if behaviour == "crowded" and os.environ.get("OMP_WAIT_POLICY"):
+            time.sleep(1)
+            raise MemoryError("another engine has it")
+        if behaviour == "full disk":
+            raise Refusal("[Errno 28] No space left on device")
         if behaviour == "hang":
             print(f"hanging in process {os.getpid()}")
             time.sleep(600)

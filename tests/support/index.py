@@ -51,6 +51,7 @@ RELEASES = [
     ("base", "1.0", "2023-01-01", []),
     ("base", "2.0", "2024-06-10", []),
     *(("other", f"1.{n}", "2024-05-01", []) for n in range(3)),
+    ("linux-only", "1.0", "2023-01-01", []),
     ("idle", "1.0", "2023-01-01", []),
     ("idle", "2.0", "2024-06-01", ["lib>=1.5"]),
 ]
@@ -99,7 +100,8 @@ class cuda: device_count = lambda: 1
 def pages(root, releases):
     served, projects = {}, {}
     for name, version, date, requirements in releases:
-        filename = f"{name.replace('-', '_')}-{version}-py3-none-any.whl"
+        platform = "manylinux_2_17_x86_64" if name == "linux-only" else "any"
+        filename = f"{name.replace('-', '_')}-{version}-py3-none-{platform}.whl"
         content = served[f"/files/{filename}"] = wheel(name, version, requirements)
         projects.setdefault(name, []).append(
             {
@@ -118,14 +120,15 @@ def pages(root, releases):
 
 @contextlib.contextmanager
 def serving():
-    """Yields the server, with its `url`, its `pages`, the paths `asked` for, and `errors` to send first."""
+    """The server has a `url`, `pages`, the paths `asked` for, `errors` to send first, and `failing` paths."""
     served = pages("simple", RELEASES) | pages("cu129", CU129) | pages("cu130", CU130) | pages("hidden", [LONE])
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             self.server.asked.append(self.path)
             content = served.get(unquote(self.path), b"")
-            self.send_response(self.server.errors.pop() if self.server.errors else 200 if content else 404)
+            usual = self.server.failing.get(self.path, 200 if content else 404)
+            self.send_response(self.server.errors.pop() if self.server.errors else usual)
             self.send_header("Content-Type", "application/vnd.pypi.simple.v1+json")
             self.send_header("Content-Length", str(len(content)))
             self.send_header("Cache-Control", "max-age=3600")
@@ -142,7 +145,7 @@ def serving():
         request_queue_size = 128
 
     with Server(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.errors, server.pages = [], [], served
+        server.asked, server.errors, server.failing, server.pages = [], [], {}, served
         server.url = f"http://127.0.0.1:{server.server_port}/simple"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server

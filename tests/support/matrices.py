@@ -34,7 +34,8 @@ def cell(version, off=0.0, adapter="a", *, status=None, day=1, cpu="Xeon", refer
         "shims": [] if reference else ["a_shim"],
         "date": None if status == "skipped" else f"2026-01-{day:02}T00:00:00+00:00",
         "packages": {package: version, "torch": "2.0" if reference else "2.1"},
-        "settings": dict(dtype="float32", device="cpu", runtime="venv", python="3.11", generation={}, options={}, env={}),
+        "settings": {"dtype": "float32", "device": "cpu", "runtime": "venv", "python": "3.11"}
+        | {"generation": {}, "options": {}, "env": {}},
         "status": status or ("differs" if off else "agree"),
         "failed_checks": ["adapter"] if off else [],
         "not_measured": CHECKS if status else [],

@@ -1,7 +1,9 @@
 import json
+import re
 
 import pytest
 
+from lora_parity import __version__
 from lora_parity.spec.load import load_spec
 
 
@@ -47,3 +49,35 @@ def test_doctor_says_what_is_missing(command):
     found = json.loads(out)
     assert (code, found["device"], found["runtime"]) == (0, "cpu", "venv")
     assert [found["can"][part]["ok"] for part in ("index", "docker", "cuda")] == [True, False, False]
+
+
+def test_each_commands_help_has_an_example(command):
+    names = re.findall(r"^  ([a-z-]+) ", command("--help")[1].partition("Commands:")[2], re.MULTILINE)
+    assert len(names) > 10
+    for name in [*names, "cache prune"]:
+        assert f"Example: lora-parity {name}" in command(*name.split(), "--help")[1]
+    assert command("--version")[1] == f"lora-parity {__version__}\n"
+
+
+def test_a_shell_is_offered_completions(command, monkeypatch):
+    for name, value in {
+        "_LORA_PARITY_COMPLETE": "complete_bash",
+        "COMP_WORDS": "x run --sh",
+        "COMP_CWORD": "2",
+    }.items():
+        monkeypatch.setenv(name, value)
+    assert command()[1].split() == ["--shard"]
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--jobs=0", "`jobs`"),
+        ("--shard=3/2", "no shard 3 of 2"),
+        ("--shard=1", "like 2/4"),
+        ("--cache-limit=x", "size"),
+    ],
+)
+def test_a_wrong_flag_exits_with_2(command, project, flag, cause):
+    code, _, error = command("run", project.spec("reference: {engine: hf}"), flag)
+    assert (code, cause in error) == (2, True)

@@ -33,7 +33,11 @@ def steps(found):
 def test_boundaries_are_found_between_cells_from_different_folders(merged):
     found = merged(matrix(cell("0.1"), cell("0.3", 0.9)), matrix(cell("0.2", 0.5), cell("0.6")))
     assert [own.label for own in found.cells] == ["transformers 5.0", "vllm 0.1", "vllm 0.3", "vllm 0.2", "vllm 0.6"]
-    assert steps(found) == [("0.1", "0.2", "breaks", True), ("0.2", "0.3", "changes", True), ("0.3", "0.6", "fixes", False)]
+    assert steps(found) == [
+        ("0.1", "0.2", "breaks", True),
+        ("0.2", "0.3", "changes", True),
+        ("0.3", "0.6", "fixes", False),
+    ]
     assert found.boundaries[0].cause.kind == "adapter_scaled"
 
 
@@ -44,7 +48,9 @@ def test_the_same_cell_twice_is_kept_once_and_another_machines_beside_it(merged)
 
 
 def test_a_conflict_is_shown_with_the_evidence_of_both(merged, tmp_path):
-    found = merged(matrix(cell("0.1", 0.5)), matrix(cell("0.1", day=2, cpu="Epyc")), matrix(cell("0.1", status="skipped")))
+    found = merged(
+        matrix(cell("0.1", 0.5)), matrix(cell("0.1", day=2, cpu="Epyc")), matrix(cell("0.1", status="skipped"))
+    )
     own = found.cells[1]
     assert [own.status, *(other.status for other in own.conflicts)] == ["differs", "agree"]
     assert [(tmp_path / "out" / c.evidence["log"]).read_text() for c in (own, own.also[0])] == ["log 0", "log 1"]
@@ -71,7 +77,10 @@ def test_results_for_another_question_stay_apart_also_when_they_are_merged_again
 
 def test_runs_that_had_one_label_in_their_own_specs_are_told_apart(merged):
     half = cell("0.1", id="half", axes={"packages.vllm": "0.1", "dtype": "float16"})
-    assert [own.label for own in merged(matrix(cell("0.1")), matrix(half)).cells[1:]] == ["vllm 0.1", "vllm 0.1 dtype=float16"]
+    assert [own.label for own in merged(matrix(cell("0.1")), matrix(half)).cells[1:]] == [
+        "vllm 0.1",
+        "vllm 0.1 dtype=float16",
+    ]
 
 
 measurements = st.builds(

@@ -19,13 +19,13 @@ from lora_parity.reports.locks import Files, constraints
 from lora_parity.reports.markdown import compact_table, markdown_report
 from lora_parity.reports.page.data import details, overview
 from lora_parity.reports.spreadsheet import csv_report
-from lora_parity.reports.words import printable
 from lora_parity.results.merging import merge_cells
 from lora_parity.results.news import since
 from lora_parity.results.reading import Results
 from lora_parity.results.redaction import redacted
 from lora_parity.results.scrubbing import Scrubber
 from lora_parity.search.merged import with_boundaries
+from lora_parity.words import printable
 from support.matrices import HOSTILE, MODEL, cell, hostile, matrix, written
 
 SHOWN = printable(HOSTILE)
@@ -106,7 +106,10 @@ TOKEN = "hf_" + "aB3" * 11
         ("vllm @ https://pkgs.corp.test/a/vllm-1-py3-none-any.whl?key=1", "vllm @ <url>/vllm-1-py3-none-any.whl"),
         ("git+https://me:pw@github.com/a/b@0123abc", "git+https://github.com/a/b@0123abc"),
         ("git+ssh://git@git.corp.test/a/b@0123abc", "git+<url>@0123abc"),
-        ("Pool(host='other.test', port=443); no route to mirror.corp.test", "Pool(host='<host>', port=443); no route to <host>"),
+        (
+            "Pool(host='other.test', port=443); no route to mirror.corp.test",
+            "Pool(host='<host>', port=443); no route to <host>",
+        ),
         ('File "/home/ann/x.py", /Users/bo/y and /data/me/z', 'File "~/x.py", ~/y and ~/z'),
         (f"{TOKEN}, Bearer abc.def.ghi and plain-words", "<secret>, Bearer <secret> and <secret>"),
         ("hf_overrides, /data/meadow, a/home/b, sk-learn and <|endoftext|>", None),
@@ -143,7 +146,9 @@ DOCUMENT = json.loads(json.dumps(SOUND.to_json()))
 
 
 @settings(max_examples=400, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.sampled_from(list(places(DOCUMENT))[1:]), st.sampled_from([..., None, "", "differs", -1, [], {}, [1], {"a": 1}]))
+@given(
+    st.sampled_from(list(places(DOCUMENT))[1:]), st.sampled_from([..., None, "", "differs", -1, [], {}, [1], {"a": 1}])
+)
 def test_a_damaged_matrix_gives_reports_or_a_clear_error(tmp_path, place, value):
     parent = document = copy.deepcopy(DOCUMENT)
     for key in place[:-1]:

@@ -8,7 +8,7 @@ import random
 
 import pytest
 
-from lora_parity.search.bisect import every_step, first_step
+from lora_parity.search.bisect import Crew, every_step, first_step
 from lora_parity.search.isolate import GOOD, Isolator
 from lora_parity.search.jury import UNSTABLE, Jury, Reading
 
@@ -99,6 +99,18 @@ def test_one_boundary_takes_at_most_log2_n_plus_2_probes(search, how):
             assert search(range(size), jury) in ((cut - 1, cut), [(cut - 1, cut)])
             assert len(jury.repeats) <= math.ceil(math.log2(size)) + 2
             assert min(jury.repeats[cut - 1], jury.repeats[cut]) >= 2
+
+
+@pytest.mark.parametrize("width", [2, 3, 7])
+def test_several_probes_at_once_find_the_same_steps_in_fewer_rounds(width):
+    for seed in SEEDS:
+        answers = history(seed)
+        points, crew = range(len(answers)), Crew(width)
+        assert first_step(points, jury_for(answers, seed, errs=0.4), crew) == true_steps(answers)[0], seed
+        assert every_step(points, jury_for(answers, seed), crew) == true_steps(answers), seed
+    rounds = []
+    assert first_step(range(65), jury_for([0] * 38 + [1] * 27, 0), Crew(width, rounds.append)) == (37, 38)
+    assert len(rounds) <= math.ceil(math.log2(64) / math.log2(width + 1)) and max(map(len, rounds)) == width
 
 
 def test_a_fault_that_came_and_went_needs_the_exhaustive_search():

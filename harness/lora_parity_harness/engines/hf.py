@@ -9,6 +9,7 @@ from typing import Any
 
 import transformers
 
+from lora_parity_harness.engines import embeddings
 from lora_parity_harness.engines import settings as engine_settings
 from lora_parity_harness.engines.base import (
     HasTokenizer,
@@ -89,6 +90,8 @@ class Transformers(HasTokenizer):
         self.base: Any = self._load() if setup.weights else None
         self.model: Any = self.base
         self.adapter: str | None = None
+        #: Whether a prompt made the embeddings grow. That lasts for one request, so that no other depends on it.
+        self.grown = False
         # With scaled RoPE or quantised activations, and perhaps in a model's own code, a row depends on its batch.
         config = {**model_config(setup.model), **self.options}
         rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
@@ -127,19 +130,22 @@ class Transformers(HasTokenizer):
         return {**description(self.tokenizer, self.base.dtype, attention), **own}
 
     def use_adapter(self, folder: str | None) -> None:
-        if folder == self.adapter and self.model is not None:
+        if folder == self.adapter and self.model is not None and not self.grown:
             return
-        if self.adapter is not None:
+        if self.adapter is not None or self.grown:
             # peft changes the model in place, even when it fails, and not every release can undo that.
             self.model = self.base = None
             gc.collect()
             self.base = self._load()
-        self.adapter, self.model = folder, None
+        self.adapter, self.model, self.grown = folder, None, False
         self.model = self.base if folder is None else self._adapted(folder)
 
     def _adapted(self, folder: str) -> Any:
         import peft
 
+        rows = embeddings.tokens_in(folder)
+        if rows and rows != embeddings.rows_of(self.base):
+            embeddings.resize(self.base, rows, "as the adapter has them")
         try:
             model = peft.PeftModel.from_pretrained(self.base, folder).eval()
             return model.merge_and_unload() if self.settings.get("merged") else model
@@ -154,10 +160,12 @@ class Transformers(HasTokenizer):
     def _inputs(self, prompts: list[list[int]]) -> dict[str, Any]:
         import torch
 
-        width = max(map(len, prompts))
-        pad = next(
-            token for token in (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0) if token is not None
-        )
+        width, highest = max(map(len, prompts)), max(map(max, prompts))
+        if highest >= embeddings.rows_of(self.base):
+            embeddings.resize(self.base, max(highest + 1, len(self.tokenizer)), "for the tokenizer's added tokens")
+            self.grown = True
+        fillers = (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0)
+        pad = next(token for token in fillers if token is not None and token < embeddings.rows_of(self.base))
 
         def padded(rows: list[list[int]], filler: int) -> Any:
             parts = [([filler] * (width - len(row)), row) for row in rows]

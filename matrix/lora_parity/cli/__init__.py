@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import gc
 import io
 import os
@@ -12,11 +13,27 @@ from typing import Annotated
 import typer
 
 from lora_parity import __version__
-from lora_parity.cli import base_image, bisect, build, doctor, explain, init, isolate, plan, report, repro, run
+from lora_parity.cli import (
+    base_image,
+    bisect,
+    build,
+    cache,
+    doctor,
+    explain,
+    init,
+    isolate,
+    plan,
+    report,
+    repro,
+    run,
+    schema,
+)
 from lora_parity.errors import JobError, ParityError
-from lora_parity.reports.words import printable
+from lora_parity.words import printable
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+FULL_DISK = "The disk is full. Free some, as `lora-parity cache prune --all` does; the same command then resumes."
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(init.init)
 app.command()(plan.plan)
 app.command()(build.build)
@@ -27,6 +44,8 @@ app.command()(report.report)
 app.command()(explain.explain)
 app.command()(repro.repro)
 app.command()(doctor.doctor)
+app.add_typer(cache.app, name="cache")
+app.command()(schema.schema)
 app.command("base-image")(base_image.base_image)
 
 
@@ -57,5 +76,7 @@ def main() -> None:
     try:
         app(prog_name="lora-parity")
     except (ParityError, OSError) as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            print(FULL_DISK, file=sys.stderr)
         print(*map(printable, str(error).splitlines()), sep="\n", file=sys.stderr)
         sys.exit(error.exit_code if isinstance(error, ParityError) else JobError.exit_code)

@@ -28,6 +28,9 @@ def bisect(
     device: options.Device = None,
     gpus: options.Gpus = None,
     runtime: options.Runtime = None,
+    jobs: options.Jobs = None,
+    executor: options.Executor = None,
+    cache_limit: options.CacheLimit = None,
     refresh: options.Refresh = False,
     as_json: options.AsJson = False,
 ) -> None:
@@ -41,7 +44,15 @@ def bisect(
     progress = Progress()
     out = out or options.default_out(spec, "bisect")
     result = job.bisect(
-        load_spec(spec, device=device, runtime=runtime, checks=check or ()),
+        load_spec(
+            spec,
+            device=device,
+            runtime=runtime,
+            jobs=jobs,
+            executor=executor,
+            cache_limit=cache_limit,
+            checks=check or (),
+        ),
         out,
         package=package,
         good=good,

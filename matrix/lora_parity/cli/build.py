@@ -5,7 +5,7 @@ import typer
 from lora_parity.cli.options import DEFAULT_SPEC, AsJson, Device, Refresh, Runtime, SpecPath, print_json
 from lora_parity.cli.progress import Progress
 from lora_parity.errors import JobError
-from lora_parity.reports.words import printable
+from lora_parity.words import printable
 
 
 def build(

@@ -1,7 +1,8 @@
 from __future__ import annotations
 
-from lora_parity.cli.options import AsJson, gigabytes, print_json
+from lora_parity.cli.options import AsJson, print_json
 from lora_parity.cli.progress import Progress
+from lora_parity.sizes import gigabytes
 
 
 def doctor(as_json: AsJson = False) -> None:

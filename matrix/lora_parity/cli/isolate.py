@@ -22,6 +22,9 @@ def isolate(
     device: options.Device = None,
     gpus: options.Gpus = None,
     runtime: options.Runtime = None,
+    jobs: options.Jobs = None,
+    executor: options.Executor = None,
+    cache_limit: options.CacheLimit = None,
     refresh: options.Refresh = False,
     as_json: options.AsJson = False,
 ) -> None:
@@ -35,7 +38,15 @@ def isolate(
     progress = Progress()
     out = out or options.default_out(spec, "isolate")
     result = job.isolate(
-        load_spec(spec, device=device, runtime=runtime, checks=check or ()),
+        load_spec(
+            spec,
+            device=device,
+            runtime=runtime,
+            jobs=jobs,
+            executor=executor,
+            cache_limit=cache_limit,
+            checks=check or (),
+        ),
         out,
         good=good,
         bad=bad,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -36,6 +37,9 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document in
 Refresh = Annotated[bool, typer.Option("--refresh", help="Ask the index and the hub again, and resolve again.")]
 Device = Annotated[str | None, typer.Option(help="auto, cpu or cuda, in place of the spec's.")]
 Runtime = Annotated[str | None, typer.Option(help="auto, docker or venv, in place of the spec's.")]
+Jobs = Annotated[str | None, typer.Option(metavar="N", help="The most runs at once. Default: as the machine allows.")]
+Executor = Annotated[str | None, typer.Option(help="local, or ray for the cluster at RAY_ADDRESS.")]
+CacheLimit = Annotated[str | None, typer.Option(metavar="SIZE", help="The disk for environments, such as 40GB.")]
 Gpus = Annotated[
     str | None,
     typer.Option(help="The GPUs that may be used, such as 0,2: nvidia-smi's numbers or UUIDs.", callback=_only_gpus),
@@ -50,6 +54,12 @@ def default_out(spec: Path, *job: str) -> Path:
     return Path("lora-parity-results", "-".join([spec.stem, *job]))
 
 
+def shard_of(text: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"(\d{1,9})/(\d{1,9})", text)):
+        raise InputError(f"--shard: `{text}` is not a shard. Give one like 2/4.")
+    return int(found[1]), int(found[2])
+
+
 def is_crash(on: str) -> bool:
     if on not in ("answers", "crash"):
         raise InputError(f"--on: {unknown('symptom', on, ('answers', 'crash'))}")
@@ -58,7 +68,3 @@ def is_crash(on: str) -> bool:
 
 def print_json(document: Any) -> None:
     print(json.dumps(document, indent=1))
-
-
-def gigabytes(count: int) -> str:
-    return f"{count / 1e9:.1f} GB"

@@ -4,15 +4,16 @@ from lora_parity.cli.options import (
     DEFAULT_SPEC,
     AsJson,
     Device,
+    Executor,
     Gpus,
     Refresh,
     Runtime,
     SpecPath,
-    gigabytes,
     print_json,
 )
 from lora_parity.cli.progress import Progress
-from lora_parity.reports.words import counted, printable
+from lora_parity.sizes import gigabytes
+from lora_parity.words import counted, printable
 
 
 def plan(
@@ -20,6 +21,7 @@ def plan(
     device: Device = None,
     gpus: Gpus = None,
     runtime: Runtime = None,
+    executor: Executor = None,
     refresh: Refresh = False,
     as_json: AsJson = False,
 ) -> None:
@@ -31,7 +33,9 @@ def plan(
     from lora_parity.reports.table import grid, name_of
     from lora_parity.spec.load import load_spec
 
-    found = preview(load_spec(spec, device=device, runtime=runtime), refresh=refresh, listener=Progress())
+    found = preview(
+        load_spec(spec, device=device, runtime=runtime, executor=executor), refresh=refresh, listener=Progress()
+    )
     if as_json:
         print_json(found)
         return

@@ -7,7 +7,7 @@ import typer
 
 from lora_parity.cli.options import AsJson, CellName, ResultFolder, print_json
 from lora_parity.cli.progress import Progress
-from lora_parity.reports.words import printable
+from lora_parity.words import printable
 
 
 def repro(

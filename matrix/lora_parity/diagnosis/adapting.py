@@ -115,9 +115,6 @@ class _Trials:
             return None
         if self._matches(anchor, "base_scores") and target.low < 0.1:
             return _ignored(cell)
-        factor = self._search(target.value)
-        if factor is None:
-            return None
         rank, alpha = config["r"], config["lora_alpha"]
         predicted = {
             "as if use_rslora were set": None if config.get("use_rslora") else rank**0.5,
@@ -125,14 +122,23 @@ class _Trials:
             "as if lora_alpha / r were applied twice": alpha / rank,
             "as if the adapter were applied twice": 2,
         }
+        factor = self._search(target.value, [k for k in predicted.values() if k and (k - 1) * (target.value - 1) > 0])
+        if factor is None:
+            return None
         likes = [words for words, k in predicted.items() if k and k != 1 and abs(factor / k - 1) < 0.06]
         text = f"{cell} scales the adapter by about {factor:g}" + (f", {' or '.join(likes)}" if likes else "")
         advice = "compare r, lora_alpha and any extra scale on both sides, and check that it isn't merged already"
         return Diagnosis("adapter_scaled", f"{text}; the reference scores the same at that scale", advice)
 
-    def _search(self, target: float) -> float | None:
-        """The slope is not the scale once an adapter saturates, so the scale with that slope is found by secants."""
+    def _search(self, target: float, likely: list[float]) -> float | None:
+        """The slope is not the scale once an adapter saturates, so the scale with that slope is found by secants.
+
+        Far into saturation several scales have one slope, so a `likely` one counts first if it leaves only noise.
+        """
         config, anchor = self.evidence.comparison.left.adapter_config, self.anchor
+        for factor in dict.fromkeys(likely):
+            if (trial := self.evidence.trial(scaled(config, factor))) and self._matches(trial):
+                return round(factor, 2)
         slopes, matching = {0.0: 0.0, 1.0: 1.0}, []
         for _ in range(MOST_SCALES):
             (k1, s1), (k2, s2) = sorted(slopes.items(), key=lambda pair: abs(pair[1] - target))[:2]

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -17,19 +15,16 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from lora_parity.cache import Cache, digest
+from lora_parity.environments.settings import settings
 from lora_parity.environments.web import briefly, patiently, status_of
 from lora_parity.errors import JobError, nearest, not_fetched
 from lora_parity.spec.versions import GIT, is_range
+from lora_parity.threads import side_by_side
 
 if TYPE_CHECKING:
     from pypi_simple import DistributionPackage
 
 USUAL_PACKAGES = ("torch", "transformers", "peft", "accelerate", "tokenizers", "vllm", "sglang", "numpy", "triton")
-
-
-def index_url() -> str | None:
-    """The index that uv or pip has been pointed at; None for their default."""
-    return next(filter(None, map(os.environ.get, ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"))), None)
 
 
 @dataclass(frozen=True)
@@ -65,7 +60,8 @@ class Release:
 class Index:
     def __init__(self, cache: Cache, *, refresh: bool = False, others: Sequence[str] = ()) -> None:
         """`others` are indexes beside the default one."""
-        self._others = others
+        self._settings = settings()
+        self._others = [*others, *self._settings.extra_indexes]
         self._cache = cache
         self._refresh = refresh
         self._known: dict[str, dict[Version, Release]] = {}
@@ -75,7 +71,7 @@ class Index:
         """Oldest first; empty if the index has no such package. `current` asks the index, once a process."""
         fetch = (current or self._refresh) and package not in self._fetched and not self._cache.offline
         if fetch or package not in self._known:
-            key = f"{package}-{digest(index_url(), *self._others)}"
+            key = f"{package}-{digest(self._settings.index, *self._others)}"
             rows = None if fetch else self._cache.read("releases", key)
             if not rows:
                 rows = [dataclasses.asdict(release) for release in _releases(self.files(package))]
@@ -114,8 +110,7 @@ class Index:
         return f"{package} has no release {version}. Nearest: {' and '.join(map(str, around)) or 'none'}."
 
     def prefetch(self, packages: Iterable[str]) -> None:
-        with ThreadPoolExecutor(8) as pool:
-            list(pool.map(self.releases, set(packages)))
+        side_by_side(self.releases, list(dict.fromkeys(packages)), 8)
 
     def adjacent(self, package: str, older: str, newer: str) -> bool:
         if older.startswith(GIT) or newer.startswith(GIT):
@@ -135,7 +130,7 @@ class Index:
         if not files:
             raise JobError(f"{package} {version} has no source archive on the index")
         try:
-            with pypi_simple.PyPISimple() as client:
+            with pypi_simple.PyPISimple(session=self._settings.session()) as client:
                 patiently(lambda: client.download_package(files[0], to, verify=bool(files[0].digests), timeout=300))
         except (requests.RequestException, pypi_simple.DigestMismatchError) as error:
             raise JobError(f"the source of {package} {version} could not be fetched: {briefly(error)}") from error
@@ -143,14 +138,16 @@ class Index:
     def files(self, package: str) -> list[DistributionPackage]:
         if self._cache.offline:
             raise JobError(f"{not_fetched(f'The list of releases of {package}')}.")
-        return [file for url in (index_url(), *self._others) for file in self._page(package, url)]
+        return [file for url in (self._settings.index, *self._others) for file in self._page(package, url)]
 
     def _page(self, package: str, url: str | None) -> list[DistributionPackage]:
         import pypi_simple
         import requests
 
         try:
-            with pypi_simple.PyPISimple(url or pypi_simple.PYPI_SIMPLE_ENDPOINT) as client:
+            with pypi_simple.PyPISimple(
+                url or pypi_simple.PYPI_SIMPLE_ENDPOINT, session=self._settings.session()
+            ) as client:
                 return patiently(lambda: client.get_project_page(package, timeout=120)).packages
         except pypi_simple.NoSuchProjectError:
             return []
@@ -160,11 +157,11 @@ class Index:
                 if status_of(error) == 403:
                     return []
                 raise JobError(
-                    f"One of the spec's `indexes` did not answer for {package} ({briefly(error)})."
+                    f"One of the spec's `indexes`, or an extra one, did not answer for {package} ({briefly(error)})."
                 ) from error
             raise JobError(
                 f"The package index did not answer for {package} ({briefly(error)}). "
-                "Check the network, and UV_DEFAULT_INDEX or PIP_INDEX_URL if you use a mirror."
+                "Check the network, and the index, proxy and certificates in pip's or uv's settings."
             ) from error
 
 

@@ -12,9 +12,10 @@ from packaging.version import Version
 
 from lora_parity.cache import Cache, digest
 from lora_parity.environments.commits import commit_time
-from lora_parity.environments.index import Index, index_url
+from lora_parity.environments.index import Index
 from lora_parity.environments.lock import Lock, Target, in_layer, requirements
 from lora_parity.environments.quirks import quirks
+from lora_parity.environments.settings import settings
 from lora_parity.environments.uv import Conflict, Question, Uv, UvError
 from lora_parity.errors import RunFailure
 from lora_parity.events import Listener
@@ -60,6 +61,7 @@ class Resolver:
         self._index = index
         self._listener = listener
         self._uv = Uv(cache)
+        self._indexes = settings().indexes
         self._refresh = refresh
         self._done: dict[str, Any] = {}
 
@@ -68,12 +70,15 @@ class Resolver:
         self._check_released(wish, targets[0])
         conflicts = []
         for target in targets:
-            key = digest(dataclasses.asdict(wish), dataclasses.asdict(target), quirks().digest, index_url())
-            answer = self._done.get(key) or (None if self._refresh else self._cache.read("locks", key))
+            key = digest(dataclasses.asdict(wish), dataclasses.asdict(target), quirks().digest, *self._indexes)
+            answer = self._known(key)
             if answer is None:
-                with self._listener.step(f"resolving {label}"):
-                    answer = self._answer(wish, target, neighbour)
-                self._cache.write("locks", key, answer)
+                with self._cache.exclusive(f"lock-{key}"):
+                    if (answer := self._known(key)) is None:
+                        with self._listener.step(f"resolving {label}"):
+                            answer = self._answer(wish, target, neighbour)
+                        self._cache.write("locks", key, answer)
+                    self._done[key] = answer
             self._done[key] = answer
             if "pins" in answer:
                 return Lock(target, answer["pins"], answer["torch_packages"])
@@ -81,6 +86,9 @@ class Resolver:
             if not answer["about_python"]:
                 raise RunFailure("unresolvable", answer["conflict"])
         raise RunFailure("unresolvable", conflicts[0])
+
+    def _known(self, key: str) -> Any:
+        return self._done.get(key) or (None if self._refresh else self._cache.read("locks", key))
 
     def date_of(self, wish: Wish) -> str | None:
         """The ISO time as of which it is resolved."""
@@ -167,7 +175,7 @@ class Resolver:
         """torch's heavy pins as of its own release, so that every lock with this torch shares one layer."""
         undated: dict[str, datetime | None] = dict.fromkeys(quirks().built_with_torch if "+" in version else ["torch"])
         question = Question([f"torch=={version}"], limit=self._limit("torch", version), limits=undated)
-        key = digest(version, dataclasses.asdict(target), index_url())
+        key = digest(version, dataclasses.asdict(target), *self._indexes)
         return in_layer("torch", self._cache.remember("locks", key, lambda: self._dated(question, target)))
 
     def _with_shared_torch(self, question: Question, target: Target) -> dict[str, str]:

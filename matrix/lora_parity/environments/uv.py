@@ -15,9 +15,9 @@ from packaging.utils import canonicalize_name
 
 from lora_parity.cache import Cache
 from lora_parity.environments.commits import commit_time, wheel_of
-from lora_parity.environments.index import index_url
 from lora_parity.environments.lock import Target, requirements
 from lora_parity.environments.quirks import quirks
+from lora_parity.environments.settings import settings
 from lora_parity.errors import not_fetched
 
 PINNED = re.compile(r"([\w.-]+)(\[\w+\])?==(\S+)")
@@ -87,8 +87,7 @@ class Uv:
             "UV_SYSTEM_PYTHON",
         ):
             environment.pop(name, None)
-        if url := index_url():
-            environment["UV_DEFAULT_INDEX"] = url
+        environment |= settings().for_uv()
         if self.cache.offline:
             environment["UV_OFFLINE"] = "1"
         self.cache.root.mkdir(parents=True, exist_ok=True)

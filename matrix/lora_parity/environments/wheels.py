@@ -14,13 +14,15 @@ from urllib.parse import unquote, urlsplit
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from lora_parity.cache import Cache, atomically, digest, write_text
+from lora_parity.cache import Cache, digest
 from lora_parity.environments.commits import commit_pin, wheel_of
 from lora_parity.environments.git import GitError, Repository
+from lora_parity.environments.settings import settings
 from lora_parity.environments.uv import Uv, UvError
-from lora_parity.environments.web import briefly, patiently
-from lora_parity.errors import RunFailure
+from lora_parity.environments.web import briefly, patiently, status_of
+from lora_parity.errors import FailureStatus, RunFailure
 from lora_parity.events import Listener
+from lora_parity.files import atomically, write_text
 from lora_parity.spec.versions import GIT, git_parts
 
 
@@ -108,7 +110,7 @@ def _fetch(url: str, folder: Path) -> Path:
     import requests
 
     def link() -> str:
-        page = requests.get(url, timeout=120)
+        page = settings().session().get(url, timeout=120)
         page.raise_for_status()
         links = pypi_simple.RepositoryPage.from_html(page.content, base_url=page.url).links
         suits = rf"(-any|linux[\w.]*_{platform.machine()})\.whl$"
@@ -119,7 +121,7 @@ def _fetch(url: str, folder: Path) -> Path:
     def download() -> Path:
         address = url if urlsplit(url).path.endswith(".whl") else link()
         wheel = folder / Path(unquote(urlsplit(address).path)).name
-        with requests.get(address, stream=True, timeout=300) as response, wheel.open("wb") as file:
+        with settings().session().get(address, stream=True, timeout=300) as response, wheel.open("wb") as file:
             response.raise_for_status()
             file.writelines(response.iter_content(1 << 20))
         return wheel
@@ -127,7 +129,8 @@ def _fetch(url: str, folder: Path) -> Path:
     try:
         return patiently(download)
     except requests.RequestException as error:
-        raise RunFailure("build_failed", f"its wheel could not be fetched: {briefly(error)}") from error
+        status: FailureStatus = "build_failed" if status_of(error) == 404 else "not_run"
+        raise RunFailure(status, f"its wheel could not be fetched: {briefly(error)}") from error
 
 
 def _identity(wheel: Path) -> tuple[str, str]:

@@ -12,6 +12,7 @@ from lora_parity.events import Listener
 from lora_parity.execution.programs import launch, run_to_end
 from lora_parity.plan import Plan
 from lora_parity.resources import harness_digest
+from lora_parity.runtimes.base import build_failure
 from lora_parity_harness.model_files import model_config
 
 MOST_SECONDS = 3600
@@ -40,11 +41,13 @@ def kernels(plan: Plan, lock: Lock, model: Path, log: Path, listener: Listener) 
             try:
                 plan.index.download_sdist("vllm", version, sdist)
             except JobError as error:
-                raise RunFailure("build_failed", str(error)) from error
+                raise RunFailure(
+                    "build_failed" if "no source archive" in str(error) else "not_run", str(error)
+                ) from error
             arguments: list[str | Path] = [sdist, output, *map(str, sizes)]
             program = launch(plan, lock, "cpu.vllm_kernels", arguments, log=log, folder=folder, readable=[])
             if problem := run_to_end(plan, lock, program, MOST_SECONDS):
-                raise RunFailure("build_failed", f"vLLM's CPU kernels: {problem}")
+                raise build_failure(f"vLLM's CPU kernels: {problem}")
             shutil.move(output, library)
 
     key = digest(lock.pins["torch"], plan.runtime.base(lock.target.python), sizes, harness_digest("vllm_kernels.py"))

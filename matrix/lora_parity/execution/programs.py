@@ -8,11 +8,11 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from lora_parity.cache import digest
 from lora_parity.environments.lock import Lock
 from lora_parity.plan import Plan
 from lora_parity.resources import harness_path
 from lora_parity.runtimes.base import Launch
+from lora_parity.runtimes.ledger import environment_key, home_of
 from lora_parity_harness.cpu.vllm_kernels import FAILURE_MARK
 from lora_parity_harness.protocol import OUT_OF_MEMORY, OUT_OF_MEMORY_WORDS
 
@@ -46,7 +46,7 @@ def launch(
 ) -> Launch:
     """`folder` is the program's to write in."""
     harness = harness_path(plan.cache)
-    home = plan.cache.root / "homes" / digest(lock.digest, plan.runtime.base(lock.target.python))
+    home = home_of(plan.cache, environment_key(plan.runtime, lock))
     home.mkdir(parents=True, exist_ok=True)
     # Bytecode is made on first import and kept here, which costs far less than compiling every layer whole.
     own = {"HOME": str(home), "PYTHONPYCACHEPREFIX": str(home / "bytecode"), "PYTHONPATH": str(harness)}
@@ -63,7 +63,7 @@ def launch(
 def run_to_end(plan: Plan, lock: Lock, program: Launch, seconds: float) -> str | None:
     """Why it failed, if it did."""
     deadline = time.monotonic() + seconds
-    with plan.runtime.start(lock, program) as poll:
+    with plan.local_runtime.start(lock, program) as poll:
         while (code := poll()) is None:
             if time.monotonic() > deadline:
                 return f"it did not finish in {seconds:g} seconds"

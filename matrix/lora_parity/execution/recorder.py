@@ -7,7 +7,6 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timezone
-from pathlib import Path
 
 from lora_parity.cache import digest
 from lora_parity.environments.lock import Lock
@@ -49,20 +48,16 @@ def run_key(plan: Plan, run: Run, lock: Lock) -> str:
         [run.options, run.env, run.shims, plan.spec.file.trust_remote_code],
         [run.model.digest, run.tokenizer.digest],
         [run.settings, run.variant.axes.get("cuda"), run.url, run.variant.side.entry.served_as],
-        [hashlib.sha256(file.read_bytes()).hexdigest() for file in (*run.files.values(), *_code(run.script))],
+        [hashlib.sha256(file.read_bytes()).hexdigest() for file in (*run.files.values(), *run.code)],
     )
 
 
-def _code(script: Path | None) -> list[Path]:
-    """The user's engine, and the modules and packages beside it, which it may import."""
-    if script is None:
-        return []
-    packages = (marker.parent for marker in script.parent.glob("*/__init__.py"))
-    return [script, *sorted([*script.parent.glob("*.py"), *(f for package in packages for f in package.rglob("*.py"))])]
-
-
 class Recorder:
-    def __init__(self, run: Run, key: str, store: Store, ask: Ask, repeat: int = 0) -> None:
+    """`claim` is called before the engine is first asked, and waits for anyone else who is making the same records."""
+
+    def __init__(self, run: Run, key: str, store: Store, ask: Ask, repeat: int, claim: Callable[[], object]) -> None:
+        self._claim = claim
+        self._claimed = False
         self._run = run
         self._key = digest(key, repeat)
         self._store = store
@@ -94,6 +89,11 @@ class Recorder:
         return Measured(digest(keys), whole)
 
     def _make(self, key: str, request: Request, what: str) -> Record:
+        if not self._claimed:
+            self._claim()
+            self._claimed = True
+            if found := self._store.get(key):
+                return found
         self.asked = True
         record = self._ask(request, what)
         record = dataclasses.replace(record, date=datetime.now(timezone.utc).isoformat(timespec="seconds"))

@@ -11,6 +11,7 @@ from lora_parity.execution.script import CACHED_TOKENS, Script
 from lora_parity.ladder import AGAIN, OWN_OUTPUT, VARIED, greedy_settings, needs_weights, records_for, stressed
 from lora_parity.plan import Plan, Run
 from lora_parity.spec.builtin import long_text, varied_texts
+from lora_parity.spec.cases import Case
 from lora_parity_harness.protocol import Measurement, Record, Request
 
 #: A cell's measurements, under the names that the ladder gives them.
@@ -75,11 +76,23 @@ class CellRecorder:
         stress_ids = self._stress_script(tokens.loaded.get("positions"))
         if not needs_weights(self._plan.spec.checks):
             return Script(prompts, stress=stress_ids)
+        self._check_lengths(self._plan.spec.cases, tokens)
         greedy = self._take("greedy", "generate", prompts, adapted=True, **self._greedy)
         if not greedy.ok:
             return greedy
         varied = _ids(self._aside("ids of the varied texts", varied_texts())) if self._plan.coarse else []
         return Script(prompts, greedy.items, varied, stress_ids)
+
+    def _check_lengths(self, cases: Sequence[Case], tokens: Record) -> None:
+        """An engine would cut such a case, refuse it or answer nonsense. Scaled RoPE moves the limit."""
+        limit, new = tokens.loaded.get("positions"), self._greedy["max_new_tokens"]
+        if not limit or self._run is not self._plan.runs[0] or "rope_scaling" in self._run.settings | self._run.options:
+            return
+        lengths = ((case.id, len(ids)) for case, ids in zip(cases, _ids(tokens), strict=True))
+        if long := [f"{name} ({length:,} tokens)" for name, length in lengths if length + new > limit]:
+            named = ", ".join(long[:5]) + (f" and {len(long) - 5} more" if long[5:] else "")
+            cause = f"too long for the model's {limit:,} positions, with {new} new tokens: {named}."
+            raise self._plan.spec.document.error(("cases",), f"{cause} Shorten or remove them: no case is cut.")
 
     def _stress_script(self, positions: int | None) -> dict[str, list[int]]:
         stress = self._plan.spec.stress
@@ -178,6 +191,7 @@ class CellRecorder:
         if not tokens.record.ok:
             self.records["answers"] = tokens
             return
+        self._check_lengths(task.cases, tokens.record)
         settings = self._run.generation
         settings = settings | {"do_sample": False} if settings.get("do_sample") else settings
         self._take("answers", "generate", _ids(tokens.record), adapted=True, **settings)

@@ -2,13 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from datetime import datetime, timezone
 from pathlib import Path
 
 from lora_parity.execution.programs import log_tail, why_ended
-from lora_parity.runtimes.base import Poll
+from lora_parity.runtimes.base import append
+from lora_parity.runtimes.running import Poll
 from lora_parity_harness.protocol import Mailbox, Record, Request, fields_in, post
+
+
+@contextlib.contextmanager
+def beating(mailbox: Mailbox) -> Iterator[None]:
+    """Shows the harness that its orchestrator is alive, also while it is asked nothing."""
+    ended = threading.Event()
+
+    def beat() -> None:
+        while not ended.wait(5):
+            with contextlib.suppress(OSError):
+                mailbox.heartbeat.touch()
+
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
 
 
 class Session:
@@ -32,11 +53,22 @@ class Session:
         return self._wait(on_progress)
 
     def _wait(self, on_progress: Callable[[int], None]) -> Record:
+        """The log gets the engine's own time, which ends as it writes its answer."""
+        began = time.time()
+        record = self._answer(on_progress)
+        if record.ok:
+            written = self._mailbox.record(self._asked).stat().st_mtime
+            at = datetime.fromtimestamp(written, timezone.utc).isoformat(timespec="milliseconds")
+            append(self._log, f"--- ok after {max(0, written - began):.3f} s, at {at}")
+        else:
+            append(self._log, f"--- {record.outcome}: {record.reason}")
+        return record
+
+    def _answer(self, on_progress: Callable[[int], None]) -> Record:
         answer, progress = self._mailbox.record(self._asked), self._mailbox.progress
         done, since = 0, time.monotonic()
-        pause = 0.002
+        pause = 0.001
         while True:
-            self._mailbox.heartbeat.touch()
             # In this order, so that an answer written just before the process ended still counts.
             code = self._poll()
             if answer.exists():
@@ -48,4 +80,4 @@ class Session:
                 on_progress(done)
             if time.monotonic() - since > self._timeout:
                 return Record("timeout", reason=f"no progress for {self._timeout:g} seconds (the spec's `timeout`)")
-            time.sleep(pause := min(1.5 * pause, 0.05))
+            time.sleep(pause := min(1.2 * pause, 0.02))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from lora_parity.environments.lock import Lock
@@ -17,15 +17,16 @@ CERTIFICATES = ("SSL_CERT_FILE", "SSL_CERT_DIR")
 PROXIES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 
 
-def prepare(
-    plan: Plan, run: Run, lock: Lock, log: Path, listener: Listener, on_built: Callable[[], None] = lambda: None
-) -> Setup:
+def build_environment(plan: Plan, run: Run, lock: Lock, log: Path, listener: Listener) -> None:
+    with listener.step(f"{run.label}: building the environment") as update:
+        plan.local_runtime.build(lock, log, update)
+
+
+def prepare(plan: Plan, run: Run, lock: Lock, log: Path, listener: Listener) -> Setup:
     tokenizer = run.tokenizer.folder()
     model = run.model.folder() if run.weights else tokenizer
     folders = {name: str(source.folder()) for name, source in run.adapters.items() if run.weights or run.url}
-    with listener.step(f"{run.label}: building the environment") as update:
-        plan.runtime.build(lock, log, update)
-    on_built()
+    build_environment(plan, run, lock, log, listener)
     served_as = run.variant.side.entry.served_as
     return Setup(
         engine=run.variant.engine,

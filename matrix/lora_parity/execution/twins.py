@@ -8,12 +8,12 @@ from typing import Any
 
 from lora_parity.devices import float32_fits
 from lora_parity.errors import RunFailure
-from lora_parity.events import Listener, Silent
-from lora_parity.execution.local import Outcome, Scope, Scripts, carry_out, recording
+from lora_parity.execution.measurer import Measurer
+from lora_parity.execution.outcomes import Outcome, Scope
 from lora_parity.execution.recorder import Recorder
 from lora_parity.execution.script import Script
 from lora_parity.ladder import TRIAL_CASES, VARIED
-from lora_parity.plan import Plan, Run
+from lora_parity.plan import Run
 from lora_parity.spec.variants import Variant
 from lora_parity_harness.protocol import Record, Request
 
@@ -21,10 +21,10 @@ from lora_parity_harness.protocol import Record, Request
 class Twins:
     """Close it to end the engine that answers trials."""
 
-    def __init__(self, plan: Plan, scripts: Scripts, listener: Listener) -> None:
-        self._plan = plan
-        self._scripts = scripts
-        self._listener = listener
+    def __init__(self, measurer: Measurer) -> None:
+        self._measurer = measurer
+        self._plan = measurer.plan
+        self._scripts = measurer.scripts
         self._outcomes: dict[tuple[str, bool], Outcome] = {}
         self._engine = contextlib.ExitStack()
         self._recorder: Recorder | None = None
@@ -48,7 +48,7 @@ class Twins:
             adapters = tuple(name for name, script in self._scripts.items() if isinstance(script, Script))
             scope = Scope(adapters, ("base",) if adapters == (None,) else ("base", "adapter"))
             run = self._twin(dtype, eager=bool(other_attention))
-            outcome = carry_out(self._plan, run, scope, self._scripts, self._listener, repeat=int(key[1]))
+            outcome = self._measurer.carry_out(run, scope, repeat=int(key[1]))
             self.executed |= outcome.executed
             self._outcomes[key] = outcome
         return self._outcomes[key]
@@ -68,7 +68,7 @@ class Twins:
         inputs = {"adapter_scores": script.sequences[:TRIAL_CASES], VARIED["adapter_scores"]: script.varied}
         with contextlib.ExitStack() as stack:
             if dry:
-                recorder, _ = stack.enter_context(recording(self._plan, self._twin(dtype), Silent(), dry=True))
+                recorder, _ = stack.enter_context(self._measurer.recording(self._twin(dtype), dry=True))
             else:
                 recorder = self._live(dtype)
             what = f"adapter {adapter} with " + ", ".join(f"{key}={value}" for key, value in changes.items())
@@ -79,12 +79,13 @@ class Twins:
                     if ids
                 }
             except RunFailure:
+                self.close()
                 return None
         self.executed |= recorder.asked and not dry
         return records if all(record.ok for record in records.values()) else None
 
     def _live(self, dtype: str) -> Recorder:
         if self._recorder is None:
-            session = recording(self._plan, self._twin(dtype), self._listener, purpose="trials")
+            session = self._measurer.recording(self._twin(dtype), purpose="trials")
             self._recorder, _ = self._engine.enter_context(session)
         return self._recorder

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,16 @@ from lora_parity.spec.locations import Location, folder_problem
 from lora_parity.spec.schema import SYNTHETIC
 
 
-def look_at(plan: Plan, run: Run, adapter: str | None, *, fetch: bool = True) -> tuple[dict[str, Any], list[Diagnosis]]:
-    """The adapter's config and problems, if the run loads it. Without `fetch`, from local files alone."""
+def look_at(plan: Plan, run: Run, adapter: str | None) -> tuple[dict[str, Any], list[Diagnosis]]:
+    """The adapter's config and problems, if the run loads it."""
+    found = _inspection(plan, run, adapter, fetch=True)
+    return found.get("config", {}), [Diagnosis(*problem) for problem in found.get("problems", ())]
+
+
+def _inspection(plan: Plan, run: Run, adapter: str | None, *, fetch: bool) -> dict[str, Any]:
+    """Without `fetch`, from local files alone."""
     if adapter is None or run.failure or not run.weights or not (fetch or run.adapters[adapter].local):
-        return {}, []
+        return {}
     source, model = run.adapters[adapter], run.model
     model_id, whole = model.name if model.revision else None, fetch or model.local
 
@@ -30,19 +37,17 @@ def look_at(plan: Plan, run: Run, adapter: str | None, *, fetch: bool = True) ->
         return inspect(source.folder(), model.folder() if whole else None, model_id)
 
     key = digest(__version__, source.digest, model.digest, model_id, whole)
-    found = plan.cache.remember("inspections", key, look)
-    return found["config"], [Diagnosis(*problem) for problem in found["problems"]]
+    return plan.cache.remember("inspections", key, look)
 
 
 def warn_of_problems(plan: Plan, listener: Listener, *, fetch: bool = True) -> None:
     """Before any run, so that the user can stop. The runs go ahead, since what the engines make of it is a finding."""
-    found = {
-        f"Adapter {adapter}: {problem.text}. Try this: {problem.advice}.": None
-        for run in plan.runs
-        for adapter in plan.adapters
-        for problem in look_at(plan, run, adapter, fetch=fetch)[1]
-    }
-    for line in found:
+    lines = []
+    for run, adapter in itertools.product(plan.runs, plan.adapters):
+        found = _inspection(plan, run, adapter, fetch=fetch)
+        lines += [f"Adapter {adapter}: {text}. Try this: {advice}." for _, text, advice in found.get("problems", ())]
+        lines += [f"Adapter {adapter}: {note}." for note in found.get("notes", ())]
+    for line in dict.fromkeys(lines):
         listener.note(line)
 
 

@@ -14,18 +14,19 @@ from lora_parity.environments.history import History, commits_between, releases_
 from lora_parity.environments.quirks import quirks
 from lora_parity.errors import InputError, JobError
 from lora_parity.events import Listener, Silent
+from lora_parity.execution.choose import open_executor
 from lora_parity.jobs.commands import command
 from lora_parity.jobs.lab import Lab, varied
 from lora_parity.jobs.line import Found, Line
 from lora_parity.jobs.symptoms import Crash, Difference, OtherAnswers, Symptom, symptom_between
 from lora_parity.ladder import needs_weights
 from lora_parity.plan import Run
-from lora_parity.planner import Supply
 from lora_parity.results.folder import check_writable
 from lora_parity.results.searches import Search, SearchResult
 from lora_parity.spec.load import Spec
 from lora_parity.spec.variants import Variant
 from lora_parity.spec.versions import brief, check_address
+from lora_parity.supply import Supply
 
 CAME_AND_WENT = "A fault that came and went between two equal probes can be missed; `--exhaustive` tries every release."
 
@@ -62,41 +63,45 @@ def bisect(
         history = releases_between(supply.index, package, good, bad)
     ends = [variant.pinning({package: history.value(history.points[at])}) for at in (0, -1)]
 
-    def set_up(spec: Spec) -> tuple[Lab, Line, Symptom]:
-        lab = Lab(spec, ends, supply, listener, adapter)
-        return lab, *_measure_ends(lab, history, ends[0], crash=crash, every=every, exhaustive=exhaustive)
+    with open_executor(spec.file, supply.cache, listener, refresh=refresh) as executor:
 
-    ready, notes = None, []
-    if not (every or crash) and _tokens_come_cheap(spec, variant, package):
-        with contextlib.suppress(JobError):
-            ready = set_up(dataclasses.replace(spec, checks=["tokens"]))
-            notes.append("The ends differ at `tokens`, the lowest rung, so no other check was run. `--all` runs them.")
-    lab, line, symptom = ready or set_up(spec)
+        def set_up(spec: Spec) -> tuple[Lab, Line, Symptom]:
+            lab = Lab(spec, ends, supply, executor, listener, adapter)
+            return lab, *_measure_ends(lab, history, ends[0], crash=crash, every=every, exhaustive=exhaustive)
 
-    def again(near: tuple[str, Run], far: tuple[str, Run], difference: Difference) -> str:
-        source = [*(["--repo", repo] if repo else []), *(["--wheel-url", wheel_url] if wheel_url else [])]
-        return command(lab, "bisect", difference, "--package", package, "--good", near[0], "--bad", far[0], *source)
+        ready, notes = None, []
+        if not (every or crash) and _tokens_come_cheap(spec, variant, package):
+            with contextlib.suppress(JobError):
+                ready = set_up(dataclasses.replace(spec, checks=["tokens"]))
+                notes.append(
+                    "The ends differ at `tokens`, the lowest rung, so no other check was run. `--all` runs them."
+                )
+        lab, line, symptom = ready or set_up(spec)
 
-    found = line.search(symptom, again, every=every, exhaustive=exhaustive)
-    notes += found.notes
-    if not every:
-        notes += _left_over(lab, symptom, found, line.run(history.points[0]), line.run(history.points[-1]))
-    elif len(found.probes) < len(history.points):
-        notes.append(CAME_AND_WENT)
-    search = Search(
-        "bisect",
-        history.points[0],
-        history.points[-1],
-        list(symptom.scope.checks),
-        list(symptom.scope.adapters),
-        found.probes,
-        found.pin,
-        [],
-        notes,
-        package=package,
-        candidates=len(history.points),
-    )
-    return lab.write(out, search, found.boundaries)
+        def again(near: tuple[str, Run], far: tuple[str, Run], difference: Difference) -> str:
+            source = [*(["--repo", repo] if repo else []), *(["--wheel-url", wheel_url] if wheel_url else [])]
+            return command(lab, "bisect", difference, "--package", package, "--good", near[0], "--bad", far[0], *source)
+
+        found = line.search(symptom, again, every=every, exhaustive=exhaustive)
+        notes += found.notes
+        if not every:
+            notes += _left_over(lab, symptom, found, line.run(history.points[0]), line.run(history.points[-1]))
+        elif len(found.probes) < len(history.points):
+            notes.append(CAME_AND_WENT)
+        search = Search(
+            "bisect",
+            history.points[0],
+            history.points[-1],
+            list(symptom.scope.checks),
+            list(symptom.scope.adapters),
+            found.probes,
+            found.pin,
+            [],
+            notes,
+            package=package,
+            candidates=len(history.points),
+        )
+        return lab.write(out, search, found.boundaries)
 
 
 def _checked(package: str, repo: str | None, wheel_url: str | None) -> str:

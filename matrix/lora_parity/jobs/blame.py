@@ -10,11 +10,11 @@ import functools
 from lora_parity.jobs.lab import Lab
 from lora_parity.jobs.symptoms import Symptom, Trial
 from lora_parity.plan import Run
-from lora_parity.reports.words import listed, some
 from lora_parity.results.searches import Blame
 from lora_parity.search.isolate import GOOD, Changes, Isolator
 from lora_parity.spec.variants import Variant
 from lora_parity.spec.versions import brief
+from lora_parity.words import listed, some
 
 
 def blame(lab: Lab, symptom: Symptom, package: str, near: Run, far: Run) -> Blame:

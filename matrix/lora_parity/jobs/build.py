@@ -11,19 +11,23 @@ from lora_parity.environments.lock import Lock
 from lora_parity.environments.quirks import quirks
 from lora_parity.errors import RunFailure
 from lora_parity.events import Listener, Silent
+from lora_parity.execution.local import LocalExecutor
 from lora_parity.execution.programs import launch, run_to_end
 from lora_parity.execution.setups import prepare
 from lora_parity.jobs.adapters import warn_of_problems
 from lora_parity.plan import Plan, Run
 from lora_parity.planner import make_plan
 from lora_parity.results.values import FORMAT
+from lora_parity.runtimes.ledger import in_use
 from lora_parity.spec.load import Spec
 
 
 def build(spec: Spec, *, refresh: bool = False, listener: Listener | None = None) -> dict[str, Any]:
     """Also for the runs that this machine lacks the GPUs for. Each run's status is `built`, or says what is wrong."""
     listener = listener or Silent()
-    plan = make_plan(spec, Cache.default(), listener, refresh=refresh)
+    cache = Cache.default()
+    executor = LocalExecutor(spec.file, cache, listener, refresh=refresh)
+    plan = make_plan(spec, cache, executor, listener, refresh=refresh)
     warn_of_problems(plan, listener)
     imported: dict[str, dict[str, Any]] = {}
     runs = []
@@ -44,11 +48,11 @@ def _build(plan: Plan, run: Run, imported: dict[str, dict[str, Any]], listener: 
     assert lock
     log = plan.cache.root / "logs" / f"build-{lock.digest}.log"
     log.parent.mkdir(parents=True, exist_ok=True)
-    plan.runtime.base(lock.target.python)
-    prepare(plan, run, lock, log, listener)
-    if lock.digest not in imported:
-        with listener.step(f"{run.label}: importing its packages"):
-            imported[lock.digest] = _try_imports(plan, run, lock, log)
+    with in_use(plan.cache, plan.local_runtime, lock):
+        prepare(plan, run, lock, log, listener)
+        if lock.digest not in imported:
+            with listener.step(f"{run.label}: importing its packages"):
+                imported[lock.digest] = _try_imports(plan, run, lock, log)
     found, asked = imported[lock.digest], run.variant.axes.get("cuda")
     if asked and "torch" in found["imported"] and found["cuda"] != asked:
         raise RunFailure("build_failed", f"CUDA {asked} was asked for, but its torch has CUDA {found['cuda']}")

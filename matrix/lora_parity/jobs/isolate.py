@@ -9,6 +9,7 @@ from pathlib import Path
 from lora_parity.cache import Cache
 from lora_parity.errors import InputError
 from lora_parity.events import Listener, Silent
+from lora_parity.execution.choose import open_executor
 from lora_parity.jobs.blame import blame
 from lora_parity.jobs.commands import command
 from lora_parity.jobs.identity import MAIN_PACKAGES
@@ -17,7 +18,6 @@ from lora_parity.jobs.line import Again
 from lora_parity.jobs.mixtures import Mixtures
 from lora_parity.jobs.symptoms import Difference, SameEnds, Symptom, Trial, symptom_between
 from lora_parity.plan import Run
-from lora_parity.planner import Supply
 from lora_parity.results import searches
 from lora_parity.results.folder import EVIDENCE, check_writable, lock_path
 from lora_parity.results.searches import Change, Located, Probe, Search, SearchResult
@@ -25,6 +25,7 @@ from lora_parity.search.isolate import GOOD, Cause, Changes, Isolator
 from lora_parity.spec.load import Spec
 from lora_parity.spec.pins import read_pins
 from lora_parity.spec.versions import GIT, requirement
+from lora_parity.supply import Supply
 
 CAME_AND_WENT = "In narrowing, a fault that came and went between two equal probes can be missed."
 
@@ -51,8 +52,14 @@ def isolate(
     supply = Supply(spec, Cache.default(), listener, refresh=refresh)
     variant = varied(spec, supply, listener, [*files[0].pins, *files[1].pins])
     supply.index.prefetch(name for file in files for name, pin in file.pins.items() if not pin.startswith(GIT))
-    lab = Lab(spec, [variant.pinning(file.pins) for file in files], supply, listener, adapter)
-    mixtures = Mixtures(lab, variant, *files)
+    with open_executor(spec.file, supply.cache, listener, refresh=refresh) as executor:
+        lab = Lab(spec, [variant.pinning(file.pins) for file in files], supply, executor, listener, adapter)
+        return _search(lab, Mixtures(lab, variant, *files), out, (good, bad), notes, narrow=narrow, crash=crash)
+
+
+def _search(
+    lab: Lab, mixtures: Mixtures, out: Path, ends: tuple[Path, Path], notes: list[str], *, narrow: bool, crash: bool
+) -> SearchResult:
     mixer = mixtures.mixer
     lab.start()
     symptom = symptom_between(lab, mixtures.good, mixtures.bad, crash=crash, follow=False)
@@ -80,8 +87,8 @@ def isolate(
     old = mixtures.lock(GOOD)
     search = Search(
         "isolate",
-        str(good),
-        str(bad),
+        str(ends[0]),
+        str(ends[1]),
         list(symptom.scope.checks),
         list(symptom.scope.adapters),
         probes,

@@ -16,24 +16,23 @@ from lora_parity.checks.tolerances import DEFAULTS
 from lora_parity.checks.verdict import climb
 from lora_parity.diagnosis.causes import cause_of
 from lora_parity.diagnosis.evidence import NAMES, Evidence
-from lora_parity.events import Listener
-from lora_parity.execution.local import Outcome, Scripts
+from lora_parity.execution.measurer import Measurer
+from lora_parity.execution.outcomes import Outcome
 from lora_parity.execution.script import Script
 from lora_parity.execution.twins import Twins
 from lora_parity.jobs.adapters import look_at
 from lora_parity.ladder import NOISY
-from lora_parity.plan import Plan
 from lora_parity.results.values import Finding
 
 
 class Judge:
     """The reference must have run before it is asked anything. Close it to end the engine that it may start."""
 
-    def __init__(self, plan: Plan, scripts: Scripts, listener: Listener) -> None:
-        self.plan = plan
-        self.scripts = scripts
-        self.twins = Twins(plan, scripts, listener)
-        spec = plan.spec
+    def __init__(self, measurer: Measurer) -> None:
+        self.plan = measurer.plan
+        self.scripts = measurer.scripts
+        self.twins = Twins(measurer)
+        spec = self.plan.spec
         self._overrides = {dtype: given.model_dump(exclude_none=True) for dtype, given in spec.file.tolerances.items()}
         task = spec.task
         self._marking = Marking(task.match, task.pattern, [(c.id, c.expected) for c in task.cases]) if task else None

@@ -1,4 +1,4 @@
-"""Where a search's runs are planned and measured, one at a time, and what was found is kept."""
+"""Where a search's runs are planned and measured, and what was found is kept."""
 
 from __future__ import annotations
 
@@ -15,21 +15,24 @@ from lora_parity.checks.verdict import between
 from lora_parity.environments.quirks import quirks
 from lora_parity.errors import InputError, unknown
 from lora_parity.events import Listener
-from lora_parity.execution.local import Outcome, Scope, Scripts, carry_out, require_scripts
+from lora_parity.execution.executor import Executor
+from lora_parity.execution.measurer import Measurer
+from lora_parity.execution.outcomes import Outcome, Scope, require_scripts
 from lora_parity.jobs.adapters import warn_of_problems
 from lora_parity.jobs.identity import cell_id, subject_of
 from lora_parity.jobs.judge import Judge
-from lora_parity.jobs.merge import judge_cells, tally, with_cause
+from lora_parity.jobs.merge import judge_cells, tally, with_causes
 from lora_parity.labels import name_of
 from lora_parity.ladder import LADDER, records_for
 from lora_parity.plan import Run
-from lora_parity.planner import Planner, Supply
+from lora_parity.planner import Planner
 from lora_parity.results.folder import write_folder
 from lora_parity.results.searches import Search, SearchResult
 from lora_parity.results.values import Boundary
 from lora_parity.spec.builtin import stress_cases
 from lora_parity.spec.load import Spec
 from lora_parity.spec.variants import Variant, is_excluded, multiply
+from lora_parity.supply import Supply
 from lora_parity_harness.protocol import Record
 
 #: A run, and which of its measurements.
@@ -56,7 +59,13 @@ class Lab:
     """`like` are variants like those that will be run. `adapter` leaves the spec's other adapters out."""
 
     def __init__(
-        self, spec: Spec, like: list[Variant], supply: Supply, listener: Listener, adapter: str | None
+        self,
+        spec: Spec,
+        like: list[Variant],
+        supply: Supply,
+        executor: Executor,
+        listener: Listener,
+        adapter: str | None,
     ) -> None:
         if adapter is not None and adapter not in spec.subject.adapters:
             raise InputError(f"--adapter: {unknown('adapter', adapter, spec.subject.adapters)}")
@@ -64,13 +73,15 @@ class Lab:
             # Latent risks don't decide a probe, so measuring them would only slow the search.
             spec = dataclasses.replace(spec, stress=stress_cases("none"))
         references = list(multiply(spec, spec.reference, supply.index.meant_by)) if spec.reference else []
-        self.planner = Planner(spec, references + like, supply, listener)
+        self.planner = Planner(spec, references + like, supply, executor, listener)
         self.plan = self.planner.plan
         self.listener = listener
         #: All that the ends are measured on.
         self.whole = Scope((adapter,) if adapter else tuple(self.plan.adapters), tuple(self.plan.spec.checks))
-        self._scripts: Scripts = {}
-        self._judge = Judge(self.plan, self._scripts, listener)
+        #: How many probes are worth measuring at once.
+        self.width = executor.probes
+        self._measurer = Measurer(self.plan, executor, listener)
+        self._judge = Judge(self._measurer)
         self._outcomes: dict[Taken, Outcome] = {}
         self._set_aside: set[Run] = set()
         for reference in references:
@@ -81,7 +92,7 @@ class Lab:
         spec = self.plan.spec
         who = f"{spec.document.where(('reference',))}: the reference" if spec.reference else "The good end"
         warn_of_problems(self.plan, self.listener)
-        require_scripts(self.measure(self.plan.runs[0], self.whole), self._scripts, who)
+        require_scripts(self.measure(self.plan.runs[0], self.whole), self._measurer.scripts, who)
 
     def measure(self, run: Run, scope: Scope, repeat: int = 0) -> Outcome:
         known = self._outcomes.get((run, repeat))
@@ -93,7 +104,7 @@ class Lab:
         if known is None or scope != known.scope:
             if repeat:
                 self.listener.note(f"{run.label}: measuring it again, to be sure")
-            outcome = carry_out(self.plan, run, scope, self._scripts, self.listener, repeat=repeat)
+            outcome = self._measurer.carry_out(run, scope, repeat=repeat)
             outcome.executed |= bool(known and known.executed)
             self._outcomes[run, repeat] = outcome
         return self._outcomes[run, repeat]
@@ -164,7 +175,7 @@ class Lab:
                 shown.setdefault(run.variant.identity, self._shown(run, first=run is reference))
         with contextlib.closing(self._judge) as judge:
             matrix, evidence, sides = judge_cells(judge, list(shown.values()))
-            boundaries = [with_cause(judge, boundary, matrix.cells, sides) for boundary in boundaries]
+            boundaries = with_causes(judge, boundaries, matrix.cells, sides)
         found: dict[str, Any] = vars(matrix) | {"boundaries": boundaries, "runs": tally(judge, self._outcomes.values())}
         return write_folder(out, SearchResult(**found, search=search), evidence)
 

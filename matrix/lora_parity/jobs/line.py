@@ -15,9 +15,10 @@ from lora_parity.jobs.symptoms import CRASHES, Difference, SameEnds, Symptom, Tr
 from lora_parity.plan import Run
 from lora_parity.results.searches import Located, Probe
 from lora_parity.results.values import PACKAGES
-from lora_parity.search.bisect import Step, every_step, first_step
+from lora_parity.search.bisect import Crew, Step, every_step, first_step
 from lora_parity.search.boundaries import direction
 from lora_parity.spec.versions import brief, requirement
+from lora_parity.threads import side_by_side
 
 #: The command that shows a difference again, given the two sides with the one towards the good end first.
 Again = Callable[[tuple[str, Run], tuple[str, Run], Difference], str]
@@ -87,9 +88,11 @@ class Line:
         points, package = self._history.points, self._history.package
         trial = Trial(self._lab, symptom, self.run, points[0])
         jury = trial.jury
-        steps = (
-            every_step(points, jury, exhaustive=exhaustive) if every else list(filter(None, [first_step(points, jury)]))
-        )
+        crew = Crew(self._lab.width, lambda chosen: side_by_side(self.run, chosen, self._lab.width))
+        if every:
+            steps = every_step(points, jury, crew, exhaustive=exhaustive)
+        else:
+            steps = list(filter(None, [first_step(points, jury, crew)]))
         for end in (points[0], points[-1]):
             if not exhaustive and (obstacle := jury.obstacle(end)):
                 raise SameEnds(f"{self.run(end).label} can't be an end: {obstacle.rstrip('.')}.")

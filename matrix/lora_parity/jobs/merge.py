@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ from lora_parity.checks.excerpts import outputs, profile
 from lora_parity.checks.sides import Side
 from lora_parity.checks.verdict import between, climb, status_of
 from lora_parity.diagnosis.causes import OUT_OF_MEMORY, cause_of, diagnose, risks
-from lora_parity.execution.local import Outcome
+from lora_parity.execution.outcomes import Outcome
 from lora_parity.execution.programs import log_tail
 from lora_parity.execution.script import Script
 from lora_parity.jobs.identity import (
@@ -33,10 +34,12 @@ from lora_parity.search.boundaries import Point, find_boundaries, find_pairs
 from lora_parity.search.groups import find_groups
 from lora_parity_harness import protocol
 
+#: For each path under evidence/: its text, or a function that gives it.
+Files = dict[str, "str | Callable[[], str]"]
 B = TypeVar("B", bound=Boundary)
 
 
-def merge(judge: Judge, outcomes: list[Outcome]) -> tuple[Matrix, dict[str, str]]:
+def merge(judge: Judge, outcomes: list[Outcome]) -> tuple[Matrix, Files]:
     """The matrix with the boundaries along its axes, and the text of each file under evidence/."""
     plan = judge.plan
     matrix, files, sides = judge_cells(judge, outcomes)
@@ -52,7 +55,7 @@ def merge(judge: Judge, outcomes: list[Outcome]) -> tuple[Matrix, dict[str, str]
         return plan.index.adjacent(package, older.at(PACKAGES + package), newer.at(PACKAGES + package))
 
     found = find_boundaries(points, plan.spec.checks, lambda older, newer: compare(older.cell, newer.cell), adjacent)
-    boundaries = [with_cause(judge, boundary, matrix.cells, sides) for boundary in found]
+    boundaries = with_causes(judge, found, matrix.cells, sides)
     runs = tally(judge, outcomes)
     return dataclasses.replace(matrix, boundaries=boundaries, pairs=find_pairs(boundaries), runs=runs), files
 
@@ -63,12 +66,16 @@ def _comparer(judge: Judge, sides: Mapping[str, Side]) -> Callable[[Cell, Cell],
     )
 
 
-def with_cause(judge: Judge, boundary: B, cells: list[Cell], sides: Mapping[str, Side]) -> B:
+def with_causes(judge: Judge, boundaries: Iterable[B], cells: list[Cell], sides: Mapping[str, Side]) -> list[B]:
+    labels = {cell.id: cell.label for cell in cells}
+    return [_with_cause(judge, boundary, labels, sides) for boundary in boundaries]
+
+
+def _with_cause(judge: Judge, boundary: B, labels: Mapping[str, str], sides: Mapping[str, Side]) -> B:
     """Why its wrong side differs from the other one."""
     good, bad = boundary.cells[:: -1 if boundary.change == "fixes" else 1]
     if boundary.check not in judge.plan.spec.checks or not {good, bad} <= sides.keys():
         return boundary
-    labels = {cell.id: cell.label for cell in cells}
     comparison = judge.comparison(sides[good], sides[bad], boundary.adapter)
     findings = between(comparison, judge.plan.spec.checks)
     if boundary.check == "batch":
@@ -80,11 +87,11 @@ def with_cause(judge: Judge, boundary: B, cells: list[Cell], sides: Mapping[str,
     return dataclasses.replace(boundary, cause=cause_of(evidence, boundary.check))
 
 
-def judge_cells(judge: Judge, outcomes: list[Outcome]) -> tuple[Matrix, dict[str, str], dict[str, Side]]:
+def judge_cells(judge: Judge, outcomes: list[Outcome]) -> tuple[Matrix, Files, dict[str, Side]]:
     """The matrix with cells alone, its files, and each cell's records. The first outcome is the reference's."""
     plan = judge.plan
     subject = subject_of(plan)
-    files = {CASES_FILE: json.dumps([dataclasses.asdict(case) for case in plan.spec.cases], indent=1)}
+    files: Files = {CASES_FILE: json.dumps([dataclasses.asdict(case) for case in plan.spec.cases], indent=1)}
     files[STRESS_FILE] = json.dumps({case.id: case.prompt for case in plan.spec.stress.cases}, indent=1)
     references = {adapter: judge.side(outcomes[0], adapter) for adapter in plan.adapters}
     # All comparisons come first: they may need engines, and the one that diagnoses should start only once.
@@ -171,16 +178,16 @@ def _cell(judge: Judge, subject: dict[str, Any], outcome: Outcome, adapter: str 
     )
 
 
-def _evidence(outcome: Outcome, adapter: str | None, files: dict[str, str]) -> dict[str, str]:
+def _evidence(outcome: Outcome, adapter: str | None, files: Files) -> dict[str, str]:
     """Adds a cell's files to `files`, and returns their paths."""
     paths = {}
     if lock := outcome.run.lock:
         paths["lock"] = lock_path(lock.digest)
-        files[paths["lock"]] = lock.text()
+        files[paths["lock"]] = lock.text
     if outcome.log and outcome.log.exists():
         paths["log"] = f"logs/{outcome.log.name}"
-        files[paths["log"]] = log_tail(outcome.log)
+        files[paths["log"]] = functools.partial(log_tail, outcome.log)
     for name, measured in outcome.cells.get(adapter, {}).items():
         paths[name] = f"records/{measured.key}.json"
-        files[paths[name]] = json.dumps(vars(measured.record))
+        files[paths[name]] = functools.partial(json.dumps, vars(measured.record))
     return {name: f"{EVIDENCE}/{path}" for name, path in paths.items()}

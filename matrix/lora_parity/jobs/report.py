@@ -11,9 +11,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lora_parity.cache import digest, staging
+from lora_parity.cache import digest
 from lora_parity.errors import InputError, unknown
 from lora_parity.events import Listener, Silent
+from lora_parity.files import staging
 from lora_parity.results.folder import APART, CASES_FILE, EVIDENCE, OWN, STRESS_FILE, check_writable, write_folder
 from lora_parity.results.merging import merge_cells
 from lora_parity.results.news import since

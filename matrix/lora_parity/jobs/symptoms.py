@@ -8,7 +8,7 @@ from typing import Any, Generic, Protocol
 
 from lora_parity.checks.verdict import between, is_near
 from lora_parity.errors import JobError
-from lora_parity.execution.local import Scope
+from lora_parity.execution.outcomes import Scope
 from lora_parity.jobs.lab import Lab, Taken
 from lora_parity.ladder import CONTAGIOUS
 from lora_parity.plan import Run

@@ -5,8 +5,8 @@ from __future__ import annotations
 from html import escape
 
 from lora_parity.reports.facts import heading
-from lora_parity.reports.words import printable
 from lora_parity.results.values import Matrix
+from lora_parity.words import printable
 
 LABEL = "LoRA parity"
 #: Pixels. The text is fitted to the width that these give, whichever font there is.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from lora_parity.reports.table import grid, name_of
-from lora_parity.reports.words import printable, some
+from lora_parity.words import printable, some
 
 MOST_PACKAGES = 12
 MOST_WARNINGS = 10

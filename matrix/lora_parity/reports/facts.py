@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from lora_parity.reports.words import counted, some
 from lora_parity.results.values import Cell, Matrix
+from lora_parity.words import counted, some
 
 MOST_NAMED = 8
 

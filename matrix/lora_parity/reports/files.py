@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
-from lora_parity.cache import staging
 from lora_parity.errors import InputError, unknown
+from lora_parity.files import staging
 from lora_parity.reports.badge import badge
 from lora_parity.reports.junit import junit_report
 from lora_parity.reports.locks import Files, constraints

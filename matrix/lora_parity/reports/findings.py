@@ -5,9 +5,9 @@ from __future__ import annotations
 from lora_parity.reports.facts import device_of, dtype_of
 from lora_parity.reports.searches import search_sentences
 from lora_parity.reports.sentences import UNMEASURED, sentences
-from lora_parity.reports.words import counted, listed
 from lora_parity.results.searches import SearchResult
 from lora_parity.results.values import Apart, Cell, Matrix, Since
+from lora_parity.words import counted, listed
 
 
 def findings(matrix: Matrix) -> list[str]:
@@ -22,7 +22,9 @@ def cell_name(cell: Cell) -> str:
 
 
 def _outcome(cell: Cell) -> str:
-    return f"differs at `{cell.failed_checks[0]}`" if cell.status == "differs" else UNMEASURED.get(cell.status, "agrees")
+    return (
+        f"differs at `{cell.failed_checks[0]}`" if cell.status == "differs" else UNMEASURED.get(cell.status, "agrees")
+    )
 
 
 def _conflict(cell: Cell) -> str:

@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 from lora_parity.reports.facts import facts
 from lora_parity.reports.sentences import told
 from lora_parity.reports.table import name_of
-from lora_parity.reports.words import printable
 from lora_parity.results.values import FAILURES, Cell, Matrix
+from lora_parity.words import printable
 
 
 def _kind(cell: Cell) -> str | None:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from lora_parity.reports.facts import heading
 from lora_parity.reports.findings import cell_name
-from lora_parity.reports.words import printable
 from lora_parity.results.reading import evidence_files, pins_in
 from lora_parity.results.values import Cell, Matrix
+from lora_parity.words import printable
 
 
 class Files:

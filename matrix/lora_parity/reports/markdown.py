@@ -12,9 +12,9 @@ from lora_parity.reports.marks import LEGEND, MARKS
 from lora_parity.reports.searches import search_commands, search_tables
 from lora_parity.reports.sentences import RISKS, risk_sentences
 from lora_parity.reports.table import cell_table, grid, name_of, run_table
-from lora_parity.reports.words import printable
 from lora_parity.results.searches import SearchResult
 from lora_parity.results.values import Cell, Matrix
+from lora_parity.words import printable
 
 #: A check's name in backticks is the only markup let through. An underscore inside a word is none.
 _MARKUP = re.compile(rf"(`(?:{'|'.join(LADDER)})`)|[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])")

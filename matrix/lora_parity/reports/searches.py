@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from lora_parity.reports.sentences import boundary_sentence
 from lora_parity.reports.table import grid
-from lora_parity.reports.words import counted, listed, printable, short, some
 from lora_parity.results.searches import CRASH, Cause, Change, Located, Search, SearchResult
+from lora_parity.words import counted, listed, printable, short, some
 
 MOST_ROWS = 40
 MOST_NAMES = 4

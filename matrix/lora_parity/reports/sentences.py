@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from lora_parity.reports.table import name_of
-from lora_parity.reports.words import counted, listed, short, some
 from lora_parity.results.searches import CRASH
 from lora_parity.results.values import CELL_STATUSES, Boundary, Cell, Diagnosis, Matrix, Pair, Risk
+from lora_parity.words import counted, listed, short, some
 
 STAGES = {
     "tokens": "the tokenizer or chat template",

@@ -7,8 +7,8 @@ import io
 
 from lora_parity.reports.facts import device_of, dtype_of
 from lora_parity.reports.table import distance_of
-from lora_parity.reports.words import printable
 from lora_parity.results.values import Matrix
+from lora_parity.words import printable
 
 
 def _text(value: object) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tabulate import tabulate
 
-from lora_parity.reports.words import printable
 from lora_parity.results.values import Cell, Matrix
+from lora_parity.words import printable
 
 MARKS = {"agree": "ok", "differs": "DIFFERS", "inconclusive": "?", "unsupported": "refused", "not_run": "-"}
 #: Aligning a longer Markdown table takes seconds, and nobody reads its source.

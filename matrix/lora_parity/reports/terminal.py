@@ -7,9 +7,9 @@ from lora_parity.reports.findings import findings
 from lora_parity.reports.searches import search_commands, search_tables
 from lora_parity.reports.sentences import RISKS, risk_sentences
 from lora_parity.reports.table import cell_table, run_table
-from lora_parity.reports.words import printable
 from lora_parity.results.searches import SearchResult
 from lora_parity.results.values import Matrix
+from lora_parity.words import printable
 
 #: More don't fit a terminal's memory. The written reports have them all.
 MOST_CELLS = 1000

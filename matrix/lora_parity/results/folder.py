@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lora_parity.cache import atomically, write_text
 from lora_parity.errors import InputError
+from lora_parity.files import atomically, remove_drafts, write_text
 from lora_parity.results.scrubbing import Scrubber
 from lora_parity.results.values import Cell, Matrix
 
@@ -68,6 +68,8 @@ def write_folder(folder: Path, matrix: M, evidence: Evidence) -> M:
     scrubber = Scrubber(matrix)
     cells, lines = zip(*(_scrubbed(scrubber, cell) for cell in matrix.cells), strict=True)
     rest = scrubber.value(dataclasses.replace(matrix, cells=[]))
+    for name in (EVIDENCE, MATRIX_FILE):
+        remove_drafts(folder / name)
     with atomically(folder / EVIDENCE) as draft:
         for parent in {draft, *((draft / name).parent for name in evidence)}:
             parent.mkdir(parents=True, exist_ok=True)

@@ -15,6 +15,7 @@ from typing import Any
 from lora_parity.errors import InputError
 from lora_parity.results.folder import APART, EVIDENCE, MATRIX_FILE
 from lora_parity.results.values import FORMAT, Matrix
+from lora_parity_harness.protocol import RECORD_FORMAT
 
 MOST_LISTED = 40
 _NAME = r"\w[\w.-]{0,200}"
@@ -34,10 +35,9 @@ class Results:
         if not file.is_file():
             raise InputError(f"{path} holds no {MATRIX_FILE}. Give the folder that a run wrote its results to.")
         matrix = _json(file)
+        _check_format(file, isinstance(matrix, dict) and matrix.get("format"), FORMAT)
         if not (isinstance(matrix, dict) and isinstance(matrix.get("format"), int) and matrix.get("cells")):
             raise InputError(f"{file} is not a result of lora-parity.")
-        if matrix["format"] > FORMAT:
-            raise InputError(f"{file} has format {matrix['format']}, and this release reads {FORMAT}. Upgrade it.")
         return cls(file.parent, matrix)
 
     @cached_property
@@ -97,7 +97,15 @@ class Results:
         return self.file(name).read_text("utf-8", "replace")
 
     def json(self, name: str) -> Any:
-        return _json(self.file(name))
+        found = _json(self.file(name))
+        if isinstance(found, dict) and name.startswith(f"{EVIDENCE}/records/"):
+            _check_format(self.folder / name, found.get("format"), RECORD_FORMAT)
+        return found
+
+
+def _check_format(file: Path, found: object, known: int) -> None:
+    if isinstance(found, int) and found > known:
+        raise InputError(f"{file} has format {found}, and this release reads {known}. Upgrade it.")
 
 
 def evidence_files(folder: Path) -> set[str]:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from lora_parity.environments.lock import Layer, Lock
+from lora_parity.errors import RunFailure
 from lora_parity.events import Update
 from lora_parity.runtimes.machine import Machine
+from lora_parity.runtimes.running import Poll, Running
+from lora_parity_harness.protocol import FULL_DISK_WORDS
 
-#: A started program's exit code; None while it runs.
-Poll = Callable[[], "int | None"]
+TRANSIENT = (
+    rf"{FULL_DISK_WORDS}|failed to fetch|error sending request|timed out|server error|--offline forbids"
+    r"|connection (refused|reset|aborted|broken|closed)|broken pipe|ended prematurely"
+)
 
 
 @dataclass(frozen=True)
@@ -42,8 +48,8 @@ class Launch:
     network: bool = False
 
 
-class Runtime(Protocol):
-    """`base` and `build` raise RunFailure."""
+class Description(Protocol):
+    """What planning needs to know of a runtime, which may be on other machines. `base` raises RunFailure."""
 
     name: str
     #: The hardware and system, as seen from inside.
@@ -58,8 +64,16 @@ class Runtime(Protocol):
     def missing(self, lock: Lock) -> list[Layer]:
         """The layers that are not here yet."""
 
+
+@runtime_checkable
+class Runtime(Description, Protocol):
+    running: Running
+
+    def parts(self, lock: Lock) -> dict[str, str]:
+        """The venv or the images that make up an environment, each with the image under it."""
+
     def build(self, lock: Lock, log: Path, update: Update) -> None:
-        """Does nothing for an environment that is built."""
+        """Does nothing for an environment that is built and whole. Raises RunFailure."""
 
     def start(self, lock: Lock, launch: Launch) -> AbstractContextManager[Poll]:
         """Leaving the context ends the program and all that it started."""
@@ -68,3 +82,8 @@ class Runtime(Protocol):
 def append(log: Path, text: str) -> None:
     with log.open("a", encoding="utf-8") as file:
         file.write(text.rstrip("\n") + "\n")
+
+
+def build_failure(reason: str, output: str = "") -> RunFailure:
+    """A full disk or a lost connection says nothing against the packages."""
+    return RunFailure("not_run" if re.search(TRANSIENT, reason + output) else "build_failed", reason)

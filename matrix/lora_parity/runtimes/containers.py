@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import time
 import uuid
@@ -15,7 +16,10 @@ import requests
 from docker.errors import DockerException, NotFound
 from docker.types import DeviceRequest, Mount
 
-from lora_parity.runtimes.base import Gpu, Launch, Poll
+from lora_parity.cache import Cache
+from lora_parity.runtimes.base import Gpu, Launch
+from lora_parity.runtimes.leftovers import STARTED
+from lora_parity.runtimes.running import Poll
 
 #: On every image and container of this tool. A container's value is the id of the process that started it.
 LABEL = "lora-parity"
@@ -51,14 +55,34 @@ def gpu_requests(gpus: Sequence[Gpu] = ()) -> list[DeviceRequest]:
     return [DeviceRequest(capabilities=[["gpu"]], **which)]
 
 
+def removed(client: docker.DockerClient, name: str) -> bool:
+    try:
+        client.api.remove_container(name, force=True)
+    except DOCKER_ERRORS as error:
+        return isinstance(error, NotFound)
+    return True
+
+
 @contextlib.contextmanager
-def container(client: docker.DockerClient, image: str, python: str, launch: Launch) -> Iterator[Poll]:
+def _named(client: docker.DockerClient, cache: Cache) -> Iterator[str]:
+    """A name whose container is removed with the block; or if Docker doesn't answer then, at the next start."""
     name = f"lora-parity-{uuid.uuid4().hex[:12]}"
+    with cache.claim(STARTED) as claim:
+        claim.write_text(json.dumps({"container": name}))
+        try:
+            yield name
+        finally:
+            if removed(client, name):
+                claim.unlink()
+
+
+@contextlib.contextmanager
+def container(client: docker.DockerClient, cache: Cache, image: str, python: str, launch: Launch) -> Iterator[Poll]:
     launch.log.touch()
     # The script is fixed: all that varies arrives as arguments. It also keeps Python from being process 1,
     # which could not be killed from inside.
     script = 'PATH="/opt/env/bin:/opt/env/site/bin:$PATH:/usr/local/cuda/bin" "$@" >>"$0" 2>&1; exit $?'
-    try:
+    with _named(client, cache) as name:
         started = client.containers.create(
             image,
             [str(launch.log), python, "-m", launch.module, *launch.arguments],
@@ -72,6 +96,9 @@ def container(client: docker.DockerClient, image: str, python: str, launch: Laun
             network_mode="host" if launch.network else "none",
             # The engines look their own host name up.
             hostname=None if launch.network else "localhost",
+            read_only=True,
+            tmpfs={"/tmp": "exec,mode=1777"},
+            security_opt=["no-new-privileges"],
             shm_size=SHARED_MEMORY,
             device_requests=gpu_requests(launch.gpus) if launch.gpu else None,
         )
@@ -87,15 +114,11 @@ def container(client: docker.DockerClient, image: str, python: str, launch: Laun
             return None if state["Running"] else int(state["ExitCode"])
 
         yield poll
-    finally:
-        with contextlib.suppress(*DOCKER_ERRORS):
-            client.api.remove_container(name, force=True)
 
 
 def remove_leftovers(client: docker.DockerClient) -> None:
-    """Removes the stopped containers whose orchestrator is gone. An orphaned harness stops by itself."""
+    """Removes the stopped containers whose orchestrator is gone, also where its cache is gone with it."""
     for found in client.api.containers(all=True, filters={"label": LABEL, "status": "exited"}):
         owner = found["Labels"][LABEL]
         if owner.isdigit() and not Path("/proc", owner).exists():
-            with contextlib.suppress(NotFound):
-                client.api.remove_container(found["Id"])
+            removed(client, found["Id"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import sys
@@ -11,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from lora_parity.cache import Cache, digest
 from lora_parity.environments.lock import Layer, Lock
@@ -20,10 +22,11 @@ from lora_parity.environments.uv import Uv, UvError
 from lora_parity.errors import FailureStatus, RunFailure
 from lora_parity.events import Listener, Update
 from lora_parity.resources import DOCKERFILES, harness_digest, harness_path
-from lora_parity.runtimes.base import Launch, Poll
+from lora_parity.runtimes.base import Launch, build_failure
 from lora_parity.runtimes.containers import DOCKER_ERRORS, connect, container, remove_leftovers
 from lora_parity.runtimes.images import build_image, image_id
 from lora_parity.runtimes.machine import Machine
+from lora_parity.runtimes.running import Poll, Running
 
 LOCAL_BASE = "lora-parity-base:local"
 #: It has g++ and Python's headers, which Triton and vLLM's CPU kernels need.
@@ -63,11 +66,14 @@ class DockerRuntime:
         refresh: bool,
         cuda_image: str | None = None,
     ) -> None:
+        self.running = Running()
         self._cuda_image = cuda_image
         self._cache = cache
         self._listener = listener
         self._refresh = refresh
         self._only_base = base_image
+        if _is_remote(os.environ.get("DOCKER_HOST", "")):
+            raise RunFailure("skipped", "DOCKER_HOST names another machine, whose containers can't mount your files")
         with _failing_as("skipped", "no Docker engine answers"):
             self._client = connect()
             first = base_image or (LOCAL_BASE if image_id(self._client, LOCAL_BASE) else None)
@@ -107,10 +113,12 @@ class DockerRuntime:
             output, log = folder / "machine.json", folder / "log"
             env = {"PYTHONPATH": str(harness)}
             launch = Launch("lora_parity_harness.probe", [str(output)], log, env, [harness], [folder], gpu)
-            with container(self._client, image, "python3", launch) as poll:
+            with container(self._client, self._cache, image, "python3", launch) as poll:
                 deadline = time.monotonic() + PROBE_SECONDS
                 while poll() is None and time.monotonic() < deadline:
                     time.sleep(0.05)
+            if not output.exists() and "rootless" in str(self._client.info().get("SecurityOptions")):
+                raise RunFailure("skipped", "the engine is rootless, so containers can't write to your files as you")
             if not output.exists():
                 said = log.read_text("utf-8", "replace")[-200:]
                 raise RunFailure("skipped", f"a trial container could not run python3 on this machine's files. {said}")
@@ -153,17 +161,28 @@ class DockerRuntime:
 
     def missing(self, lock: Lock) -> list[Layer]:
         with _failing_as("not_run", "Docker failed"):
-            return [step.layer for step in self._chain(lock) if step.layer and not image_id(self._client, step.tag)]
+            return [step.layer for step in self._unbuilt(lock) if step.layer]
+
+    def _unbuilt(self, lock: Lock) -> list[Step]:
+        """The steps above the highest image that is here."""
+        lacking = itertools.takewhile(lambda step: not image_id(self._client, step.tag), self._chain(lock)[::-1])
+        return list(lacking)[::-1]
+
+    def parts(self, lock: Lock) -> dict[str, str]:
+        with _failing_as("not_run", "Docker failed"):
+            tags = [step.tag for step in self._chain(lock)]
+        return dict(zip(tags, [self.base(lock.target.python), *tags], strict=False))
 
     def build(self, lock: Lock, log: Path, update: Update) -> None:
-        parent = self.base(lock.target.python)
         if name := self._toolkit_name(lock):
             try:
                 self._obtain(name)
             except RunFailure:
                 self._listener.note(f"{name} could not be pulled, so this environment has nvcc only if its base has.")
+        parents = self.parts(lock)
         with _failing_as("build_failed", "the image could not be built"):
-            for step in self._chain(lock):
+            for step in self._unbuilt(lock):
+                parent = parents[step.tag]
                 with self._cache.exclusive(step.tag.replace(":", "-")):
                     if image_id(self._client, step.tag):
                         pass
@@ -175,7 +194,6 @@ class DockerRuntime:
                             self._unpack(lock, step.layer, site)
                             update(f"{step.layer.name} layer, copying it into the image")
                             build_image(self._client, step.dockerfile, site, parent, step.tag, log)
-                parent = step.tag
 
     def _unpack(self, lock: Lock, layer: Layer, site: Path) -> None:
         where = ["--target", str(site), "--python", sys.executable, *lock.target.arguments()]
@@ -193,7 +211,8 @@ class DockerRuntime:
     def start(self, lock: Lock, launch: Launch) -> Iterator[Poll]:
         with _failing_as("not_run", "Docker failed"):
             remove_leftovers(self._client)
-            with container(self._client, self._chain(lock)[-1].tag, PYTHON, launch) as poll:
+            program = container(self._client, self._cache, self._chain(lock)[-1].tag, PYTHON, launch)
+            with self.running.counting(program) as poll:
 
                 def guarded() -> int | None:
                     with _failing_as("not_run", "Docker failed"):
@@ -202,10 +221,20 @@ class DockerRuntime:
                 yield guarded
 
 
+def _is_remote(address: str) -> bool:
+    try:
+        parts = urlsplit(address)
+    except ValueError:
+        return False
+    return parts.scheme in ("ssh", "tcp", "http", "https") and parts.hostname not in ("localhost", "127.0.0.1", "::1")
+
+
 @contextlib.contextmanager
 def _failing_as(status: FailureStatus, what: str) -> Iterator[None]:
     try:
         yield
     except (*DOCKER_ERRORS, UvError) as error:
         cause = getattr(error, "explanation", None) or error
+        if status == "build_failed":
+            raise build_failure(f"{what}: {cause}", getattr(error, "output", "")) from error
         raise RunFailure(status, f"{what}: {cause}") from error

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +20,13 @@ from lora_parity.environments.pythons import PYTHONS
 from lora_parity.environments.uv import Uv, UvError
 from lora_parity.errors import RunFailure
 from lora_parity.events import Listener, Update
-from lora_parity.runtimes.base import Launch, Poll, append
+from lora_parity.files import remove
+from lora_parity.runtimes.base import Launch, append, build_failure
+from lora_parity.runtimes.bytecode import share_bytecode
+from lora_parity.runtimes.installed import damaged, package_of
+from lora_parity.runtimes.leftovers import STARTED
 from lora_parity.runtimes.machine import Machine
+from lora_parity.runtimes.running import Poll, Running
 
 #: The host's variables that a run sees: those that find compilers, drivers and GPUs.
 PASSED_ON = ("LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_VISIBLE_DEVICES", "CC", "CXX")
@@ -32,6 +39,7 @@ class VenvRuntime:
 
     def __init__(self, cache: Cache, machine: Machine, listener: Listener) -> None:
         self.machine = machine
+        self.running = Running()
         self._cache = cache
         self._listener = listener
         self._uv = Uv(cache)
@@ -82,9 +90,19 @@ class VenvRuntime:
     def _folder(self, lock: Lock) -> Path:
         return self._cache.root / "venvs" / self._key(lock)
 
+    def _site(self, lock: Lock) -> Path:
+        return self._folder(lock) / f"lib/python{lock.target.python}/site-packages"
+
     def missing(self, lock: Lock) -> list[Layer]:
         """Venvs are hard links into uv's cache, so a layer that another venv has costs nothing."""
-        return [layer for layer in lock.layers() if not self._cache.read("unpacked", _layer_key(lock, layer))]
+        holders = ((layer, self._cache.read("unpacked", _layer_key(lock, layer))) for layer in lock.layers())
+        whole = self._folder(lock).exists()
+        return [
+            layer for layer, key in holders if not (whole or (key and (self._cache.root / f"venvs/{key}").exists()))
+        ]
+
+    def parts(self, lock: Lock) -> dict[str, str]:
+        return {self._key(lock): ""}
 
     def build(self, lock: Lock, log: Path, update: Update) -> None:
         def make(folder: Path) -> None:
@@ -93,21 +111,42 @@ class VenvRuntime:
             for layer in lock.layers():
                 update(f"{layer.name} layer, {len(layer.pins)} packages")
                 self._uv.install(layer.pins, lock.target, "--python", folder / "bin/python")
-                self._cache.write("unpacked", _layer_key(lock, layer), True)
+                self._cache.write("unpacked", _layer_key(lock, layer), self._key(lock))
 
+        folder = self._folder(lock)
         try:
-            self._cache.made("venvs", self._key(lock), make)
+            with self._cache.exclusive(f"mending-{folder.name}"):
+                if not ((folder / "bin/python").exists() and (folder / "pyvenv.cfg").exists()):
+                    remove(folder)
+                self._cache.made("venvs", folder.name, make)
+                if broken := {name: lock.pins[name] for name in sorted(damaged(self._site(lock), lock.pins))}:
+                    self._listener.note(f"Files of {', '.join(broken)} are damaged, so they are installed again.")
+                    self._install_afresh(lock, broken)
         except UvError as error:
             append(log, error.output)
-            raise RunFailure("build_failed", str(error)) from error
+            raise build_failure(str(error), error.output) from error
+
+    def _install_afresh(self, lock: Lock, pins: dict[str, str]) -> None:
+        """Not from uv's cache, whose files are the same ones."""
+        for info in self._site(lock).glob("*.dist-info"):
+            if package_of(info)[0] in pins:
+                remove(info)
+        self._uv.install(pins, lock.target, "--no-cache", "--python", self._folder(lock) / "bin/python")
+
+    def start(self, lock: Lock, launch: Launch) -> AbstractContextManager[Poll]:
+        if prefix := launch.env.get("PYTHONPYCACHEPREFIX"):
+            python = Path(self._interpreter(lock.target.python)["path"])
+            share_bytecode(self._cache, lock, Path(prefix), self._site(lock), python)
+        return self.running.counting(self._process(lock, launch))
 
     @contextlib.contextmanager
-    def start(self, lock: Lock, launch: Launch) -> Iterator[Poll]:
+    def _process(self, lock: Lock, launch: Launch) -> Iterator[Poll]:
         programs = self._folder(lock) / "bin"
         # Not under the cache: the engines put Unix sockets here, whose paths must be short.
         with (
             tempfile.TemporaryDirectory(prefix="lp-", ignore_cleanup_errors=True) as temporary,
             launch.log.open("ab") as log,
+            self._cache.claim(STARTED) as claim,
         ):
             env = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
             env |= {"PATH": f"{programs}{os.pathsep}{os.environ.get('PATH', os.defpath)}", "TMPDIR": temporary}
@@ -121,11 +160,13 @@ class VenvRuntime:
                 start_new_session=True,
             )
             try:
+                claim.write_text(json.dumps({"session": process.pid, "folder": os.path.realpath(temporary)}))
                 yield process.poll
             finally:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
+                claim.unlink()
 
 
 def _gpu_variables(launch: Launch) -> dict[str, str]:

@@ -7,21 +7,34 @@ undoing. A step is two positions with nothing usable between them, and all of it
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from lora_parity.search.jury import Jury, P
 
 Step = tuple[int, int]
 
 
-def _untried(low: int, high: int, tried: Collection[int]) -> int | None:
-    """The middle of the longest stretch that is left, since releases that don't work tend to come in runs."""
+@dataclass(frozen=True)
+class Crew:
+    """How many points can be measured at once, and what does so before the jury asks about them."""
+
+    width: int = 1
+    measure: Callable[[list[Any]], object] = lambda _: None
+
+
+ALONE = Crew()
+
+
+def _untried(low: int, high: int, tried: Collection[int], count: int) -> list[int]:
+    """Spread evenly over the longest stretch that is left, since releases that don't work tend to come in runs."""
     marks = sorted({low, high, *(at for at in tried if low < at < high)})
     start, end = max(itertools.pairwise(marks), key=lambda stretch: stretch[1] - stretch[0])
-    return (start + end) // 2 if end - start > 1 else None
+    return sorted({start + (end - start) * part // (count + 1) for part in range(1, count + 1)} - {start})
 
 
-def first_step(points: Sequence[P], jury: Jury[P]) -> Step | None:
+def first_step(points: Sequence[P], jury: Jury[P], crew: Crew = ALONE) -> Step | None:
     """Where the points stop agreeing with the good end. None if the ends don't differ, or one can't be used."""
     good, last = points[0], len(points) - 1
     tried = [0, last]
@@ -34,23 +47,26 @@ def first_step(points: Sequence[P], jury: Jury[P]) -> Step | None:
             continue
         high = min(at for at in tried if differs[at])
         low = max(at for at in tried if at < high and differs[at] is False)
-        if (at := _untried(low, high, tried)) is not None:
-            tried.append(at)
+        if chosen := _untried(low, high, tried, crew.width):
+            crew.measure([points[at] for at in chosen])
+            tried += chosen
         elif not jury.confirm_one([points[high], points[low], good, *points[low:high]]):
             return low, high
 
 
-def every_step(points: Sequence[P], jury: Jury[P], *, exhaustive: bool = False) -> list[Step]:
+def every_step(points: Sequence[P], jury: Jury[P], crew: Crew = ALONE, *, exhaustive: bool = False) -> list[Step]:
     """Splits wherever two neighbours among the tried points differ from each other."""
     tried = {*range(len(points))} if exhaustive else {0, len(points) - 1}
+    crew.measure([points[at] for at in sorted(tried)])
     while True:
         before = jury.measurements
         usable = [at for at in sorted(tried) if jury.obstacle(points[at]) is None]
         steps = [(low, high) for low, high in itertools.pairwise(usable) if jury.differ(points[low], points[high])]
         if jury.measurements != before:
             continue
-        left = [at for low, high in steps if (at := _untried(low, high, tried)) is not None]
-        if left:
-            tried.add(left[0])
+        wide = [step for step in steps if _untried(*step, tried, 1)][: crew.width]
+        if chosen := [at for step in wide for at in _untried(*step, tried, crew.width // len(wide))]:
+            crew.measure([points[at] for at in chosen])
+            tried.update(chosen)
         elif not jury.confirm_one(point for low, high in steps for point in points[low : high + 1]):
             return steps

@@ -13,6 +13,7 @@ import numpy as np
 from lora_parity.sources.tensors import Tensor, tensors_in
 from lora_parity.spec.document import read_text
 from lora_parity.spec.locations import ADAPTER_WEIGHTS
+from lora_parity_harness.model_files import model_config, token_count
 
 #: A kind, what is wrong, and what to try.
 Problem = tuple[str, str, str]
@@ -24,10 +25,23 @@ SAVE_AGAIN = "save it again; under DeepSpeed ZeRO-3 or FSDP, gather the weights 
 
 
 def inspect(adapter: Path, model: Path | None, model_id: str | None) -> dict[str, Any]:
-    """Its `config` and `problems`. `model_id` is the model's name on the hub, if it is from there."""
+    """Its `config`, `problems` and `notes`. `model_id` is the model's name on the hub, if it is from there."""
     config = json.loads(read_text(adapter / "adapter_config.json"), parse_constant=str)
     problems = [*_in_weights(adapter, config, model), *_another_model(config, model_id)]
-    return {"config": config, "problems": problems}
+    return {"config": config, "problems": problems, "notes": list(_added_tokens(adapter, model))}
+
+
+def _added_tokens(adapter: Path, model: Path | None) -> Iterator[str]:
+    own = model_config(str(model)).get("vocab_size") if model else None
+    if own and (rows := token_count(_shapes(adapter))) not in (None, own):
+        yield f"it has {rows:,} tokens and the model {own:,}, so `hf` resizes the embeddings. Others may refuse it"
+
+
+def _shapes(adapter: Path) -> dict[str, list[int]]:
+    try:
+        return {key: tensor.shape for key, tensor in tensors_in(adapter.glob(ADAPTER_WEIGHTS[0])).items()}
+    except ValueError:
+        return {}
 
 
 def _another_model(config: Mapping[str, Any], model_id: str | None) -> Iterator[Problem]:
@@ -100,7 +114,9 @@ def _fit(
             rank, width = tensor.shape if found[3] == "A" else tensor.shape[::-1]
             # Embeddings and GPT-2's layers are stored the other way round, and the config need not say so.
             either_way = found[2] or config.get("fan_in_fan_out") or ".c_" in found[1]
-            if rank not in ranks or width not in (shape if either_way else [shape[found[3] == "A"]]):
+            fits = width in (shape if either_way else [shape[found[3] == "A"]])
+            # Added tokens are no fault.
+            if rank not in ranks or not (fits or token_count({key: tensor.shape})):
                 misfits.append(f"{key} is {tensor.shape}, for a layer of {shape} and r={config.get('r')}")
     if strays:
         text = f"{len(strays)} of the adapter's {len(matrices)} LoRA keys match no module, such as {strays[0]}"
@@ -109,4 +125,4 @@ def _fit(
         yield "adapter_keys", text, advice
     if misfits:
         text = f"{len(misfits)} of the adapter's tensors have the wrong shape: {misfits[0]}"
-        yield "adapter_shapes", text, "check the spec's `model`, the adapter's `r`, and whether tokens were added"
+        yield "adapter_shapes", text, "check the spec's `model`, and the adapter's `r`"

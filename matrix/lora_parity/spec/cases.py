@@ -1,75 +1,159 @@
-"""Case files: one JSON object a line."""
+"""Makes cases of a file's rows. A prompt's own white space is never touched."""
 
 from __future__ import annotations
 
 import json
 import random
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lora_parity.errors import InputError, nearest
-from lora_parity.spec.document import read_text
+from lora_parity.errors import InputError, nearest, unknown
+from lora_parity.spec.rows import Cells, column, loads, read_rows
+from lora_parity.spec.schema import CasesSection
+
+#: The columns that can hold a prompt. The first that a row has counts.
+PROMPTS = ("prompt", "messages", "conversations", "instruction", "question", "text")
+#: Where training data has its target.
+TARGETS = ("output", "completion", "response", "label")
+#: ShareGPT's names.
+ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant", "model": "assistant"}
+PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+
+Messages = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Case:
     id: str
     #: Text, or chat messages.
-    prompt: str | list[dict[str, Any]]
+    prompt: str | Messages
     expected: Any = None
     choices: list[str] | None = None
 
 
-def read_cases(path: Path) -> list[Case]:
+def read_cases(
+    path: Path, given: CasesSection | None = None, *, targets: bool = False, note: Callable[[str], object] = str
+) -> list[Case]:
+    """With `targets`, what a row was to train the model on counts as its expected answer."""
+    given = given or CasesSection(path=str(path))
+    named = {part: column(name) for part, name in given.columns if name}
+    placed = [column(found[1]) for found in PLACEHOLDER.finditer(given.template or "") if found[1]]
+    if given.template and not placed:
+        raise InputError(f"{path}:1: the spec's `template` names no column. Write one in braces, like {{text}}.")
+    known = placed or [named[part] for part in ("prompt", "messages") if part in named] or PROMPTS
     cases: dict[str, Case] = {}
-    # Not splitlines(): it also splits at characters that JSON allows inside a string.
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", read_text(path)), 1):
-        if not line.strip():
-            continue
+    for where, row in read_rows(path, given.format, known, note):
         try:
-            case = _case(json.loads(line), f"case-{len(cases) + 1}")
+            case = _case(_by_part(row, named, known), given.template, f"case-{len(cases) + 1}", targets=targets)
             if case.id in cases:
                 raise ValueError(f"the id `{case.id}` is used twice.")
-        except json.JSONDecodeError as error:
-            raise InputError(
-                f"{path}:{number}: not valid JSON: {error.msg} at column {error.colno}. "
-                'Write one object a line, like {"prompt": "..."}.'
-            ) from error
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path}:{number}: {error}") from error
+        except ValueError as error:
+            raise InputError(f"{where}: {error}") from error
         cases[case.id] = case
     if not cases:
         raise InputError(f"{path}:1: this file holds no case.")
     return list(cases.values())
 
 
-def _case(row: Any, default_id: str) -> Case:
+def _by_part(row: Any, named: dict[str, str], known: Sequence[str]) -> dict[str, Any]:
+    """Text alone is the first known column."""
+    if isinstance(row, str):
+        row = {known[0]: row}
     if not isinstance(row, dict):
-        raise ValueError('a case is one object on a line of its own, like {"prompt": "..."}.')
-    # GSM8K's and MMLU's names.
-    if "question" in row and "prompt" not in row and "messages" not in row:
-        row = {"expected": row.get("answer"), **row, "prompt": row["question"]}
-    prompt: Any = row.get("prompt")
-    messages: Any = row.get("messages")
-    if "prompt" not in row and "messages" not in row:
-        hints = [
-            f" Did you mean `{name}` for `{key}`?" for key in row if (name := nearest(key, ["prompt", "messages"]))
-        ]
-        raise ValueError(f"a case needs `prompt` or `messages`.{''.join(hints[:1])}")
-    if prompt is not None and messages is not None:
-        raise ValueError("a case has `prompt` or `messages`, not both.")
-    if messages is None and not (isinstance(prompt, str) and prompt):
-        raise ValueError("`prompt` must be text, and not empty.")
-    if prompt is None and not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
-        raise ValueError("`messages` must be a list of objects, each with text for `role` and `content`.")
+        raise ValueError('a case is one object, like {"prompt": "..."}.')
+    values = {column(key): value for key, value in row.items()}
+    if len(values) < len(row):
+        raise ValueError("two of its keys differ only in letter case or spaces.")
+    for name in named.values():
+        if name not in values:
+            raise ValueError(unknown("column", name, values))
+    if named.keys() & {"prompt", "messages"}:
+        values |= dict.fromkeys(("prompt", "messages"))
+    values |= {part: row[key] for key in row for part, name in named.items() if column(key) == name}
+    if isinstance(row, Cells):
+        for part in values.keys() & {"messages", "conversations", "choices"}:
+            try:
+                values[part] = loads(values[part]) if values[part] else None
+            except json.JSONDecodeError as error:
+                raise ValueError(f"`{part}` must be written as a JSON list: {error.msg}.") from error
+        for part in values.keys() & {"id", "expected", "answer"}:
+            values[part] = values[part].strip() or None
+        if values.get("messages") and not values.get("prompt"):
+            values["prompt"] = None
+    return values
+
+
+def _case(row: dict[str, Any], template: str | None, default_id: str, *, targets: bool) -> Case:
+    prompt, target = (_filled_in(template, row), None) if template else _prompt(row)
+    if target is None:
+        target = next((row[name] for name in TARGETS if row.get(name) not in (None, "")), None)
+    expected = row.get("expected")
+    if expected is None:
+        # GSM8K's and MMLU's name.
+        expected = row["answer"] if "answer" in row and "question" in row else target if targets else None
+    name = default_id if row.get("id") is None else str(row["id"])
+    case = Case(name, prompt, expected, _choices(row.get("choices")))
     try:
-        json.dumps(row, ensure_ascii=False).encode()
+        json.dumps(vars(case), ensure_ascii=False, allow_nan=False).encode()
     except UnicodeEncodeError as error:
         raise ValueError("this case holds half of a surrogate pair, which no tokenizer accepts.") from error
-    name = default_id if row.get("id") is None else str(row["id"])
-    return Case(name, prompt or messages, row.get("expected"), _choices(row.get("choices")))
+    return case
+
+
+def _filled_in(template: str, row: dict[str, Any]) -> str:
+    def value(found: re.Match[str]) -> str:
+        if found[1] is None:
+            return found[0][0]
+        if (name := column(found[1])) not in row:
+            raise ValueError(f"`template`: {unknown('column', name, row)} A brace itself is written twice.")
+        if isinstance(row[name], dict | list):
+            raise ValueError(f"`template` takes text and numbers, and `{name}` is neither.")
+        return "" if row[name] is None else str(row[name])
+
+    return _text("template", PLACEHOLDER.sub(value, template))
+
+
+def _prompt(row: dict[str, Any]) -> tuple[str | Messages, str | None]:
+    """With the answer that ends a conversation."""
+    there = [name for name in PROMPTS if name in row]
+    if not there:
+        hints = (f" Did you mean `{name}` for `{key}`?" for key in row if (name := nearest(key, PROMPTS[:2])))
+        advice = next(hints, " Name your own under the spec's `cases`, as `columns` or in a `template`.")
+        raise ValueError(f"a case needs `prompt` or `messages`.{advice}")
+    name, *others = [name for name in there if row[name] is not None] or there
+    if name == "prompt" and "messages" in others:
+        raise ValueError("a case has `prompt` or `messages`, not both.")
+    if name in ("messages", "conversations") or (name == "prompt" and isinstance(row[name], list)):
+        return _conversation(name, row[name])
+    if name != "instruction":
+        return _text(name, row[name]), None
+    parts = [_text(part, row[part]) for part in ("instruction", "input") if part == name or row.get(part)]
+    system = [{"role": "system", "content": _text("system", row["system"])}] if row.get("system") else []
+    return [*system, {"role": "user", "content": "\n\n".join(parts)}], None
+
+
+def _text(name: str, value: Any) -> str:
+    if not (isinstance(value, str) and value):
+        raise ValueError(f"`{name}` must be text, and not empty.")
+    return value
+
+
+def _conversation(name: str, turns: Any) -> tuple[Messages, str | None]:
+    messages = list(map(_message, turns)) if isinstance(turns, list) else []
+    if not (messages and all(isinstance(m.get(key), str) for m in messages for key in ("role", "content"))):
+        keys = "`from` and `value`" if name == "conversations" else "`role` and `content`"
+        raise ValueError(f"`{name}` must be a list of objects, each with text for {keys}.")
+    answered = messages[1:] and messages[-1]["role"] == "assistant"
+    return (messages[:-1], messages[-1]["content"]) if answered else (messages, None)
+
+
+def _message(turn: Any) -> dict[str, Any]:
+    if isinstance(turn, dict) and isinstance(turn.get("from"), str):
+        return {"role": ROLES.get(turn["from"].lower(), turn["from"].lower()), "content": turn.get("value")}
+    return turn if isinstance(turn, dict) else {}
 
 
 def _choices(given: Any) -> list[str] | None:
@@ -78,10 +162,6 @@ def _choices(given: Any) -> list[str] | None:
     if not (isinstance(given, list) and given[1:] and all(type(c) in (str, int, float) and c != "" for c in given)):
         raise ValueError("`choices` must be a list of at least two texts, none of them empty.")
     return [str(choice) for choice in given]
-
-
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))
 
 
 def sample(cases: list[Case], most: int) -> list[Case]:

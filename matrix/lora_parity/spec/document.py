@@ -11,16 +11,18 @@ from typing import Any
 import yaml
 
 from lora_parity.errors import InputError
+from lora_parity.spec.limits import CONFIG_BYTES, DEEPEST, MOST_VALUES, SPEC_BYTES
 
 Place = tuple[str | int, ...]
-MOST_VALUES = 100_000
-DEEPEST = 30
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most: int = CONFIG_BYTES) -> str:
     """UTF-8, or UTF-16 with a byte order mark, which is what PowerShell writes."""
     try:
-        content = Path(os.path.expanduser(path)).read_bytes()
+        with open(os.path.expanduser(path), "rb") as file:
+            # A pipe has no size.
+            if os.fstat(file.fileno()).st_size > most or len(content := file.read(most + 1)) > most:
+                raise InputError(f"{path}: such a file may have {most // 1_000_000:,} MB, and this has more.")
         return content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from error
@@ -34,6 +36,8 @@ class Document:
     path: Path
     data: Any = None
     lines: dict[Place, int] = field(default_factory=dict)
+    #: Of the values that have been read.
+    count: int = 0
 
     def where(self, place: Place) -> str:
         """`file:line` of a value, or of the nearest value around it."""
@@ -49,22 +53,29 @@ def read_yaml(path: Path) -> Document:
     """Scalars stay text, so `4.40` and `on` mean what was typed. Only `options` and `settings` are typed by YAML."""
     document = Document(path)
     try:
-        loader = yaml.SafeLoader(read_text(path))
+        loader = yaml.SafeLoader(read_text(path, SPEC_BYTES))
         root = loader.get_single_node()
         document.data = None if root is None else _value(root, (), loader, document)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         context = f" ({error.context} on line {error.context_mark.line + 1})" if error.context_mark else ""
         raise InputError(f"{path}:{mark.line + 1 if mark else 1}: not valid YAML: {error.problem}{context}.") from error
-    except (yaml.YAMLError, RecursionError) as error:
+    except RecursionError as error:
+        raise InputError(f"{path}:1: a spec may be nested {DEEPEST} deep; this is deeper.") from error
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise InputError(f"{path}:1: not valid YAML: {str(error).splitlines()[0]}.") from error
     return document
 
 
+def _count(place: Place, document: Document) -> None:
+    document.count += 1
+    if document.count > MOST_VALUES or len(place) > DEEPEST:
+        raise document.error(place, f"a spec may hold {MOST_VALUES:,} values, nested {DEEPEST} deep; this has more.")
+
+
 def _value(node: yaml.Node, place: Place, loader: yaml.SafeLoader, document: Document) -> Any:
     document.lines.setdefault(place, node.start_mark.line + 1)
-    if len(document.lines) > MOST_VALUES or len(place) > DEEPEST:
-        raise document.error(place, f"a spec may hold {MOST_VALUES:,} values, nested {DEEPEST} deep; this has more.")
+    _count(place, document)
     if isinstance(node, yaml.SequenceNode):
         return [_value(item, (*place, index), loader, document) for index, item in enumerate(node.value)]
     if isinstance(node, yaml.MappingNode):
@@ -75,9 +86,17 @@ def _value(node: yaml.Node, place: Place, loader: yaml.SafeLoader, document: Doc
     if {"options", "settings"} & set(place[1:3]) and place[0] != "adapters" and kind in ("bool", "int", "float"):
         try:
             return loader.construct_object(node)
-        except (ValueError, KeyError) as error:
+        except (ValueError, KeyError, IndexError) as error:
             raise document.error(place, f"`{node.value}` is not a valid {kind}.") from error
-    return node.value
+    return _encodable(node.value, place, document)
+
+
+def _encodable(text: str, place: Place, document: Document) -> str:
+    """JSON writes a character like an emoji as two escapes, which YAML leaves apart."""
+    try:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16")
+    except UnicodeDecodeError as error:
+        raise document.error(place, "this text holds half of a surrogate pair.") from error
 
 
 def _mapping(node: yaml.MappingNode, place: Place, loader: yaml.SafeLoader, document: Document) -> dict[str, Any]:
@@ -95,6 +114,7 @@ def _mapping(node: yaml.MappingNode, place: Place, loader: yaml.SafeLoader, docu
             for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                 if not isinstance(source, yaml.MappingNode):
                     raise InputError(f"{at}: `<<` takes a mapping or a list of mappings.")
+                _count(place, document)
                 merged = {**_mapping(source, place, loader, document), **merged}
         else:
             document.lines[(*place, key.value)] = key.start_mark.line + 1

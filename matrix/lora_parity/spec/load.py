@@ -15,8 +15,8 @@ from lora_parity.ladder import LADDER, greedy_settings
 from lora_parity.spec.builtin import Stress, stress_cases
 from lora_parity.spec.cases import Case, read_cases, sample
 from lora_parity.spec.document import Document, Place, read_yaml
-from lora_parity.spec.locations import Location, beside, locate, not_found
-from lora_parity.spec.schema import DEVICES, RUNTIMES, Adapter, Entry, SpecFile, TaskSection, is_script
+from lora_parity.spec.locations import Location, beside, locate, not_found, own_tokenizer
+from lora_parity.spec.schema import Adapter, Entry, SpecFile, TaskSection, is_script
 from lora_parity.spec.task import Task, make_task
 from lora_parity.spec.validation import validate
 from lora_parity.spec.versions import is_range
@@ -67,6 +67,8 @@ class Spec:
     #: None unless `task` is among the checks.
     task: Task | None
     stress: Stress
+    #: What was not taken quite as written.
+    notes: list[str] = dataclasses.field(default_factory=list)
 
     def on(self, device: str) -> Spec:
         """On the CPU, what is slow there is left out unless the spec asks for it."""
@@ -81,39 +83,58 @@ class Spec:
         )
 
 
-def load_spec(path: Path, *, device: str | None = None, runtime: str | None = None, checks: Sequence[str] = ()) -> Spec:
-    """`device`, `runtime` and `checks` take the place of the spec's own."""
+def load_spec(
+    path: str | os.PathLike[str],
+    *,
+    device: str | None = None,
+    runtime: str | None = None,
+    checks: Sequence[str] = (),
+    executor: str | None = None,
+    jobs: int | str | None = None,
+    cache_limit: str | None = None,
+) -> Spec:
+    """The keywords take the place of the spec's keys of those names. Raises InputError."""
     path = Path(os.path.expanduser(path))
     if not os.path.isfile(path):
         raise InputError(f"{path}: there is no such spec file. `lora-parity init` writes one to start from.")
     document = read_yaml(path)
-    file = validate(document)
-    for name, value, valid in (("device", device, DEVICES), ("runtime", runtime, RUNTIMES)):
-        if value is not None:
-            if value not in valid:
-                raise InputError(unknown(name, value, valid))
-            file = file.model_copy(update={name: value})
-    for check in checks:
-        if check not in LADDER:
-            raise InputError(unknown("check", check, LADDER))
-    file = file.model_copy(update={"checks": list(checks) or file.checks})
-    subject = _subject(document, file, (), None)
+    given = {"device": device, "runtime": runtime, "executor": executor, "jobs": jobs, "cache_limit": cache_limit}
+    file = validate(document, given | {"checks": list(checks) or None})
+    subject, notes = _with_own_tokenizer(_subject(document, file, (), None), file)
     reference = _side(document, file.reference, ("reference",), subject) if file.reference else None
     matrix = [_side(document, entry, ("matrix", index), subject) for index, entry in enumerate(file.matrix)]
     if reference:
         _check_single(document, reference.entry)
-    cases = beside(path, file.cases)
+    subjects = [subject, *(side.subject for side in filter(None, [reference, *matrix]))]
+    adapters = (given for found in subjects for given in found.adapters.values() if isinstance(given, Location))
+    notes += dict.fromkeys(given.note for given in adapters if given.note)
+    cases = beside(path, file.cases.path)
     if not os.path.isfile(cases):
-        raise document.error(("cases",), not_found(cases, file.cases, "file"))
+        raise document.error(("cases",), not_found(cases, file.cases.path, "file"))
     settings = [side.subject.generation for side in ([reference] if reference else []) + matrix]
-    every = read_cases(cases)
+    every = read_cases(cases, file.cases, targets=bool(file.task) or "task" in file.checks, note=notes.append)
     chosen = _checks(document, file, settings or [subject.generation], every)
     try:
         task = make_task(file.task or TaskSection(), every) if "task" in chosen else None
     except ValueError as error:
         raise InputError(f"{cases}: {error}") from error
     stress = stress_cases(file.stress.cases.replace("auto", "all"))
-    return Spec(file, document, subject, sample(every, file.max_cases), chosen, [], reference, matrix, task, stress)
+    sampled = sample(every, file.max_cases)
+    return Spec(file, document, subject, sampled, chosen, [], reference, matrix, task, stress, notes)
+
+
+def _with_own_tokenizer(subject: Subject, file: SpecFile) -> tuple[Subject, list[str]]:
+    """A run has one tokenizer, so the adapters' own is taken only if all of them have the same."""
+    folders = [given for given in subject.adapters.values() if isinstance(given, Location) and given.folder]
+    own = [(given, files) for given in folders if given.folder and (files := own_tokenizer(given.folder))]
+    if file.tokenizer or not own:
+        return subject, []
+    first, files = own[0]
+    if len(own) == len(subject.adapters) and all(other == files for _, other in own):
+        note = f"{first.where}: the tokenizer saved in {first.text} is used. Set `tokenizer` for the model's own."
+        return dataclasses.replace(subject, tokenizer=first), [note]
+    note = f"{first.where}: {first.text} has a tokenizer that not all adapters share, so the model's is used."
+    return subject, [f"{note} Set `tokenizer` for another."]
 
 
 def _subject(document: Document, given: SpecFile | Entry, place: Place, outer: Subject | None) -> Subject:

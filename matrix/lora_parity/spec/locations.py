@@ -11,6 +11,16 @@ from pathlib import Path
 from lora_parity.errors import InputError, nearest
 from lora_parity.spec.document import read_text
 
+ADAPTER_CONFIG = "adapter_config.json"
+#: The settings, three ways to hold the vocabulary, and what else can come with them.
+TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
@@ -21,6 +31,8 @@ class Location:
     text: str
     where: str
     folder: Path | None = None
+    #: What the user should know of how it was found.
+    note: str | None = None
 
 
 def beside(spec: Path, text: str) -> Path:
@@ -37,9 +49,13 @@ def locate(spec: Path, text: str, where: str, kind: str) -> Location:
     """`kind` is model, tokenizer or adapter."""
     path = beside(spec, text)
     if os.path.isdir(path):
-        if problem := folder_problem(path, kind):
-            raise InputError(f"{where}: the {kind} folder `{text}` {problem}.")
-        return Location(text, where, path)
+        folder = _adapter_inside(path, text, where) if kind == "adapter" else path
+        inside = os.path.join(text, folder.relative_to(path)) if folder != path else text
+        if problem := folder_problem(folder, kind):
+            raise InputError(f"{where}: the {kind} folder `{inside}` {problem}.")
+        return Location(
+            inside, where, folder, f"{where}: the adapter is taken from {inside}." if folder != path else None
+        )
     if os.path.exists(path):
         raise InputError(f"{where}: `{text}` is a file. Give the folder that holds the {kind}.")
     # An adapter on the hub always has an owner; a few old models don't.
@@ -49,16 +65,37 @@ def locate(spec: Path, text: str, where: str, kind: str) -> Location:
     return Location(text, where)
 
 
+def _adapter_inside(folder: Path, text: str, where: str) -> Path:
+    """Trainers write checkpoint-N folders, and peft one for each named adapter. The last checkpoint counts."""
+    if (folder / ADAPTER_CONFIG).exists():
+        return folder
+    found = [config.parent for depth in ("*", "checkpoint-*/*") for config in folder.glob(f"{depth}/{ADAPTER_CONFIG}")]
+    steps = {at: re.fullmatch(r"checkpoint-(\d+)", at.relative_to(folder).parts[0]) for at in found}
+    if all(steps.values()):
+        numbers = {at: int(step[1]) for at, step in steps.items() if step}
+        found = [at for at in found if numbers[at] == max(numbers.values())]
+    if found[1:]:
+        names = ", ".join(sorted(str(at.relative_to(folder)) for at in found))
+        raise InputError(f"{where}: `{text}` holds several adapters: {names}. Name one of them.")
+    return found[0] if found else folder
+
+
+def own_tokenizer(folder: Path) -> dict[str, bytes]:
+    """The files of a tokenizer that was saved with an adapter; none unless there is a whole one."""
+    files = {name: (folder / name).read_bytes() for name in TOKENIZER_FILES if (folder / name).is_file()}
+    return files if TOKENIZER_FILES[0] in files and files.keys() & set(TOKENIZER_FILES[1:4]) else {}
+
+
 def folder_problem(folder: Path, kind: str) -> str | None:
     if kind == "tokenizer":
         return None if any(folder.glob("tokenizer*")) or any(folder.glob("vocab*")) else "has no tokenizer files"
-    config = folder / ("config.json" if kind == "model" else "adapter_config.json")
+    config = folder / ("config.json" if kind == "model" else ADAPTER_CONFIG)
     if not config.is_file():
         return f"has no {config.name}"
     try:
         if not isinstance(json.loads(read_text(config)), dict):
             return f"has a {config.name} that is not a JSON object"
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         return f"has a {config.name} that is not valid JSON: {error}"
     if kind == "adapter" and not any((folder / name).is_file() for name in ADAPTER_WEIGHTS):
         return f"has neither {' nor '.join(ADAPTER_WEIGHTS)}"

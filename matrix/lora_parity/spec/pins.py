@@ -16,6 +16,7 @@ from packaging.version import InvalidVersion, Version
 
 from lora_parity.errors import InputError
 from lora_parity.spec.document import read_text
+from lora_parity.spec.limits import LONGEST_LINE, PINS_BYTES
 from lora_parity.spec.versions import GIT, git_pin, same_value
 
 if sys.version_info >= (3, 11):
@@ -45,7 +46,7 @@ class PinFile:
 
 
 def read_pins(path: Path) -> PinFile:
-    text = read_text(path)
+    text = read_text(path, PINS_BYTES)
     reader = _Reader(PinFile(path))
     if re.search(r"^\[\[packages?\]\]", text, re.MULTILINE):
         reader.lock_file(text)
@@ -113,6 +114,8 @@ class _Reader:
         return None
 
     def line(self, line: str, where: str) -> None:
+        if len(line) > LONGEST_LINE:
+            raise InputError(f"{where}: a line may have {LONGEST_LINE:,} characters. Put each package on its own.")
         line = re.sub(r"(^|\s)#.*|\s*\\$", "", re.sub(r"\ufeff|\x1b\[[\d;]*m", "", line)).strip()
         # A list's bullet, or the mark that the engines' collect_env scripts put before each package.
         line = re.sub(r"^([-*•]|\d+[.)]|\[(pip3?|conda)\])\s+|\s+--hash=\S+", "", line)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
 from packaging.utils import canonicalize_name
@@ -12,12 +13,15 @@ from pydantic_core import PydanticCustomError
 
 from lora_parity.errors import unknown
 from lora_parity.ladder import LADDER
+from lora_parity.sizes import parse_size
 from lora_parity.spec.versions import cuda_version, python_version, release_or_range, web_address, wheel_address
 
 ENGINES = ("hf", "vllm", "sglang", "vllm-server", "sglang-server", "openai")
 DTYPES = ("float32", "float16", "bfloat16", "auto")
 DEVICES = ("auto", "cpu", "cuda")
 RUNTIMES = ("auto", "docker", "venv")
+EXECUTORS = ("local", "ray")
+CASE_FORMATS = ("jsonl", "json", "csv", "tsv", "text")
 SYNTHETIC = (
     "plain",
     "qv",
@@ -39,6 +43,14 @@ DTYPE_SPELLINGS = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf1
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class _Choice(AfterValidator):
+    names: tuple[str, ...] = ()
+
+    def __get_pydantic_json_schema__(self, _schema: Any, _handler: Any) -> dict[str, Any]:
+        return {"enum": list(self.names)}
+
+
 def _one_of(kind: str, valid: Iterable[str], spellings: Mapping[str, str] | None = None) -> AfterValidator:
     def check(name: str) -> str:
         name = (spellings or {}).get(name, name)
@@ -46,7 +58,7 @@ def _one_of(kind: str, valid: Iterable[str], spellings: Mapping[str, str] | None
             raise ValueError(unknown(kind, name, valid))
         return name
 
-    return AfterValidator(check)
+    return _Choice(check, (*valid, *(spellings or ())))
 
 
 def _matching(pattern: str, what: str) -> AfterValidator:
@@ -100,7 +112,7 @@ def _window(value: Any) -> Any:
 def _regex(pattern: str) -> str:
     try:
         re.compile(pattern)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"`{pattern}` is not a regular expression: {error}.") from error
     return pattern
 
@@ -160,7 +172,7 @@ Adapters = dict[Text, Annotated[Adapter, BeforeValidator(lambda v: {"path": v} i
 class Generation(Section):
     """transformers' names. Only what is set here is passed to an engine."""
 
-    max_new_tokens: int | None = Field(None, ge=1)
+    max_new_tokens: int | None = Field(None, ge=1, le=1_000_000)
     min_new_tokens: int | None = Field(None, ge=0)
     num_beams: int | None = Field(None, ge=1)
     length_penalty: float | None = None
@@ -275,11 +287,36 @@ class ToleranceSection(Section):
     slope: float | None = Field(None, gt=0)
 
 
+class Columns(Section):
+    """The case file's own name for each part of a case."""
+
+    id: Text | None = None
+    prompt: Text | None = None
+    messages: Text | None = None
+    expected: Text | None = None
+    choices: Text | None = None
+
+
+class CasesSection(Section):
+    """The case file. A path alone is written as plain text."""
+
+    path: Text
+    format: Annotated[str, _one_of("format", CASE_FORMATS, {"txt": "text"})] | None = None
+    template: Text | None = None
+    columns: Columns = Field(default_factory=Columns)
+
+    @model_validator(mode="after")
+    def _one_prompt(self) -> CasesSection:
+        if sum(map(bool, (self.template, self.columns.prompt, self.columns.messages))) > 1:
+            raise ValueError("give only one of `template`, the column for `prompt` and the column for `messages`.")
+        return self
+
+
 class SpecFile(Section):
     model: Text
     tokenizer: Text | None = None
     adapters: Adapters = {}
-    cases: Text
+    cases: Annotated[CasesSection, BeforeValidator(lambda v: {"path": v} if isinstance(v, str) else v)]
     max_cases: int = Field(256, ge=1)
     generation: Generation | None = None
     checks: Axis[Annotated[str, _one_of("check", LADDER)]] = []
@@ -291,6 +328,9 @@ class SpecFile(Section):
     tolerances: dict[Annotated[str, _one_of("dtype", DTYPES[:-1], DTYPE_SPELLINGS)], ToleranceSection] = {}
     device: Annotated[str, _one_of("device", DEVICES)] = "auto"
     runtime: Annotated[str, _one_of("runtime", RUNTIMES)] = "auto"
+    executor: Annotated[str, _one_of("executor", EXECUTORS)] = "local"
+    jobs: int | None = Field(None, ge=1, le=10_000)
+    cache_limit: Annotated[int | None, BeforeValidator(lambda v: parse_size(str(v)))] = None
     base_image: Annotated[str, _matching(r"\w[\w.:/@-]*", "an image's name")] | None = None
     cuda_image: Annotated[str, _matching(r"\w([\w.:/@-]|\{cuda\})*", "an image's name")] = (
         "nvidia/cuda:{cuda}.0-devel-ubuntu22.04"

@@ -50,11 +50,12 @@ def _implied(given: TaskSection, cases: list[Case]) -> str:
 
 
 def _chosen(case: Case, choices: list[str], answer: object) -> str:
-    """A whole number counts from 0, as in MMLU. Text is a choice itself, or else its letter."""
+    """A whole number counts from 0, as in MMLU. Text is a choice itself, or else its letter or number."""
     if type(answer) is int and 0 <= answer < len(choices):
         return choices[answer]
     lettered = dict(zip(string.ascii_uppercase, choices, strict=False))
-    found = (lettered | {choice.strip(): choice for choice in choices}).get(str(answer).strip())
+    counted = {str(at): choice for at, choice in enumerate(choices)}
+    found = (counted | lettered | {choice.strip(): choice for choice in choices}).get(str(answer).strip())
     if found is None:
         raise ValueError(
             f"`expected` of {case.id}, {answer!r}, is none of its choices, their letters or their indexes."

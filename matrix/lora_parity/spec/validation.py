@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from pydantic import ValidationError
 
+from lora_parity.errors import InputError
 from lora_parity.spec.document import Document
 from lora_parity.spec.schema import SpecFile
 
@@ -21,13 +25,15 @@ _EXPECTED = {
 }
 
 
-def validate(document: Document) -> SpecFile:
+def validate(document: Document, overrides: Mapping[str, Any]) -> SpecFile:
+    """`overrides` are from the command line. Those that are None are left out."""
+    given = {key: value for key, value in overrides.items() if value is not None}
     if not isinstance(document.data, dict):
         raise document.error(
             (), "a spec is a mapping with `model`, `cases` and `reference`. `lora-parity init` writes one."
         )
     try:
-        return SpecFile.model_validate(document.data)
+        return SpecFile.model_validate(document.data | given)
     except ValidationError as invalid:
         error = invalid.errors()[0]
         place, context = error["loc"], error.get("ctx", {})
@@ -46,4 +52,6 @@ def validate(document: Document) -> SpecFile:
             cause = f"{subject} must be {_EXPECTED[error['type']]}, but is {found or repr(error['input'])}."
         else:
             cause = f"`{name}`: {error['msg'][0].lower()}{error['msg'][1:]}."
+        if place and place[0] in given:
+            raise InputError(cause) from invalid
         raise document.error(place, cause) from invalid

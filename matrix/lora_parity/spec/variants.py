@@ -11,11 +11,10 @@ from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
+from lora_parity.spec.limits import MOST_CELLS
 from lora_parity.spec.load import Side, Spec
 from lora_parity.spec.schema import Axes, Entry, is_script
 from lora_parity.spec.versions import GIT, is_range, same_value
-
-MOST_RUNS = 100_000
 
 #: The releases that a package's value stands for. It raises LookupError, with the cause, if there can be none.
 Releases = Callable[[str, str], list[str]]
@@ -56,6 +55,10 @@ class Variant:
 
 def expand(spec: Spec, reference: Side, releases: Releases) -> list[Variant]:
     """The reference, then the matrix. A run that is listed twice, or equals the reference, is kept once."""
+    runs = 1
+    for side in spec.matrix:
+        runs += sum(math.prod(map(len, axes.values())) for _, axes in _axes(spec, side, releases))
+        _check_size(spec, side, runs)
     matrix = [variant for side in spec.matrix for variant in multiply(spec, side, releases)]
     for index, rule in enumerate(spec.file.exclude):
         if not any(_matches(rule, variant) for variant in matrix):
@@ -68,7 +71,13 @@ def expand(spec: Spec, reference: Side, releases: Releases) -> list[Variant]:
     return list(distinct.values())
 
 
-def multiply(spec: Spec, side: Side, releases: Releases) -> Iterator[Variant]:
+def _check_size(spec: Spec, side: Side, runs: int) -> None:
+    if runs * max(1, len(spec.subject.adapters)) > MOST_CELLS:
+        raise spec.document.error(side.place, f"with this entry, the matrix has more than {MOST_CELLS:,} cells.")
+
+
+def _axes(spec: Spec, side: Side, releases: Releases) -> Iterator[tuple[str, dict[str, list[Any]]]]:
+    """Each of the entry's engines, with the axes that multiply its runs."""
     axes = side.entry.named()
     for package, values in side.entry.packages.items():
         try:
@@ -76,9 +85,13 @@ def multiply(spec: Spec, side: Side, releases: Releases) -> Iterator[Variant]:
         except LookupError as error:
             raise spec.document.error((*side.place, "packages", package), str(error)) from error
     for engine in side.entry.engine:
-        own = {n: v for n, v in axes.items() if not n.startswith("options.") or n.startswith(f"options.{engine}.")}
-        if math.prod(map(len, own.values())) > MOST_RUNS:
-            raise spec.document.error(side.place, f"this entry makes more than {MOST_RUNS:,} runs.")
+        own = f"options.{engine}."
+        yield engine, {n: v for n, v in axes.items() if not n.startswith("options.") or n.startswith(own)}
+
+
+def multiply(spec: Spec, side: Side, releases: Releases) -> Iterator[Variant]:
+    for engine, own in _axes(spec, side, releases):
+        _check_size(spec, side, math.prod(map(len, own.values())))
         for chosen in itertools.product(*own.values()):
             yield Variant(side, engine, dict(zip(own, chosen, strict=True)) | _overrides(side))
 

@@ -20,10 +20,10 @@ from lora_parity.reports.marks import LEGEND, MARKS
 from lora_parity.reports.page.data import details, overview, shared_files
 from lora_parity.reports.searches import search_commands
 from lora_parity.reports.sentences import risk_sentences, summary
-from lora_parity.reports.words import printable, short
 from lora_parity.results.folder import APART
 from lora_parity.results.searches import Probe, Search, SearchResult
 from lora_parity.results.values import Matrix
+from lora_parity.words import printable, short
 
 HERE = Path(__file__).parent
 SCRIPTS = ("common.js", "map.js", "pairs.js", "plot.js", "cell.js", "main.js")

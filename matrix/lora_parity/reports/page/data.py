@@ -12,11 +12,11 @@ from lora_parity.reports.facts import device_of, dtype_of
 from lora_parity.reports.locks import Files
 from lora_parity.reports.marks import LEGEND, MARKS
 from lora_parity.reports.table import distance_of, name_of
-from lora_parity.reports.words import short
 from lora_parity.results.likeness import Likeness
 from lora_parity.results.merging import SHOWN_FIRST
 from lora_parity.results.order import version_order
 from lora_parity.results.values import PACKAGES, Cell, Matrix
+from lora_parity.words import short
 
 LOG_LINES, LOG_CHARACTERS = 25, 2500
 #: Kinds of cell, for one adapter, whose verdicts against each other the page holds.

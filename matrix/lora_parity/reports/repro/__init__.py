@@ -11,8 +11,8 @@ from typing import Any
 
 import jinja2
 
-from lora_parity.cache import atomically
 from lora_parity.errors import InputError
+from lora_parity.files import atomically
 from lora_parity.reports.facts import device_of, dtype_of, facts
 from lora_parity.reports.findings import cell_name
 from lora_parity.reports.locks import Files, requirement_lines
@@ -20,11 +20,11 @@ from lora_parity.reports.markdown import escape
 from lora_parity.reports.repro.fault import ACTIONS, Fault, find_fault
 from lora_parity.reports.sentences import boundary_sentence, told
 from lora_parity.reports.table import grid
-from lora_parity.reports.words import printable
 from lora_parity.resources import HARNESS
 from lora_parity.results.order import version_order
 from lora_parity.results.reading import Results
 from lora_parity.results.values import Cell, Matrix
+from lora_parity.words import printable
 
 TEMPLATES = Path(__file__).parent / "templates"
 ENGINES = ("hf", "vllm", "sglang")
@@ -108,7 +108,10 @@ def _side(name: str, cell: Cell, calls: dict[str, Any], fault: Fault, files: Fil
         "before": lambda version: version_order(release) < version_order(version),
         "adapter": adapter,
         "folder": f"{name}-adapter" if own_adapter else "adapter",
-        "variables": (LOOPBACK if cell.engine != "hf" else {}) | cell.setup.get("variables", {}) | cell.settings["env"] | calls.get("variables", {}),
+        "variables": (LOOPBACK if cell.engine != "hf" else {})
+        | cell.setup.get("variables", {})
+        | cell.settings["env"]
+        | calls.get("variables", {}),
         "at_start": bool(start.pop("lora_paths", None)),
         "start": start,
         "generate": calls.get("generate") or {},

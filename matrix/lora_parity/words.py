@@ -1,4 +1,4 @@
-"""Small pieces of wording that the reports share."""
+"""Small pieces of wording for reports and messages."""
 
 from __future__ import annotations
 

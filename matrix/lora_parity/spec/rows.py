@@ -1,0 +1,170 @@
+"""Reads a case file's rows, whatever its format."""
+
+from __future__ import annotations
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from lora_parity.errors import InputError
+from lora_parity.spec.document import read_text
+from lora_parity.spec.limits import CASES_BYTES, DEEPEST
+
+#: Its place in the file, and its values: by column, or as JSON has them.
+Row = tuple[str, Any]
+
+FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "tsv", ".txt": "text"}
+NOT_TEXT = (".xlsx", ".xls", ".ods", ".parquet", ".arrow", ".gz", ".zip")
+#: The header is looked for among this many rows.
+TITLE_ROWS = 20
+TOO_DEEP = f"a case may be nested {DEEPEST} deep; this is deeper."
+
+
+class Cells(dict[str, Any]):
+    """A table's row, in which a list can only be written as text."""
+
+
+def column(name: str) -> str:
+    """Letter case, and spaces or dashes in place of underscores, make no other column."""
+    return re.sub(r"[\s_-]+", "_", name.strip("\ufeff\u200b").strip().casefold())
+
+
+def read_rows(path: Path, chosen: str | None, known: Collection[str], note: Callable[[str], object]) -> Iterator[Row]:
+    """`chosen` is a format. A table's header is its first row with a `known` column."""
+    if path.suffix.lower() in NOT_TEXT and not chosen:
+        raise InputError(f"{path}:1: a {path.suffix} file is not read. Save it as CSV or JSONL.")
+    text = read_text(path, CASES_BYTES)
+    if "\0" in text:
+        raise InputError(f"{path}:1: it holds NUL bytes, as UTF-16 without a byte order mark does. Save it as UTF-8.")
+    kind = chosen or FORMATS.get(path.suffix.lower())
+    if kind in ("json", "jsonl") or (not chosen and kind in (None, "text") and re.match(r'\s*(\[\s*)?\{\s*"', text)):
+        return _json(path, text)
+    if kind is None:
+        raise InputError(f"{path}:1: its name doesn't tell its format. Write `cases: {{path: ..., format: csv}}`.")
+    if kind == "text":
+        return ((f"{path}:{number}", line) for number, line in _lines(text))
+    return _table(path, text, kind, known, note)
+
+
+def _lines(text: str) -> Iterator[tuple[int, str]]:
+    # Not splitlines(): it also splits at characters that JSON allows inside a string.
+    return ((number, line) for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1) if line.strip())
+
+
+def loads(text: str) -> Any:
+    """Raises ValueError."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found = dict(pairs)
+        if len(found) < len(pairs):
+            seen: set[str] = set()
+            for key, _ in pairs:
+                if key in seen:
+                    raise ValueError(f"`{key}` is given twice in one object.")
+                seen.add(key)
+        return found
+
+    try:
+        # pandas writes an empty value as NaN.
+        value = json.loads(text, object_pairs_hook=unique, parse_constant=lambda name: None if name == "NaN" else name)
+    except RecursionError as error:
+        raise ValueError(TOO_DEEP) from error
+    level = [value]
+    for _ in range(DEEPEST):
+        inner = (v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list))
+        if not (level := list(itertools.chain.from_iterable(inner))):
+            return value
+    raise ValueError(TOO_DEEP)
+
+
+def _parsed(path: Path, text: str, line: int, advice: str = "") -> Any:
+    try:
+        return loads(text)
+    except json.JSONDecodeError as error:
+        where = f"{path}:{line + error.lineno - 1}"
+        raise InputError(f"{where}: not valid JSON: {error.msg} at column {error.colno}.{advice}") from error
+    except ValueError as error:
+        raise InputError(f"{path}:{line}: {error}") from error
+
+
+def _json(path: Path, text: str) -> Iterator[Row]:
+    """By its content, since either kind of JSON turns up under the other's name."""
+    lines = list(_lines(text))
+    if lines[1:] and lines[0][1].rstrip().endswith("}") and not text.lstrip().startswith("["):
+        advice = ' Write one object a line, like {"prompt": "..."}.'
+        yield from ((f"{path}:{number}", _parsed(path, line, number, advice)) for number, line in lines)
+    elif lines:
+        whole = _parsed(path, text, 1)
+        if isinstance(whole, dict):
+            lists = [value for key, value in whole.items() if column(key) in ("data", "cases", "rows", "examples")]
+            whole = lists[0] if len(lists) == 1 and isinstance(lists[0], list) else whole
+        if isinstance(whole, list):
+            yield from ((f"{path}: item {number}", row) for number, row in enumerate(whole, 1))
+        else:
+            yield f"{path}:{lines[0][0]}", whole
+
+
+def _filled(text: str, delimiter: str, *, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+    """The rows that aren't blank, each with its first line. Raises csv.Error, with a line's number."""
+    csv.field_size_limit(CASES_BYTES)
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, quoting=quoting, strict=True)
+    line = 1
+    try:
+        for row in reader:
+            if any(map(str.strip, row)):
+                yield line, row
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise csv.Error(line, str(error)) from error
+
+
+def _header(text: str, kind: str, known: Collection[str]) -> tuple[int, str, list[str]] | None:
+    """Its line, the delimiter and its names. A title can be a column's name too, but it has fewer cells."""
+    found = []
+    for delimiter in "\t,;|" if kind == "tsv" else ",;\t|":
+        for line, row in itertools.islice(_filled(text, delimiter, quoted=False), TITLE_ROWS):
+            if any(column(name.strip().strip('"')) in known for name in row):
+                found.append((line, delimiter, row))
+                break
+    return min(found, key=lambda header: (header[0], -len(header[2])), default=None)
+
+
+def _table(path: Path, text: str, kind: str, known: Collection[str], note: Callable[[str], object]) -> Iterator[Row]:
+    if not text.strip():
+        return
+    if (header := _header(text, kind, known)) is None:
+        line, first = next(_lines(text))
+        raise InputError(
+            f"{path}:{line}: no header names one of the columns {', '.join(known)}; the first row is `{first[:80]}`. "
+            "Add a header, or name yours as `cases: {path: ..., columns: {prompt: NAME}}`."
+        )
+    start, delimiter, _ = header
+    body = re.split(r"\r\n|\r|\n", text, maxsplit=start - 1)[-1] if start > 1 else text
+    try:
+        rows = list(_filled(body, delimiter, quoted=True))
+    except csv.Error as error:
+        if delimiter != "\t":
+            line, cause = error.args
+            advice = 'Inside a quoted value, write a quote as "".'
+            raise InputError(f"{path}:{start + line - 1}: not valid CSV: {cause}. {advice}") from error
+        # Many programs write TSV without quoting, and then a quote is only a character.
+        rows = list(_filled(body, delimiter, quoted=False))
+    names = [column(name.strip().strip('"')) for name in rows[0][1]]
+    if twice := next((name for name in known if names.count(name) > 1), None):
+        raise InputError(f"{path}:{start}: two columns are called `{twice}`.")
+    while names and not names[-1]:
+        names.pop()
+    if returns := [line for line, row in rows if any("\r" in value for value in row)]:
+        note(f"{path}:{start + returns[0] - 1}: a value holds Windows line ends. They are kept, and change its tokens.")
+    for line, row in rows[1:]:
+        where = f"{path}:{start + line - 1}"
+        if any(map(str.strip, row[len(names) :])):
+            raise InputError(f"{where}: this row has more values than the header. Quote those that hold {delimiter!r}.")
+        if [column(value) for value in row[: len(names)]] != names:
+            yield where, Cells(itertools.zip_longest(names, row[: len(names)], fillvalue=""))
