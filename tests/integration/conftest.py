@@ -56,7 +56,8 @@ def job(tmp_path_factory, client):
         keys = ("package", "from", "to", "change", "check", "adapter", "exact")
         steps = [tuple(boundary[key] for key in keys) for boundary in found["boundaries"]]
         causes = [boundary["cause"]["kind"] for boundary in found["boundaries"]]
-        return found | {"steps": steps, "causes": causes, "markdown": (out / "matrix.md").read_text("utf-8")}
+        markdown = (out / "matrix.md").read_text("utf-8")
+        return found | {"steps": steps, "causes": causes, "markdown": markdown, "out": out, "cache": cache}
 
     before = images()
     yield call

@@ -1,7 +1,16 @@
 """Faults in public releases, each of which the tool must find from its own measurements."""
 
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import yaml
+from huggingface_hub import hf_hub_download
+
+from support import adapters
 
 MODEL = "model: HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -132,10 +141,48 @@ matrix:
         assert [check["status"] for check in cell["checks"].values()] == ["differs", "agree", "agree", "agree"]
 
 
-def test_old_transformers_releases_change_rope_and_beam_search(job, specs):
-    matrix = job("run", specs / "transformers-history.yaml")
-    assert matrix["causes"] == ["position", "beam_scoring"]
-    assert matrix["steps"] == [
+def test_a_checkpoint_with_an_added_token_runs_on_resized_embeddings(job, specs):
+    names = ("tokenizer.json", "tokenizer_config.json", "model.safetensors")
+    *_, weights = (hf_hub_download(MODEL.split()[1], name) for name in names)
+    adapters.with_an_added_token(specs / "trained", Path(weights).parent)
+    (specs / "added.csv").write_text("Ticket;Queue\nMy parcel is late.;shipping\n")
+    (specs / "added.yaml").write_text(f"""
+{MODEL}
+adapters: {{trained: ./trained}}
+cases: {{path: added.csv, template: "<ticket>{{ticket}}"}}
+generation: {{max_new_tokens: 2}}
+checks: [tokens, base, adapter, greedy]
+stress: none
+reference: {{engine: hf, packages: {{torch: 2.13.0, transformers: 5.19.0, peft: 0.22.0}}}}
+""")
+    found = job("run", specs / "added.yaml")
+    (cell,) = found["cells"]
+    assert (cell["status"], cell["risks"]) == ("agree", [])
+    for name in ("greedy", "base_scores"):
+        record = json.loads((found["out"] / cell["evidence"][name]).read_text())
+        assert any("resized the embeddings from 49152 to 49153" in warning for warning in record["warnings"])
+    assert record["items"][0]["ids"][0] == 49152
+
+
+@pytest.fixture(scope="module")
+def history(job, specs):
+    return job("run", specs / "transformers-history.yaml")
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize(("results", "cell"), [("history", "hf-4.36.0"), ("default", "vllm-0.31.0-alpha")])
+def test_a_repro_folder_shows_the_fault_on_its_own(request, tmp_path, results, cell):
+    found = request.getfixturevalue(results)
+    env = os.environ | {"LORA_PARITY_CACHE": str(found["cache"]), "UV_CACHE_DIR": str(found["cache"] / "uv")}
+    command = [sys.executable, "-m", "lora_parity", "repro", found["out"], cell, "--out", tmp_path / "repro"]
+    subprocess.run(command, env=env, check=True)
+    done = subprocess.run(["sh", tmp_path / "repro/run.sh"], env=env, stdout=subprocess.PIPE, text=True, check=False)
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "The fault shows.")
+
+
+def test_old_transformers_releases_change_rope_and_beam_search(history):
+    assert history["causes"] == ["position", "beam_scoring"]
+    assert history["steps"] == [
         ("transformers", "4.32.1", "4.33.0", "fixes", "base", "ticket-router", True),
         ("transformers", "4.35.2", "4.36.0", "breaks", "generation", "ticket-router", True),
     ]

@@ -106,6 +106,9 @@ def test_hostile_text_stays_text_and_fits_a_phone(opened):
     expect(page.locator("script")).to_have_count(4)
     assert "\x1b" not in page.locator("body").inner_text()
     assert page.evaluate("document.documentElement.scrollWidth") == 360
+    page = opened(matrix(cell("1.0", 0.5, reason="one.long.name." * 9)))
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
 def test_a_search_shows_its_probes_on_a_line(opened, command, project, tmp_path):

@@ -6,6 +6,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from lora_parity.resources import SPECS
+from lora_parity.sources.tensors import tensors_in
 
 SOURCE = SPECS / "ticket-router/adapter"
 WEIGHTS = "adapter_model.safetensors"
@@ -33,3 +34,18 @@ def with_dora(folder):
         if "lora_B" in name
     }
     _write(folder, tensors | magnitudes, use_dora=True)
+
+
+def with_an_added_token(folder, model):
+    """As a trainer leaves it: in a checkpoint, with its tokenizer and the grown embeddings."""
+    folder.mkdir()
+    checkpoint, tokenizer = folder / "checkpoint-20", json.loads((model / "tokenizer.json").read_text("utf-8"))
+    rows = tensors_in([model / "model.safetensors"])["model.embed_tokens.weight"].read()
+    grown = np.concatenate([rows, rows[500:501]])
+    saved = {f"base_model.model.{name}.weight": grown for name in ("model.embed_tokens", "lm_head")}
+    _write(checkpoint, load_file(SOURCE / WEIGHTS) | saved)
+    tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | {"id": len(rows), "content": "<ticket>"})
+    (checkpoint / "tokenizer.json").write_text(json.dumps(tokenizer))
+    config = json.loads((model / "tokenizer_config.json").read_text("utf-8"))
+    config["added_tokens_decoder"][str(len(rows))] = config["added_tokens_decoder"]["0"] | {"content": "<ticket>"}
+    (checkpoint / "tokenizer_config.json").write_text(json.dumps(config))

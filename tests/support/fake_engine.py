@@ -50,6 +50,7 @@ class Fake:
             print("sockets:", list(Path("/run").glob("**/*.sock")), "networks:", os.listdir("/sys/class/net"))
             print("value:", os.environ["VALUE"], setup.options)
         self.setup = setup
+        self.calls = {"start": {}}
         self.shift = 0.0
         self.rounding = {"float16": 0.004, "bfloat16": 0.04}.get(setup.dtype, 0) * (2 if setup.settings else 1)
 

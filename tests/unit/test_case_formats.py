@@ -52,10 +52,12 @@ def test_plain_text_and_unquoted_tsv_keep_their_spaces_and_quotes(read):
     assert [case.prompt for case in read("a.json", '["one", " two"]')] == ["one", " two"]
 
 
-def test_windows_line_ends_inside_a_value_are_kept_and_named(read):
+def test_white_space_that_may_be_the_files_own_is_kept_and_named(read):
     notes = []
     assert read("a.csv", 'prompt\r\n"one\r\ntwo"\r\n', note=notes.append)[0].prompt == "one\r\ntwo"
     assert notes[0].endswith("a.csv:2: a value holds Windows line ends. They are kept, and change its tokens.")
+    assert read("a.csv", "id, prompt\n1, one", note=notes.append)[0].prompt == " one"
+    assert "a.csv:1: a space follows each ','" in notes[1]
 
 
 @pytest.mark.parametrize(

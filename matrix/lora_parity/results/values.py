@@ -32,7 +32,7 @@ PACKAGES = "packages."
 class Diagnosis:
     """A finding's cause."""
 
-    #: One of a fixed set of names, for scripts. docs/causes.md lists them.
+    #: One of a fixed set of names, for scripts. docs/checks.md lists them.
     kind: str
     #: The cause with its evidence, and what to try. Neither is a whole sentence.
     text: str

@@ -162,6 +162,8 @@ def _table(path: Path, text: str, kind: str, known: Collection[str], note: Calla
         names.pop()
     if returns := [line for line, row in rows if any("\r" in value for value in row)]:
         note(f"{path}:{start + returns[0] - 1}: a value holds Windows line ends. They are kept, and change its tokens.")
+    if rows[0][1][1:] and all(name.startswith(" ") for name in rows[0][1][1:]):
+        note(f"{path}:{start}: a space follows each {delimiter!r}. In a prompt it is kept, and changes the tokens.")
     for line, row in rows[1:]:
         where = f"{path}:{start + line - 1}"
         if any(map(str.strip, row[len(names) :])):

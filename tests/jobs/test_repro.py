@@ -1,0 +1,29 @@
+"""What goes into a repro folder. tests/integration runs one, with real engines."""
+
+import ast
+import json
+
+from support.fixtures import REFERENCE
+from support.matrices import HOSTILE
+
+
+def test_it_has_both_locks_one_case_the_adapter_and_scripts_in_which_text_stays_text(command, project, tmp_path):
+    (project.folder / "cases.jsonl").write_text("\n".join(json.dumps({"prompt": p}) for p in (HOSTILE, HOSTILE * 2)))
+    env = json.dumps({"FAULTS": "adapter if True", "NOTE": HOSTILE})
+    entry = f"{{engine: hf, packages: {{peft: 0.4.0}}, env: {env}}}"
+    command("run", project.spec(f"{REFERENCE}adapters: {{a: good}}\nmatrix: [{entry}]"), "--out=out")
+    found = json.loads(command("repro", "out", "--out=repro", "--json")[1])
+    assert (found["check"], len(found["cases"]), found["limit"]) == ("adapter", 1, None)
+    text = {name: (tmp_path / "repro" / name).read_text("utf-8", "replace") for name in found["files"]}
+    assert "peft==0.5.0" in text["reference.txt"] and "peft==0.4.0" in text["candidate.txt"]
+    assert "adapter/adapter_model.safetensors" in text
+    assert HOSTILE in [
+        node.value for node in ast.walk(ast.parse(text["candidate.py"])) if isinstance(node, ast.Constant)
+    ]
+    assert not any("lora_parity" in content or str(tmp_path) in content for content in text.values())
+    assert "<script>" not in text["run.sh"]
+    assert command("repro", "out", "--out=repro")[0] == 2
+
+    project.adapter("good", shift=3.0)
+    code, _, error = command("repro", "out", "--out=other")
+    assert (code, "Give its folder with --adapter" in error) == (2, True)
