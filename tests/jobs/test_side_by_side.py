@@ -46,3 +46,11 @@ def test_a_search_probes_several_releases_at_once(command, project):
     found = json.loads(command("bisect", spec, "--package=lib", "--good=1.0", "--bad=1.9", "--jobs=3", "--json")[1])
     assert found["probes"] == ["1.0", "1.9", "1.2", "1.4", "1.6", "1.7", "1.8"]
     assert verdicts(found)[1] == [("1.7", "1.8", "adapter", "breaks")]
+
+
+def test_environments_built_at_once_fetch_and_keep_each_wheel_once(command, project, monkeypatch, cache, index_server):
+    monkeypatch.delenv("UV_CACHE_DIR")
+    monkeypatch.setitem(index_server.slow, "/files/peft-0.5.0-py3-none-any.whl", 0.3)
+    spec = project.spec(REFERENCE.replace("0.5.0", "0.4.0") + LIGHT + LIBS)
+    assert command("run", spec, "--jobs=4")[0] == 0
+    assert len(list(cache.root.glob("uv/archive-*/*/peft-0.5.0.dist-info"))) == 1

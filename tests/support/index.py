@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import threading
+import time
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -120,12 +121,13 @@ def pages(root, releases):
 
 @contextlib.contextmanager
 def serving():
-    """The server has a `url`, `pages`, the paths `asked` for, `errors` to send first, and `failing` paths."""
+    """It has a `url`, `pages`, the paths `asked` for, `errors` to send first, and `failing` or `slow` paths."""
     served = pages("simple", RELEASES) | pages("cu129", CU129) | pages("cu130", CU130) | pages("hidden", [LONE])
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             self.server.asked.append(self.path)
+            time.sleep(self.server.slow.get(self.path, 0))
             content = served.get(unquote(self.path), b"")
             usual = self.server.failing.get(self.path, 200 if content else 404)
             self.send_response(self.server.errors.pop() if self.server.errors else usual)
@@ -145,7 +147,7 @@ def serving():
         request_queue_size = 128
 
     with Server(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.errors, server.failing, server.pages = [], [], {}, served
+        server.asked, server.errors, server.failing, server.slow, server.pages = [], [], {}, {}, served
         server.url = f"http://127.0.0.1:{server.server_port}/simple"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server

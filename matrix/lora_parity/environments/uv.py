@@ -139,7 +139,10 @@ class Uv:
         return {found[1]: found[3] for found in map(PINNED.fullmatch, output.splitlines()) if found} | located
 
     def install(self, pins: dict[str, str], target: Target, *where: str | Path) -> None:
-        self.call("pip", "install", "--no-deps", *target.sources(), *where, *self._located(requirements(pins), target))
+        """One at a time: two uv processes that both lack a wheel would each fetch it, and both copies would be kept."""
+        wanted = self._located(requirements(pins), target)
+        with self.cache.exclusive("installing"):
+            self.call("pip", "install", "--no-deps", *target.sources(), *where, *wanted)
 
     def _located(self, lines: Sequence[str], target: Target) -> Iterator[str]:
         """A commit's pin becomes the path of its wheel, and that of a wheel in the spec its address."""

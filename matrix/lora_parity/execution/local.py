@@ -49,6 +49,7 @@ class LocalExecutor:
         self._settled: tuple[Runtime, str] | None = None
         self._used = False
         self._closed = False
+        self._builder: threading.Thread | None = None
         self.gate = Gate(file.jobs)
         self.probes = 1
 
@@ -66,10 +67,15 @@ class LocalExecutor:
 
     def process(self, plan: Plan, run: Run, log: Path) -> LocalProcess:
         self._used = True
-        return LocalProcess(plan, run, log, self._listener)
+        return LocalProcess(plan, run, log, self._listener, self._build_ahead)
+
+    def _build_ahead(self) -> None:
+        if builder := self._builder:
+            self._builder = None
+            builder.start()
 
     def make_ready(self, plan: Plan, runs: Callable[[], list[Run]], *, ahead: bool) -> None:
-        """All others wait for the reference's script, so meanwhile the next environments are built."""
+        """All others wait for the reference's script, so once it has its environment the next ones are built."""
         check_fits(plan, runs)
 
         def build(coming: list[Run]) -> None:
@@ -82,7 +88,7 @@ class LocalExecutor:
                                 build_environment(plan, run, run.lock, Path(os.devnull), self._listener)
 
         if ahead:
-            threading.Thread(target=build, args=[runs()[1 : 1 + self.gate.width]], daemon=True).start()
+            self._builder = threading.Thread(target=build, args=[runs()[1 : 1 + self.gate.width]], daemon=True)
 
     def close(self) -> None:
         self._closed = True

@@ -24,8 +24,11 @@ SHARING_CORES = {"OMP_WAIT_POLICY": "PASSIVE"}
 
 
 class LocalProcess:
-    def __init__(self, plan: Plan, run: Run, log: Path, listener: Listener) -> None:
+    def __init__(
+        self, plan: Plan, run: Run, log: Path, listener: Listener, on_prepared: Callable[[], None] = lambda: None
+    ) -> None:
         assert run.lock
+        self._on_prepared = on_prepared
         self._plan = plan
         self._run = run
         self._lock = run.lock
@@ -48,6 +51,7 @@ class LocalProcess:
         self._setup = prepare(plan, run, self._lock, self._log, self._listener)
         if (limit := plan.spec.file.cache_limit) is not None:
             trim(plan.cache, limit)
+        self._on_prepared()
 
     def move_to(self, place: Place) -> None:
         if self._run.device == "cpu" and place.engines > 1 and not any(need.alone for need in place.running):
