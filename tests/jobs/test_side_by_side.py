@@ -1,7 +1,13 @@
 """Several runs at once, and shards."""
 
 import json
+import sys
 
+from lora_parity.cache import Cache
+from lora_parity.environments.lock import Target
+from lora_parity.environments.uv import Uv
+from lora_parity.planner import LINUX
+from lora_parity.threads import side_by_side
 from support.fixtures import REFERENCE
 
 LIGHT = "adapters: {a: good}\nchecks: [base, adapter]\nstress: none\n"
@@ -48,9 +54,18 @@ def test_a_search_probes_several_releases_at_once(command, project):
     assert verdicts(found)[1] == [("1.7", "1.8", "adapter", "breaks")]
 
 
-def test_environments_built_at_once_fetch_and_keep_each_wheel_once(command, project, monkeypatch, cache, index_server):
+def test_installs_at_once_fetch_a_wheel_as_often_as_one_does(monkeypatch, index_server, tmp_path):
+    wheel, target = "/files/lib-1.0-py3-none-any.whl", Target("3.11", LINUX)
     monkeypatch.delenv("UV_CACHE_DIR")
-    monkeypatch.setitem(index_server.slow, "/files/peft-0.5.0-py3-none-any.whl", 0.3)
-    spec = project.spec(REFERENCE.replace("0.5.0", "0.4.0") + LIGHT + LIBS)
-    assert command("run", spec, "--jobs=4")[0] == 0
-    assert len(list(cache.root.glob("uv/archive-*/*/peft-0.5.0.dist-info"))) == 1
+    monkeypatch.setitem(index_server.slow, wheel, 0.2)
+    monkeypatch.setattr(index_server, "caching", "max-age=0")
+
+    def requests_for(count):
+        def install(at):
+            uv.install({"lib": "1.0"}, target, "--target", tmp_path / f"{count}-{at}", "--python", sys.executable)
+
+        uv, before = Uv(Cache(tmp_path / f"cache-{count}")), index_server.asked.count(wheel)
+        side_by_side(install, list(range(count)), count)
+        return index_server.asked.count(wheel) - before
+
+    assert requests_for(3) == requests_for(1) > 0

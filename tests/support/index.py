@@ -133,7 +133,7 @@ def serving():
             self.send_response(self.server.errors.pop() if self.server.errors else usual)
             self.send_header("Content-Type", "application/vnd.pypi.simple.v1+json")
             self.send_header("Content-Length", str(len(content)))
-            self.send_header("Cache-Control", "max-age=3600")
+            self.send_header("Cache-Control", self.server.caching)
             self.end_headers()
             if self.command == "GET":
                 self.wfile.write(content)
@@ -148,6 +148,7 @@ def serving():
 
     with Server(("127.0.0.1", 0), Handler) as server:
         server.asked, server.errors, server.failing, server.slow, server.pages = [], [], {}, {}, served
+        server.caching = "max-age=3600"
         server.url = f"http://127.0.0.1:{server.server_port}/simple"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server

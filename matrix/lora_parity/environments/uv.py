@@ -139,7 +139,7 @@ class Uv:
         return {found[1]: found[3] for found in map(PINNED.fullmatch, output.splitlines()) if found} | located
 
     def install(self, pins: dict[str, str], target: Target, *where: str | Path) -> None:
-        """One at a time: two uv processes that both lack a wheel would each fetch it, and both copies would be kept."""
+        """One at a time: unless the index calls a wheel fresh, each uv that lacks it fetches and keeps its own copy."""
         wanted = self._located(requirements(pins), target)
         with self.cache.exclusive("installing"):
             self.call("pip", "install", "--no-deps", *target.sources(), *where, *wanted)
