@@ -4,4 +4,5 @@ FROM ${PARENT}
 # The layers inherit it. Labelling each would add a step, and some storage drivers walk every file at each step.
 LABEL lora-parity=image
 RUN python3 -m venv --without-pip /opt/env \
-    && ln -s "$(/opt/env/bin/python -c 'import site; print(site.getsitepackages()[0])')" /opt/env/site
+    && packages="$(/opt/env/bin/python -c 'import site; print(site.getsitepackages()[0])')" \
+    && mv "$packages" /opt/env/site && ln -s /opt/env/site "$packages"

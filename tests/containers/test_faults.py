@@ -22,8 +22,8 @@ def containers(client, cache):
 @pytest.mark.parametrize(
     ("signal", "point", "left"),
     [
-        # While the first image is being sent.
-        ("SIGKILL", ("runtimes.images", "_member", 1), []),
+        # While the first layer is being sent.
+        ("SIGKILL", ("runtimes.images", "_document", 1), []),
         ("SIGINT", ("execution.process", "LocalProcess.ask", 3), []),
         ("SIGKILL", ("execution.process", "LocalProcess.ask", 3), ["running"]),
     ],

@@ -1,1 +1,1 @@
-"""The Python API, and the only place that joins the side that acts to the side that judges."""
+"""Whole jobs: the only place that joins the side that acts to the side that judges."""

@@ -24,7 +24,7 @@ from lora_parity.events import Listener, Update
 from lora_parity.resources import DOCKERFILES, harness_digest, harness_path
 from lora_parity.runtimes.base import Launch, build_failure
 from lora_parity.runtimes.containers import DOCKER_ERRORS, connect, container, remove_leftovers
-from lora_parity.runtimes.images import build_image, image_id
+from lora_parity.runtimes.images import build_image, can_stack, image_id, stack_image
 from lora_parity.runtimes.machine import Machine
 from lora_parity.runtimes.running import Poll, Running
 
@@ -193,7 +193,13 @@ class DockerRuntime:
                             update(f"{step.layer.name} layer, unpacking {len(step.layer.pins)} packages")
                             self._unpack(lock, step.layer, site)
                             update(f"{step.layer.name} layer, copying it into the image")
-                            build_image(self._client, step.dockerfile, site, parent, step.tag, log)
+                            self._copy(step, site, parent, log)
+
+    def _copy(self, step: Step, site: Path, parent: str, log: Path) -> None:
+        if can_stack(self._client):
+            stack_image(self._client, site, parent, step.tag, log)
+        else:
+            build_image(self._client, step.dockerfile, site, parent, step.tag, log)
 
     def _unpack(self, lock: Lock, layer: Layer, site: Path) -> None:
         where = ["--target", str(site), "--python", sys.executable, *lock.target.arguments()]

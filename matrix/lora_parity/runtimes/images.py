@@ -1,17 +1,24 @@
-"""Builds one image from a Dockerfile and a folder."""
+"""Makes one image: from a Dockerfile and a folder, or by putting the folder on top of another image."""
 
 from __future__ import annotations
 
-import os
-import tarfile
-from collections.abc import Iterator
+import hashlib
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 import docker
 from docker.errors import DockerException, NotFound
 
+from lora_parity.runtimes.archives import Member, archive, file, folder, size_of, streamed, tree
 from lora_parity.runtimes.base import append
+
+#: Docker's own storage drivers, which load an image whose lower layers are left out if they have them.
+#: Its containerd store and Podman want every layer, and give other names here.
+STACKING_DRIVERS = ("overlay2", "fuse-overlayfs", "btrfs", "zfs", "vfs")
 
 
 def image_id(client: docker.DockerClient, name: str) -> str | None:
@@ -24,8 +31,8 @@ def image_id(client: docker.DockerClient, name: str) -> str | None:
 def build_image(
     client: docker.DockerClient, dockerfile: Path, site: Path | None, parent: str, tag: str, log: Path, **more: str
 ) -> None:
-    context: Any = _context(dockerfile, site)
-    for message in client.api.build(
+    context: Any = archive(itertools.chain([file("Dockerfile", dockerfile)], tree("site", site) if site else ()))
+    messages = client.api.build(
         fileobj=context,
         custom_context=True,
         tag=tag,
@@ -35,31 +42,50 @@ def build_image(
         forcerm=True,
         decode=True,
         timeout=client.api.timeout,
-    ):
+    )
+    _follow(messages, log)
+
+
+def can_stack(client: docker.DockerClient) -> bool:
+    return client.info().get("Driver") in STACKING_DRIVERS
+
+
+def stack_image(client: docker.DockerClient, site: Path, parent: str, tag: str, log: Path) -> None:
+    """The image of layer.Dockerfile. The builder would copy each file once more, and may search all layers below."""
+    below = client.images.get(parent).attrs
+    content, digest = [folder("opt"), folder("opt/env"), *tree("opt/env/site", site)], hashlib.sha256()
+
+    def hashed() -> Iterator[bytes]:
+        for chunk in archive(content):
+            digest.update(chunk)
+            yield chunk
+
+    def members() -> Iterator[Member]:
+        yield streamed("layer.tar", size_of(content), hashed())
+        layers = [*below["RootFS"]["Layers"], f"sha256:{digest.hexdigest()}"]
+        config = {
+            "architecture": below["Architecture"],
+            "os": below["Os"],
+            "created": datetime.now(timezone.utc).isoformat(),
+            "config": below["Config"],
+            "rootfs": {"type": "layers", "diff_ids": layers},
+            "history": [{}] * len(layers),
+        }
+        yield _document("config.json", config)
+        files = ["left-out"] * (len(layers) - 1) + ["layer.tar"]
+        yield _document("manifest.json", [{"Config": "config.json", "RepoTags": [tag], "Layers": files}])
+
+    _follow(client.api.load_image(archive(members()), quiet=True), log)  # type: ignore[no-untyped-call]
+
+
+def _document(name: str, value: Any) -> Member:
+    text = json.dumps(value).encode()
+    return streamed(name, len(text), [text])
+
+
+def _follow(messages: Iterable[dict[str, Any]], log: Path) -> None:
+    for message in messages:
         if "error" in message:
             raise DockerException(message["error"])
         if text := message.get("stream", "").strip():
             append(log, text)
-
-
-def _context(dockerfile: Path, site: Path | None) -> Iterator[bytes]:
-    """A tar archive, made as it is sent: the SDK's own would first write all 5 GB to a temporary file."""
-    yield from _member("Dockerfile", dockerfile)
-    for folder, _, files in os.walk(site) if site else ():
-        for path in (Path(folder, name) for name in files):
-            yield from _member(f"site/{os.path.relpath(path, site)}", path)
-    yield bytes(2 * tarfile.BLOCKSIZE)
-
-
-def _member(name: str, path: Path) -> Iterator[bytes]:
-    stat = path.stat()
-    header = tarfile.TarInfo(name)
-    header.size, header.mtime = stat.st_size, int(stat.st_mtime)
-    header.mode = 0o755 if stat.st_mode & 0o100 else 0o644
-    yield header.tobuf()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            yield block
-    # An empty chunk would end the request.
-    if padding := -stat.st_size % tarfile.BLOCKSIZE:
-        yield bytes(padding)

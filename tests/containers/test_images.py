@@ -1,0 +1,27 @@
+"""The two ways of putting a layer of packages on an image."""
+
+from lora_parity.runtimes.docker import ENVIRONMENT_FILE, LAYER_FILE, LOCAL_BASE, PYTHON
+from lora_parity.runtimes.images import build_image, stack_image
+
+SHOW = "cd /opt; find . -printf '%p %y %m %U %l\\n' | sort; cat env/site/é/*; $0 -c 'import one; print(one.VALUE)'"
+
+
+def test_a_loaded_layer_is_the_one_that_the_dockerfile_makes(client, tmp_path):
+    site, log = tmp_path / "site", tmp_path / "log"
+    (site / "é").mkdir(parents=True)
+    (site / "é" / ("long" * 40)).write_text("x" * 512)
+    (site / "é/empty").touch(0o700)
+    (site / "one.py").write_text("VALUE = 'imported'")
+    parent, built, loaded = (f"lora-parity:test-{name}" for name in ("parent", "built", "loaded"))
+    build_image(client, ENVIRONMENT_FILE, None, LOCAL_BASE, parent, log)
+    build_image(client, LAYER_FILE, site, parent, built, log)
+    stack_image(client, site, parent, loaded, log)
+
+    def seen(tag):
+        shown = client.containers.run(tag, ["sh", "-c", SHOW, PYTHON], user="1234", network_mode="none", remove=True)
+        return shown.decode(), client.images.get(tag).labels
+
+    assert seen(built) == seen(loaded)
+    assert seen(loaded)[0].endswith("x" * 512 + "imported\n")
+    # The toolkit's Dockerfile builds on a loaded layer.
+    build_image(client, LAYER_FILE, site, loaded, "lora-parity:test-above", log)
