@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -99,7 +100,7 @@ class Record:
     """
 
     outcome: Outcome
-    items: list[Item] = field(default_factory=list)
+    items: Sequence[Item] = field(default_factory=list)
     reason: str = ""
     #: Whether it is `unsupported` because the engine can't make this kind of measurement at all.
     lacking: bool = False

@@ -34,7 +34,7 @@ class Side:
         return self.has(*LADDER[check])
 
     def items(self, name: str) -> list[Item]:
-        return self.records[name].items
+        return list(self.records[name].items)
 
     @property
     def loaded(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from datetime import datetime, timezone
 
 from lora_parity.cache import digest
 from lora_parity.environments.lock import Lock
+from lora_parity.execution.stored import left_in
 from lora_parity.plan import Plan, Run
 from lora_parity.resources import harness_digest
 from lora_parity.store import Store
@@ -80,9 +81,10 @@ class Recorder:
                 return Measured(key, record)
             keys.append(key)
             shards.append(record)
+        items = [item for shard in shards for item in shard.items]
         whole = dataclasses.replace(
             shards[-1],
-            items=[item for shard in shards for item in shard.items],
+            items=items if self._run.url else left_in(self._store, keys, items),
             warnings=list(dict.fromkeys(warning for shard in shards for warning in shard.warnings)),
             pieces={token: text for shard in shards for token, text in shard.pieces.items()},
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from lora_parity_harness.protocol import Item
@@ -17,7 +18,7 @@ SAMPLED_PLACES = 3
 class Script:
     prompts: list[list[int]]
     #: The reference's greedy output for each prompt. There is none where no check needs weights.
-    outputs: list[Item] = field(default_factory=list)
+    outputs: Sequence[Item] = field(default_factory=list)
     #: The built-in varied texts, where some run may be in half precision.
     varied: list[list[int]] = field(default_factory=list)
     #: The stress cases that the reference could tokenize, and that the model has room for.

@@ -189,5 +189,5 @@ def _evidence(outcome: Outcome, adapter: str | None, files: Files) -> dict[str, 
         files[paths["log"]] = functools.partial(log_tail, outcome.log)
     for name, measured in outcome.cells.get(adapter, {}).items():
         paths[name] = f"records/{measured.key}.json"
-        files[paths[name]] = functools.partial(json.dumps, vars(measured.record))
+        files[paths[name]] = functools.partial(json.dumps, vars(measured.record), default=list)
     return {name: f"{EVIDENCE}/{path}" for name, path in paths.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import itertools
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,14 +15,16 @@ from lora_parity.errors import InputError
 from lora_parity.spec.limits import CONFIG_BYTES, DEEPEST, MOST_VALUES, SPEC_BYTES
 
 Place = tuple[str | int, ...]
+BLOCK = 2**16
 
 
 def read_text(path: Path, most: int = CONFIG_BYTES) -> str:
     """UTF-8, or UTF-16 with a byte order mark, which is what PowerShell writes."""
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            # A pipe has no size.
-            if os.fstat(file.fileno()).st_size > most or len(content := file.read(most + 1)) > most:
+            # A pipe has no size. One read of the whole limit would reserve that much memory for any file.
+            blocks = itertools.islice(iter(lambda: file.read(BLOCK), b""), most // BLOCK + 1)
+            if os.fstat(file.fileno()).st_size > most or len(content := b"".join(blocks)) > most:
                 raise InputError(f"{path}: such a file may have {most // 1_000_000:,} MB, and this has more.")
         return content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
     except OSError as error:
