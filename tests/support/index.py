@@ -53,6 +53,7 @@ RELEASES = [
     ("base", "2.0", "2024-06-10", []),
     *(("other", f"1.{n}", "2024-05-01", []) for n in range(3)),
     ("linux-only", "1.0", "2023-01-01", []),
+    ("compiled", "1.0", "2023-01-01", []),
     ("idle", "1.0", "2023-01-01", []),
     ("idle", "2.0", "2024-06-01", ["lib>=1.5"]),
 ]
@@ -68,6 +69,8 @@ CU130 = [
 ]
 #: On no index's page.
 LONE = ("vllm", "1.1.0+cu130", None, ["torch==2.5.0", "transformers==5.1.0"])
+#: The others' wheels are pure. `compiled` also lists a source archive.
+TAGS = {"linux-only": "py3-none-manylinux_2_17_x86_64", "compiled": "cp311-cp311-manylinux_2_17_x86_64"}
 YANKED = {("transformers", "5.0.2"), ("lib", "1.7.1")}
 
 
@@ -101,8 +104,7 @@ class cuda: device_count = lambda: 1
 def pages(root, releases):
     served, projects = {}, {}
     for name, version, date, requirements in releases:
-        platform = "manylinux_2_17_x86_64" if name == "linux-only" else "any"
-        filename = f"{name.replace('-', '_')}-{version}-py3-none-{platform}.whl"
+        filename = f"{name.replace('-', '_')}-{version}-{TAGS.get(name, 'py3-none-any')}.whl"
         content = served[f"/files/{filename}"] = wheel(name, version, requirements)
         projects.setdefault(name, []).append(
             {
@@ -114,6 +116,9 @@ def pages(root, releases):
                 "yanked": (name, version) in YANKED,
             }
         )
+        if name == "compiled":
+            archive = f"{name}-{version}.tar.gz"
+            projects[name].append(projects[name][-1] | {"filename": archive, "url": f"/files/{archive}"})
     for name, files in projects.items():
         served[f"/{root}/{name}/"] = json.dumps({"meta": {"api-version": "1.1"}, "name": name, "files": files}).encode()
     return served

@@ -12,6 +12,7 @@ from lora_parity.environments.resolve import Resolver, Wish
 from lora_parity.environments.uv import UvError
 from lora_parity.errors import JobError, RunFailure
 from lora_parity.events import Silent
+from lora_parity.planner import LINUX
 from lora_parity_harness.cpu.shims import SHIMS
 
 TARGET = Target("{}.{}".format(*sys.version_info), None)
@@ -120,6 +121,22 @@ def test_an_open_python_is_one_with_wheels_that_suits_the_most_runs():
 
     choices = python_choices(Releases(), ["3.12", "3.10", "3.11"], [{"old": "1"}, {"new": "1"}, {}])
     assert choices == [["3.11", "3.10"], ["3.11", "3.12"], ["3.11", "3.12", "3.10"]]
+
+
+@pytest.mark.parametrize(
+    ("also", "offered", "chosen"),
+    [
+        ("helper", "3.13 3.11", "3.13"),
+        ("compiled", "3.13 3.12 3.11", "3.11"),
+        ("compiled", "3.13 3.12", "3.13"),
+        ("compiled", "3.13", "3.13"),
+    ],
+)
+def test_a_dependency_is_built_from_source_only_if_no_python_has_its_wheel(cache, also, offered, chosen):
+    wish = Wish(("hf",), {"transformers": "5.0.0"}, (), "cpu", True, also=(also,))
+    targets = [Target(python, LINUX) for python in offered.split()]
+    lock = Resolver(cache, Index(cache), Silent()).lock(wish, targets, "test")
+    assert (lock.target.python, also in lock.pins) == (chosen, True)
 
 
 def test_the_quirks_name_exactly_the_shims_that_the_harness_has():

@@ -14,6 +14,7 @@ from lora_parity.cache import Cache, digest
 from lora_parity.environments.commits import commit_time
 from lora_parity.environments.index import Index
 from lora_parity.environments.lock import Lock, Target, in_layer, requirements
+from lora_parity.environments.pythons import PYTHONS
 from lora_parity.environments.quirks import quirks
 from lora_parity.environments.settings import settings
 from lora_parity.environments.uv import Conflict, Question, Uv, UvError
@@ -68,24 +69,49 @@ class Resolver:
     def lock(self, wish: Wish, targets: list[Target], label: str, neighbour: Lock | None = None) -> Lock:
         """The lock for the first target that has wheels. Open packages keep the neighbour's versions if they can."""
         self._check_released(wish, targets[0])
-        conflicts = []
+        # Asking about every pin takes seconds, which the best Python is spared.
+        choosing = len(targets) > 1 and targets[0].python != PYTHONS[0]
+        from_source, conflicts = [], []
         for target in targets:
-            key = digest(dataclasses.asdict(wish), dataclasses.asdict(target), quirks().digest, *self._indexes)
-            answer = self._known(key)
-            if answer is None:
-                with self._cache.exclusive(f"lock-{key}"):
-                    if (answer := self._known(key)) is None:
-                        with self._listener.step(f"resolving {label}"):
-                            answer = self._answer(wish, target, neighbour)
-                        self._cache.write("locks", key, answer)
-                    self._done[key] = answer
-            self._done[key] = answer
+            answer = self._kept_answer(wish, target, label, neighbour)
             if "pins" in answer:
-                return Lock(target, answer["pins"], answer["torch_packages"])
-            conflicts.append(answer["conflict"])
-            if not answer["about_python"]:
+                lock = Lock(target, answer["pins"], answer["torch_packages"])
+                if not choosing or self._has_wheels(lock):
+                    return lock
+                from_source.append(lock)
+            elif answer["about_python"] or from_source:
+                conflicts.append(answer["conflict"])
+            else:
                 raise RunFailure("unresolvable", answer["conflict"])
+        if from_source:
+            return from_source[0]
         raise RunFailure("unresolvable", conflicts[0])
+
+    def _has_wheels(self, lock: Lock) -> bool:
+        """False if some pin has wheels only for other Pythons. Its source may need any compiler."""
+
+        def ask() -> list[str]:
+            pins = {
+                name: pin for name, pin in lock.pins.items() if not (commit_time(pin) or lock.target.wheel_of(name))
+            }
+            self._index.prefetch(pins)
+            releases = {name: self._index.release(name, pin) for name, pin in pins.items()}
+            return [name for name, release in releases.items() if release and not release.suits(lock.target.python)]
+
+        key = digest("without wheels", lock.pins, lock.target.python, *self._indexes)
+        return not self._cache.remember("locks", key, ask)
+
+    def _kept_answer(self, wish: Wish, target: Target, label: str, neighbour: Lock | None) -> Any:
+        key = digest(dataclasses.asdict(wish), dataclasses.asdict(target), quirks().digest, *self._indexes)
+        if (answer := self._known(key)) is None:
+            with self._cache.exclusive(f"lock-{key}"):
+                if (answer := self._known(key)) is None:
+                    with self._listener.step(f"resolving {label}"):
+                        answer = self._answer(wish, target, neighbour)
+                    self._cache.write("locks", key, answer)
+                self._done[key] = answer
+        self._done[key] = answer
+        return answer
 
     def _known(self, key: str) -> Any:
         return self._done.get(key) or (None if self._refresh else self._cache.read("locks", key))
