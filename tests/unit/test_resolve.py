@@ -109,6 +109,8 @@ def test_an_index_that_fails_is_asked_again_unless_it_refuses(cache, index_serve
 def test_a_failed_build_is_told_by_its_exception():
     said = 'error: Failed to build `a==1`\n  Traceback:\n    File "/home/me/setup.py"\n  ImportError: no torch\n'
     assert str(UvError(said)) == "Failed to build `a==1`: ImportError: no torch"
+    said = "error: Failed to build `a==1`\n    running build\n    error: can't find Rust compiler\n\n    Update pip.\n"
+    assert str(UvError(said)) == "Failed to build `a==1`: error: can't find Rust compiler"
 
 
 def test_an_open_python_is_one_with_wheels_that_suits_the_most_runs():

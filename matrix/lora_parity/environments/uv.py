@@ -33,8 +33,10 @@ class UvError(Exception):
         raised = re.findall(r"^\s*(\w*(?:Error|Exception): .{1,200})", output, re.MULTILINE)
         #: The last line of a failed build's traceback.
         self.exception: str | None = raised[-1] if raised else None
-        if self.exception and (what := re.search(r"Failed to build `[^`]*`", text)):
-            text = f"{what[0]}: {self.exception}"
+        # setuptools and compilers fail without one. uv indents what they say.
+        causes = raised or re.findall(r"^ +(error: .{1,200})", output, re.MULTILINE)
+        if causes and (what := re.search(r"Failed to build `[^`]*`", text)):
+            text = f"{what[0]}: {causes[-1]}"
         super().__init__(text if len(text) <= 600 else f"{text[:300]} … {text[-300:]}")
         self.output = output
 
