@@ -187,6 +187,6 @@ def integration(session: nox.Session) -> None:
     """Run whole jobs with a fake engine, also in Docker and on Ray, and the page; then all three real engines."""
     install(session, ".[dev]")
     if not session.posargs:
-        offline = ("tests/containers", "tests/jobs", "tests/published")
+        offline = ("tests/containers", "tests/workflows", "tests/published", "tests/released")
         session.run("pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile", *offline)
     session.run("pytest", "-v", "--durations=10", *(session.posargs or ["tests/integration"]))

@@ -9,7 +9,7 @@ import sys
 
 from tabulate import tabulate
 
-from lora_parity.resources import SPECS
+from lora_parity.core.resources import SPECS
 
 OUT = "results/scratch/gpu-check"
 

@@ -9,12 +9,13 @@ import argparse
 import json
 from pathlib import Path
 
-from lora_parity.checks.calibration import Calibration
-from lora_parity.checks.comparison import Comparison
-from lora_parity.checks.sides import Side
-from lora_parity.checks.verdict import climb
-from lora_parity.ladder import AGAIN, VARIED
-from lora_parity.spec.builtin import varied_texts
+from lora_parity.analysis.calibration import Calibration
+from lora_parity.analysis.comparison import Comparison
+from lora_parity.analysis.sides import Side
+from lora_parity.analysis.verdict import climb
+from lora_parity.core.checks import AGAIN, VARIED
+from lora_parity.core.engines import ENGINES
+from lora_parity.spec.cases import varied_texts
 from lora_parity_harness import engines
 from lora_parity_harness.measurements import measure
 from lora_parity_harness.protocol import Record, Request, Setup
@@ -26,7 +27,16 @@ CHECKS = ("base", "adapter", "greedy", "batch")
 
 def run(given, dtype, attention, texts, scripts):
     """Each adapter's side. The first run writes the scripts."""
-    setup = Setup("hf", given.model, given.model, given.device, dtype, 1024, options={"attn_implementation": attention})
+    setup = Setup(
+        "hf",
+        given.model,
+        given.model,
+        given.device,
+        dtype,
+        1024,
+        ENGINES["hf"].module,
+        options={"attn_implementation": attention},
+    )
     engine = engines.start(setup)
     print(engine.describe())
 
@@ -60,9 +70,9 @@ def main():
     references = run(given, "float32", "sdpa", texts, scripts)
     for dtype in given.dtype or ("float32", "float16", "bfloat16"):
         # The tolerances come from SDPA in this dtype, and eager attention is judged by them.
-        twins = references if dtype == "float32" else run(given, dtype, "sdpa", texts, scripts)
+        reruns = references if dtype == "float32" else run(given, dtype, "sdpa", texts, scripts)
         for adapter, side in run(given, dtype, "eager", texts, scripts).items():
-            calibration = Calibration(references[adapter], {dtype: twins[adapter]})
+            calibration = Calibration(references[adapter], {dtype: reruns[adapter]})
             comparison = Comparison(references[adapter], side, [case["id"] for case in cases], calibration)
             for check, finding in climb(comparison, CHECKS).items():
                 print(dtype, Path(adapter).name, check, finding.status, finding.figures, flush=True)

@@ -12,9 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from lora_parity.results.folder import write_folder
-from lora_parity.results.reading import Results
-from lora_parity.search.merged import with_boundaries
+from lora_parity.analysis.boundaries import with_boundaries
+from lora_parity.results.folder import Results, write_folder
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT / "tests"))
@@ -23,7 +22,7 @@ CELLS, FOLDERS, REPEATS = 10_000, 4, 3
 
 def enlarged(results, copies):
     """A matrix and its evidence, with these copies of every run."""
-    real, files = results.values, {}
+    real, files = results.matrix, {}
 
     def copy(cell, number):
         axes = {axis: f"{number}.{value}" if number else value for axis, value in cell.axes.items()}
@@ -53,7 +52,7 @@ def main():
     from support.browser import chromium
 
     results = Results.read(ROOT / "results/lora-features")
-    copies = range(1, 2 + CELLS // sum(not cell.reference for cell in results.values.cells))
+    copies = range(1, 2 + CELLS // sum(not cell.reference for cell in results.matrix.cells))
     with tempfile.TemporaryDirectory() as scratch:
         whole, site = Path(scratch, "whole"), Path(scratch, "site")
         parts = [Path(scratch, str(at)) for at in range(FOLDERS)]

@@ -10,9 +10,9 @@ from pathlib import Path
 from tabulate import tabulate
 
 from calls import check_all
-from lora_parity.cache import Cache
-from lora_parity.environments.index import Index
-from lora_parity.resources import HARNESS
+from lora_parity.core.cache import Cache
+from lora_parity.core.resources import HARNESS
+from lora_parity.envs.index import Index
 from signatures import read, shortened, sources
 
 EXTRACT = Path(__file__).with_name("extract.json")

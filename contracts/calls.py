@@ -10,8 +10,9 @@ import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
-from lora_parity_harness.engines.api import Api
+from lora_parity.core.engines import ENGINES
 from lora_parity_harness.engines.base import Refusal
+from lora_parity_harness.engines.openai import Api
 from lora_parity_harness.measurements import measure
 from lora_parity_harness.protocol import Request, Setup
 from standins import Breach, Release
@@ -86,7 +87,9 @@ def _setups(engine, folder):
         kind: _folder(folder, kind or "model", "config.json", quantization_config={"quant_method": kind})
         for kind in (None, "awq", "gptq")
     }
-    plain = Setup(engine, models[None], models[None], "cuda", "float16", 1024, adapters=[adapter])
+    plain = Setup(
+        engine, models[None], models[None], "cuda", "float16", 1024, ENGINES[engine].module, adapters=[adapter]
+    )
     setups = {"start": plain, "no adapter": dataclasses.replace(plain, adapters=[])}
     setups["the CPU"] = dataclasses.replace(plain, device="cpu")
     setups["high rank and embeddings"] = dataclasses.replace(plain, adapters=[unusual])
@@ -119,7 +122,7 @@ def check(release, others):
     report = Report()
     for engine in (release.package, f"{release.package}-server"):
         with tempfile.TemporaryDirectory() as name, report.of(engine, "variables"), _installed(release, others, name):
-            module = importlib.import_module(f"lora_parity_harness.engines.{engine.replace('-', '_')}")
+            module = importlib.import_module(ENGINES[engine].module)
             for what, setup in _setups(engine, Path(name)).items():
                 release.tokenizer.is_fast = "tokenizer_mode" not in setup.settings
                 with report.of(engine, what):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pypi_simple
 from packaging.version import Version
 
-from lora_parity.environments.web import patiently
+from lora_parity.envs.index import patiently
 
 #: For each name here, the classes that have stood for it.
 CLASSES = {

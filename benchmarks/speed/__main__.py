@@ -11,8 +11,8 @@ from pathlib import Path
 from tabulate import tabulate
 
 from baselines import dockerfile, plain_nox
-from lora_parity.jobs.base_image import base_image
-from lora_parity.runtimes.containers import connect
+from lora_parity.envs.runtimes.containers import connect
+from lora_parity.workflows.machine import base_image
 from tool import COMMAND, tool
 from work import ADAPTER, FIRST, RELEASE, RELEASES, RERUN, SCENARIOS, Work
 

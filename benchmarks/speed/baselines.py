@@ -10,7 +10,7 @@ from pathlib import Path
 
 import requests
 
-from lora_parity.runtimes.containers import connect
+from lora_parity.envs.runtimes.containers import connect
 from work import FIRST, RELEASE, Figures, disk_of, requirements
 
 HERE = Path(__file__).parent

@@ -12,7 +12,9 @@ from lora_parity_harness.protocol import Request, Setup
 
 def main(out, new_tokens, *adapters):
     began, here = time.monotonic(), Path(__file__).parent
-    setup = Setup("hf", str(here / "model"), str(here / "model"), "cpu", "float32", 1024)
+    setup = Setup(
+        "hf", str(here / "model"), str(here / "model"), "cpu", "float32", 1024, "lora_parity_harness.engines.hf"
+    )
     engine = engines.start(setup)
 
     def take(*request):

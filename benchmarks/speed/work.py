@@ -8,10 +8,10 @@ from pathlib import Path
 
 import yaml
 
-from lora_parity.cache import Cache
-from lora_parity.events import Silent
-from lora_parity.resources import HARNESS, SPECS
-from lora_parity.sources.fetch import Sources
+from lora_parity.core.cache import Cache
+from lora_parity.core.events import LogListener
+from lora_parity.core.resources import HARNESS, SPECS
+from lora_parity.models.fetch import Sources
 from lora_parity.spec.load import load_spec
 
 STACK = {"torch": "2.13.0", "peft": "0.22.0"}
@@ -45,7 +45,7 @@ class Work:
     def __init__(self, folder, releases):
         self.folder, self.inputs, self.releases = folder, folder / "inputs", RELEASES[:releases]
         default = load_spec(SPECS / "default.yaml").subject
-        sources = Sources(Cache(folder / "sources"), Silent())
+        sources = Sources(Cache(folder / "sources"), LogListener())
         shutil.copytree(sources.get(default.model, "model").folder(), self.inputs / "model")
         for name, given in zip(ADAPTERS, default.adapters.values(), strict=True):
             shutil.copytree(sources.adapter(given, default.model).folder(), self.inputs / name)

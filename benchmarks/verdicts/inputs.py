@@ -11,8 +11,8 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 from safetensors.numpy import save_file
 
-from lora_parity.sources.synthetic import PROJECTIONS
-from lora_parity.sources.tensors import tensors_in
+from lora_parity.models.synthetic import PROJECTIONS
+from lora_parity.models.tensors import tensors_in
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CASES = 8

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import inputs
 from catalogue import CURRENT, Trial
-from lora_parity.resources import SPECS
+from lora_parity.core.resources import SPECS
 
 NEW_TOKENS = 6
 SIDE_BY_SIDE = 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from pathlib import Path
@@ -15,7 +16,7 @@ TOKENS_ALONG = {rf"{_LAYER}(base_layer\.|modules_to_save\.|lora_B\.)?weight$": 0
 def _read(folder: str, name: str) -> dict[str, Any]:
     try:
         # A constant such as NaN has no place in a record.
-        content = json.loads(Path(folder, name).read_text("utf-8-sig"), parse_constant=str)
+        content = json.loads(Path(folder, name).read_bytes(), parse_constant=str)
     except (OSError, ValueError):
         return {}
     return content if isinstance(content, dict) else {}
@@ -48,3 +49,22 @@ def model_facts(model: str) -> dict[str, Any]:
             name: value for name, value in defaults.items() if name[:1] != "_" and name != "transformers_version"
         },
     }
+
+
+@functools.cache
+def _load(folder: str) -> Any:
+    try:
+        from tokenizers import Tokenizer
+
+        tokenizer = Tokenizer.from_file(str(Path(folder, "tokenizer.json")))
+    except Exception:  # A missing file, and one too new for this release, both raise a plain Exception.
+        return None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+def file_ids(folder: str, prompt: Any) -> list[int] | None:
+    """The prompt's ids; None for chat messages, since the file holds no template, or if it can't be read."""
+    tokenizer = _load(folder)
+    return list(tokenizer.encode(prompt).ids) if tokenizer is not None and isinstance(prompt, str) else None

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,9 +19,7 @@ RECORD_FORMAT = 1
 TOP_TOKENS = 5
 #: The most threads of an engine on the CPU.
 MOST_THREADS = 8
-#: Starts the reason of a crash for lack of memory.
-OUT_OF_MEMORY = "out of memory"
-#: How torch and the engines say it.
+#: How torch and the engines say that memory has run out, and how the system says it of the disk.
 OUT_OF_MEMORY_WORDS = (
     r"(?i)out ?of ?memory|can't allocate memory|not enough (GPU )?memory|no available memory|free memory on device"
     r"|available KV cache memory|can be stored in KV cache"
@@ -31,6 +30,7 @@ KEY_VARIABLE = "LORA_PARITY_API_KEY"
 
 Measurement = Literal["tokenize", "score", "generate", "decode", "batch", "sample", "choose"]
 Outcome = Literal["ok", "unsupported", "skipped", "crashed", "timeout"]
+FailureCode = Literal["", "out_of_memory", "killed", "full_disk"]
 Item = dict[str, Any]
 
 
@@ -45,6 +45,10 @@ class Setup:
     dtype: str
     #: Tokens to make room for; the model's own limit applies where it is lower.
     context: int
+    #: Has `start(setup)`.
+    module: str
+    #: Whether the engine is a program of its own, which gets the shims in place of the harness.
+    own_process: bool = False
     #: False where only the tokenizer is needed.
     weights: bool = True
     #: The folders of the adapters that requests may name.
@@ -104,6 +108,10 @@ class Record:
     reason: str = ""
     #: Whether it is `unsupported` because the engine can't make this kind of measurement at all.
     lacking: bool = False
+    #: Why it failed, where the orchestrator does something about that.
+    code: FailureCode = ""
+    #: What tells one crash from another: the exception's class, or how the process ended.
+    error: str = ""
     loaded: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     #: The installed packages that the engine had loaded by then.
@@ -118,6 +126,15 @@ class Record:
     @property
     def ok(self) -> bool:
         return self.outcome == "ok"
+
+
+def out_of_memory(message: str) -> Record:
+    return Record("crashed", reason=f"out of memory: {message}", code="out_of_memory", error="out_of_memory")
+
+
+def crash(reason: str, error: str) -> Record:
+    """`reason` holds the engine's own words."""
+    return Record("crashed", reason=reason, code="full_disk" if re.search(FULL_DISK_WORDS, reason) else "", error=error)
 
 
 @dataclass(frozen=True)

@@ -19,13 +19,11 @@ from typing import Any
 from lora_parity_harness import engines
 from lora_parity_harness.cpu import shims
 from lora_parity_harness.engines.base import Engine, Lacking, Refusal, Unavailable
-from lora_parity_harness.imported import imported_packages
 from lora_parity_harness.measurements import measure, pieces
 from lora_parity_harness.model_files import model_facts
 from lora_parity_harness.protocol import (
     FULL_DISK_WORDS,
     MOST_THREADS,
-    OUT_OF_MEMORY,
     OUT_OF_MEMORY_WORDS,
     Item,
     Mailbox,
@@ -33,10 +31,12 @@ from lora_parity_harness.protocol import (
     Record,
     Request,
     Setup,
+    crash,
     fields_in,
+    out_of_memory,
     post,
 )
-from lora_parity_harness.shimmed import SETUP_VARIABLE, prepare_worker
+from lora_parity_harness.shimmed import SETUP_VARIABLE, imported_packages, prepare_worker
 
 ORPHAN_SECONDS = 120
 MOST_WARNINGS = 30
@@ -81,11 +81,11 @@ def failure(error: Exception) -> Record:
     text = " ".join(str(error).split())[:400]
     # These come first: a refusal is kept, and an engine may word a lack of memory or disk as one.
     if isinstance(error, MemoryError) or re.search(OUT_OF_MEMORY_WORDS, f"{type(error).__name__} {error}"):
-        return Record("crashed", reason=f"{OUT_OF_MEMORY}: {text}")
+        return out_of_memory(text)
     if isinstance(error, (Refusal, Unavailable)) and not re.search(FULL_DISK_WORDS, str(error)):
         outcome: Outcome = "unsupported" if isinstance(error, Refusal) else "skipped"
         return Record(outcome, reason=text, lacking=isinstance(error, Lacking))
-    return Record("crashed", reason=f"{type(error).__name__}: {text}")
+    return crash(f"{type(error).__name__}: {text}", type(error).__name__)
 
 
 def answer(engine: Engine, setup: Setup, request: Request, progress: Path) -> list[Item]:
@@ -118,7 +118,7 @@ def serve(mailbox: Mailbox) -> None:
         os.environ.setdefault("OMP_NUM_THREADS", str(min(MOST_THREADS, len(os.sched_getaffinity(0)))))
     noted = Warnings()
     try:
-        if not setup.engine.endswith("-server"):
+        if not setup.own_process:
             shims.apply(setup.shims, setup.kernels)
         engine = engines.start(setup)
         loaded = {**engine.describe(), **model_facts(setup.model)}

@@ -15,7 +15,7 @@ OTHER_SIGN = bytes(value ^ 0x80 for value in range(256))
 
 
 def config_of(adapter: str) -> dict[str, Any]:
-    config: dict[str, Any] = json.loads(Path(adapter, CONFIG).read_text("utf-8"))
+    config: dict[str, Any] = json.loads(Path(adapter, CONFIG).read_bytes())
     return config
 
 

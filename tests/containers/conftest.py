@@ -10,7 +10,7 @@ from pathlib import Path
 import docker
 import pytest
 
-from lora_parity.runtimes.leftovers import sweep
+from lora_parity.envs.runtimes.ledger import sweep
 from support.fixtures import cache, command, index_server, project, run_spec  # noqa: F401
 
 DAEMON = os.environ.get("DOCKER_HOST", "unix:///var/run/docker.sock")

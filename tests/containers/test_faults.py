@@ -5,8 +5,8 @@ import json
 import pytest
 
 from lora_parity import api
-from lora_parity.events import Silent
-from lora_parity.runtimes.ledger import entries
+from lora_parity.core.events import LogListener
+from lora_parity.envs.runtimes.ledger import entries
 from support.fixtures import REFERENCE
 from support.processes import logged, signalled
 
@@ -23,9 +23,9 @@ def containers(client, cache):
     ("signal", "point", "left"),
     [
         # While the first layer is being sent.
-        ("SIGKILL", ("runtimes.images", "_document", 1), []),
-        ("SIGINT", ("execution.process", "LocalProcess.ask", 3), []),
-        ("SIGKILL", ("execution.process", "LocalProcess.ask", 3), ["running"]),
+        ("SIGKILL", ("envs.runtimes.images", "_document", 1), []),
+        ("SIGINT", ("runner.process", "LocalProcess.ask", 3), []),
+        ("SIGKILL", ("runner.process", "LocalProcess.ask", 3), ["running"]),
     ],
 )
 def test_after_a_signal_no_container_outlives_the_next_start(command, project, cache, client, signal, point, left):
@@ -36,7 +36,7 @@ def test_after_a_signal_no_container_outlives_the_next_start(command, project, c
 
 
 def test_docker_stopping_midway_is_no_verdict(project, relay, cache, client, tmp_path):
-    class Stopper(Silent):
+    class Stopper(LogListener):
         def step(self, title):
             relay.cut |= title.endswith("FAKE=any: starting")
             return super().step(title)

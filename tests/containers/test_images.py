@@ -1,7 +1,7 @@
 """The two ways of putting a layer of packages on an image."""
 
-from lora_parity.runtimes.docker import ENVIRONMENT_FILE, LAYER_FILE, LOCAL_BASE, PYTHON
-from lora_parity.runtimes.images import build_image, stack_image
+from lora_parity.envs.runtimes.docker import ENVIRONMENT_FILE, LAYER_FILE, PYTHON
+from lora_parity.envs.runtimes.images import LOCAL_BASE, build_image, stack_image
 
 SHOW = "cd /opt; find . -printf '%p %y %m %U %l\\n' | sort; cat env/site/é/*; $0 -c 'import one; print(one.VALUE)'"
 

@@ -9,8 +9,8 @@ import sys
 import docker
 import pytest
 
-from lora_parity.resources import SPECS
-from lora_parity.runtimes.containers import LABEL
+from lora_parity.core.resources import SPECS
+from lora_parity.envs.runtimes.containers import LABEL
 from support import adapters
 
 

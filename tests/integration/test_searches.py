@@ -5,8 +5,8 @@ import tarfile
 
 import pytest
 
-from lora_parity.cache import Cache
-from lora_parity.environments.index import Index
+from lora_parity.core.cache import Cache
+from lora_parity.envs.index import Index
 from support.repository import Repository
 
 HEAD = "model: HuggingFaceTB/SmolLM2-135M-Instruct\ncases: cases.jsonl\n"

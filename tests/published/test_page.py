@@ -3,10 +3,10 @@
 import pytest
 from playwright.sync_api import expect
 
-from lora_parity.reports.files import write_reports
-from lora_parity.results.reading import Results
-from lora_parity.results.values import Group
-from lora_parity.words import printable
+from lora_parity.core.text import printable
+from lora_parity.reports import write_reports
+from lora_parity.results.folder import Results
+from lora_parity.results.model import Group
 from support.browser import chromium
 from support.matrices import HOSTILE, cell, hostile, matrix, written
 
@@ -37,7 +37,7 @@ def opened(browser, tmp_path):
 
     def show(found, anchor=""):
         folder = found if found == tmp_path / "out" else written(tmp_path / "site", found, f"{HOSTILE}\nthe last line")
-        write_reports(folder, Results.read(folder).values)
+        write_reports(folder, Results.read(folder).matrix)
         page.goto((folder / "index.html").as_uri() + anchor)
         return page
 

@@ -5,8 +5,8 @@ import json
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from lora_parity.resources import SPECS
-from lora_parity.sources.tensors import tensors_in
+from lora_parity.core.resources import SPECS
+from lora_parity.models.tensors import tensors_in
 
 SOURCE = SPECS / "ticket-router/adapter"
 WEIGHTS = "adapter_model.safetensors"

@@ -11,14 +11,14 @@ import pytest
 from hypothesis import settings
 from safetensors.numpy import save_file
 
-from lora_parity.cache import Cache
 from lora_parity.cli import main
-from lora_parity.environments import web
-from lora_parity.environments.quirks import Quirks
-from lora_parity.execution import programs
-from lora_parity.jobs.run import run
-from lora_parity.runtimes.base import Launch
+from lora_parity.core.cache import Cache
+from lora_parity.envs import index
+from lora_parity.envs.quirks import Quirks
+from lora_parity.envs.runtimes.base import Launch
+from lora_parity.runner import programs
 from lora_parity.spec.load import load_spec
+from lora_parity.workflows.run import run
 from support.index import serving
 
 REFERENCE = "reference: {engine: hf, packages: {torch: 2.5.0, transformers: 5.0.0, peft: 0.5.0}}\n"
@@ -56,7 +56,7 @@ def cache(tmp_path, tmp_path_factory, monkeypatch, index_server):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-docker.sock")
-    monkeypatch.setattr(web, "PAUSES", (0, 0))
+    monkeypatch.setattr(index, "PAUSES", (0, 0))
     monkeypatch.setattr(programs, "Launch", with_pythons_own_bytecode)
     return Cache.default()
 

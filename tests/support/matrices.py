@@ -3,9 +3,9 @@
 import dataclasses
 import json
 
+from lora_parity.analysis.boundaries import with_boundaries
 from lora_parity.results.folder import write_folder
-from lora_parity.results.values import Cell, Diagnosis, Finding, Matrix, Output, Profile
-from lora_parity.search.merged import with_boundaries
+from lora_parity.results.model import Cell, Diagnosis, Finding, Matrix, Output, Profile
 
 CHECKS = ["tokens", "base", "adapter"]
 TOLERANCE = {"mean_abs": 0.0005, "max_abs": 0.005, "source": "measured"}

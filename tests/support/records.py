@@ -1,7 +1,7 @@
 """Small records for the tests of checks and searches."""
 
-from lora_parity.checks.comparison import Comparison
-from lora_parity.checks.sides import Side
+from lora_parity.analysis.comparison import Comparison
+from lora_parity.analysis.sides import Side
 from lora_parity_harness.protocol import Record
 
 CASES = ["one", "two"]

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from lora_parity.checks.calibration import Calibration
-from lora_parity.checks.comparison import Comparison
-from lora_parity.checks.sides import Side
+from lora_parity.analysis.calibration import Calibration
+from lora_parity.analysis.comparison import Comparison
+from lora_parity.analysis.sides import Side
+from lora_parity.core.engines import ENGINES
 from lora_parity_harness.protocol import Record
 
 NOISE = {"float32": 1e-5, "float16": 0.006, "bfloat16": 0.05}
@@ -16,7 +17,7 @@ class Model:
     """The cases share a template, whose rounding errors repeat. A strong adapter's effect saturates with its scale."""
 
     def __init__(self, seed=0, effect=0.12, cases=8, tokens=40, config=PLAIN, noise=1.0, engine="hf"):
-        self.engine = engine
+        self.engine = ENGINES[engine]
         self.random = np.random.RandomState(seed)
         self.shape = cases + VARIED, tokens
         self.cases, self.config, self.noise = [f"case-{at}" for at in range(cases)], config, noise
@@ -53,5 +54,5 @@ class Model:
 
     def against_reference(self, side, **overrides):
         reference = self.run()
-        twins = {side.dtype: self.run(side.dtype)} if side.dtype != "float32" else {}
-        return Comparison(reference, side, self.cases, Calibration(reference, twins, overrides))
+        reruns = {side.dtype: self.run(side.dtype)} if side.dtype != "float32" else {}
+        return Comparison(reference, side, self.cases, Calibration(reference, reruns, overrides))

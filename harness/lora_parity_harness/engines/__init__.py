@@ -11,8 +11,7 @@ from lora_parity_harness.protocol import Setup
 def start(setup: Setup) -> Engine:
     if setup.device == "cuda" and setup.weights:
         _require_gpu(setup.cuda)
-    module = "script" if setup.script else setup.engine.replace("-", "_")
-    engine: Engine = importlib.import_module(f"{__name__}.{module}").start(setup)
+    engine: Engine = importlib.import_module(setup.module).start(setup)
     return engine
 
 

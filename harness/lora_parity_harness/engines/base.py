@@ -6,12 +6,11 @@ import contextlib
 import importlib.metadata
 import json
 import math
-import re
 import sys
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Optional, Protocol
 
-from lora_parity_harness.model_files import positions
+from lora_parity_harness.model_files import model_config, positions
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
 from lora_parity_harness.variations import config_of
 
@@ -101,16 +100,17 @@ class HasTokenizer:
         return str(self.tokenizer.decode(ids, skip_special_tokens=False))
 
 
-def release(package: str) -> tuple[int, ...]:
-    """0.4.9.post3 is (0, 4, 9, 3). A commit counts as the release that it leads up to."""
-    found = re.match(r"(\d+)\.(\d+)(?:\.(\d+))?(?:\.post(\d+))?", importlib.metadata.version(package))
-    return tuple(int(part or 0) for part in found.groups()) if found else (0, 0, 0, 0)
+def at_least(package: str, release: str) -> bool:
+    """Whether that release or a later one is installed. A commit counts as the release that it leads up to."""
+    from packaging.version import Version
+
+    installed = Version(importlib.metadata.version(package))
+    return installed >= Version(release) or Version(installed.base_version) >= Version(release)
 
 
-def require(package: str, least: tuple[int, ...], what: str) -> None:
-    if release(package) < least:
-        name = ".".join(map(str, least[:3])) + "".join(f".post{post}" for post in least[3:])
-        raise Refusal(f"{what} needs {package} {name} or later")
+def require(package: str, release: str, what: str) -> None:
+    if not at_least(package, release):
+        raise Refusal(f"{what} needs {package} {release} or later")
 
 
 def scored(steps: Iterable[tuple[float, Iterable[tuple[int, float]]]]) -> Item:
@@ -195,3 +195,65 @@ def highest_rank(adapters: Iterable[str]) -> int:
     for config in map(config_of, adapters):
         ranks += [config.get("r"), *(config.get("rank_pattern") or {}).values()]
     return max(rank for rank in ranks if isinstance(rank, int))
+
+
+#: Backends that have one name in a spec, whatever each engine calls them. Any other name is passed on as it is.
+ATTENTIONS = ("eager", "sdpa", "flash_attention", "flashinfer", "triton", "xformers")
+#: The value of each setting at which an engine that lacks it has nothing to do.
+IDLE = {
+    "merged": False,
+    "autocast": False,
+    "padding_side": "left",
+    "prefix_caching": False,
+    "eager": True,
+    "tensor_parallel": 1,
+}
+
+
+def checked_settings(setup: Setup, known: Collection[str], engine: str) -> Mapping[str, Any]:
+    """The settings, if the engine has them all. The harness applies `batch_size` itself."""
+    for name, value in setup.settings.items():
+        if name not in (*known, "batch_size") and (name not in IDLE or IDLE[name] != value):
+            raise Refusal(f"{engine} has no equivalent of {name}: {value}")
+    return setup.settings
+
+
+def attention_name(name: str, names: Mapping[str, str], engine: str) -> str:
+    if name in ATTENTIONS and name not in names:
+        raise Refusal(f"{engine} has no {name} attention")
+    return names.get(name, name)
+
+
+def check_tokenizer(setup: Setup, tokenizer: Any) -> None:
+    """The libraries silently take the other kind where they lack the one that is asked for."""
+    mode = setup.settings.get("tokenizer_mode")
+    if mode and bool(getattr(tokenizer, "is_fast", False)) != (mode == "fast"):
+        raise Refusal(f"this release has no {mode} tokenizer for the model")
+
+
+def quantization_method(setup: Setup) -> str | None:
+    """bitsandbytes quantises as it loads. The others need a checkpoint that was made with them."""
+    asked = setup.settings.get("quantization")
+    stored = (model_config(setup.model).get("quantization_config") or {}).get("quant_method")
+    if asked is None or asked == (stored or "none") or (asked == "bitsandbytes" and not stored):
+        return None if asked == "none" else asked
+    has = f"is quantised with {stored}" if stored else "is not quantised"
+    raise Refusal(f"quantization is {asked}, but the checkpoint {has}; give this entry a `model` that fits")
+
+
+def config_changes(setup: Setup, rope_key: str, type_keys: Collection[str]) -> dict[str, Any]:
+    """RoPE scaling and the window, as keys of the model's config. The names of RoPE's keys change with releases."""
+    changes: dict[str, Any] = {}
+    window, scaling = setup.settings.get("sliding_window", True), setup.settings.get("rope_scaling", "model")
+    if window is not True:
+        changes["sliding_window"] = window or None
+    if scaling == "model":
+        return changes
+    rope = dict(scaling) if isinstance(scaling, dict) else {}
+    kinds = rope.pop("rope_type", None), rope.pop("type", None)
+    rope.update(dict.fromkeys(type_keys, kinds[0] or kinds[1] or "default"))
+    if rope_key == "rope_scaling":
+        return {**changes, rope_key: rope if scaling != "none" else None}
+    config = model_config(setup.model)
+    theta = (config.get("rope_parameters") or config).get("rope_theta", 10000.0)
+    return {**changes, rope_key: {"rope_theta": theta, **rope}}

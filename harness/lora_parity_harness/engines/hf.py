@@ -4,26 +4,72 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import json
+import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import transformers
 
-from lora_parity_harness.engines import embeddings
-from lora_parity_harness.engines import settings as engine_settings
 from lora_parity_harness.engines.base import (
     HasTokenizer,
     Prompt,
     Refusal,
+    at_least,
+    attention_name,
     chat_ids,
+    check_tokenizer,
+    checked_settings,
+    config_changes,
     description,
     portable,
-    release,
+    quantization_method,
     require,
     scored,
 )
-from lora_parity_harness.model_files import model_config
+from lora_parity_harness.model_files import model_config, token_count
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
+from lora_parity_harness.variations import WEIGHTS
+
+
+def _shapes(adapter: str) -> dict[str, Any]:
+    if not Path(adapter, WEIGHTS).exists():
+        import torch
+
+        tensors = torch.load(Path(adapter, "adapter_model.bin"), map_location="cpu", weights_only=True)
+        return {name: tensor.shape for name, tensor in tensors.items()}
+    with Path(adapter, WEIGHTS).open("rb") as file:
+        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 1 << 27)))
+    return {name: tensor["shape"] for name, tensor in header.items() if name != "__metadata__"}
+
+
+def tokens_in(adapter: str) -> int | None:
+    """None if it has no embeddings; or if its file can't be read, which peft will say better."""
+    try:
+        return token_count(_shapes(adapter))
+    except Exception:
+        return None
+
+
+def rows_of(model: Any) -> int:
+    return int(model.get_input_embeddings().weight.shape[0])
+
+
+def resize_embeddings(model: Any, rows: int, why: str) -> None:
+    """New rows are the mean of the old ones. transformers draws them at random, and each release in its own way."""
+    import inspect
+
+    import torch
+
+    before = rows_of(model)
+    takes = inspect.signature(model.resize_token_embeddings).parameters
+    model.resize_token_embeddings(rows, **({"mean_resizing": False} if "mean_resizing" in takes else {}))
+    with torch.no_grad():
+        for layer in filter(None, [model.get_input_embeddings(), model.get_output_embeddings()]):
+            layer.weight[before:] = layer.weight[:before].float().mean(0)
+    warnings.warn(f"lora-parity resized the embeddings from {before} to {rows} tokens, {why}", stacklevel=1)
+
 
 #: Positions whose logits are widened to float32 at once, which bounds the memory for a large vocabulary.
 POSITIONS_AT_ONCE = 256
@@ -51,24 +97,26 @@ def load_tokenizer(setup: Setup) -> Any:
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         setup.tokenizer, trust_remote_code=setup.trust_remote_code, **fast
     )
-    engine_settings.check_tokenizer(setup, tokenizer)
+    check_tokenizer(setup, tokenizer)
     return tokenizer
 
 
 def arguments(setup: Setup) -> dict[str, Any]:
     import torch
 
-    version = release("transformers")
     chosen: dict[str, Any] = {"trust_remote_code": setup.trust_remote_code}
     if setup.dtype != "auto":
-        chosen["dtype" if version >= (4, 56) else "torch_dtype"] = getattr(torch, setup.dtype)
+        chosen["dtype" if at_least("transformers", "4.56") else "torch_dtype"] = getattr(torch, setup.dtype)
     attention = setup.settings.get("attention")
-    if attention and (attention != "eager" or version >= (4, 36)):
-        require("transformers", (4, 36, 0), f"{attention} attention")
-        chosen["attn_implementation"] = engine_settings.attention(attention, ATTENTIONS, "transformers")
-    rope = ("rope_parameters" if version >= (5,) else "rope_scaling"), ["rope_type" if version >= (4, 43) else "type"]
-    chosen.update(engine_settings.config_changes(setup, *rope))
-    quantization = engine_settings.quantization(setup)
+    if attention and (attention != "eager" or at_least("transformers", "4.36")):
+        require("transformers", "4.36.0", f"{attention} attention")
+        chosen["attn_implementation"] = attention_name(attention, ATTENTIONS, "transformers")
+    rope = (
+        ("rope_parameters" if at_least("transformers", "5") else "rope_scaling"),
+        ["rope_type" if at_least("transformers", "4.43") else "type"],
+    )
+    chosen.update(config_changes(setup, *rope))
+    quantization = quantization_method(setup)
     if quantization == "bitsandbytes":
         compute = {} if setup.dtype == "auto" else {"bnb_4bit_compute_dtype": getattr(torch, setup.dtype)}
         chosen["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, **compute)
@@ -79,9 +127,11 @@ def arguments(setup: Setup) -> dict[str, Any]:
 
 
 class Transformers(HasTokenizer):
+    batches_beams = True
+
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        self.settings = engine_settings.only(setup, SETTINGS, "transformers")
+        self.settings = checked_settings(setup, SETTINGS, "transformers")
         self.options = dict(setup.options)
         self.call = self.options.pop("call", "keywords")
         self.padding_side = self.settings.get("padding_side", "left")
@@ -143,9 +193,9 @@ class Transformers(HasTokenizer):
     def _adapted(self, folder: str) -> Any:
         import peft
 
-        rows = embeddings.tokens_in(folder)
-        if rows and rows != embeddings.rows_of(self.base):
-            embeddings.resize(self.base, rows, "as the adapter has them")
+        rows = tokens_in(folder)
+        if rows and rows != rows_of(self.base):
+            resize_embeddings(self.base, rows, "as the adapter has them")
         try:
             model = peft.PeftModel.from_pretrained(self.base, folder).eval()
             return model.merge_and_unload() if self.settings.get("merged") else model
@@ -161,11 +211,11 @@ class Transformers(HasTokenizer):
         import torch
 
         width, highest = max(map(len, prompts)), max(map(max, prompts))
-        if highest >= embeddings.rows_of(self.base):
-            embeddings.resize(self.base, max(highest + 1, len(self.tokenizer)), "for the tokenizer's added tokens")
+        if highest >= rows_of(self.base):
+            resize_embeddings(self.base, max(highest + 1, len(self.tokenizer)), "for the tokenizer's added tokens")
             self.grown = True
         fillers = (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0)
-        pad = next(token for token in fillers if token is not None and token < embeddings.rows_of(self.base))
+        pad = next(token for token in fillers if token is not None and token < rows_of(self.base))
 
         def padded(rows: list[list[int]], filler: int) -> Any:
             parts = [([filler] * (width - len(row)), row) for row in rows]

@@ -45,7 +45,7 @@ def _logprobs(value: Any, count: int, method: str) -> Item:
     return scored(zip(logprobs, given.get("top") or [()] * count))
 
 
-class Script(HasTokenizer):
+class OwnCode(HasTokenizer):
     """Text goes through the model's own tokenizer, unless the user's object has `tokenize` or `decode`."""
 
     def __init__(self, setup: Setup) -> None:
@@ -109,4 +109,4 @@ class Script(HasTokenizer):
         return [next(iter(output["ids"]), self.tokenizer.eos_token_id) for output in outputs]
 
 
-start = Script
+start = OwnCode

@@ -11,9 +11,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lora_parity_harness.engines.api import Api, Rejected
 from lora_parity_harness.engines.base import Lacking
-from lora_parity_harness.engines.openai import Client
+from lora_parity_harness.engines.openai import Api, Client, Rejected
 from lora_parity_harness.protocol import Setup
 
 HOST = "127.0.0.1"
@@ -52,7 +51,7 @@ def launch(module: str, arguments: Sequence[str]) -> Api:
     sys.exit(code if code > 0 else 128 - code if code else 1)
 
 
-class Started(Client):
+class StartedServer(Client):
     """`fixed` are the adapters that it was given at the start, in releases that can't load one later."""
 
     most_at_once = 256

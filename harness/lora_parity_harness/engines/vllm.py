@@ -1,4 +1,4 @@
-"""vLLM, through its offline `LLM` class."""
+"""vLLM: its arguments in each release, which its server takes too, and its offline `LLM` class."""
 
 from __future__ import annotations
 
@@ -6,29 +6,138 @@ import itertools
 import os
 from typing import Any
 
-import vllm
-from vllm.lora.request import LoRARequest
-
 from lora_parity_harness.cpu.vllm_kernels import MISSING_KERNEL
 from lora_parity_harness.engines.base import (
     BEAM_SETTINGS,
     IDLE_SETTINGS,
+    SLOTS,
     HasTokenizer,
     Prompt,
     Refusal,
+    at_least,
+    attention_name,
     chat_ids,
+    check_tokenizer,
+    checked_settings,
+    config_changes,
+    context_limit,
     description,
+    highest_rank,
     portable,
-    release,
+    quantization_method,
     require,
     require_template,
     sampling_settings,
     scored,
     translate,
 )
-from lora_parity_harness.engines.settings import check_tokenizer
-from lora_parity_harness.engines.vllm_arguments import arguments, generation_names
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
+from lora_parity_harness.variations import config_of
+
+#: The ranks that LoRA can be set up for, each with the first release that takes it.
+RANKS = {8: "0", 16: "0", 32: "0", 64: "0", 128: "0.5.5", 256: "0.5.5", 320: "0.8", 512: "0.8"}
+ATTENTIONS = {
+    "flash_attention": "FLASH_ATTN",
+    "flashinfer": "FLASHINFER",
+    "sdpa": "TORCH_SDPA",
+    "triton": "TRITON_ATTN",
+    "xformers": "XFORMERS",
+}
+SETTINGS = (
+    "attention",
+    "tensor_parallel",
+    "quantization",
+    "rope_scaling",
+    "sliding_window",
+    "prefix_caching",
+    "eager",
+    "tokenizer_mode",
+)
+
+
+def arguments(setup: Setup) -> dict[str, Any]:
+    """Also sets the variables through which older releases take some of them."""
+    chosen: dict[str, Any] = {
+        "model": setup.model,
+        "tokenizer": setup.tokenizer,
+        "trust_remote_code": setup.trust_remote_code,
+        "max_model_len": context_limit(setup),
+    }
+    if setup.dtype != "auto":
+        chosen["dtype"] = setup.dtype
+    if setup.adapters:
+        chosen.update(_lora(setup))
+    if setup.device == "cpu":
+        # The start-up trial runs a full batch, which takes minutes at the default size.
+        chosen.update(enforce_eager=True, max_num_seqs=16, max_num_batched_tokens=max(16, chosen["max_model_len"]))
+    return {**chosen, **_settings(setup), **_config(setup), **setup.options}
+
+
+def _lora(setup: Setup) -> dict[str, Any]:
+    if setup.device == "cuda" and setup.dtype == "float32":
+        raise Refusal("vLLM's LoRA kernels for the GPU take float16 or bfloat16, not float32")
+    # An adapter with a higher rank than the release takes is refused alone, when it is loaded.
+    ranks = [rank for rank, since in RANKS.items() if at_least("vllm", since)]
+    rank = next((rank for rank in ranks if rank >= highest_rank(setup.adapters)), ranks[-1])
+    chosen = {"enable_lora": True, "max_lora_rank": rank, "max_loras": SLOTS}
+    # LoRA on lm_head would forbid prompt logprobs with this on, so it is only for the input embeddings.
+    targets = [str(config_of(folder).get("target_modules")) for folder in setup.adapters]
+    if at_least("vllm", "0.35") and any("embed_tokens" in found for found in targets):
+        chosen["enable_lora_embedding_modules"] = True
+    return chosen
+
+
+def _settings(setup: Setup) -> dict[str, Any]:
+    given = checked_settings(setup, SETTINGS, "vLLM")
+    names = {"tensor_parallel": "tensor_parallel_size", "eager": "enforce_eager"}
+    chosen = {own: given[name] for name, own in names.items() if name in given}
+    if "attention" in given:
+        require("vllm", "0.4.1", "choosing an attention backend")
+        backend = attention_name(given["attention"], ATTENTIONS, "vLLM")
+        if at_least("vllm", "0.13"):
+            chosen["attention_backend"] = backend
+        else:
+            os.environ["VLLM_ATTENTION_BACKEND"] = backend
+    if given.get("prefix_caching"):
+        require("vllm", "0.4.0", "prefix caching")
+    if "prefix_caching" in given and at_least("vllm", "0.4"):
+        chosen["enable_prefix_caching"] = given["prefix_caching"]
+    if given.get("tokenizer_mode") == "slow":
+        chosen["tokenizer_mode"] = "slow"
+    if quantization := quantization_method(setup):
+        chosen["quantization"] = quantization
+    if quantization == "bitsandbytes":
+        require("vllm", "0.5.0", "bitsandbytes")
+        chosen["load_format"] = "bitsandbytes"
+    return chosen
+
+
+def _config(setup: Setup) -> dict[str, Any]:
+    key = "rope_parameters" if at_least("vllm", "0.11.1") else "rope_scaling"
+    changes = config_changes(setup, key, ["rope_type"] if at_least("vllm", "0.6.4") else ["rope_type", "type"])
+    chosen: dict[str, Any] = {}
+    if changes.get("sliding_window", 1) is None:
+        require("vllm", "0.4.3", "turning the sliding window off")
+        chosen["disable_sliding_window"] = True
+        del changes["sliding_window"]
+    if not at_least("vllm", "0.6.4") and changes.get(key):
+        require("vllm", "0.4.3", "RoPE scaling")
+        chosen[key] = changes.pop(key)
+    if changes:
+        require("vllm", "0.6.4", f"changing the model's {' and '.join(changes)}")
+        chosen["hf_overrides"] = changes
+    return chosen
+
+
+def generation_names() -> dict[str, str]:
+    names = {
+        "max_new_tokens": "max_tokens",
+        "repetition_penalty": "repetition_penalty",
+        "eos_token_id": "stop_token_ids",
+        "stop_strings": "stop",
+    }
+    return {**names, "min_new_tokens": "min_tokens"} if at_least("vllm", "0.4") else names
+
 
 BEAM_NAMES = {"max_new_tokens": "max_tokens", "num_beams": "beam_width", "length_penalty": "length_penalty"}
 #: Until 0.6.2, beam search was a way of sampling.
@@ -37,7 +146,9 @@ OLD_BEAM_NAMES = {"num_beams": "best_of", "length_penalty": "length_penalty", "e
 
 class Vllm(HasTokenizer):
     def __init__(self, setup: Setup) -> None:
-        self.version = release("vllm")
+        import vllm
+
+        self.vllm = vllm
         chosen = arguments(setup)
         variables = {name: os.environ[name] for name in ["VLLM_ATTENTION_BACKEND"] if name in os.environ}
         self.calls: dict[str, Any] = {"start": portable(chosen, setup), "variables": variables}
@@ -50,10 +161,10 @@ class Vllm(HasTokenizer):
         self.tokenizer = self.llm.get_tokenizer()
         check_tokenizer(setup, self.tokenizer)
         # One call takes an adapter for each prompt from 0.5.0, and the cache can be emptied from 0.7.0.
-        self.slots: int = chosen.get("max_loras", 0) if self.version >= (0, 5) else 0
+        self.slots: int = chosen.get("max_loras", 0) if at_least("vllm", "0.5") else 0
         cache = getattr(self.llm.llm_engine, "cache_config", None) or self.llm.llm_engine.vllm_config.cache_config
         self.caching = bool(getattr(cache, "enable_prefix_caching", False))
-        self.caches_prefixes = self.caching and self.version >= (0, 7)
+        self.caches_prefixes = self.caching and at_least("vllm", "0.7")
         self.numbers = itertools.count(1)
         self.loras: dict[str | None, Any] = {None: None}
         self.adapter: str | None = None
@@ -85,6 +196,8 @@ class Vllm(HasTokenizer):
         return self.loras[folder]
 
     def _load(self, folder: str, number: int) -> None:
+        from vllm.lora.request import LoRARequest
+
         request = LoRARequest(f"adapter-{number}", number, folder)
         # Loaded on its own, a bad adapter is refused; loaded by a prompt, it takes the engine down.
         try:
@@ -101,24 +214,26 @@ class Vllm(HasTokenizer):
         loras = [self._lora(folder) for _, folder in prompts]
         self.calls["generate"] = settings
         call = {
-            "sampling_params": vllm.SamplingParams(**settings),
+            "sampling_params": self.vllm.SamplingParams(**settings),
             "lora_request": loras if len({folder for _, folder in prompts}) > 1 else loras[0],
             "use_tqdm": False,
         }
-        if self.version < (0, 4, 3):
+        if not at_least("vllm", "0.4.3"):
             return self.llm.generate(prompt_token_ids=[ids for ids, _ in prompts], **call)
         return self.llm.generate([{"prompt_token_ids": ids} for ids, _ in prompts], **call)
 
     def tokenize(self, prompt: str | list[dict[str, Any]]) -> list[int]:
         if not isinstance(prompt, str):
             require_template(self.tokenizer)
-            if self.version < (0, 5, 5):
+            if not at_least("vllm", "0.5.5"):
                 return chat_ids(self.tokenizer, prompt)
         call = self.llm.generate if isinstance(prompt, str) else self.llm.chat
-        return list(call(prompt, vllm.SamplingParams(temperature=0, max_tokens=1), use_tqdm=False)[0].prompt_token_ids)
+        return list(
+            call(prompt, self.vllm.SamplingParams(temperature=0, max_tokens=1), use_tqdm=False)[0].prompt_token_ids
+        )
 
     def score(self, ids: list[int]) -> Item:
-        if self.caching and self.version < (0, 8):
+        if self.caching and not at_least("vllm", "0.8"):
             raise Refusal("before 0.8.0, vLLM crashes if it is asked for prompt logprobs with prefix caching on")
         # One prompt a call: with LoRA and prompt logprobs, a batch crashes on the CPU.
         (output,) = self._run([(ids, self.adapter)], temperature=0, max_tokens=1, prompt_logprobs=TOP_TOKENS)
@@ -140,17 +255,17 @@ class Vllm(HasTokenizer):
 
     def _beam_search(self, ids: list[int], settings: dict[str, Any]) -> Item:
         where = "vLLM's beam search"
-        if self.version < (0, 6, 3):
+        if not at_least("vllm", "0.6.3"):
             named = translate(settings, {**generation_names(), **OLD_BEAM_NAMES}, IDLE_SETTINGS, where)
             (output,) = self._run([(ids, self.adapter)], temperature=0, use_beam_search=True, **named)
             return {"ids": list(output.outputs[0].token_ids)}
         lora = {}
         if self.adapter:
-            require("vllm", (0, 9, 1), "from 0.6.3 on, beam search with an adapter")
+            require("vllm", "0.9.1", "from 0.6.3 on, beam search with an adapter")
             lora["lora_request"] = self._lora(self.adapter)
         self.calls["generate"] = translate(settings, BEAM_NAMES, IDLE_SETTINGS, where)
-        parameters = vllm.sampling_params.BeamSearchParams(**self.calls["generate"])
-        prompt = {"prompt_token_ids": ids} if self.version >= (0, 7) else ids
+        parameters = self.vllm.sampling_params.BeamSearchParams(**self.calls["generate"])
+        prompt = {"prompt_token_ids": ids} if at_least("vllm", "0.7") else ids
         best = self.llm.beam_search([prompt], parameters, **lora)[0].sequences[0]
         return {"ids": list(best.tokens[len(ids) :])}
 

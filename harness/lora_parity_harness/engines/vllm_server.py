@@ -6,31 +6,31 @@ import os
 from typing import Any
 
 from lora_parity_harness.engines import servers
-from lora_parity_harness.engines.base import IDLE_SETTINGS, Refusal, release, require, translate
-from lora_parity_harness.engines.vllm_arguments import arguments
+from lora_parity_harness.engines.base import IDLE_SETTINGS, Refusal, at_least, require, translate
+from lora_parity_harness.engines.vllm import arguments
 from lora_parity_harness.protocol import Item, Setup
 
 BEAM_NAMES = {"max_new_tokens": "max_tokens", "num_beams": "n", "length_penalty": "length_penalty"}
 
 
-class VllmServer(servers.Started):
+class VllmServer(servers.StartedServer):
     def __init__(self, setup: Setup) -> None:
-        version, chosen = release("vllm"), arguments(setup)
-        early = setup.adapters if version < (0, 6, 2) else []
+        chosen = arguments(setup)
+        early = setup.adapters if not at_least("vllm", "0.6.2") else []
         fixed = {folder: f"adapter-{number}" for number, folder in enumerate(early, 1)}
         if fixed:
             chosen["lora_modules"] = [f"{name}={folder}" for folder, name in fixed.items()]
         os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
-        if version >= (0, 5, 4):
+        if at_least("vllm", "0.5.4"):
             chosen["return_tokens_as_token_ids"] = True
-        negatable = ["enable_prefix_caching"] if version >= (0, 6, 5) else []
-        if version >= (0, 7, 3):
+        negatable = ["enable_prefix_caching"] if at_least("vllm", "0.6.5") else []
+        if at_least("vllm", "0.7.3"):
             command = ["serve", chosen.pop("model"), *servers.flags(chosen, negatable)]
             api = servers.launch("vllm.entrypoints.cli.main", command)
         else:
             api = servers.launch("vllm.entrypoints.openai.api_server", servers.flags(chosen, negatable))
         super().__init__(setup, api, fixed, chosen.get("max_loras", 0))
-        self.with_ids = {"return_token_ids": True} if version >= (0, 10, 2) else {}
+        self.with_ids = {"return_token_ids": True} if at_least("vllm", "0.10.2") else {}
 
     def route(self, action: str) -> str:
         return f"/v1/{action}_lora_adapter"
@@ -41,7 +41,7 @@ class VllmServer(servers.Started):
     def generate(self, ids: list[int], settings: dict[str, Any]) -> Item:
         if settings.get("num_beams", 1) == 1:
             return super().generate(ids, settings)
-        require("vllm", (0, 10, 2), "getting the ids of a beam from the server")
+        require("vllm", "0.10.2", "getting the ids of a beam from the server")
         named = translate(settings, BEAM_NAMES, IDLE_SETTINGS, "vLLM's beam search")
         return {"ids": self.new_ids(self.complete((ids, self.adapter), temperature=0, use_beam_search=True, **named))}
 

@@ -1,4 +1,4 @@
-"""The command line: the only place that prints or exits. Commands import their jobs late, to keep --help quick."""
+"""The command line: the only place that prints or exits. Commands import the API late, to keep --help quick."""
 
 from __future__ import annotations
 
@@ -8,45 +8,37 @@ import io
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from lora_parity import __version__
-from lora_parity.cli import (
-    base_image,
-    bisect,
-    build,
-    cache,
-    doctor,
-    explain,
-    init,
-    isolate,
-    plan,
-    report,
-    repro,
-    run,
-    schema,
-)
-from lora_parity.errors import JobError, ParityError
-from lora_parity.words import printable
+from lora_parity.cli import measuring, reading, setting_up
+from lora_parity.cli.output import note, show_log
 
 FULL_DISK = "The disk is full. Free some, as `lora-parity cache prune --all` does; the same command then resumes."
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(init.init)
-app.command()(plan.plan)
-app.command()(build.build)
-app.command()(run.run)
-app.command()(bisect.bisect)
-app.command()(isolate.isolate)
-app.command()(report.report)
-app.command()(explain.explain)
-app.command()(repro.repro)
-app.command()(doctor.doctor)
-app.add_typer(cache.app, name="cache")
-app.command()(schema.schema)
-app.command("base-image")(base_image.base_image)
+COMMANDS: list[Callable[..., None]] = [
+    setting_up.init,
+    measuring.plan,
+    measuring.build,
+    measuring.run,
+    measuring.bisect,
+    measuring.isolate,
+    reading.report,
+    reading.explain,
+    reading.repro,
+    setting_up.doctor,
+    setting_up.schema,
+    setting_up.base_image,
+]
+for command in COMMANDS:
+    app.command()(command)
+cache = typer.Typer(rich_markup_mode=None, callback=setting_up.cache, invoke_without_command=True)
+cache.command()(setting_up.prune)
+app.add_typer(cache, name="cache")
 
 
 def _show_version(asked: bool) -> None:
@@ -60,8 +52,10 @@ def _options(
     version: Annotated[
         bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
     ] = False,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Show the log, on standard error.")] = False,
 ) -> None:
     """Find out whether transformers, vLLM and SGLang agree on a LoRA adapter, and which version breaks it."""
+    show_log(verbose=verbose)
 
 
 def main() -> None:
@@ -75,8 +69,12 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="lora-parity")
-    except (ParityError, OSError) as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            print(FULL_DISK, file=sys.stderr)
-        print(*map(printable, str(error).splitlines()), sep="\n", file=sys.stderr)
-        sys.exit(error.exit_code if isinstance(error, ParityError) else JobError.exit_code)
+    except Exception as error:
+        from lora_parity import api
+
+        if not isinstance(error, api.ParityError | OSError):
+            raise
+        full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        for line in [FULL_DISK] * full + str(error).splitlines():
+            note(line)
+        sys.exit(getattr(error, "exit_code", api.JobError.exit_code))

@@ -2,31 +2,20 @@
 
 from __future__ import annotations
 
-import json
-import os
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-
-from lora_parity.errors import InputError, unknown
 
 DEFAULT_SPEC = Path("matrix.yaml")
 
 
 def _only_gpus(given: str | None) -> str | None:
-    """Narrows CUDA_VISIBLE_DEVICES, which all else goes by."""
     if given is not None:
-        from lora_parity_harness.probe import nvidia_smi, visible_rows
+        from lora_parity import api
 
-        listing = nvidia_smi()
-        allowed = visible_rows(listing, os.environ.get("CUDA_VISIBLE_DEVICES"))
-        for name in given.split(","):
-            if not any(row in allowed for row in visible_rows(listing, name)):
-                numbers = ", ".join(row[0] for row in allowed) or "none"
-                raise InputError(f"--gpus: there is no visible GPU `{name}`. Visible: {numbers}.")
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(row[0] for row in visible_rows(listing, given))
+        api.use_gpus(given)
     return given
 
 
@@ -55,16 +44,16 @@ def default_out(spec: Path, *job: str) -> Path:
 
 
 def shard_of(text: str) -> tuple[int, int]:
+    from lora_parity import api
+
     if not (found := re.fullmatch(r"(\d{1,9})/(\d{1,9})", text)):
-        raise InputError(f"--shard: `{text}` is not a shard. Give one like 2/4.")
+        raise api.InputError(f"--shard: `{text}` is not a shard. Give one like 2/4.")
     return int(found[1]), int(found[2])
 
 
 def is_crash(on: str) -> bool:
+    from lora_parity import api
+
     if on not in ("answers", "crash"):
-        raise InputError(f"--on: {unknown('symptom', on, ('answers', 'crash'))}")
+        raise api.InputError(f"--on: `{on}` is not a symptom. Give `answers` or `crash`.")
     return on == "crash"
-
-
-def print_json(document: Any) -> None:
-    print(json.dumps(document, indent=1))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from lora_parity.reports.table import grid, name_of
-from lora_parity.words import printable, some
+from lora_parity.core.text import printable, some
+from lora_parity.reports.tables import grid, name_of
 
 MOST_PACKAGES = 12
 MOST_WARNINGS = 10
@@ -72,7 +72,7 @@ def _figures(finding: dict[str, Any]) -> list[str]:
         return format(finding[name], form) + (f" ({interval})" if interval else "")
 
     lines = []
-    if finding.get("tokens"):
+    if finding.get("tokens") and "tolerance" in finding:
         limit = finding["tolerance"]
         lines.append(
             f"Δ mean {estimate('mean_abs', '.2g')}, max {finding['max_abs']:.2g}, over {finding['tokens']} tokens; "

@@ -1,20 +1,22 @@
-"""All of a matrix's sentences, with what merging and comparing add to them."""
+"""All of a matrix's or a search's findings, with what merging and comparing add to them."""
 
 from __future__ import annotations
 
-from lora_parity.reports.facts import device_of, dtype_of
-from lora_parity.reports.searches import search_sentences
-from lora_parity.reports.sentences import UNMEASURED, sentences
+from collections.abc import Callable
+
+from lora_parity.core.text import counted, listed
+from lora_parity.reports.searches import search_statements
+from lora_parity.reports.sentences import UNMEASURED, Statement, statements
+from lora_parity.reports.tables import device_of, dtype_of
+from lora_parity.results.model import Apart, Cell, Matrix, Since
 from lora_parity.results.searches import SearchResult
-from lora_parity.results.values import Apart, Cell, Matrix, Since
-from lora_parity.words import counted, listed
 
 
-def findings(matrix: Matrix) -> list[str]:
-    own = search_sentences(matrix) if isinstance(matrix, SearchResult) else sentences(matrix)
-    news = _news(matrix.since, {cell.id: cell for cell in matrix.cells}) if matrix.since else []
+def findings(matrix: Matrix, of_matrix: Callable[[Matrix], list[Statement]] = statements) -> list[Statement]:
+    own = search_statements(matrix) if isinstance(matrix, SearchResult) else of_matrix(matrix)
+    news = _changes_since(matrix.since, {cell.id: cell for cell in matrix.cells}) if matrix.since else []
     conflicts = [_conflict(cell) for cell in matrix.cells if cell.conflicts]
-    return [*news, *conflicts, *own, *map(apart_sentence, matrix.apart)]
+    return [*news, *conflicts, *own, *(Statement(apart_sentence(apart)) for apart in matrix.apart)]
 
 
 def cell_name(cell: Cell) -> str:
@@ -27,32 +29,32 @@ def _outcome(cell: Cell) -> str:
     )
 
 
-def _conflict(cell: Cell) -> str:
+def _conflict(cell: Cell) -> Statement:
     places = (
         f"{_outcome(one)} in {dtype_of(one)} on {device_of(one)}{f' on {one.date[:10]}' if one.date else ''}"
         for one in (cell, *cell.conflicts)
     )
-    return f"Conflict: {cell_name(cell)} {', but '.join(places)}."
+    return Statement("Conflict", f"{cell_name(cell)} {', but '.join(places)}")
 
 
-def _news(since: Since, cells: dict[str, Cell]) -> list[str]:
+def _changes_since(since: Since, cells: dict[str, Cell]) -> list[Statement]:
     then = f"the results of {since.date[:10]}" if since.date else "the earlier results"
     counts = {change: sum(news.change == change for news in since.news) for change in ("broke", "fixed", "new")}
     if since.other:
-        found = [f"Nothing could be held against {then}, which don't share the {listed(since.other)}."]
+        found = [Statement(f"Nothing could be held against {then}, which don't share the {listed(since.other)}.")]
     elif not since.news:
-        found = [f"Nothing broke, and nothing was fixed, since {then}."]
+        found = [Statement(f"Nothing broke, and nothing was fixed, since {then}.")]
     else:
         new = f", {counted(counts['new'], 'new failure')}" * bool(counts["new"])
-        found = [f"Since {then}: {counts['broke']} broke, {counts['fixed']} fixed{new}."]
+        found = [Statement(f"Since {then}", f"{counts['broke']} broke, {counts['fixed']} fixed{new}")]
     for news in sorted(since.news, key=lambda news: ("broke", "new", "fixed").index(news.change)):
         cell = cells[news.cell]
         before = f"{'it' if news.label == cell.label else news.label} had the status {news.status}"
         if news.change == "fixed":
-            found.append(f"Fixed: {cell_name(cell)} agrees, where {before}.")
+            found.append(Statement("Fixed", f"{cell_name(cell)} agrees, where {before}"))
         else:
             start, end = ("Broke", f", where {before}") if news.change == "broke" else ("New", "")
-            found.append(f"{start}: {cell_name(cell)} {_outcome(cell)}{end}: {cell.reason.rstrip('.')}.")
+            found.append(Statement(start, f"{cell_name(cell)} {_outcome(cell)}{end}: {cell.reason}"))
     return found
 
 

@@ -5,19 +5,17 @@ from __future__ import annotations
 import functools
 import re
 
-from lora_parity.ladder import LADDER
-from lora_parity.reports.facts import heading
+from lora_parity.core.checks import CHECKS
+from lora_parity.core.text import printable
 from lora_parity.reports.findings import findings
-from lora_parity.reports.marks import LEGEND, MARKS
 from lora_parity.reports.searches import search_commands, search_tables
-from lora_parity.reports.sentences import RISKS, risk_sentences
-from lora_parity.reports.table import cell_table, grid, name_of, run_table
+from lora_parity.reports.sentences import RISKS, Statement, risk_statements
+from lora_parity.reports.tables import LEGEND, STATUS_MARKS, cell_table, grid, heading, name_of, run_table
+from lora_parity.results.model import Cell, Matrix
 from lora_parity.results.searches import SearchResult
-from lora_parity.results.values import Cell, Matrix
-from lora_parity.words import printable
 
 #: A check's name in backticks is the only markup let through. An underscore inside a word is none.
-_MARKUP = re.compile(rf"(`(?:{'|'.join(LADDER)})`)|[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])")
+_MARKUP = re.compile(rf"(`(?:{'|'.join(CHECKS)})`)|[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])")
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -25,8 +23,8 @@ def escape(text: str) -> str:
     return _MARKUP.sub(lambda match: match[1] or f"\\{match[0]}", printable(text))
 
 
-def _bullets(lines: list[str]) -> str:
-    return "\n".join(f"- {escape(line)}" for line in lines)
+def _bullets(lines: list[Statement]) -> str:
+    return "\n".join(f"- {escape(str(line))}" for line in lines)
 
 
 def markdown_report(matrix: Matrix) -> str:
@@ -35,7 +33,7 @@ def markdown_report(matrix: Matrix) -> str:
         commands = [f"{escape(words)}\n\n    {printable(command)}" for words, command in search_commands(matrix)]
         more = [*commands, *search_tables(matrix, "github", escape)]
     else:
-        risks = risk_sentences(matrix.cells)
+        risks = risk_statements(matrix.cells)
         more = [RISKS, _bullets(risks)] if risks else []
     parts = [
         "# LoRA parity",
@@ -65,7 +63,9 @@ def compact_table(matrix: Matrix) -> str:
 
     found = {name: statuses(cells) for name, cells in runs.items()}
     conflicts = {name for name, cells in runs.items() if any(cell.conflicts for cell in cells.values())}
-    rows = [[name + " (conflict)" * (name in conflicts), *(MARKS[s] for s in row)] for name, row in found.items()]
-    used = {MARKS[status] for row in found.values() for status in row}
+    rows = [
+        [name + " (conflict)" * (name in conflicts), *(STATUS_MARKS[s] for s in row)] for name, row in found.items()
+    ]
+    used = {STATUS_MARKS[status] for row in found.values() for status in row}
     legend = " · ".join(f"{mark} {words}" for mark, words in LEGEND.items() if mark in used)
     return "\n\n".join([grid(["run", *columns], rows, "github", escape), legend, escape(heading(matrix))]) + "\n"

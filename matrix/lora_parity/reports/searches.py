@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import shlex
 from collections.abc import Callable
 
-from lora_parity.reports.sentences import boundary_sentence
-from lora_parity.reports.table import grid
-from lora_parity.results.searches import CRASH, Cause, Change, Located, Search, SearchResult
-from lora_parity.words import counted, listed, printable, short, some
+from lora_parity.core.text import counted, listed, printable, short, some
+from lora_parity.reports.sentences import Statement, boundary_statement
+from lora_parity.reports.tables import grid
+from lora_parity.results.searches import CRASH, Change, CulpritGroup, Search, SearchBoundary, SearchResult
 
 MOST_ROWS = 40
 MOST_NAMES = 4
@@ -33,27 +34,25 @@ def search_tables(result: SearchResult, style: str = "simple", escape: Callable[
     return tables
 
 
-def search_sentences(result: SearchResult) -> list[str]:
+def search_statements(result: SearchResult) -> list[Statement]:
     search = result.search
     cells = {cell.id: cell for cell in result.cells}
-    found = [*search.notes, *assumptions(search.changes), _effort(search)]
-    found += [_cause(cause, {change.package: change for change in search.changes}) for cause in search.causes]
+    found = list(map(Statement, [*search.notes, *assumptions(search.changes), _effort(search)]))
+    found += [
+        Statement(_cause(cause, {change.package: change for change in search.changes})) for cause in search.causes
+    ]
     for boundary in result.boundaries:
-        assert isinstance(boundary, Located)
-        found.append(boundary_sentence(boundary, cells) + _more(boundary))
+        statement = boundary_statement(boundary, cells)
+        found.append(dataclasses.replace(statement, more=statement.more + _more(boundary)))
     if search.job == "bisect" and not result.boundaries:
-        found.append("No boundary was found.")
+        found.append(Statement("No boundary was found."))
     return found + _verdicts(search)
 
 
 def search_commands(result: SearchResult) -> list[tuple[str, str]]:
     """Each with the words that lead up to it."""
     search = result.search
-    commands = {
-        b.command: f"To see {short(b.before)} → {short(b.after)} again:"
-        for b in result.boundaries
-        if isinstance(b, Located)
-    }
+    commands = {b.command: f"To see {short(b.before)} → {short(b.after)} again:" for b in result.boundaries}
     steps = [["pip", "uninstall", *search.remove]] * bool(search.remove) + [["pip", "install", *search.pin]] * bool(
         search.pin
     )
@@ -72,7 +71,7 @@ def _effort(search: Search) -> str:
     )
 
 
-def _more(boundary: Located) -> str:
+def _more(boundary: SearchBoundary) -> str:
     parts = [boundary.blame.reason]
     if boundary.commit and boundary.exact:
         parts.append(f'The commit is {boundary.after}, "{boundary.commit}".')
@@ -95,7 +94,7 @@ def _moved(change: Change) -> str:
     return f"{change.package} {change.good} → {change.bad}"
 
 
-def _cause(cause: Cause, changes: dict[str, Change]) -> str:
+def _cause(cause: CulpritGroup, changes: dict[str, Change]) -> str:
     what = listed(_moved(changes[name]) for name in cause.culprits)
     if len(cause.culprits) == 1:
         text = f"The culprit is {what}, which is enough to break {cause.reason}."
@@ -106,14 +105,14 @@ def _cause(cause: Cause, changes: dict[str, Change]) -> str:
     return text + (f" The resolver had to move {some(cause.moved_with, 8)} along." if cause.moved_with else "")
 
 
-def _verdicts(search: Search) -> list[str]:
+def _verdicts(search: Search) -> list[Statement]:
     meanings = {
         "cleared": "Cleared, since the answers stay the same with their bad releases",
         "not exercised": "Not exercised, since the engine never imported them",
         "not told apart": "Not told apart from a culprit, since they could not be tried without it",
     }
     groups = {words: [c.package for c in search.changes if c.verdict == verdict] for verdict, words in meanings.items()}
-    return [f"{words}: {', '.join(names)}." for words, names in groups.items() if names]
+    return [Statement(words, ", ".join(names)) for words, names in groups.items() if names]
 
 
 def assumptions(changes: list[Change]) -> list[str]:

@@ -1,25 +1,17 @@
-"""The findings, as sentences that can be pasted into a bug report."""
+"""A matrix's findings in full, as sentences that can be pasted into a bug report."""
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
-from lora_parity.reports.table import name_of
+from lora_parity.core.checks import check_type
+from lora_parity.core.text import counted, listed, short, some
+from lora_parity.reports.tables import name_of
+from lora_parity.results.model import CELL_STATUSES, Boundary, Cell, Diagnosis, Matrix, Pair, Risk
 from lora_parity.results.searches import CRASH
-from lora_parity.results.values import CELL_STATUSES, Boundary, Cell, Diagnosis, Matrix, Pair, Risk
-from lora_parity.words import counted, listed, short, some
 
-STAGES = {
-    "tokens": "the tokenizer or chat template",
-    "base": "the base model, not the adapter",
-    "adapter": "how the adapter is loaded or applied",
-    "greedy": "decoding",
-    "generation": "how the generation settings are applied",
-    "text": "turning ids into text",
-    "sampling": "how tokens are drawn",
-}
 UNMEASURED = {
     "unresolvable": "can't be installed",
     "skipped": "was skipped",
@@ -35,18 +27,38 @@ MOST_NAMED = 5
 RISKS = "Latent risks, which change no status:"
 
 
+@dataclass(frozen=True)
+class Statement:
+    """One finding in words. A page sets its claim off, and folds the further sentences away."""
+
+    claim: str
+    #: The rest of the first sentence, after a colon. Without one, the claim is all that there is.
+    detail: str = ""
+    #: Each with a space before it.
+    more: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.claim}: {self.detail.rstrip('.')}.{self.more}" if self.detail else self.claim + self.more
+
+
 def sentences(matrix: Matrix) -> list[str]:
+    return list(map(str, statements(matrix)))
+
+
+def statements(matrix: Matrix) -> list[Statement]:
     cells = {cell.id: cell for cell in matrix.cells}
+    found = list(map(pair_statement, matrix.pairs))
+    found += [boundary_statement(boundary, cells, placed=placed) for boundary, placed in placed_boundaries(matrix)]
+    found += map(_of_runs, alike_runs(matrix.cells, lambda cell: (cell.reason, cell.cause)))
+    return list(dict.fromkeys([*found, *caveats(matrix.cells), Statement(summary(matrix))]))
+
+
+def placed_boundaries(matrix: Matrix) -> Iterator[tuple[Boundary, bool]]:
+    """Each with whether its words must say where on the other axes it lies."""
     steps = Counter((b.axis, str(b.before), str(b.after), b.adapter) for b in matrix.boundaries)
-    found = [_pair(pair) for pair in matrix.pairs]
     in_pairs = {pair.cell for pair in matrix.pairs}
-    for boundary in matrix.boundaries:
-        repeated = steps[boundary.axis, str(boundary.before), str(boundary.after), boundary.adapter] > 1
-        paired = not in_pairs.isdisjoint(boundary.cells)
-        found.append(boundary_sentence(boundary, cells, placed=repeated or paired))
-    found += _cells(matrix.cells)
-    found += _caveats(matrix.cells)
-    return list(dict.fromkeys([*found, summary(matrix)]))
+    for b in matrix.boundaries:
+        yield b, steps[b.axis, str(b.before), str(b.after), b.adapter] > 1 or not in_pairs.isdisjoint(b.cells)
 
 
 def _for(adapters: Iterable[str | None]) -> str:
@@ -58,11 +70,14 @@ def _short(axis: str) -> str:
     return axis.removeprefix("packages.")
 
 
+def try_this(cause: Diagnosis | None) -> str:
+    """With a space before it."""
+    return f" Try this: {cause.advice}." if cause and cause.advice else ""
+
+
 def told(cause: Diagnosis | None) -> str:
     """With a space before it."""
-    if cause is None:
-        return ""
-    return f" Diagnosis: {cause.text}." + (f" Try this: {cause.advice}." if cause.advice else "")
+    return f" Diagnosis: {cause.text}.{try_this(cause)}" if cause else ""
 
 
 def _cause(check: str, agreeing: Iterable[str], cell: Cell, cause: Diagnosis | None) -> str:
@@ -72,29 +87,29 @@ def _cause(check: str, agreeing: Iterable[str], cell: Cell, cause: Diagnosis | N
 
 def _stage(check: str, agreeing: Iterable[str], cell: Cell) -> str:
     """A rung names the stage only if every rung below it was climbed."""
-    if check not in STAGES:
-        return ""
-    ladder = list(STAGES)[: 3 if check == "sampling" else list(STAGES).index(check)]
-    below = [name for name in ladder if check != "text" and (name != "adapter" or cell.adapter)]
-    if not set(below) <= set(agreeing):
+    row = check_type(check)
+    below = [name for name in ("tokens", *row.follows) if row.uses_weights and (name != "adapter" or cell.adapter)]
+    if not row.stage or not set(below) <= set(agreeing):
         return ""
     beams = check == "generation" and cell.settings["generation"].get("num_beams", 1) > 1
-    stage = "beam search" if beams else STAGES[check]
+    stage = "beam search" if beams else row.stage
     if not below:
         return f" The cause lies in {stage}."
     return f" {listed(f'`{name}`' for name in below)} agree{'' if below[1:] else 's'}, so the cause lies in {stage}."
 
 
-def boundary_sentence(boundary: Boundary, cells: dict[str, Cell], *, placed: bool = False) -> str:
-    older, newer = (cells[name] for name in boundary.cells)
+def boundary_claim(boundary: Boundary, newer: Cell, *, placed: bool) -> str:
     held = [f"{_short(axis)} {value}" for axis, value in newer.axes.items() if axis != boundary.axis]
     what = CRASH_VERBS[boundary.change] if boundary.check == CRASH else f"{boundary.change} `{boundary.check}`"
-    text = (
+    return (
         f"{_short(boundary.axis)} {short(boundary.before)} → {short(boundary.after)} {what}{_for([boundary.adapter])}"
-        f"{f' (with {listed(held)})' if placed and held else ''}: {boundary.reason.rstrip('.')}."
+        f"{f' (with {listed(held)})' if placed and held else ''}"
     )
-    if boundary.check != CRASH:
-        text += _cause(boundary.check, boundary.agreeing, newer, boundary.cause)
+
+
+def boundary_statement(boundary: Boundary, cells: dict[str, Cell], *, placed: bool = False) -> Statement:
+    older, newer = (cells[name] for name in boundary.cells)
+    text = "" if boundary.check == CRASH else _cause(boundary.check, boundary.agreeing, newer, boundary.cause)
     if boundary.change == "changes" and boundary.check != CRASH:
         text += " Both differ from the reference."
     if boundary.package and not boundary.exact:
@@ -109,75 +124,73 @@ def boundary_sentence(boundary: Boundary, cells: dict[str, Cell], *, placed: boo
         text += f" Also moved: {some(names, MOST_NAMED)}."
     elif boundary.package:
         text += " No other package moved."
-    return text
+    return Statement(boundary_claim(boundary, newer, placed=placed), boundary.reason, text)
 
 
-def _pair(pair: Pair) -> str:
+def pair_statement(pair: Pair) -> Statement:
     together = " and ".join(f"{_short(axis)} {value}" for axis, value in pair.values.items())
     either = " or ".join(f"{_short(axis)} {value}" for axis, value in pair.mended_by.items())
-    return f"{together} break `{pair.check}`{_for([pair.adapter])} only together: it agrees with either {either}."
+    claim = f"{together} break `{pair.check}`{_for([pair.adapter])} only together"
+    return Statement(claim, f"it agrees with either {either}")
 
 
-def _cells(cells: list[Cell]) -> list[str]:
-    """One sentence for the runs that went wrong in the same way with the same adapters."""
-    by_run: dict[tuple[str, bool, str, str, Diagnosis | None], list[Cell]] = defaultdict(list)
+def alike_runs(cells: Iterable[Cell], how: Callable[[Cell], object]) -> list[list[list[Cell]]]:
+    """The runs that went wrong in the same way with the same adapters, each as its cells."""
+    by_run: dict[tuple[object, ...], list[Cell]] = defaultdict(list)
     for cell in cells:
         if cell.status != "agree":
-            by_run[cell.label, cell.reference, cell.status, cell.reason, cell.cause].append(cell)
+            by_run[cell.label, cell.reference, cell.status, tuple(cell.failed_checks[:1]), how(cell)].append(cell)
     groups: dict[object, list[list[Cell]]] = defaultdict(list)
-    for (_, *how), own in by_run.items():
-        groups[(*how, *(cell.adapter for cell in own), *own[0].failed_checks[:1])].append(own)
-    found = []
-    for runs in groups.values():
-        cell = runs[0][0]
-        reference, status, reason = cell.reference, cell.status, cell.reason
-        name = f"The reference, {cell.label}," if reference else some([own[0].label for own in runs], MOST_NAMED)
-        name = f"Each of {name}" if runs[1:] else name
-        adapters = _for(other.adapter for other in runs[0])
-        if status == "differs":
-            check = cell.failed_checks[0]
-            agreeing = [other for other, finding in cell.checks.items() if finding.status == "agree"]
-            cause = (
-                told(cell.cause) if reference or "no effect" in reason else _cause(check, agreeing, cell, cell.cause)
-            )
-            found.append(f"{name} {'fails' if reference else 'differs at'} `{check}`{adapters}: {reason}.{cause}")
-            for case, output in list(cell.checks[check].figures.get("own_output", {}).items())[:1]:
-                found[-1] += f" From its own ids, it answers {case} with {output[:80]!r}."
-        else:
-            whole_run = status in ("unresolvable", "skipped", "build_failed")
-            found.append(f"{name} {UNMEASURED[status]}{'' if whole_run else adapters}: {reason.rstrip('.')}.")
-            found[-1] += told(cell.cause)
-    return found
+    for (_, *shared), own in by_run.items():
+        groups[(*shared, *(cell.adapter for cell in own))].append(own)
+    return list(groups.values())
 
 
-def risk_sentences(cells: list[Cell]) -> list[str]:
+def runs_claim(runs: list[list[Cell]]) -> str:
+    cell = runs[0][0]
+    name = f"The reference, {cell.label}," if cell.reference else some([own[0].label for own in runs], MOST_NAMED)
+    name, adapters = f"Each of {name}" if runs[1:] else name, _for(other.adapter for other in runs[0])
+    if cell.status == "differs":
+        return f"{name} {'fails' if cell.reference else 'differs at'} `{cell.failed_checks[0]}`{adapters}"
+    whole_run = cell.status in ("unresolvable", "skipped", "build_failed")
+    return f"{name} {UNMEASURED[cell.status]}{'' if whole_run else adapters}"
+
+
+def _of_runs(runs: list[list[Cell]]) -> Statement:
+    cell = runs[0][0]
+    more = told(cell.cause)
+    if cell.status == "differs":
+        check = cell.failed_checks[0]
+        if not (cell.reference or cell.checks[check].adapter_is_idle):
+            more = _cause(check, [name for name, f in cell.checks.items() if f.status == "agree"], cell, cell.cause)
+        for case, output in list(cell.checks[check].figures.get("own_output", {}).items())[:1]:
+            more += f" From its own ids, it answers {case} with {output[:80]!r}."
+    return Statement(runs_claim(runs), cell.reason, more)
+
+
+def risk_statements(cells: list[Cell]) -> list[Statement]:
     """One for the risks that have one cause, whichever cases and runs show it."""
-    groups: dict[tuple[str, str, str], list[tuple[Cell, Risk]]] = defaultdict(list)
+    groups: dict[object, list[tuple[Cell, Risk]]] = defaultdict(list)
     for cell in cells:
         for risk in cell.risks:
-            kind = risk.cause.kind if risk.cause else ""
-            shared = (
-                f"{cell.adapter} {risk.reason}"
-                if risk.case is None
-                else re.sub(r"\(.*|[\d.e-]{2,}|\d", "", risk.reason)
+            shared = (risk.code, risk.fields.get("message")) if risk.code else risk.reason
+            groups[risk.check, risk.cause and risk.cause.kind, shared, risk.case is None and cell.adapter].append(
+                (cell, risk)
             )
-            groups[risk.check, kind, shared].append((cell, risk))
     found = []
-    for (check, _, _), group in groups.items():
+    for group in groups.values():
         cell, risk = group[0]
         if risk.case is None:
-            found.append(f"Adapter {cell.adapter}: {risk.reason}. Try this: {risk.cause and risk.cause.advice}.")
+            found.append(Statement(f"Adapter {cell.adapter}", risk.reason, try_this(risk.cause)))
             continue
         labels = list(dict.fromkeys(name_of(cell.label, cell.reference) for cell, _ in group))
         cases = list(dict.fromkeys(str(risk.case) for _, risk in group))
-        found.append(
-            f"`{check}` in {some(labels, MOST_NAMED)}, on case{'s' * bool(cases[1:])} {some(cases, MOST_NAMED)}: "
-            f"{risk.reason}.{told(risk.cause)}"
-        )
+        where = f"in {some(labels, MOST_NAMED)}, on case{'s' * bool(cases[1:])} {some(cases, MOST_NAMED)}"
+        found.append(Statement(f"`{risk.check}` {where}", risk.reason, told(risk.cause)))
     return found
 
 
-def _caveats(cells: list[Cell]) -> list[str]:
+def caveats(cells: list[Cell]) -> list[Statement]:
     found = []
     if labels := list(dict.fromkeys(cell.label for cell in cells if not cell.calibrated)):
         found.append(
@@ -190,7 +203,7 @@ def _caveats(cells: list[Cell]) -> list[str]:
             f"Some answers of {some(labels, MOST_NAMED)} are not the reference's, but only where two tokens were "
             "almost equally likely. That is rounding, and harmless."
         )
-    return found
+    return list(map(Statement, found))
 
 
 def summary(matrix: Matrix) -> str:

@@ -1,15 +1,32 @@
-"""Merges the cells of results that answer the same question. No verdict is lost, whatever their order."""
+"""Results that answer the same question: merged into one, or held against earlier ones."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
 
-from lora_parity.ladder import LADDER
-from lora_parity.results.values import Cell, Finding, Group, Matrix
+from lora_parity.core.checks import in_ladder_order
+from lora_parity.results.model import FAILURES, Cell, Finding, Group, Matrix, Since, StatusChange
+from lora_parity.results.order import is_versioned, line_of, version_order
+
+
+def unshared(one: Matrix, other: Matrix) -> list[str]:
+    """What the two were not both made with. An adapter or a task that only one has is no obstacle."""
+    a, b = one.subject, other.subject
+    found = [part for part in ("model", "tokenizer", "cases", "settings") if a[part]["digest"] != b[part]["digest"]]
+    if "model" in found and "tokenizer" in found:
+        found.remove("tokenizer")
+    if any(one.reference[key] != other.reference[key] for key in ("engine", "axes")):
+        found.append("reference")
+    if a["task"] and b["task"] and a["task"]["digest"] != b["task"]["digest"] and "cases" not in found:
+        found.append("task")
+    # A synthetic adapter is made for its model.
+    others = (name for name, digest in a["adapters"].items() if b["adapters"].get(name, digest) != digest)
+    return found + [f"adapter {name}" for name in others if "model" not in found]
+
 
 #: Which of a cell's measurements stands for it: the worst that ran an engine.
 SHOWN_FIRST = (
@@ -28,14 +45,13 @@ SHOWN_FIRST = (
 
 def merge_cells(matrices: Sequence[Matrix]) -> Matrix:
     """Without boundaries, which take a search."""
-    first = matrices[0]
-    checks = [name for name in LADDER if any(name in matrix.subject["checks"] for matrix in matrices)]
+    checks = in_ladder_order({name for matrix in matrices for name in matrix.subject["checks"]})
     measured: dict[str, list[Cell]] = defaultdict(list)
     for matrix in matrices:
         for cell in matrix.measurements:
             measured[cell.id].append(_with_checks(cell, checks))
     cells = _relabelled(sorted(map(_one, measured.values()), key=lambda cell: not cell.reference))
-    subject = first.subject | {
+    subject = _union(matrix.subject for matrix in matrices) | {
         "checks": checks,
         "adapters": {name: digest for matrix in matrices for name, digest in matrix.subject["adapters"].items()},
         "task": next(filter(None, (matrix.subject["task"] for matrix in matrices)), None),
@@ -46,8 +62,9 @@ def merge_cells(matrices: Sequence[Matrix]) -> Matrix:
     return Matrix(
         tool=", ".join(dict.fromkeys(tool for matrix in matrices for tool in matrix.tool.split(", "))),
         subject=subject,
-        reference=first.reference,
-        tolerances=first.tolerances,
+        reference=_union(matrix.reference for matrix in matrices),
+        tolerances=_union(matrix.tolerances for matrix in matrices),
+        extra=_union(matrix.extra for matrix in matrices),
         cells=cells,
         boundaries=[],
         pairs=[],
@@ -55,6 +72,14 @@ def merge_cells(matrices: Sequence[Matrix]) -> Matrix:
         groups=_groups(matrices, {cell.id: cell for cell in cells}),
         redacted=all(matrix.redacted for matrix in matrices),
     )
+
+
+def _union(mappings: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """Every key, with its first value."""
+    found: dict[str, Any] = {}
+    for mapping in mappings:
+        found |= {key: value for key, value in mapping.items() if key not in found}
+    return found
 
 
 def _with_checks(cell: Cell, checks: list[str]) -> Cell:
@@ -78,7 +103,9 @@ def _one(measurements: list[Cell]) -> Cell:
         settings = [cell.settings[name] for name in ("device", "dtype")]
         return json.dumps([cell.hardware, cell.lock, cell.shims, settings, verdict_of(cell)], sort_keys=True)
 
-    by_age = sorted(measurements, key=lambda c: (c.date or "", len(c.evidence), len(c.outputs), place(c), c.reason))
+    by_age = sorted(
+        measurements, key=lambda c: (c.date or "", len(c.evidence), len(c.outputs), len(c.extra), place(c), c.reason)
+    )
     distinct = {place(cell): cell for cell in by_age}
     newest_first = sorted(distinct.values(), key=lambda cell: (cell.date or "", place(cell)), reverse=True)
     shown, *others = sorted(newest_first, key=lambda c: (SHOWN_FIRST.index(c.status), len(c.not_measured)))
@@ -125,7 +152,7 @@ def _groups(matrices: Sequence[Matrix], shown: dict[str, Cell]) -> list[Group]:
                 continue
             joined = next((home[name] for name in members if name in home), None)
             if joined is None:
-                found.append(joined := Group([], {}))
+                found.append(joined := Group([], {}, extra=group.extra))
             joined.cells.extend(name for name in members if name not in home)
             home |= {name: home.get(name, joined) for name in members}
             against = (
@@ -133,3 +160,49 @@ def _groups(matrices: Sequence[Matrix], shown: dict[str, Cell]) -> list[Group]:
             )
             joined.against.update((other.cells[0], verdict) for other, verdict in against if other is not joined)
     return found
+
+
+def since(matrix: Matrix, earlier: Sequence[Matrix]) -> Since:
+    """Against those of `earlier` that answer the same question. Without any, every failure is new."""
+    fitting = [old for old in earlier if not unshared(matrix, old)]
+    # A cell that could not be measured then says nothing about how it stood.
+    known = {c.id: c for old in fitting for c in old.cells if c.status not in ("skipped", "not_run")}
+    lines: dict[tuple[str, str], list[Cell]] = defaultdict(list)
+    if any(cell.id not in known for cell in matrix.cells):
+        for cell in known.values():
+            for axis in filter(is_versioned, cell.axes):
+                lines[axis, line_of(cell, axis)].append(cell)
+    news = []
+    for cell in matrix.cells:
+        before = known.get(cell.id) or _nearest_older(cell, lines)
+        if change := _change(before, cell):
+            news.append(StatusChange(change, cell.id, *((before.label, before.status) if before else (None, None))))
+    date = max((old.date for old in fitting or earlier if old.date), default=None)
+    return Since(date, [] if fitting else min((unshared(matrix, old) for old in earlier), key=len), news)
+
+
+def _nearest_older(cell: Cell, lines: dict[tuple[str, str], list[Cell]]) -> Cell | None:
+    """A new release that fails like the one before it has broken nothing."""
+    for axis in filter(is_versioned, cell.axes):
+        own = version_order(cell.axes[axis])
+        older = [(version_order(c.axes[axis]), c) for c in lines.get((axis, line_of(cell, axis)), ())]
+        if older := [pair for pair in older if pair[0] < own]:
+            return max(older, key=lambda pair: pair[0])[1]
+    return None
+
+
+def _change(before: Cell | None, cell: Cell) -> Literal["broke", "fixed", "new"] | None:
+    fails = cell.status in FAILURES
+    if before is None:
+        return "new" if fails else None
+    if before.status not in FAILURES:
+        return "broke" if fails else None
+    if cell.status == "agree":
+        # Leaving a check out mends nothing.
+        return (
+            "fixed"
+            if all(name not in cell.not_measured and name in cell.checks for name in before.failed_checks)
+            else None
+        )
+    agreed = {name for name, finding in before.checks.items() if finding.status == "agree"}
+    return "broke" if agreed & set(cell.failed_checks) else None

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import json
-import re
 from typing import Any
 
-from packaging.version import InvalidVersion, Version
+from natsort import natsort_key
+from packaging.version import Version
 
-from lora_parity.results.values import PACKAGES, Cell
+from lora_parity.results.model import PACKAGES, Cell
 
 
 def is_versioned(axis: str) -> bool:
@@ -25,8 +25,8 @@ def version_order(value: object) -> tuple[Any, ...]:
 def _order(text: str) -> tuple[Any, ...]:
     try:
         return 0, Version(text)
-    except (InvalidVersion, ValueError):
-        return 1, [(len(part), part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", text))]
+    except ValueError:
+        return 1, natsort_key(text)
 
 
 def line_of(cell: Cell, axis: str) -> str:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from lora_parity.results.values import Boundary, Matrix
+from pydantic import model_validator
+
+from lora_parity.results.mappings import Figures, shaped
+from lora_parity.results.model import Boundary, JsonObject, Matrix
 
 #: A boundary's `check` in a search for a crash.
 CRASH = "crash"
 
 
 @dataclass(frozen=True)
-class Blame:
+class Blame(JsonObject):
     """Whether a boundary is its package's doing, or that of the packages that moved with it."""
 
     cause: Literal["package", "others", "together", "unknown"]
@@ -23,11 +25,11 @@ class Blame:
 
 
 @dataclass(frozen=True)
-class Located(Boundary):
+class SearchBoundary(Boundary):
     """A boundary that a search has found, with both of its sides repeated."""
 
     #: The size of the change.
-    figures: dict[str, Any]
+    figures: Annotated[dict[str, Any], shaped(Figures)]
     #: Each release between the two sides, with why it was stepped around.
     hidden_by: dict[str, str]
     blame: Blame
@@ -38,7 +40,7 @@ class Located(Boundary):
 
 
 @dataclass(frozen=True)
-class Probe:
+class Probe(JsonObject):
     name: str
     #: Against the good end.
     verdict: Literal["same", "differs", "unusable"]
@@ -50,7 +52,7 @@ class Probe:
 
 
 @dataclass(frozen=True)
-class Change:
+class Change(JsonObject):
     package: str
     #: None where that end doesn't have the package.
     good: str | None
@@ -59,7 +61,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Cause:
+class CulpritGroup(JsonObject):
     """Changes that are enough to break agreement."""
 
     culprits: list[str]
@@ -71,7 +73,7 @@ class Cause:
 
 
 @dataclass(frozen=True)
-class Search:
+class Search(JsonObject):
     job: Literal["bisect", "isolate"]
     #: Releases, commits or files.
     good: str
@@ -88,23 +90,30 @@ class Search:
     package: str | None = None
     #: Releases or commits from end to end.
     candidates: int | None = None
-    causes: list[Cause] = field(default_factory=list)
+    causes: list[CulpritGroup] = field(default_factory=list)
     #: The listed packages that differ, and those in neither list.
     changes: list[Change] = field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _check_links(self) -> Search:
+        changed = {change.package for change in self.changes}
+        if not self.checks or not all(cause.culprits and changed.issuperset(cause.culprits) for cause in self.causes):
+            raise ValueError("its checks or culprits are missing")
+        return self
 
 
 @dataclass(frozen=True)
 class SearchResult(Matrix):
     """Each probe's cells are among `cells`."""
 
+    DERIVED_KEYS = ("format", "probes", "culprits")
+
+    boundaries: list[SearchBoundary]  # type: ignore[assignment]
     search: Search
 
     def to_json(self) -> dict[str, Any]:
         search = self.search
-        document = super().to_json() | {
-            "probes": [probe.name for probe in search.tried],
-            "search": dataclasses.asdict(search),
-        }
+        document = super().to_json() | {"probes": [probe.name for probe in search.tried]}
         if search.job == "isolate":
             culprits = (change for change in search.changes if change.verdict == "culprit")
             document["culprits"] = [{"package": c.package, "from": c.good, "to": c.bad} for c in culprits]

@@ -1,18 +1,23 @@
-"""Makes cases of a file's rows. A prompt's own white space is never touched."""
+"""The cases: those made of a file's rows, those that come with the tool, and their right answers."""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import json
 import random
 import re
+import string
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lora_parity.errors import InputError, nearest, unknown
+import yaml
+
+from lora_parity.core.errors import InputError, nearest, unknown
 from lora_parity.spec.rows import Cells, column, loads, read_rows
-from lora_parity.spec.schema import CasesSection
+from lora_parity.spec.schema import CasesSection, TaskSection
 
 #: The columns that can hold a prompt. The first that a row has counts.
 PROMPTS = ("prompt", "messages", "conversations", "instruction", "question", "text")
@@ -170,3 +175,90 @@ def sample(cases: list[Case], most: int) -> list[Case]:
     # random() is the one method whose sequence Python promises to keep.
     drawn = sorted(range(len(cases)), key=lambda _: generator.random())[:most]
     return [cases[index] for index in sorted(drawn)]
+
+
+#: Room for the long text. No common tokenizer makes more tokens than this of its words.
+LONG_TEXT_TOKENS = 2000
+
+
+@dataclass(frozen=True)
+class Stress:
+    cases: list[Case]
+    #: The ids of the long cases, each with its length in tokens.
+    long: dict[str, int]
+
+
+@functools.cache
+def _builtin() -> dict[str, Any]:
+    content: dict[str, Any] = yaml.safe_load(Path(__file__).with_name("builtin.yaml").read_text("utf-8"))
+    return content
+
+
+def varied_texts() -> list[str]:
+    return list(_builtin()["varied"])
+
+
+def long_text() -> str:
+    """It has as many words as the longest case has tokens, and its second half repeats what came far earlier."""
+    words = "\n".join(2 * varied_texts()).split(" ")
+    return " ".join(words[: max(_builtin()["long"].values())])
+
+
+def stress_cases(which: str) -> Stress:
+    """`which` is all, short or none."""
+    cases = [Case(name, prompt) for name, prompt in _builtin()["stress"].items() if which != "none"]
+    return Stress(cases, _builtin()["long"] if which == "all" else {})
+
+
+#: In GSM8K, it sets the result apart from the working.
+RESULT_MARK = "####"
+
+
+@dataclass(frozen=True)
+class Task:
+    match: str
+    pattern: str | None
+    #: All of the file's cases. `expected` is a list of the right answers as text, or None.
+    cases: list[Case]
+
+
+def make_task(given: TaskSection, cases: list[Case]) -> Task:
+    """Raises ValueError for a case that doesn't fit the way of matching."""
+    match = given.match or _implied(given, cases)
+    settled = []
+    for case in cases:
+        answers = case.expected if isinstance(case.expected, list) else [case.expected]
+        answers = [answer for answer in answers if answer is not None]
+        if any(isinstance(answer, dict | list) for answer in answers):
+            raise ValueError(f"`expected` of {case.id} must be text, a number or a list of those.")
+        choices = case.choices or given.choices
+        if match == "choice" and not choices[1:]:
+            raise ValueError(f"{case.id} has no `choices`. Give each case two or more, or all under `task`.")
+        texts = [_chosen(case, choices, answer) if match == "choice" else str(answer) for answer in answers]
+        if match == "last_number" and not all(any(map(str.isdigit, text)) for text in texts):
+            raise ValueError(f"`expected` of {case.id} holds no number, which `match: last_number` needs.")
+        settled.append(dataclasses.replace(case, expected=texts or None, choices=choices or None))
+    return Task(match, given.pattern, settled)
+
+
+def _implied(given: TaskSection, cases: list[Case]) -> str:
+    if given.pattern:
+        return "regex"
+    if given.choices or any(case.choices for case in cases):
+        return "choice"
+    results = (str(case.expected).partition(RESULT_MARK)[2] for case in cases)
+    return "last_number" if all(any(map(str.isdigit, result)) for result in results) else "normalised"
+
+
+def _chosen(case: Case, choices: list[str], answer: object) -> str:
+    """A whole number counts from 0, as in MMLU. Text is a choice itself, or else its letter or number."""
+    if type(answer) is int and 0 <= answer < len(choices):
+        return choices[answer]
+    lettered = dict(zip(string.ascii_uppercase, choices, strict=False))
+    counted = {str(at): choice for at, choice in enumerate(choices)}
+    found = (counted | lettered | {choice.strip(): choice for choice in choices}).get(str(answer).strip())
+    if found is None:
+        raise ValueError(
+            f"`expected` of {case.id}, {answer!r}, is none of its choices, their letters or their indexes."
+        )
+    return found

@@ -1,9 +1,9 @@
-"""Text and YAML files, read so that each value keeps its line and the spelling that it was given."""
+"""Users' text and YAML files, read within limits, so that each value keeps its line and its spelling."""
 
 from __future__ import annotations
 
-import codecs
 import itertools
+import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,22 +11,33 @@ from typing import Any
 
 import yaml
 
-from lora_parity.errors import InputError
-from lora_parity.spec.limits import CONFIG_BYTES, DEEPEST, MOST_VALUES, SPEC_BYTES
+from lora_parity.core.errors import InputError
 
-Place = tuple[str | int, ...]
+SPEC_BYTES = 1_000_000
+PINS_BYTES = 16_000_000
+CONFIG_BYTES = 16_000_000
+CASES_BYTES = 500_000_000
+#: In a spec, with every alias written out.
+MOST_VALUES = 100_000
+DEEPEST = 30
+MOST_CELLS = 100_000
+#: In a list of packages that is read line by line.
+LONGEST_LINE = 4000
+
+
+KeyPath = tuple[str | int, ...]
 BLOCK = 2**16
 
 
 def read_text(path: Path, most: int = CONFIG_BYTES) -> str:
-    """UTF-8, or UTF-16 with a byte order mark, which is what PowerShell writes."""
+    """In any of the encodings that JSON may have. PowerShell writes UTF-16."""
     try:
         with open(os.path.expanduser(path), "rb") as file:
             # A pipe has no size. One read of the whole limit would reserve that much memory for any file.
             blocks = itertools.islice(iter(lambda: file.read(BLOCK), b""), most // BLOCK + 1)
             if os.fstat(file.fileno()).st_size > most or len(content := b"".join(blocks)) > most:
                 raise InputError(f"{path}: such a file may have {most // 1_000_000:,} MB, and this has more.")
-        return content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        return content.decode(json.detect_encoding(content))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
@@ -38,17 +49,17 @@ def read_text(path: Path, most: int = CONFIG_BYTES) -> str:
 class Document:
     path: Path
     data: Any = None
-    lines: dict[Place, int] = field(default_factory=dict)
+    lines: dict[KeyPath, int] = field(default_factory=dict)
     #: Of the values that have been read.
     count: int = 0
 
-    def where(self, place: Place) -> str:
+    def where(self, place: KeyPath) -> str:
         """`file:line` of a value, or of the nearest value around it."""
         while place and place not in self.lines:
             place = place[:-1]
         return f"{self.path}:{self.lines.get(place, 1)}"
 
-    def error(self, place: Place, cause: str) -> InputError:
+    def error(self, place: KeyPath, cause: str) -> InputError:
         return InputError(f"{self.where(place)}: {cause}")
 
 
@@ -70,13 +81,13 @@ def read_yaml(path: Path) -> Document:
     return document
 
 
-def _count(place: Place, document: Document) -> None:
+def _count(place: KeyPath, document: Document) -> None:
     document.count += 1
     if document.count > MOST_VALUES or len(place) > DEEPEST:
         raise document.error(place, f"a spec may hold {MOST_VALUES:,} values, nested {DEEPEST} deep; this has more.")
 
 
-def _value(node: yaml.Node, place: Place, loader: yaml.SafeLoader, document: Document) -> Any:
+def _value(node: yaml.Node, place: KeyPath, loader: yaml.SafeLoader, document: Document) -> Any:
     document.lines.setdefault(place, node.start_mark.line + 1)
     _count(place, document)
     if isinstance(node, yaml.SequenceNode):
@@ -94,7 +105,7 @@ def _value(node: yaml.Node, place: Place, loader: yaml.SafeLoader, document: Doc
     return _encodable(node.value, place, document)
 
 
-def _encodable(text: str, place: Place, document: Document) -> str:
+def _encodable(text: str, place: KeyPath, document: Document) -> str:
     """JSON writes a character like an emoji as two escapes, which YAML leaves apart."""
     try:
         return text.encode("utf-16", "surrogatepass").decode("utf-16")
@@ -102,7 +113,7 @@ def _encodable(text: str, place: Place, document: Document) -> str:
         raise document.error(place, "this text holds half of a surrogate pair.") from error
 
 
-def _mapping(node: yaml.MappingNode, place: Place, loader: yaml.SafeLoader, document: Document) -> dict[str, Any]:
+def _mapping(node: yaml.MappingNode, place: KeyPath, loader: yaml.SafeLoader, document: Document) -> dict[str, Any]:
     own: dict[str, Any] = {}
     merged: dict[str, Any] = {}
     for key, value in node.value:

@@ -10,20 +10,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lora_parity.errors import InputError, unknown
-from lora_parity.ladder import LADDER, greedy_settings
-from lora_parity.spec.builtin import Stress, stress_cases
-from lora_parity.spec.cases import Case, read_cases, sample
-from lora_parity.spec.document import Document, Place, read_yaml
+from lora_parity.core.checks import CHECKS, greedy_settings, in_ladder_order
+from lora_parity.core.engines import engine_type, is_script
+from lora_parity.core.errors import InputError, unknown
+from lora_parity.core.files import PathArgument, user_path
+from lora_parity.spec.cases import Case, Stress, Task, make_task, read_cases, sample, stress_cases
+from lora_parity.spec.document import Document, KeyPath, read_yaml
 from lora_parity.spec.locations import Location, beside, locate, not_found, own_tokenizer
-from lora_parity.spec.schema import Adapter, Entry, SpecFile, TaskSection, is_script
-from lora_parity.spec.task import Task, make_task
+from lora_parity.spec.schema import AdapterSection, Entry, SpecFile, TaskSection
 from lora_parity.spec.validation import validate
 from lora_parity.spec.versions import is_range
 
 #: The engines' own defaults differ, so a length is always passed.
 DEFAULT_GENERATION = {"max_new_tokens": 32}
-HF_CALLS = ("keywords", "config")
 
 
 @dataclass(frozen=True)
@@ -43,11 +42,11 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Side:
+class LoadedEntry:
     """The reference, or one entry of the matrix."""
 
     entry: Entry
-    place: Place
+    place: KeyPath
     subject: Subject
     #: The engines and the options' values that are files, each with its path.
     files: dict[str, Path]
@@ -62,8 +61,8 @@ class Spec:
     checks: list[str]
     #: Default checks that would apply, but are too slow on the device.
     left_out: list[str]
-    reference: Side | None
-    matrix: list[Side]
+    reference: LoadedEntry | None
+    matrix: list[LoadedEntry]
     #: None unless `task` is among the checks.
     task: Task | None
     stress: Stress
@@ -74,7 +73,9 @@ class Spec:
         """On the CPU, what is slow there is left out unless the spec asks for it."""
         if device != "cpu":
             return self
-        slow = [name for name in self.checks if name == "sampling" and not (self.file.checks or self.file.samples)]
+        slow = [
+            name for name in self.checks if CHECKS[name].slow_on_cpu and not (self.file.checks or self.file.samples)
+        ]
         return dataclasses.replace(
             self,
             checks=[name for name in self.checks if name not in slow],
@@ -84,7 +85,7 @@ class Spec:
 
 
 def load_spec(
-    path: str | os.PathLike[str],
+    path: PathArgument,
     *,
     device: str | None = None,
     runtime: str | None = None,
@@ -94,7 +95,7 @@ def load_spec(
     cache_limit: str | None = None,
 ) -> Spec:
     """The keywords take the place of the spec's keys of those names. Raises InputError."""
-    path = Path(os.path.expanduser(path))
+    path = user_path(path)
     if not os.path.isfile(path):
         raise InputError(f"{path}: there is no such spec file. `lora-parity init` writes one to start from.")
     document = read_yaml(path)
@@ -137,11 +138,11 @@ def _with_own_tokenizer(subject: Subject, file: SpecFile) -> tuple[Subject, list
     return subject, [f"{note} Set `tokenizer` for another."]
 
 
-def _subject(document: Document, given: SpecFile | Entry, place: Place, outer: Subject | None) -> Subject:
+def _subject(document: Document, given: SpecFile | Entry, place: KeyPath, outer: Subject | None) -> Subject:
     def located(text: str, kind: str, *key: str) -> Location:
         return locate(document.path, text, document.where((*place, *key)), kind)
 
-    def adapter(name: str, value: Adapter) -> Location | Synthetic:
+    def adapter(name: str, value: AdapterSection) -> Location | Synthetic:
         if outer and name not in outer.adapters:
             raise document.error((*place, "adapters", name), unknown("adapter", name, outer.adapters))
         if value.synthetic:
@@ -161,7 +162,7 @@ def _subject(document: Document, given: SpecFile | Entry, place: Place, outer: S
     )
 
 
-def _side(document: Document, entry: Entry, place: Place, outer: Subject) -> Side:
+def _side(document: Document, entry: Entry, place: KeyPath, outer: Subject) -> LoadedEntry:
     for engine, options in entry.options.items():
         if engine not in entry.engine:
             cause = f"these options are for {engine}, but this entry runs {' and '.join(entry.engine)}."
@@ -170,19 +171,19 @@ def _side(document: Document, entry: Entry, place: Place, outer: Subject) -> Sid
             json.dumps(options, allow_nan=False)
         except ValueError as error:
             raise document.error((*place, "options", engine), "an option can't be NaN or infinite.") from error
-    for call in entry.options.get("hf", {}).get("call", []):
-        if call not in HF_CALLS:
-            raise document.error((*place, "options", "hf", "call"), unknown("call", str(call), HF_CALLS))
+        for name, choices in engine_type(engine).option_choices.items():
+            for value in (value for value in options.get(name, ()) if value not in choices):
+                raise document.error((*place, "options", engine, name), unknown(name, str(value), choices))
     for name in entry.served_as.keys() - outer.adapters.keys():
         raise document.error((*place, "served_as", name), unknown("adapter", name, outer.adapters))
     for name in entry.force:
         if name not in entry.packages:
             cause = f"`force` takes packages that this entry pins: {unknown('package', name, entry.packages)}"
             raise document.error((*place, "force"), cause)
-    return Side(entry, place, _subject(document, entry, place, outer), _files(document, entry, place))
+    return LoadedEntry(entry, place, _subject(document, entry, place, outer), _files(document, entry, place))
 
 
-def _files(document: Document, entry: Entry, place: Place) -> dict[str, Path]:
+def _files(document: Document, entry: Entry, place: KeyPath) -> dict[str, Path]:
     named = {engine: (*place, "engine") for engine in entry.engine if is_script(engine)}
     for engine, options in entry.options.items():
         for name, values in options.items():
@@ -209,12 +210,13 @@ def _checks(document: Document, file: SpecFile, settings: list[dict[str, Any]], 
         cause = "the `generation` check compares ids, so it can't be made with `do_sample`. Use `sampling`."
         raise document.error(("checks",), cause)
     if file.checks:
-        return [check for check in LADDER if check in file.checks]
+        return in_ladder_order(file.checks)
     greedy = greedy_settings(settings[0])
     applies = {
-        "adapter": bool(file.adapters),
-        "generation": not samples and any(generation != greedy for generation in settings),
+        "anything": True,
+        "adapters": bool(file.adapters),
+        "settings": not samples and any(generation != greedy for generation in settings),
         "sampling": samples or bool(file.samples),
-        "task": bool(file.task) or any(case.expected is not None or case.choices for case in cases),
+        "answers": bool(file.task) or any(case.expected is not None or case.choices for case in cases),
     }
-    return [check for check in LADDER if applies.get(check, True)]
+    return [name for name, row in CHECKS.items() if applies[row.default_with]]

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from lora_parity.errors import InputError, nearest
+from lora_parity.core.errors import InputError, nearest
 from lora_parity.spec.document import read_text
 
 ADAPTER_CONFIG = "adapter_config.json"

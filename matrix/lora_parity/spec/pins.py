@@ -14,9 +14,8 @@ from packaging.markers import Marker
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
-from lora_parity.errors import InputError
-from lora_parity.spec.document import read_text
-from lora_parity.spec.limits import LONGEST_LINE, PINS_BYTES
+from lora_parity.core.errors import InputError
+from lora_parity.spec.document import LONGEST_LINE, PINS_BYTES, read_text
 from lora_parity.spec.versions import GIT, git_pin, same_value
 
 if sys.version_info >= (3, 11):

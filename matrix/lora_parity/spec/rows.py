@@ -11,9 +11,8 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from lora_parity.errors import InputError
-from lora_parity.spec.document import read_text
-from lora_parity.spec.limits import CASES_BYTES, DEEPEST
+from lora_parity.core.errors import InputError
+from lora_parity.spec.document import CASES_BYTES, DEEPEST, read_text
 
 #: Its place in the file, and its values: by column, or as JSON has them.
 Row = tuple[str, Any]
@@ -40,7 +39,7 @@ def read_rows(path: Path, chosen: str | None, known: Collection[str], note: Call
         raise InputError(f"{path}:1: a {path.suffix} file is not read. Save it as CSV or JSONL.")
     text = read_text(path, CASES_BYTES)
     if "\0" in text:
-        raise InputError(f"{path}:1: it holds NUL bytes, as UTF-16 without a byte order mark does. Save it as UTF-8.")
+        raise InputError(f"{path}:1: it holds NUL bytes, so it is not text. Save it as UTF-8.")
     kind = chosen or FORMATS.get(path.suffix.lower())
     if kind in ("json", "jsonl") or (not chosen and kind in (None, "text") and re.match(r'\s*(\[\s*)?\{\s*"', text)):
         return _json(path, text)

@@ -2,39 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
 from packaging.utils import canonicalize_name
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
-from lora_parity.errors import unknown
-from lora_parity.ladder import LADDER
-from lora_parity.sizes import parse_size
+from lora_parity.core.checks import CHECKS
+from lora_parity.core.engines import ENGINES, is_script
+from lora_parity.core.errors import unknown
+from lora_parity.core.features import SYNTHETIC
+from lora_parity.core.runtimes import RUNTIMES
 from lora_parity.spec.versions import cuda_version, python_version, release_or_range, web_address, wheel_address
 
-ENGINES = ("hf", "vllm", "sglang", "vllm-server", "sglang-server", "openai")
 DTYPES = ("float32", "float16", "bfloat16", "auto")
-DEVICES = ("auto", "cpu", "cuda")
-RUNTIMES = ("auto", "docker", "venv")
+DEVICES = ("cpu", "cuda")
 EXECUTORS = ("local", "ray")
 CASE_FORMATS = ("jsonl", "json", "csv", "tsv", "text")
-SYNTHETIC = (
-    "plain",
-    "qv",
-    "rslora",
-    "alpha_pattern",
-    "rank_pattern",
-    "dora",
-    "bias",
-    "modules_to_save",
-    "embeddings",
-    "some_layers",
-    "high_rank",
-)
 QUANTIZATIONS = ("none", "awq", "gptq", "bitsandbytes")
 STRESS = ("auto", "all", "short", "none")
 MATCHES = ("exact", "normalised", "regex", "last_number", "choice")
@@ -51,14 +49,18 @@ class _Choice(AfterValidator):
         return {"enum": list(self.names)}
 
 
-def _one_of(kind: str, valid: Iterable[str], spellings: Mapping[str, str] | None = None) -> AfterValidator:
+def _one_of(
+    kind: str, valid: Iterable[str], spellings: Mapping[str, str] | None = None, *, auto: bool = False
+) -> AfterValidator:
+    first = ["auto"] * auto
+
     def check(name: str) -> str:
         name = (spellings or {}).get(name, name)
-        if name not in valid:
-            raise ValueError(unknown(kind, name, valid))
+        if name not in (*first, *valid):
+            raise ValueError(unknown(kind, name, [*first, *valid]))
         return name
 
-    return _Choice(check, (*valid, *(spellings or ())))
+    return _Choice(check, (*first, *valid, *(spellings or ())))
 
 
 def _matching(pattern: str, what: str) -> AfterValidator:
@@ -76,12 +78,8 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
-def is_script(engine: str) -> bool:
-    return engine.endswith(".py")
-
-
 def _engine(name: str) -> str:
-    name = {"transformers": "hf", "peft": "hf"}.get(name, name)
+    name = next((known for known, row in ENGINES.items() if name in row.aliases), name)
     if name not in ENGINES and not is_script(name):
         own = " Your own code is a file that ends in .py." if "/" in name or "." in name else ""
         raise ValueError(unknown("engine", name, ENGINES) + own)
@@ -115,6 +113,16 @@ def _regex(pattern: str) -> str:
     except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"`{pattern}` is not a regular expression: {error}.") from error
     return pattern
+
+
+def parse_size(text: str) -> int:
+    """Raises ValueError. A number needs its unit, since bytes are never what is meant."""
+    size = text.strip().lower().removesuffix("b")
+    # pydantic would stop at a comma, and read 1,5GB as one byte.
+    if re.fullmatch(r"0|[\d.]{1,30} ?[a-z]+", size) and size.count(".") < 2:
+        with contextlib.suppress(ValidationError):
+            return int(TypeAdapter(ByteSize).validate_python(f"{size}b"))
+    raise ValueError(f"`{text}` is not a size. Give one like 40GB or 500MiB.")
 
 
 def _distinct_packages(packages: Any) -> Any:
@@ -152,7 +160,7 @@ class Section(BaseModel):
         return {key: value for key, value in data.items() if value is not None}
 
 
-class Adapter(Section):
+class AdapterSection(Section):
     """A folder or hub id, which is written as plain text; or a synthetic adapter."""
 
     path: Text | None = None
@@ -160,13 +168,13 @@ class Adapter(Section):
     seed: int = Field(0, ge=0, lt=2**32)
 
     @model_validator(mode="after")
-    def _one_source(self) -> Adapter:
+    def _one_source(self) -> AdapterSection:
         if (self.path is None) == (self.synthetic is None):
             raise ValueError("an adapter is a folder, a hub id, or `{synthetic: KIND}`.")
         return self
 
 
-Adapters = dict[Text, Annotated[Adapter, BeforeValidator(lambda v: {"path": v} if isinstance(v, str) else v)]]
+Adapters = dict[Text, Annotated[AdapterSection, BeforeValidator(lambda v: {"path": v} if isinstance(v, str) else v)]]
 
 
 class Generation(Section):
@@ -193,7 +201,7 @@ class Generation(Section):
         return {name: value for name, value in self if value is not None}
 
 
-class Settings(Section):
+class SettingsSection(Section):
     """What each engine has under a name of its own."""
 
     attention: Axis[Text] = []
@@ -221,7 +229,7 @@ class Axes(Section):
     packages: Annotated[
         dict[PackageName, Axis[Annotated[str, AfterValidator(release_or_range)]]], BeforeValidator(_distinct_packages)
     ] = {}
-    settings: Settings | None = None
+    settings: SettingsSection | None = None
     options: dict[EngineName, dict[str, Axis[Any]]] = {}
     env: dict[VariableName, Axis[str]] = {}
 
@@ -251,11 +259,12 @@ class Entry(Axes):
 
     @model_validator(mode="after")
     def _server(self) -> Entry:
-        if "openai" in self.engine and not self.url:
-            raise ValueError("`engine: openai` needs the `url` of a running server.")
+        remote = [name for name, row in ENGINES.items() if row.remote]
+        if (own := [name for name in self.engine if name in remote]) and not self.url:
+            raise ValueError(f"`engine: {own[0]}` needs the `url` of a running server.")
         for key in ("url", "api_key_variable", "served_as"):
-            if getattr(self, key) and set(self.engine) != {"openai"}:
-                raise ValueError(f"`{key}` is for an entry whose only engine is `openai`.")
+            if getattr(self, key) and own != self.engine:
+                raise ValueError(f"`{key}` is for an entry whose only engine is `{'` or `'.join(remote)}`.")
         return self
 
 
@@ -319,15 +328,15 @@ class SpecFile(Section):
     cases: Annotated[CasesSection, BeforeValidator(lambda v: {"path": v} if isinstance(v, str) else v)]
     max_cases: int = Field(256, ge=1)
     generation: Generation | None = None
-    checks: Axis[Annotated[str, _one_of("check", LADDER)]] = []
+    checks: Axis[Annotated[str, _one_of("check", CHECKS)]] = []
     stress: Annotated[StressSection, BeforeValidator(lambda v: {"cases": v} if isinstance(v, str) else v)] = Field(
         default_factory=StressSection
     )
     task: TaskSection | None = None
     samples: int | None = Field(None, ge=1, le=1_000_000)
     tolerances: dict[Annotated[str, _one_of("dtype", DTYPES[:-1], DTYPE_SPELLINGS)], ToleranceSection] = {}
-    device: Annotated[str, _one_of("device", DEVICES)] = "auto"
-    runtime: Annotated[str, _one_of("runtime", RUNTIMES)] = "auto"
+    device: Annotated[str, _one_of("device", DEVICES, auto=True)] = "auto"
+    runtime: Annotated[str, _one_of("runtime", RUNTIMES, auto=True)] = "auto"
     executor: Annotated[str, _one_of("executor", EXECUTORS)] = "local"
     jobs: int | None = Field(None, ge=1, le=10_000)
     cache_limit: Annotated[int | None, BeforeValidator(lambda v: parse_size(str(v)))] = None

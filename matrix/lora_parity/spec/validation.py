@@ -1,4 +1,4 @@
-"""Holds a document against the schema, and words the first mistake."""
+"""Holds a spec against its schema: here, with the first mistake in words, or in an editor, as JSON Schema."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from lora_parity.errors import InputError
+from lora_parity.core.engines import ENGINES
+from lora_parity.core.errors import InputError
 from lora_parity.spec.document import Document
 from lora_parity.spec.schema import SpecFile
 
@@ -55,3 +56,42 @@ def validate(document: Document, overrides: Mapping[str, Any]) -> SpecFile:
         if place and place[0] in given:
             raise InputError(cause) from invalid
         raise document.error(place, cause) from invalid
+
+
+#: The sections that may be written as their main value alone.
+SHORT = {"AdapterSection": "path", "CasesSection": "path", "StressSection": "cases"}
+#: An editor reads 4.40 and `on` as a number and a truth value.
+SCALAR = ["string", "number", "boolean"]
+
+
+def json_schema() -> dict[str, Any]:
+    schema: dict[str, Any] = _as_written(SpecFile.model_json_schema())
+    sections = schema["$defs"]
+    for name, main in SHORT.items():
+        sections[name] = {"anyOf": [sections[name], sections[name]["properties"][main]]}
+    sections["StressSection"]["anyOf"].append({"const": False})
+    names = [*ENGINES, *(alias for row in ENGINES.values() for alias in row.aliases)]
+    engine = {"anyOf": [{"enum": names}, {"type": "string", "pattern": r"\.py$"}]}
+    for name in ("Axes", "Entry"):
+        sections[name]["properties"]["engine"] = _one_or_more(engine)
+    schema["properties"]["cache_limit"] = {"anyOf": [{"type": "string", "examples": ["40GB"]}, {"const": 0}]}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "A lora-parity spec", **schema}
+
+
+def _one_or_more(item: dict[str, Any]) -> dict[str, Any]:
+    return {"anyOf": [item, {"type": "array", "items": item}]}
+
+
+def _as_written(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return list(map(_as_written, schema))
+    if not isinstance(schema, dict):
+        return schema
+    found = {key: _as_written(value) for key, value in schema.items() if key not in ("title", "propertyNames")}
+    if "default" in found and not found["default"] and found["default"] is not False:
+        del found["default"]
+    if found.get("type") == "string" and "const" not in found:
+        found["type"] = SCALAR
+    if found.get("type") == "array" and "$ref" not in found["items"]:
+        return _one_or_more(found["items"])
+    return found | {"additionalProperties": False} if "properties" in found else found

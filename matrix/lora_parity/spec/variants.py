@@ -11,32 +11,36 @@ from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
-from lora_parity.spec.limits import MOST_CELLS
-from lora_parity.spec.load import Side, Spec
-from lora_parity.spec.schema import Axes, Entry, is_script
+from lora_parity.core.engines import EngineType, engine_type, families, family
+from lora_parity.spec.document import MOST_CELLS
+from lora_parity.spec.load import LoadedEntry, Spec
+from lora_parity.spec.schema import Axes
 from lora_parity.spec.versions import GIT, is_range, same_value
 
 #: The releases that a package's value stands for. It raises LookupError, with the cause, if there can be none.
 Releases = Callable[[str, str], list[str]]
 
 
-def family(engine: str, entry: Entry) -> str:
-    """The engine whose packages it needs. The user's own code gets the one that its entry pins, or else `hf`'s."""
-    if is_script(engine):
-        return next((name for name in ("vllm", "sglang") if name in entry.packages), "hf")
-    return engine.removesuffix("-server")
-
-
 @dataclass(frozen=True)
 class Variant:
-    side: Side
+    side: LoadedEntry
     engine: str
     #: One value for each axis that the entry gives, and its overrides.
     axes: dict[str, Any]
 
     @property
+    def kind(self) -> EngineType:
+        return engine_type(self.engine)
+
+    @property
     def family(self) -> str:
-        return family(self.engine, self.side.entry)
+        """The engine whose packages it needs."""
+        return family(self.engine, self.side.entry.packages)
+
+    @property
+    def package(self) -> str:
+        """The one whose version names its cells."""
+        return families()[self.family].package
 
     def under(self, prefix: str) -> dict[str, Any]:
         return {name.removeprefix(prefix): value for name, value in self.axes.items() if name.startswith(prefix)}
@@ -53,7 +57,7 @@ class Variant:
         return json.dumps([self.engine, self.axes], sort_keys=True)
 
 
-def expand(spec: Spec, reference: Side, releases: Releases) -> list[Variant]:
+def expand(spec: Spec, reference: LoadedEntry, releases: Releases) -> list[Variant]:
     """The reference, then the matrix. A run that is listed twice, or equals the reference, is kept once."""
     runs = 1
     for side in spec.matrix:
@@ -71,12 +75,12 @@ def expand(spec: Spec, reference: Side, releases: Releases) -> list[Variant]:
     return list(distinct.values())
 
 
-def _check_size(spec: Spec, side: Side, runs: int) -> None:
+def _check_size(spec: Spec, side: LoadedEntry, runs: int) -> None:
     if runs * max(1, len(spec.subject.adapters)) > MOST_CELLS:
         raise spec.document.error(side.place, f"with this entry, the matrix has more than {MOST_CELLS:,} cells.")
 
 
-def _axes(spec: Spec, side: Side, releases: Releases) -> Iterator[tuple[str, dict[str, list[Any]]]]:
+def _axes(spec: Spec, side: LoadedEntry, releases: Releases) -> Iterator[tuple[str, dict[str, list[Any]]]]:
     """Each of the entry's engines, with the axes that multiply its runs."""
     axes = side.entry.named()
     for package, values in side.entry.packages.items():
@@ -89,14 +93,14 @@ def _axes(spec: Spec, side: Side, releases: Releases) -> Iterator[tuple[str, dic
         yield engine, {n: v for n, v in axes.items() if not n.startswith("options.") or n.startswith(own)}
 
 
-def multiply(spec: Spec, side: Side, releases: Releases) -> Iterator[Variant]:
+def multiply(spec: Spec, side: LoadedEntry, releases: Releases) -> Iterator[Variant]:
     for engine, own in _axes(spec, side, releases):
         _check_size(spec, side, math.prod(map(len, own.values())))
         for chosen in itertools.product(*own.values()):
             yield Variant(side, engine, dict(zip(own, chosen, strict=True)) | _overrides(side))
 
 
-def _overrides(side: Side) -> dict[str, Any]:
+def _overrides(side: LoadedEntry) -> dict[str, Any]:
     """What else sets an entry's runs apart from those with the same axes."""
     entry = side.entry
     given: dict[str, Any] = {"model": entry.model, "tokenizer": entry.tokenizer, "force": sorted(entry.force) or None}

@@ -1,0 +1,1 @@
+"""One file for each check. `core.checks` lists them, and says what such a file holds."""

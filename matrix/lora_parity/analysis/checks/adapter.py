@@ -1,0 +1,140 @@
+"""`adapter`: with the adapter, the script must get the same logprobs, and the adapter the same effect."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from lora_parity.analysis.calibration import slope
+from lora_parity.analysis.comparison import Comparison
+from lora_parity.analysis.evidence import Evidence, not_a_number, other_source, repeated_token, varies
+from lora_parity.analysis.logprobs import Distance, Tolerance, top_figures
+from lora_parity.analysis.script import RecordRequest, Replay, Turn
+from lora_parity.analysis.sides import Side
+from lora_parity.analysis.statistics import Estimate, rounded
+from lora_parity.analysis.trials import cause_by_trial
+from lora_parity.results.mappings import Fields
+from lora_parity.results.model import NO_EFFECT, Diagnosis, Finding
+from lora_parity.results.wording import coded_cause, coded_finding
+from lora_parity_harness.protocol import Item
+
+#: Two sides agree only if the slope's interval lies within these, and so rules out a scale of 0.8 or 1.25.
+RULED_OUT = (0.85, 1.18)
+
+
+def requests(replay: Replay) -> Iterator[RecordRequest]:
+    yield from replay.scores("adapter_scores", Turn.ADAPTER, varied=replay.calibrates or replay.coarse)
+    yield from replay.on_stress_cases("adapter_scores", "score")
+
+
+def effects(side: Side) -> list[Item]:
+    """Items whose logprobs are those with the adapter minus those without."""
+    return [
+        with_
+        | {
+            "logprobs": [
+                None if a is None or b is None else a - b
+                for a, b in zip(with_["logprobs"], without["logprobs"], strict=False)
+            ]
+        }
+        for with_, without in zip(side.items("adapter_scores"), side.items("base_scores"), strict=True)
+    ]
+
+
+def effect_size(side: Side) -> float:
+    return Distance.between(side.items("adapter_scores"), side.items("base_scores")).mean_abs
+
+
+def slope_of(comparison: Comparison) -> Estimate | None:
+    clean = comparison.calibration.clean(comparison.left, comparison.precisions)
+    if clean is None or effect_size(clean) < NO_EFFECT:
+        return None
+    return slope(clean, comparison.left, comparison.right)
+
+
+def compare(comparison: Comparison) -> Finding:
+    """Whether the two sides differ from each other. Two adapters that both do nothing don't."""
+    tolerance, paired = comparison.tolerance(), comparison.paired("adapter_scores")
+    gap = Distance.between(effects(comparison.left), effects(comparison.right))
+    sizes = effect_size(comparison.left), effect_size(comparison.right)
+    figures = top_figures(paired) | {
+        "effect": rounded(sizes[1]),
+        "reference_effect": rounded(sizes[0]),
+        "effect_mean_abs": rounded(gap.mean_abs),
+    }
+    healthy = comparison.calibration.healthy_slopes(comparison.precisions)
+    band = min(healthy) - tolerance.slope, max(healthy) + tolerance.slope
+    if found := slope_of(comparison):
+        figures |= found.figures("slope") | {"slope_tokens": found.count, "slope_band": list(map(rounded, band))}
+    finding = Distance.of(paired).finding(tolerance, "adapter", figures)
+    if not gap.broken and min(sizes) < NO_EFFECT <= max(sizes) / 2:
+        code = "no_effect" if sizes[1] < NO_EFFECT else "no_effect_in_reference"
+        return coded_finding("differs", code, finding.figures, effect=sizes[1], reference_effect=sizes[0])
+    if finding.status != "agree":
+        return finding
+    if found and (found.high < band[0] or found.low > band[1]):
+        return coded_finding("differs", "slope", finding.figures, slope=found.value, low=found.low, high=found.high)
+    # An effect is the difference of two scores, and carries the noise of both.
+    wider = dataclasses.replace(tolerance, mean_abs=2 * tolerance.mean_abs, max_abs=2 * tolerance.max_abs)
+    return dataclasses.replace(gap.finding(wider, "effect"), figures=finding.figures)
+
+
+def check(comparison: Comparison) -> Finding:
+    finding = compare(comparison)
+    figures = finding.figures
+    if finding.status != "agree":
+        return finding
+    if figures["effect"] < NO_EFFECT:
+        return coded_finding("differs", "no_effect_anywhere", figures)
+    if not figures["max_abs"]:
+        return finding
+    if "slope" in figures:
+        return _if_sure(finding, comparison)
+    if figures["reference_effect"] < comparison.tolerance().mean_abs:
+        return coded_finding("inconclusive", "weak_adapter", figures, effect=figures["reference_effect"])
+    return finding
+
+
+def _if_sure(finding: Finding, comparison: Comparison) -> Finding:
+    figures, margin = finding.figures, comparison.tolerance().slope
+    healthy = comparison.calibration.healthy_slopes(comparison.precisions)
+    low, high = figures["slope_interval"]
+    # Rounding can wear a weak adapter down a little, and then wears a wrongly scaled one down as well.
+    if min(RULED_OUT[0], 1 - margin) * min(healthy) <= low and high <= max(RULED_OUT[1], 1 + margin) * max(healthy):
+        return finding
+    # An interval narrows with the root of the tokens. At this width, any slope either agrees or differs.
+    narrower = (high - low) / (1 - Tolerance.slope - RULED_OUT[0])
+    needed = 100 * math.ceil(figures["slope_tokens"] * max(narrower**2, 2) / 100)
+    fields: Fields = {"low": low, "high": high, "count": figures["slope_tokens"], "needed": needed}
+    return coded_finding("inconclusive", "slope_unsure", figures | {"tokens_needed": needed}, **fields)
+
+
+def under_stress(comparison: Comparison) -> Finding:
+    """One case is too little for the other figures, and an adapter need not have an effect on it."""
+    return comparison.distance("adapter_scores", "adapter")
+
+
+def cause(evidence: Evidence) -> Diagnosis | None:
+    if evidence.comparison.stress_case:
+        # The trials score the spec's own cases, so they say nothing about this one.
+        return not_a_number(evidence, "adapter")
+    left, right = evidence.sides
+    idle = [effect_size(side) < NO_EFFECT for side in evidence.sides]
+    # Engines differ in what they make of a bad file, so it can be the reference that drops the adapter.
+    for side, is_idle in zip((right, left), idle[::-1], strict=True):
+        for problem in side.adapter_problems:
+            if problem.kind == "adapter_nan" or (is_idle and problem.kind in ("adapter_keys", "adapter_zero")):
+                return problem
+    if found := not_a_number(evidence, "adapter"):
+        return found
+    if all(idle):
+        return coded_cause("adapter_ignored_everywhere")
+    if any(idle):
+        return coded_cause("adapter_ignored", side=evidence.names[idle.index(True)])
+    return (
+        other_source(evidence, "adapter")
+        or varies(evidence, "adapter")
+        or cause_by_trial(evidence)
+        or repeated_token(evidence)
+    )

@@ -1,0 +1,162 @@
+"""Judges two sides by tolerances that were measured on the reference, and finds the causes of faults.
+
+That can take records which no run of the matrix has: the reference in another dtype, or with an altered adapter. A
+method that lacks one returns a `Wanted` for it. The caller puts it into `supplied`, and asks again.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar, cast
+
+from lora_parity.analysis.calibration import Calibration
+from lora_parity.analysis.comparison import Comparison
+from lora_parity.analysis.evidence import Evidence
+from lora_parity.analysis.logprobs import DEFAULTS
+from lora_parity.analysis.sides import Side
+from lora_parity.analysis.statistics import rounded
+from lora_parity.analysis.verdict import between, cause_of, climb, diagnose, risks
+from lora_parity.core.checks import CHECKS, needs_weights
+from lora_parity.results.model import Boundary, Diagnosis, Finding, Risk
+from lora_parity.spec.load import Spec
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The reference's scores."""
+
+    adapter: str | None
+    dtype: str
+    #: Whether an engine of its own must compute them, and whether with eager attention.
+    new_start: bool = False
+    eager: bool = False
+    #: For a trial, the keys of the adapter's config to replace, as JSON.
+    changes: str | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    #: With their causes.
+    findings: dict[str, Finding]
+    risks: list[Risk]
+
+
+class _NotSupplied(Exception):
+    """Leaves a computation that can't go on without what it names."""
+
+
+def _or_wanted(method: Callable[P, T]) -> Callable[P, T | Wanted]:
+    @functools.wraps(method)
+    def attempt(*arguments: P.args, **keywords: P.kwargs) -> T | Wanted:
+        try:
+            return method(*arguments, **keywords)
+        except _NotSupplied as lacking:
+            return cast(Wanted, lacking.args[0])
+
+    return attempt
+
+
+class Judge:
+    """`dtypes` are the reference's own, and then float32 if it can be had in that too."""
+
+    def __init__(self, spec: Spec, dtypes: Sequence[str]) -> None:
+        self._spec = spec
+        self._dtypes = dtypes
+        self._overrides = {dtype: given.model_dump(exclude_none=True) for dtype, given in spec.file.tolerances.items()}
+        self._calibrations: dict[tuple[str | None, frozenset[str]], Calibration] = {}
+        #: What could not be measured is a side without records.
+        self.supplied: dict[Wanted, Side] = {}
+
+    def _get(self, wanted: Wanted) -> Side:
+        if wanted not in self.supplied:
+            raise _NotSupplied(wanted)
+        return self.supplied[wanted]
+
+    @_or_wanted
+    def comparison(self, left: Side, right: Side, adapter: str | None, *, calibrate: bool = True) -> Comparison:
+        spec, calibration = self._spec, Calibration(overrides=self._overrides)
+        if calibrate and needs_weights(check for check in CHECKS if left.measured(check) or right.measured(check)):
+            halves = frozenset(side.precision for side in (left, right) if side.loaded) & {"float16", "bfloat16"}
+            if (adapter, halves) not in self._calibrations:
+                self._calibrations[adapter, halves] = self._calibrate(adapter, sorted(halves))
+            calibration = self._calibrations[adapter, halves]
+        return Comparison(
+            left, right, [case.id for case in spec.cases], calibration, spec.task, spec.file.stress.strict
+        )
+
+    def _calibrate(self, adapter: str | None, halves: Sequence[str]) -> Calibration:
+        own = self._get(Wanted(adapter, self._dtypes[0]))
+        exact = self._get(Wanted(adapter, "float32")) if own.precision != "float32" and self._dtypes[1:] else None
+        if exact and not (exact.records and exact.has(*exact.records)):
+            exact = None
+
+        def rerun(dtype: str) -> Side:
+            if dtype != own.precision:
+                return self._get(Wanted(adapter, dtype))
+            # Against float32, the reference itself shows the noise of its dtype, also where that is `auto`.
+            eager = own.engine.training_library and own.loaded.get("attention") != "eager"
+            return own if exact else self._get(Wanted(adapter, self._dtypes[0], new_start=True, eager=eager))
+
+        return Calibration(exact or own, {dtype: rerun(dtype) for dtype in halves}, self._overrides)
+
+    @_or_wanted
+    def verdict(self, comparison: Comparison, findings: Mapping[str, Finding], adapter: str | None) -> Verdict:
+        evidence = self._evidence(comparison, findings, adapter)
+        diagnosed = diagnose(evidence)
+        return Verdict(diagnosed, risks(dataclasses.replace(evidence, findings=diagnosed)))
+
+    @_or_wanted
+    def boundary_cause(self, comparison: Comparison, boundary: Boundary, labels: tuple[str, str]) -> Diagnosis | None:
+        """Why the comparison's right side, which is the wrong one, differs from its left."""
+        findings = between(comparison, self._spec.checks)
+        if CHECKS[boundary.check].held_to_itself:
+            findings |= climb(comparison, [boundary.check])
+        if findings[boundary.check].status != "differs":
+            return None
+        evidence = self._evidence(comparison, findings, boundary.adapter)
+        return cause_of(dataclasses.replace(evidence, names=labels), boundary.check)
+
+    def _evidence(self, comparison: Comparison, findings: Mapping[str, Finding], adapter: str | None) -> Evidence:
+        anchor = comparison.calibration.anchor
+
+        def trial(get: Callable[[Wanted], Side | None], changes: dict[str, Any]) -> Side | None:
+            found = get(Wanted(adapter, anchor.dtype, changes=json.dumps(changes))) if anchor and adapter else None
+            return dataclasses.replace(anchor, records=found.records) if anchor and found and found.records else None
+
+        wanting = functools.partial(trial, self._get)
+        if not self._overrides:
+            return Evidence(comparison, findings, wanting)
+        # Which trials are wanted follows the measured tolerances alone, so that changing the spec's starts no engine.
+        measured = dataclasses.replace(
+            comparison, calibration=dataclasses.replace(comparison.calibration, overrides={})
+        )
+        if "adapter" in findings:
+            lowest = climb(measured, [check for check in ("base", "adapter") if check in findings])
+            cause_of(Evidence(measured, lowest, wanting), "adapter")
+        return Evidence(comparison, findings, functools.partial(trial, self.supplied.get))
+
+    def tolerances(self) -> dict[str, Any]:
+        """For each dtype the defaults, under the spec's own; and the noise that was measured for each adapter."""
+        found: dict[str, Any] = {}
+        for dtype, default in DEFAULTS.items():
+            measured = {
+                adapter: {
+                    "adapter": adapter,
+                    "against": calibration.anchor.precision,
+                    "mean_abs": rounded(noise.mean_abs),
+                    "max_abs": rounded(noise.max_abs),
+                }
+                for (adapter, halves), calibration in self._calibrations.items()
+                if calibration.anchor and (dtype in halves or calibration.anchor.precision == dtype == "float32")
+                if (noise := calibration.noise(dtype, "adapter_scores" if adapter else "base_scores"))
+            }
+            stated = {name: getattr(default, name) for name in ("mean_abs", "max_abs", "slope")}
+            found[dtype] = stated | self._overrides.get(dtype, {}) | {"noise": list(measured.values())}
+        return found

@@ -1,1 +1,0 @@
-"""Pure functions from two sides' records to findings. One check a file."""

@@ -1,0 +1,121 @@
+"""The table of engines. All else asks it what an engine is like, and never goes by an engine's name."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+_HARNESS = "lora_parity_harness.engines"
+_GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Packages:
+    """What an engine adds to an entry's own pins."""
+
+    #: The one whose version names a cell.
+    package: str
+    requires: tuple[str, ...]
+    #: Left out where no check needs the model's weights.
+    with_weights: tuple[str, ...] = ()
+    #: The index's builds of these are for the same major release of CUDA as its torch.
+    cuda_wheels: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class EngineType:
+    #: The module with `start(setup)`, which is imported inside the environment.
+    module: str
+    #: What it is installed as; or the name of the engine whose packages it shares.
+    packages: Packages | str
+    #: Other names for it in a spec, and what tables call it if that is not its name.
+    aliases: tuple[str, ...] = ()
+    label: str = ""
+    #: The bytes that it takes beside its model.
+    memory: int = 5 * _GIB
+    #: Whether it is a serving engine, which has a package of its own, with wheels only for Linux.
+    serving: bool = False
+    #: Whether the harness starts it as a program, which then gets the CPU shims in the harness's place.
+    own_process: bool = False
+    #: Whether it is a server that already runs. Then it needs a `url`, and no GPU or weights here.
+    remote: bool = False
+    #: Whether it is the library that adapters are trained with. That has every LoRA feature, applies them in float32
+    #: on a GPU too, spreads a model over as many GPUs as it takes, and can load a tokenizer without torch.
+    training_library: bool = False
+    #: Whether it may give tokens without their logprobs.
+    may_lack_logprobs: bool = False
+    #: Whether it samples by the model's generation_config.json, and its top-k where nothing sets one.
+    reads_sampling_defaults: bool = True
+    default_top_k: int | None = None
+    #: The values that some of its `options` can take.
+    option_choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    #: The template of its script in a `repro` folder.
+    repro_template: str | None = None
+
+
+# Slow Llama tokenizers need sentencepiece and protobuf, and chat templates need jinja2.
+_TOKENIZER = Packages("transformers", ("transformers>=4.31.0", "sentencepiece", "protobuf", "jinja2"))
+
+ENGINES = {
+    "hf": EngineType(
+        f"{_HARNESS}.hf",
+        replace(_TOKENIZER, with_weights=("torch", "peft>=0.4.0", "accelerate")),
+        aliases=("transformers", "peft"),
+        label="transformers",
+        memory=2 * _GIB,
+        training_library=True,
+        default_top_k=50,
+        option_choices={"call": ("keywords", "config")},
+        repro_template="hf.py",
+    ),
+    "vllm": EngineType(
+        f"{_HARNESS}.vllm",
+        Packages("vllm", ("vllm>=0.3.2",), cuda_wheels=("vllm",)),
+        serving=True,
+        reads_sampling_defaults=False,
+        repro_template="vllm.py",
+    ),
+    "sglang": EngineType(
+        f"{_HARNESS}.sglang",
+        Packages("sglang", ("sglang>=0.4.0",), cuda_wheels=("sgl-kernel", "sglang-kernel")),
+        serving=True,
+        reads_sampling_defaults=False,
+        repro_template="sglang.py",
+    ),
+    "vllm-server": EngineType(f"{_HARNESS}.vllm_server", "vllm", serving=True, own_process=True),
+    "sglang-server": EngineType(f"{_HARNESS}.sglang_server", "sglang", serving=True, own_process=True),
+    # It needs a tokenizer to spell the ids that a server gives.
+    "openai": EngineType(f"{_HARNESS}.openai", _TOKENIZER, memory=_GIB // 2, remote=True, may_lack_logprobs=True),
+}
+#: The row for every engine that is a file of the user's.
+OWN_CODE = EngineType(f"{_HARNESS}.script", "hf", may_lack_logprobs=True)
+
+
+def is_script(engine: str) -> bool:
+    return engine.endswith(".py")
+
+
+def engine_type(engine: str) -> EngineType:
+    return OWN_CODE if is_script(engine) else ENGINES[engine]
+
+
+def families() -> dict[str, Packages]:
+    """The engines that have packages of their own. Each stands for the family of those that share them."""
+    return {name: row.packages for name, row in ENGINES.items() if isinstance(row.packages, Packages)}
+
+
+def serving_packages() -> dict[str, str]:
+    """Each serving engine's package, with its family."""
+    return {packages.package: name for name, packages in families().items() if ENGINES[name].serving}
+
+
+def family(engine: str, pinned: Collection[str]) -> str:
+    """The user's own code belongs to the serving engine that its entry pins, if there is one."""
+    served = [name for package, name in serving_packages().items() if package in pinned and is_script(engine)]
+    shared = engine_type(engine).packages
+    return served[0] if served else shared if isinstance(shared, str) else engine
+
+
+def main_packages() -> tuple[str, ...]:
+    """Those that are shown for every cell. The likeliest culprit is first."""
+    return (*serving_packages(), "transformers", "peft", "tokenizers", "torch", "accelerate")

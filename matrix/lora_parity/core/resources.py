@@ -1,0 +1,52 @@
+"""The files that ship with the tool, in a wheel or in a checkout."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import shutil
+from pathlib import Path
+
+from lora_parity.core.cache import Cache, digest
+from lora_parity_harness import protocol
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_ROOT = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parents[1]
+
+DOCKERFILES = _ROOT / "dockerfiles"
+SPECS = _ROOT / "matrix" / "specs"
+HARNESS = Path(protocol.__file__).resolve().parent
+#: The harness's programs that answer requests, and that compile vLLM's CPU kernels.
+SERVER = f"{HARNESS.name}.serve"
+KERNEL_BUILDER = f"{HARNESS.name}.cpu.vllm_kernels"
+
+
+@functools.cache
+def harness_digest(*modules: str) -> str:
+    """Of these modules, with all of the harness that they import; or with none, of the whole harness."""
+    files = {file for module in modules for file in _imported_by(module)} or HARNESS.rglob("*.py")
+    return digest({file.relative_to(HARNESS).as_posix(): file.read_text("utf-8") for file in files})
+
+
+def _imported_by(module: str) -> set[Path]:
+    """Its own file too. A module from outside the harness has none, since the lock stands for it."""
+    found: set[Path] = set()
+    waiting = [module]
+    while waiting:
+        package, *parts = waiting.pop().split(".")
+        base = HARNESS.joinpath(*parts)
+        file = base / "__init__.py" if base.is_dir() else base.with_suffix(".py")
+        if package == HARNESS.name and file.is_file() and file not in found:
+            found.add(file)
+            for node in ast.walk(ast.parse(file.read_bytes())):
+                if isinstance(node, ast.ImportFrom):
+                    waiting += [str(node.module), *(f"{node.module}.{name.name}" for name in node.names)]
+                elif isinstance(node, ast.Import):
+                    waiting += [name.name for name in node.names]
+    return found
+
+
+def harness_path(cache: Cache) -> Path:
+    """A folder for PYTHONPATH that holds the harness and none of the packages that are installed beside it."""
+    skip = shutil.ignore_patterns("__pycache__")
+    return cache.made("harness", harness_digest(), lambda to: shutil.copytree(HARNESS, to / HARNESS.name, ignore=skip))

@@ -1,1 +1,0 @@
-"""Pure functions from a finding and the records behind it to its cause."""

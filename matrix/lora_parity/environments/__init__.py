@@ -1,1 +1,0 @@
-"""From pins to locks: releases, quirks, resolving and layers."""

@@ -1,0 +1,62 @@
+"""Reads quirks.yaml."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import yaml
+from packaging.specifiers import SpecifierSet
+
+from lora_parity.core.cache import digest
+from lora_parity.core.engines import families
+
+
+@dataclass(frozen=True)
+class Rule:
+    package: str
+    reason: str
+    versions: str = ""
+    device: str | None = None
+    require: Sequence[str] = ()
+    constrain: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    shims: Sequence[str] = ()
+    kernels: bool = False
+    skip: bool = False
+
+    def applies(self, versions: Mapping[str, str | None], device: str) -> bool:
+        """A version of None is one that is not known yet."""
+        if self.package not in versions or self.device not in (None, device):
+            return False
+        version = versions[self.package]
+        return not self.versions or (version is not None and SpecifierSet(self.versions).contains(version, True))
+
+
+@dataclass(frozen=True)
+class Quirks:
+    settings: Mapping[str, Mapping[str, Sequence[str]]]
+    built_with_torch: Sequence[str]
+    needs_nvcc: Sequence[str]
+    drivers: Mapping[int, int]
+    dated_by: Mapping[str, str]
+    torch_stated_in: Mapping[str, str]
+    wheels_only: Sequence[str]
+    layers: Mapping[str, Sequence[str]]
+    rules: Sequence[Rule]
+    #: Of these and of the engines' packages, since both decide a lock.
+    digest: str
+
+    def applying(self, versions: Mapping[str, str | None], device: str) -> list[Rule]:
+        return [rule for rule in self.rules if rule.applies(versions, device)]
+
+
+@functools.cache
+def quirks() -> Quirks:
+    data = yaml.safe_load(Path(__file__).with_name("quirks.yaml").read_text("utf-8"))
+    engines = {name: {key: value for key, value in vars(own).items() if value} for name, own in families().items()}
+    rules = [Rule(**rule) for rule in data["rules"]]
+    return Quirks(**(data | {"rules": rules}), digest=digest(data | {"engines": engines}))

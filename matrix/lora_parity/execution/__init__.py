@@ -1,1 +1,0 @@
-"""Carries out a plan: finds each record in the store, or has the harness make it."""

@@ -1,1 +1,0 @@
-"""Whole jobs: the only place that joins the side that acts to the side that judges."""

@@ -1,0 +1,184 @@
+"""Turns a location into a source: a digest at once, and files only when an engine needs them."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from lora_parity.core.cache import Cache, digest
+from lora_parity.core.errors import HubRefused, HubUnreachable, InputError, http_status, not_fetched
+from lora_parity.core.events import Listener
+from lora_parity.spec.load import Synthetic
+from lora_parity.spec.locations import ADAPTER_WEIGHTS, Location, folder_problem
+
+SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
+#: Raise it when `synthetic.py` would write other weights.
+SYNTHETIC_VERSION = 2
+
+
+class Withheld(HubRefused):
+    """The hub refuses access, which need not be a mistake in the spec."""
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    digest: str
+    folder: Callable[[], Path]
+    revision: str | None = None
+    #: 0 where it is not known.
+    parameters: int = 0
+    #: Whether it is a folder of the user's, so that nothing is fetched or made for it.
+    local: bool = False
+    #: Why it can't be had, in a lenient plan.
+    problem: str | None = None
+    synthetic: Synthetic | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        recipe = {"synthetic": self.synthetic.kind, "seed": self.synthetic.seed} if self.synthetic else {}
+        return {"name": self.name, "revision": self.revision, "digest": self.digest, **recipe}
+
+
+def needed_files(names: list[str], kind: str) -> list[str]:
+    """Of a folder's files, those that an engine reads for a model, tokenizer or adapter."""
+    if kind == "adapter":
+        return [name for name in names if name in ("adapter_config.json", *ADAPTER_WEIGHTS)]
+    top = [name for name in names if "/" not in name]
+    small = [name for name in top if any(fnmatch(name, pattern) for pattern in SMALL_FILES)]
+    if kind == "tokenizer":
+        return small
+    weights = (
+        [name for name in top if fnmatch(name, pattern)] for pattern in ("model*.safetensors", "*.safetensors", "*.bin")
+    )
+    return small + next(filter(None, weights), [])
+
+
+class Sources:
+    def __init__(self, cache: Cache, listener: Listener, *, refresh: bool = False, lenient: bool = False) -> None:
+        self._lenient = lenient
+        self._cache = cache
+        self._listener = listener
+        self._refresh = refresh
+        self._found: dict[tuple[str, str], Source] = {}
+
+    def get(self, location: Location, kind: str) -> Source:
+        if (location.text, kind) not in self._found:
+            folder = location.folder
+            found = self._local(location.text, folder, kind) if folder else self._hub(location, kind)
+            self._found[location.text, kind] = found
+        return self._found[location.text, kind]
+
+    def adapter(self, given: Location | Synthetic, model: Location) -> Source:
+        if isinstance(given, Location):
+            return self.get(given, "adapter")
+        base = self.get(model, "model")
+        key = digest(given.kind, given.seed, SYNTHETIC_VERSION, base.digest)
+
+        def make(folder: Path) -> None:
+            from lora_parity.models.synthetic import write_adapter
+
+            try:
+                write_adapter(given, base.folder(), folder)
+            except ValueError as error:
+                raise InputError(f"{model.where}: no synthetic adapter can be made for this model: {error}.") from error
+
+        folder = functools.partial(self._cache.made, "adapters", key, make)
+        return Source(f"synthetic {given.kind}", key, folder, problem=base.problem, synthetic=given)
+
+    def _local(self, name: str, folder: Path, kind: str) -> Source:
+        files = [folder / file for file in needed_files(sorted(os.listdir(folder)), kind) if (folder / file).is_file()]
+        # Checkpoints mostly have two bytes a parameter.
+        parameters = sum(file.stat().st_size for file in files) // 2
+        content = digest({file.name: self._hash(file) for file in files})
+        if self._cache.read("folders", content) != str(folder):
+            # Results name no path, so this is how `repro` finds it again.
+            self._cache.write("folders", content, str(folder))
+        return Source(name, content, lambda: folder, None, parameters, local=True)
+
+    def _hash(self, file: Path) -> str:
+        def read() -> str:
+            content = hashlib.sha256()
+            with file.open("rb") as stream:
+                while block := stream.read(1 << 20):
+                    content.update(block)
+            return content.hexdigest()
+
+        stat = file.stat()
+        if stat.st_size < 1 << 24:
+            return read()
+        state = digest(str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        return self._cache.remember("hashes", state, read)
+
+    def _check_online(self, location: Location) -> None:
+        if self._cache.offline:
+            raise HubUnreachable(f"{location.where}: {not_fetched(f'`{location.text}`')}.", location.text)
+
+    def _hub(self, location: Location, kind: str) -> Source:
+        repository, _, revision = location.text.partition("@")
+
+        def look_up() -> dict[str, Any]:
+            self._check_online(location)
+            with _hub_errors(location) as hub:
+                info = hub.model_info(repository, revision=revision or None)
+            parameters = info.safetensors.total if info.safetensors else 0
+            return {"commit": info.sha, "files": [file.rfilename for file in info.siblings], "parameters": parameters}
+
+        again = self._refresh and not any(text == location.text for text, _ in self._found)
+        try:
+            info = self._cache.remember("hub", digest(location.text), look_up, refresh=again)
+        except Withheld as error:
+            if not self._lenient:
+                raise
+            return Source(repository, digest(location.text), Path, problem=str(error))
+
+        @functools.cache
+        def download() -> Path:
+            files = needed_files(info["files"], kind)
+            if not files:
+                raise InputError(f"{location.where}: {repository} holds no {kind} files.")
+            with _hub_errors(location) as hub:
+                found = [hub.try_to_load_from_cache(repository, name, revision=info["commit"]) for name in files]
+            if not all(isinstance(path, str) for path in found):
+                self._check_online(location)
+                with self._listener.step(f"fetching the {kind} {repository}"), _hub_errors(location) as hub:
+                    found = [hub.hf_hub_download(repository, name, revision=info["commit"]) for name in files]
+            folder = Path(found[0]).parent
+            if problem := folder_problem(folder, kind):
+                raise InputError(f"{location.where}: the {kind} {repository} {problem}.")
+            return folder
+
+        return Source(repository, digest(info["commit"]), download, info["commit"], info["parameters"])
+
+
+@contextmanager
+def _hub_errors(location: Location) -> Iterator[Any]:
+    import huggingface_hub
+    from huggingface_hub import errors
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    disable_progress_bars()
+    subject = f"{location.where}: `{location.text}`"
+    try:
+        yield huggingface_hub
+    except errors.GatedRepoError as error:
+        raise Withheld(
+            f"{subject} is gated. Accept its terms on its hub page, then set HF_TOKEN.", location.text
+        ) from error
+    except Exception as error:  # The hub client's HTTP library, and so its errors, differ from release to release.
+        status = http_status(error)
+        if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+            raise (Withheld if status == 403 else HubRefused)(
+                f"{subject} is no folder beside the spec, and the hub doesn't serve it. "
+                "Check the name and revision; if it is private, set HF_TOKEN.",
+                location.text,
+            ) from error
+        raise HubUnreachable(
+            f"{subject} could not be fetched from the hub: {type(error).__name__}: {error}", location.text
+        ) from error

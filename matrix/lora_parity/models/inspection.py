@@ -1,0 +1,129 @@
+"""A look at an adapter's files, before any engine loads them. Pickled weights are never opened."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lora_parity.models.tensors import Tensor, tensors_in
+from lora_parity.results.model import Diagnosis
+from lora_parity.results.wording import coded_cause
+from lora_parity.spec.document import read_text
+from lora_parity.spec.locations import ADAPTER_WEIGHTS
+from lora_parity_harness.model_files import model_config, token_count
+
+#: Raise it when `inspect` would find something else, since what it finds is cached.
+INSPECTION_VERSION = 2
+LORA_KEY = re.compile(r"(?:base_model\.model\.)?(.+?)\.lora_(embedding_)?([AB])(?:\.weight)?")
+#: Checkpoints and loaded models differ in these parts of a name.
+WRAPPERS = {"model", "transformer", "language_model", "gpt_neox"}
+
+
+def inspect(adapter: Path, model: Path | None, model_id: str | None) -> dict[str, Any]:
+    """Its `config`, `problems` and `notes`. `model_id` is the model's name on the hub, if it is from there."""
+    config = json.loads(read_text(adapter / "adapter_config.json"), parse_constant=str)
+    problems = [*_in_weights(adapter, config, model), *_another_model(config, model_id)]
+    return {
+        "config": config,
+        "problems": [problem.to_json() for problem in problems],
+        "notes": list(_added_tokens(adapter, model)),
+    }
+
+
+def _added_tokens(adapter: Path, model: Path | None) -> Iterator[str]:
+    own = model_config(str(model)).get("vocab_size") if model else None
+    if own and (rows := token_count(_shapes(adapter))) not in (None, own):
+        yield f"it has {rows:,} tokens and the model {own:,}, so `hf` resizes the embeddings. Others may refuse it"
+
+
+def _shapes(adapter: Path) -> dict[str, list[int]]:
+    try:
+        return {key: tensor.shape for key, tensor in tensors_in(adapter.glob(ADAPTER_WEIGHTS[0])).items()}
+    except ValueError:
+        return {}
+
+
+def _another_model(config: Mapping[str, Any], model_id: str | None) -> Iterator[Diagnosis]:
+    """A path says nothing about the model in it, and another owner may only mirror it."""
+    named = str(config.get("base_model_name_or_path"))
+    is_hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", named)
+    if model_id and is_hub_id and named.split("/")[-1].lower() != model_id.split("/")[-1].lower():
+        yield coded_cause("another_model", expected=named, actual=model_id)
+
+
+def _in_weights(adapter: Path, config: Mapping[str, Any], model: Path | None) -> Iterator[Diagnosis]:
+    file = next(adapter / name for name in ADAPTER_WEIGHTS if (adapter / name).is_file())
+    if file.suffix != ".safetensors" and file.stat().st_size:
+        return
+    try:
+        tensors = tensors_in([file]) if file.stat().st_size else {}
+    except ValueError as error:
+        yield coded_cause("adapter_unreadable", file=file.name, message=str(error.__cause__))
+        return
+    if not any(all(tensor.shape) for tensor in tensors.values()):
+        yield coded_cause("adapter_empty", file=file.name)
+        return
+    matrices = {key: found for key in tensors if (found := LORA_KEY.fullmatch(key))}
+    yield from _values(tensors, {key for key, found in matrices.items() if found[3] == "AB"[not found[2]]})
+    if not matrices and str(config.get("peft_type", "LORA")).upper() == "LORA":
+        yield coded_cause("foreign_keys", key=next(iter(tensors)))
+    try:
+        weights = tensors_in(model.glob("*.safetensors")) if model else {}
+    except ValueError:
+        return
+    if weights:
+        yield from _fit(config, {key: (found, tensors[key]) for key, found in matrices.items()}, weights)
+
+
+def _values(tensors: Mapping[str, Tensor], start_at_zero: set[str]) -> Iterator[Diagnosis]:
+    """Training starts with B at zero; for an embedding, with A."""
+    broken, zero = [], 0
+    for key, tensor in tensors.items():
+        values = tensor.read() if tensor.plain else np.ones(1)
+        broken += [] if np.isfinite(values).all() else [key]
+        zero += key in start_at_zero and not values.any()
+    if broken:
+        yield coded_cause("adapter_nan", count=len(broken), key=broken[0])
+    if zero and zero == len(start_at_zero):
+        yield coded_cause("adapter_zero")
+
+
+def _plain(module: str) -> str:
+    return ".".join(part for part in module.split(".") if part not in WRAPPERS)
+
+
+def _fit(
+    config: Mapping[str, Any], matrices: Mapping[str, tuple[re.Match[str], Tensor]], weights: Mapping[str, Tensor]
+) -> Iterator[Diagnosis]:
+    # A tied lm_head is not in the checkpoint.
+    modules = {"lm_head", *(_plain(key.rpartition(".")[0]) for key in weights)}
+    shapes = {
+        _plain(key[: -len(".weight")]): t.shape for key, t in weights.items() if key.endswith(".weight") and t.plain
+    }
+    pattern = config.get("rank_pattern")
+    ranks = [config.get("r"), *(pattern.values() if isinstance(pattern, dict) else ())]
+    strays = [key for key, (found, _) in matrices.items() if _plain(found[1]) not in modules]
+    misfits = []
+    for key, (found, tensor) in matrices.items():
+        shape = shapes.get(_plain(found[1]), [])
+        if len(shape) == len(tensor.shape) == 2:
+            rank, width = tensor.shape if found[3] == "A" else tensor.shape[::-1]
+            # Embeddings and GPT-2's layers are stored the other way round, and the config need not say so.
+            either_way = found[2] or config.get("fan_in_fan_out") or ".c_" in found[1]
+            fits = width in (shape if either_way else [shape[found[3] == "A"]])
+            # Added tokens are no fault.
+            if rank not in ranks or not (fits or token_count({key: tensor.shape})):
+                misfits.append((key, tensor.shape, shape))
+    if strays:
+        code = "compiled_keys" if "_orig_mod." in strays[0] else "stray_keys"
+        yield coded_cause(code, count=len(strays), total=len(matrices), key=strays[0])
+    if misfits:
+        key, own, layer = misfits[0]
+        yield coded_cause(
+            "adapter_shapes", count=len(misfits), key=key, shape=own, layer_shape=layer, rank=str(config.get("r"))
+        )

@@ -1,0 +1,340 @@
+"""The tables of reasons and causes, in which each code has its English.
+
+No program goes by this text. A part in square brackets is left out unless all of its fields are there.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from typing_extensions import Unpack
+
+from lora_parity.results.mappings import Fields
+from lora_parity.results.model import CheckStatus, Diagnosis, Finding
+
+#: Stands where a field that the text needs has been left out.
+LEFT_OUT = "the details are redacted"
+
+_DISTANCE = "{scores} differ by {mean:.2g} on average and {largest:.2g} at most"
+_NAN = "{scores} are NaN, infinite or missing at {count} positions"
+_EFFECT = "it moves logprobs by {effect:.2g} on average, against {reference_effect:.2g}"
+_CHANGED = "{count} of {total} answers change[ ({example})]"
+_TASK = (
+    _CHANGED
+    + "[, and accuracy goes from {before:.1%} to {after:.1%} ({lost} lost, {gained} gained, p = {p_value:.2g})]"
+)
+
+REASONS = {
+    "prompt_ids": "prompt ids differ in {count} of {total} cases[ ({example})]",
+    "unlike_tokenizer_file": "prompt ids don't match the model's tokenizer.json",
+    "decoded_text": "the same ids decode differently in {count} of {total} cases[ ({example})]",
+    "logprobs": _DISTANCE,
+    "nan": _NAN,
+    "dtype": "the model is loaded in {actual} instead of {expected}" + f"[; {_DISTANCE}][; {_NAN}]",
+    "no_tokens": "there is no token to compare",
+    "too_few_tokens": "{count} distinct tokens are too few in half precision; {needed} would do",
+    "no_effect": f"the adapter has no effect: {_EFFECT}",
+    "no_effect_in_reference": f"the adapter has an effect: {_EFFECT}",
+    "no_effect_anywhere": "the adapter has no effect, even in the reference",
+    "weak_adapter": "the adapter's whole effect, {effect:.2g}, is within this dtype's tolerance, "
+    "so a wrong scale would not show",
+    "slope": "the adapter has {slope:.2f} times its effect ({low:.2f} to {high:.2f})",
+    "slope_unsure": "the adapter has {low:.2f} to {high:.2f} times its effect, which doesn't rule out a wrong scale: "
+    "{count} distinct tokens are too few, and about {needed} would do",
+    "answers": _CHANGED + "[: {longer} grow and {shorter} shrink]",
+    "answers_unsure": _CHANGED + ", which rounding in half precision can also cause",
+    "repeat_varies": "the same ids, scored twice, differ by {mean:.2g} on average, which is no more than rounding can",
+    "other_draws": "other tokens are drawn: {share:.0%} of the probability moves, and {count} distinct tokens come up "
+    "against {total} (p < {p_value})",
+    "too_few_draws": "{count} draws are too few; `samples: {needed}` would do",
+    "task": _TASK + "[; about {needed} cases would tell]",
+    "task_even": _TASK + ": the answers are others, but no better or worse",
+    "unmeasured": "{message}",
+    "reference_unmeasured": "the reference has no answer[: {message}]",
+    "engine_ended": "the engine {outcome}[: {message}]",
+    "other_cases": "they miss the reference on different cases",
+    "other_distance": "they miss the reference by {before:.2g} and by {after:.2g}",
+}
+
+
+@dataclass(frozen=True)
+class CauseType:
+    #: What scripts go by. Several codes can share one.
+    kind: str
+    text: str
+    advice: str = ""
+
+
+_SEND_IDS = "send token ids instead of text"
+_ONE_TOKENIZER = (
+    "use the transformers and tokenizers releases, and the tokenizer files, that the adapter was trained with"
+)
+_CLASSES = "[ ({actual} against {expected})]"
+_LOADED = "the model is loaded in {actual} instead of {expected}"
+_PROOF = "the reference scores the same without it"
+_SUPPORTED = "use a release that supports it, or "
+_MERGE = "merge the adapter into the model with peft's merge_and_unload(), and serve that"
+_BAKE = "multiply each lora_B by its true scale and take the key out of the config, or merge the adapter into the model"
+_DEPENDS = "an answer of {side} depends on "
+_STRAYS = "{count} of the adapter's {total} LoRA keys match no module, such as {key}"
+
+CAUSES = {
+    "bos_doubled": CauseType(
+        "bos_doubled",
+        "{side} starts with BOS[ (id {token})] twice",
+        "tokenize text that a chat template made with add_special_tokens=False",
+    ),
+    "bos_missing": CauseType(
+        "bos_missing",
+        "BOS[ (id {token})] is missing in {side}",
+        f"set add_bos_token as it was in training, or {_SEND_IDS}",
+    ),
+    "bos_different": CauseType(
+        "bos_different",
+        "{side} starts with another token[ (id {other_token})] than BOS[ (id {token})]",
+        "set bos_token and bos_token_id as they were in training",
+    ),
+    "template": CauseType(
+        "template",
+        "the chat templates differ[: {example}]",
+        "serve with the chat template that the adapter was trained with",
+    ),
+    "tokenizer": CauseType(
+        "tokenizer",
+        "the tokenizers differ" + _CLASSES + "[, and the ids of {sides} don't match tokenizer.json]",
+        f"{_ONE_TOKENIZER}, or {_SEND_IDS}",
+    ),
+    "unlike_tokenizer_file": CauseType(
+        "tokenizer",
+        "the tokenizer that transformers builds is not the one in the model's files",
+        f"{_ONE_TOKENIZER}, or load tokenizer.json with tokenizers and {_SEND_IDS}",
+    ),
+    "decoded_spaces": CauseType(
+        "tokenizer",
+        "the tokenizers decode white space differently",
+        "set clean_up_tokenization_spaces alike on both sides",
+    ),
+    "decoded_text": CauseType("tokenizer", f"the tokenizers decode differently{_CLASSES}", _ONE_TOKENIZER),
+    "dtype": CauseType("dtype", _LOADED, "look at the log's warnings"),
+    "default_dtype": CauseType(
+        "dtype", f"{_LOADED}, which is its default", "pass the dtype yourself instead of relying on the default"
+    ),
+    "window": CauseType(
+        "position",
+        "the error begins at position {position}, as with a sliding window",
+        "compare sliding_window, rope_scaling and the size of prefill chunks on both sides",
+    ),
+    "rope": CauseType(
+        "position",
+        "the error grows with position, from {early:.2g} to {late:.2g}, as with other RoPE settings",
+        "check that both releases apply the model's rope_theta and rope_scaling",
+    ),
+    "nan": CauseType(
+        "nan", "{side} computes NaN or infinity", "look for NaN in the weights, and try another attention backend"
+    ),
+    "overflow": CauseType("nan", "{side} computes NaN or infinity", "use bfloat16 or float32, since float16 overflows"),
+    "repeated_token": CauseType(
+        "repeated_token",
+        "{side} repeats one token in {count} of {total} cases",
+        "try float32 or bfloat16, and another attention backend",
+    ),
+    "varies": CauseType(
+        "varies",
+        "{side} varies between runs[: the same ids, scored twice, differ by {mean:.2g} on average]",
+        "call model.eval(), so that dropout is off; on a GPU, turn on the engine's deterministic mode",
+    ),
+    "adapter_ignored": CauseType(
+        "adapter_ignored",
+        "{side} ignores the adapter",
+        "check that requests name the adapter, and that the engine supports its target_modules",
+    ),
+    "adapter_ignored_everywhere": CauseType(
+        "adapter_ignored",
+        "the adapter is ignored on both sides",
+        "load it with peft and look for a warning about missing keys",
+    ),
+    "adapter_scaled": CauseType(
+        "adapter_scaled",
+        "{side} scales the adapter by about {factor:g}[, {slips}]; the reference scores the same at that scale",
+        "compare r, lora_alpha and any extra scale on both sides, and check that it isn't merged already",
+    ),
+    "scaling_ignored": CauseType(
+        "adapter_scaled",
+        "{side} ignores {features}, and so scales the adapter by {factors}; " + _PROOF,
+        _SUPPORTED + _BAKE,
+    ),
+    "feature_ignored": CauseType("feature_ignored", "{side} ignores {features}; " + _PROOF, _SUPPORTED + _MERGE),
+    "features_ignored": CauseType("feature_ignored", "{side} ignores {features}; " + _PROOF, _MERGE),
+    "reference_ignores_feature": CauseType(
+        "feature_ignored",
+        "{side} ignores {features}: it scores the same without",
+        "take a reference that supports it, such as a recent peft",
+    ),
+    "feature_refused": CauseType("feature_refused", "the engine doesn't support {features}", _SUPPORTED + _MERGE),
+    "scaling_refused": CauseType("feature_refused", "the engine doesn't support {features}", _SUPPORTED + _BAKE),
+    "stop_token": CauseType(
+        "stop_token",
+        "{side} runs on[ after id {stops},] where the other stops",
+        "set eos_token_id or stop_token_ids[ to {stops}] on both sides",
+    ),
+    "generation_default": CauseType(
+        "generation_default",
+        "only {side} applies a default from the model's generation_config.json[: {settings}]",
+        "set it yourself on both sides",
+    ),
+    "default_top_k": CauseType(
+        "generation_default",
+        "{side} draws fewer distinct tokens, as transformers' default top_k={count} makes it",
+        "set top_k on both sides; 0 turns it off",
+    ),
+    "decoding": CauseType(
+        "decoding",
+        "logprobs agree when the tokens are given and not while decoding, which points at the KV cache",
+        "try without a quantised KV cache, and in eager mode",
+    ),
+    "beam_scoring": CauseType(
+        "beam_scoring",
+        "the two score beams differently[: {side} favours {favours} answers, as when only one side counts "
+        "the prompt in the length penalty]",
+        "set length_penalty to 0 on both sides, or decode greedily",
+    ),
+    "other_source": CauseType("settings", "the two sides are given different {source}s", "give both the same {source}"),
+    "other_settings": CauseType(
+        "settings", "the two sides have different settings[: {settings}]", "give both the same settings"
+    ),
+    "right_padding": CauseType(
+        "right_padding",
+        "{side} pads on the right, so shorter prompts are continued from a pad token",
+        'set the tokenizer\'s padding_side to "left" for generation',
+    ),
+    "batch_together": CauseType(
+        "batch", _DEPENDS + "the batch", "check the attention mask and position ids of padded prompts"
+    ),
+    "batch_crowded": CauseType(
+        "batch", _DEPENDS + "the batch under load", "lower the number of requests that run at once"
+    ),
+    "batch_mixed": CauseType(
+        "batch",
+        _DEPENDS + "the other adapters in the batch",
+        "give the engine a slot for every adapter, or serve one alone",
+    ),
+    "batch_cached": CauseType("batch", _DEPENDS + "the prefix cache", "turn prefix caching off"),
+    "batch_reloaded": CauseType(
+        "batch", _DEPENDS + "the weights that its name had before", "give each version of an adapter a new name and id"
+    ),
+    "adapter_empty": CauseType(
+        "adapter_empty",
+        "the adapter's {file} holds no weights",
+        "save it again; under DeepSpeed ZeRO-3 or FSDP, gather the weights first",
+    ),
+    "adapter_unreadable": CauseType(
+        "adapter_empty",
+        "the adapter's {file} can't be read[ ({message})]",
+        "copy it again; from git, it may be only an LFS pointer",
+    ),
+    "adapter_zero": CauseType(
+        "adapter_zero",
+        "every lora_B of the adapter is zero, as before training, so it does nothing",
+        "check that the trained weights were saved, and that they received gradients",
+    ),
+    "adapter_nan": CauseType(
+        "adapter_nan",
+        "{count} of the adapter's tensors hold NaN or infinity, such as {key}",
+        "take a checkpoint from before training diverged",
+    ),
+    "foreign_keys": CauseType(
+        "adapter_keys",
+        "none of the adapter's keys is one that peft saves for LoRA, such as {key}",
+        "save it with save_pretrained(), not from state_dict()",
+    ),
+    "stray_keys": CauseType("adapter_keys", _STRAYS, "rename the keys"),
+    "compiled_keys": CauseType("adapter_keys", _STRAYS, "take `_orig_mod.`, which torch.compile adds, out of the keys"),
+    "adapter_shapes": CauseType(
+        "adapter_shapes",
+        "{count} of the adapter's tensors have the wrong shape: {key} is {shape}, for a layer of {layer_shape} and "
+        "r={rank}",
+        "check the spec's `model`, and the adapter's `r`",
+    ),
+    "another_model": CauseType(
+        "another_model", "the adapter was trained on {expected}, not on {actual}", "check the spec's `model`"
+    ),
+    "near_tie": CauseType("near_tie", "rounding decides between two almost equally likely tokens, which is harmless"),
+    "too_few": CauseType("too_few", "there is too little to judge by", "add cases, or compare in float32"),
+    "half_precision": CauseType(
+        "half_precision", "half precision hides whether this is rounding", "compare in float32"
+    ),
+    "out_of_memory": CauseType(
+        "out_of_memory",
+        "the run needs more memory than it had, which says nothing about its answers",
+        "use half precision, more GPUs through tensor_parallel, or shorter cases and `stress: short`",
+    ),
+    "follows": CauseType("follows", "it follows from `{check}`"),
+    "unknown": CauseType(
+        "unknown", "the evidence fits no known cause", "read `lora-parity explain`, and bisect the engine"
+    ),
+}
+
+_SIDES = {"reference": "the reference", "candidate": "this run"}
+_SCORES = {
+    "base": "the base model's logprobs",
+    "adapter": "logprobs with the adapter",
+    "effect": "the adapter's effects",
+    "decoding": "logprobs while decoding",
+}
+_WAYS = {
+    "repeated": "sent a second time",
+    "together": "in one batch",
+    "crowded": "among many other requests",
+    "mixed": "among requests for other adapters",
+    "cached": "from a cached prefix",
+    "reloaded": "after the adapter's name was loaded with other weights first",
+}
+_SLIPS = {
+    "rslora": "as if use_rslora were set",
+    "no_scale": "as if lora_alpha / r were left out",
+    "scale_twice": "as if lora_alpha / r were applied twice",
+    "adapter_twice": "as if the adapter were applied twice",
+}
+#: The fields that don't stand in a text as they are.
+_PHRASES: dict[str, Callable[[Any], str]] = {
+    "side": lambda side: _SIDES.get(side, side),
+    "sides": lambda sides: " and ".join(_SIDES.get(side, side) for side in sides),
+    "scores": lambda scores: _SCORES.get(scores, "logprobs"),
+    "way": lambda way: _WAYS.get(way, way),
+    "slips": lambda slips: " or ".join(_SLIPS.get(slip, slip) for slip in slips),
+    "features": " and ".join,
+    "factors": lambda factors: ", ".join(
+        f"about {factor:.2g}{module and f' in {module}'}" for module, factor in list(factors.items())[:3]
+    ),
+    "stops": lambda stops: ", ".join(map(str, stops)),
+}
+
+
+def _worded(template: str, fields: Mapping[str, Any]) -> str:
+    values = {name: _PHRASES[name](value) if name in _PHRASES else value for name, value in fields.items()}
+    text = ""
+    for at, part in enumerate(re.split(r"[][]", template)):
+        try:
+            text += part.format_map(values)
+        except KeyError:
+            if at % 2 == 0:
+                return LEFT_OUT
+    return text
+
+
+def reason_text(code: str, fields: Mapping[str, Any]) -> str:
+    return _worded("[on the stress case {stress_case}, ][{way}, ]" + REASONS[code], fields)
+
+
+def coded_finding(
+    status: CheckStatus, code: str, figures: dict[str, Any] | None = None, /, **fields: Unpack[Fields]
+) -> Finding:
+    return Finding(status, reason_text(code, fields), figures or {}, code=code, fields=dict(fields))
+
+
+def coded_cause(code: str, /, **fields: Unpack[Fields]) -> Diagnosis:
+    row = CAUSES[code]
+    return Diagnosis(row.kind, _worded(row.text, fields), _worded(row.advice, fields), code=code, fields=dict(fields))

@@ -1,0 +1,185 @@
+"""Carries out one run, or a whole plan: the reference first, and then the others side by side."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from lora_parity.analysis.script import Script
+from lora_parity.core.errors import JobError, RunFailure
+from lora_parity.core.events import Listener
+from lora_parity.core.threads import side_by_side
+from lora_parity.envs.runtimes.ledger import torch_layer
+from lora_parity.runner.plan import Plan, Run
+from lora_parity.runner.replay import CellRecorder, Records
+from lora_parity.runner.scheduler import ResourceRequest
+from lora_parity.runner.store import Recorder, Store, run_key
+from lora_parity.runner.worker import Executor, Worker
+from lora_parity_harness.protocol import Record
+
+#: For each adapter, the reference's script, or the record that says why it has none.
+Scripts = dict[str | None, Script | Record]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What to measure."""
+
+    adapters: tuple[str | None, ...]
+    #: In ladder order.
+    checks: tuple[str, ...]
+
+    @classmethod
+    def whole(cls, plan: Plan) -> Scope:
+        return cls(tuple(plan.adapters), tuple(plan.spec.checks))
+
+
+@dataclass
+class RunOutcome:
+    run: Run
+    scope: Scope
+    failure: RunFailure | None = None
+    cells: dict[str | None, Records] = field(default_factory=dict)
+    #: Whether the store lacked any of its records.
+    executed: bool = False
+    log: Path | None = None
+
+
+def require_scripts(reference: RunOutcome, scripts: Scripts, who: str) -> None:
+    """Ends the job if the reference wrote no script at all."""
+    failed = [script for script in scripts.values() if isinstance(script, Record)]
+    if reference.failure or len(failed) == len(scripts):
+        status, reason = (
+            (reference.failure.status, reference.failure)
+            if reference.failure
+            else (failed[0].outcome, failed[0].reason)
+        )
+        log = f"\nIts log is {reference.log}" if reference.log and reference.log.exists() else ""
+        raise JobError(f"{who}, {reference.run.label}, can't run ({status}): {reason}{log}")
+
+
+@dataclass(frozen=True)
+class Measurer:
+    """With `dry`, its methods only look in the store, and what that lacks is `skipped`."""
+
+    plan: Plan
+    executor: Executor
+    listener: Listener
+    #: The reference's first run fills it.
+    scripts: Scripts = field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def recording(
+        self, run: Run, *, repeat: int = 0, dry: bool = False, purpose: str = ""
+    ) -> Iterator[tuple[Recorder, Path]]:
+        """A run's recorder and log. The engine starts only if the store lacks something, and ends with the block."""
+        plan = self.plan
+        assert run.lock
+        key, store = run_key(plan, run, run.lock), Store(plan.cache)
+        name = "-".join(filter(None, [run.variant.family, key, str(repeat or ""), purpose]))
+        log = plan.cache.root / "logs" / f"{name}.log"
+        if dry:
+            yield Recorder(run, key, store, lambda _request, _what: Record("skipped"), repeat, lambda: None), log
+            return
+        process = self.executor.process(plan, run, log)
+        worker = Worker(run.label, process, self.executor.scheduler, ResourceRequest.of(plan, run), self.listener)
+        with contextlib.ExitStack() as held, contextlib.closing(worker):
+
+            def claim() -> None:
+                if not held.enter_context(plan.cache.if_free(name)):
+                    with self.listener.step(f"{run.label}: waiting for the same run elsewhere"):
+                        held.enter_context(plan.cache.exclusive(name))
+
+            yield Recorder(run, key, store, worker.ask, repeat, claim), log
+
+    def carry_out(self, run: Run, scope: Scope, *, repeat: int = 0, dry: bool = False) -> RunOutcome:
+        """Each repeat has records of its own, from an engine of its own."""
+        if run.failure or run.lock is None:
+            return RunOutcome(run, scope, run.failure)
+        with self.recording(run, repeat=repeat, dry=dry, purpose="noise" if run.rerun else "") as (recorder, log):
+            outcome = RunOutcome(run, scope, log=log)
+            try:
+                for adapter in scope.adapters:
+                    cell = CellRecorder(self.plan, run, recorder, adapter)
+                    outcome.cells[adapter] = cell.records
+                    if run is self.plan.runs[0] and adapter not in self.scripts:
+                        self.scripts[adapter] = cell.write_script()
+                    if isinstance(script := self.scripts.get(adapter), Script):
+                        cell.replay(script, scope.checks)
+            except RunFailure as failure:
+                outcome.failure = failure
+        outcome.executed = recorder.asked
+        return outcome
+
+
+def in_order(runs: list[Run]) -> list[Run]:
+    """Those that share a torch layer, and then an environment, stay together, so that each is made once."""
+    first: dict[str | None, int] = {}
+
+    def rank(at: int, run: Run) -> tuple[int, ...]:
+        keys = (torch_layer(run.lock), run.lock.digest) if run.lock else (None,)
+        return tuple(first.setdefault(key, at) for key in keys)
+
+    ranks = {run: rank(at, run) for at, run in enumerate(runs)}
+    return sorted(runs, key=ranks.__getitem__)
+
+
+def shard_of(plan: Plan, number: int, count: int) -> Plan:
+    """The reference, with one of `count` equal blocks of the other runs. `number` counts from 1."""
+    reference, *others = in_order(plan.runs)
+    block = {reference, *others[len(others) * (number - 1) // count : len(others) * number // count]}
+    return dataclasses.replace(plan, runs=[run for run in plan.runs if run in block])
+
+
+def execute(measurer: Measurer) -> list[RunOutcome]:
+    """In the plan's order."""
+    plan, executor, scope = measurer.plan, measurer.executor, Scope.whole(measurer.plan)
+    first, *others = in_order(plan.runs)
+    looking = dataclasses.replace(measurer, scripts={})
+    reference = looking.carry_out(first, scope, dry=True)
+    executor.make_ready(plan, functools.cache(lambda: in_order(pending(measurer))), ahead=reference.executed)
+
+    def carry_out(run: Run) -> RunOutcome:
+        began = time.monotonic()
+        outcome = measurer.carry_out(run, scope)
+        measurer.listener.note(f"{run.label}: {_ending(outcome, time.monotonic() - began)}")
+        return outcome
+
+    if reference.executed:
+        reference = carry_out(first)
+    else:
+        measurer.scripts.update(looking.scripts)
+        measurer.listener.note(f"{first.label}: {_ending(reference, 0)}")
+    require_scripts(reference, measurer.scripts, f"{plan.spec.document.where(('reference',))}: the reference")
+    # One more than can run, so that the next environment is built meanwhile.
+    done = side_by_side(carry_out, others, executor.scheduler.width + 1)
+    outcomes = {outcome.run: outcome for outcome in (reference, *done)}
+    return [outcomes[run] for run in plan.runs]
+
+
+def _ending(outcome: RunOutcome, seconds: float) -> str:
+    """Whether it agrees is not known until all runs are judged."""
+    ended = {found.record.outcome for cell in outcome.cells.values() for found in cell.values()} & {
+        "crashed",
+        "timeout",
+    }
+    how = f"measured in {seconds:.0f} s" if outcome.executed else "cached"
+    how = outcome.failure.status if outcome.failure else min(ended, default=how)
+    has_log = (ended or outcome.failure) and outcome.log and outcome.log.exists()
+    return f"{how}; its log is {outcome.log}" if has_log else how
+
+
+def pending(measurer: Measurer) -> list[Run]:
+    """The runs that can be made, and for which the store lacks something. Nothing is built or started."""
+    looking, scope = dataclasses.replace(measurer, scripts={}), Scope.whole(measurer.plan)
+    runs = [run for run in measurer.plan.runs if not run.failure]
+    lacking = [run for run in runs if looking.carry_out(run, scope, dry=True).executed]
+    # Without the reference's records, nobody knows what the others will be asked.
+    scripts = looking.scripts.values()
+    known = scripts and not any(isinstance(script, Record) and script.outcome == "skipped" for script in scripts)
+    return lacking if known else runs

@@ -1,0 +1,142 @@
+"""A plan and its runs: each with its lock and settings, or with the reason why it can't happen."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+from lora_parity.core.cache import Cache
+from lora_parity.core.engines import is_script
+from lora_parity.core.errors import RunFailure
+from lora_parity.envs.index import Index
+from lora_parity.envs.lock import Lock
+from lora_parity.envs.quirks import Rule
+from lora_parity.envs.runtimes.base import Runtime, RuntimeFacts
+from lora_parity.models.fetch import Source
+from lora_parity.spec.load import Spec
+from lora_parity.spec.variants import Variant
+from lora_parity.spec.versions import brief
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    variant: Variant
+    label: str
+    #: The plan's, unless its entry asks for a CUDA.
+    device: str
+    dtype: str
+    #: False where the checks need only a tokenizer, and the engine can load one alone.
+    weights: bool
+    model: Source
+    tokenizer: Source
+    adapters: dict[str, Source]
+    lock: Lock | None
+    #: The quirks of this run's engine.
+    rules: list[Rule]
+    failure: RunFailure | None
+    #: Whether it is the reference once more, run only to measure noise.
+    rerun: bool = False
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.variant.under(f"options.{self.variant.engine}.")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.variant.under("settings.")
+
+    @property
+    def url(self) -> str | None:
+        return self.variant.side.entry.url
+
+    @property
+    def script(self) -> Path | None:
+        return self.variant.side.files.get(self.variant.engine)
+
+    @property
+    def files(self) -> dict[str, Path]:
+        """The options whose values are files."""
+        known = self.variant.side.files
+        return {name: known[value] for name, value in self.options.items() if isinstance(value, str) and value in known}
+
+    @property
+    def code(self) -> list[Path]:
+        """The user's engine, and the modules and packages beside it, which it may import."""
+        if (script := self.script) is None:
+            return []
+        packages = (marker.parent for marker in script.parent.glob("*/__init__.py"))
+        return [script, *sorted([*script.parent.glob("*.py"), *(f for p in packages for f in p.rglob("*.py"))])]
+
+    @property
+    def coarse(self) -> bool:
+        return self.dtype != "float32" or bool(self.settings.get("autocast"))
+
+    @property
+    def generation(self) -> dict[str, Any]:
+        return self.variant.side.subject.generation
+
+    @property
+    def shims(self) -> list[str]:
+        return [shim for rule in self.rules for shim in rule.shims]
+
+    @property
+    def env(self) -> dict[str, str]:
+        return {name: value for rule in self.rules for name, value in rule.env.items()} | self.variant.under("env.")
+
+    @property
+    def needs_kernels(self) -> bool:
+        return any(rule.kernels for rule in self.rules)
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: Spec
+    cache: Cache
+    index: Index
+    runtime: RuntimeFacts
+    device: str
+    #: Tokens for the engines to make room for.
+    context: int
+    #: Whether any run may be in half precision.
+    coarse: bool
+    #: The reference comes first.
+    runs: list[Run]
+
+    @property
+    def local_runtime(self) -> Runtime:
+        """For the code that builds and starts things, which runs on the machine that has the runtime."""
+        assert isinstance(self.runtime, Runtime)
+        return self.runtime
+
+    @property
+    def adapters(self) -> list[str | None]:
+        """One for each cell of a run."""
+        return [*self.spec.subject.adapters] or [None]
+
+
+def run_name(variant: Variant) -> str:
+    """The engine, with its package's version where the entry pins it."""
+    package = variant.package
+    version = brief(variant.pins[package]) if package in variant.pins else None
+    if is_script(variant.engine):
+        return " ".join(filter(None, [PurePath(variant.engine).name, version and f"on {package}", version]))
+    return " ".join(filter(None, [variant.kind.label or variant.engine, version]))
+
+
+def labels(variants: Sequence[Variant]) -> list[str]:
+    """Short names: the engine's package and version, and whichever axes set runs of one engine apart."""
+
+    def label(variant: Variant) -> str:
+        package = variant.package
+        apart = [
+            f"{axis.rpartition('.')[2]}={'+'.join(map(str, value)) if isinstance(value, list) else brief(str(value))}"
+            for axis, value in variant.axes.items()
+            if axis != f"packages.{package}" and len(seen[variant.engine, axis]) > 1
+        ]
+        return " ".join([run_name(variant), *apart])
+
+    axes = {(variant.engine, axis) for variant in variants for axis in variant.axes}
+    seen = {(engine, axis): {repr(v.axes.get(axis)) for v in variants if v.engine == engine} for engine, axis in axes}
+    return [label(variant) for variant in variants]

@@ -1,1 +1,0 @@
-"""Docker and uv venvs behind one Protocol: build a lock, and run the harness in it."""

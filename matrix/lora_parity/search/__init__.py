@@ -1,1 +1,0 @@
-"""Pure searches over judged cells."""

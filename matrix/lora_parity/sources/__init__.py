@@ -1,1 +1,0 @@
-"""Models, tokenizers and adapters: what identifies them, and getting them onto this machine."""

@@ -1,0 +1,1 @@
+"""Whole jobs, one to a file. They alone join measuring, judging and reporting."""

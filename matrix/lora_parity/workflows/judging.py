@@ -1,0 +1,87 @@
+"""Gets the records that judging still wants, until it has its verdict."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from lora_parity import __version__
+from lora_parity.analysis.comparison import Comparison
+from lora_parity.analysis.judge import Judge, Wanted
+from lora_parity.analysis.script import Script
+from lora_parity.analysis.sides import Side
+from lora_parity.core.cache import digest
+from lora_parity.core.events import Listener
+from lora_parity.models.inspection import INSPECTION_VERSION, inspect
+from lora_parity.results.model import Diagnosis
+from lora_parity.runner.measurer import Measurer, RunOutcome
+from lora_parity.runner.plan import Plan, Run
+from lora_parity.runner.reference_runs import ReferenceRuns
+
+T = TypeVar("T")
+
+
+def _inspection(
+    plan: Plan, run: Run, adapter: str | None, *, fetch: bool
+) -> tuple[dict[str, Any], list[Diagnosis], list[str]]:
+    """The adapter's config, problems and notes, if the run loads it. Without `fetch`, from local files alone."""
+    if adapter is None or run.failure or not run.weights or not (fetch or run.adapters[adapter].local):
+        return {}, [], []
+    source, model = run.adapters[adapter], run.model
+    model_id, whole = model.name if model.revision else None, fetch or model.local
+    key = digest(__version__, INSPECTION_VERSION, source.digest, model.digest, model_id, whole)
+    found = plan.cache.remember(
+        "inspections", key, lambda: inspect(source.folder(), model.folder() if whole else None, model_id)
+    )
+    return found["config"], list(map(Diagnosis.from_json, found["problems"])), found["notes"]
+
+
+def warn_of_problems(plan: Plan, listener: Listener, *, fetch: bool = True) -> None:
+    """Before any run, so that the user can stop. The runs go ahead, since what the engines make of it is a finding."""
+    lines = []
+    for run, adapter in itertools.product(plan.runs, plan.adapters):
+        _, problems, notes = _inspection(plan, run, adapter, fetch=fetch)
+        lines += [f"Adapter {adapter}: {problem.text}. Try this: {problem.advice}." for problem in problems]
+        lines += [f"Adapter {adapter}: {note}." for note in notes]
+    for line in dict.fromkeys(lines):
+        listener.note(line)
+
+
+class Judging:
+    """A `Judge`, with the runs that supply it. The reference must have run first. Close it to end their engine."""
+
+    def __init__(self, measurer: Measurer) -> None:
+        self.plan = measurer.plan
+        self.scripts = measurer.scripts
+        self.reference_runs = ReferenceRuns(measurer)
+
+    @functools.cached_property
+    def judge(self) -> Judge:
+        return Judge(self.plan.spec, [self.plan.runs[0].dtype, *["float32"] * self.reference_runs.has_float32()])
+
+    def close(self) -> None:
+        self.reference_runs.close()
+
+    def side(self, outcome: RunOutcome, adapter: str | None) -> Side:
+        run = outcome.run
+        records = {name: measured.record for name, measured in outcome.cells.get(adapter, {}).items()}
+        sources = {"model": run.model.digest, **({"adapter": run.adapters[adapter].digest} if adapter else {})}
+        config, problems, _ = _inspection(self.plan, run, adapter, fetch=True)
+        return Side(records, run.dtype, run.generation, run.variant.kind, sources, config, problems)
+
+    def settled(self, ask: Callable[[], T | Wanted]) -> T:
+        """Asks one of the judge's questions until it wants no more records."""
+        while isinstance(answer := ask(), Wanted):
+            if answer.changes:
+                side = Side(self.reference_runs.trial(answer), answer.dtype, {})
+            else:
+                side = self.side(self.reference_runs.scores(answer), answer.adapter)
+            self.judge.supplied[answer] = side
+        return answer
+
+    def comparison(self, left: Side, right: Side, adapter: str | None) -> Comparison:
+        # A running server can't be had in another dtype, or with an altered adapter.
+        calibrate = not self.plan.runs[0].url and isinstance(self.scripts.get(adapter), Script)
+        return self.settled(lambda: self.judge.comparison(left, right, adapter, calibrate=calibrate))

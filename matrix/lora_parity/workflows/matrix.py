@@ -1,0 +1,251 @@
+"""Makes a matrix of what was measured and judged, with its evidence."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import PurePath
+from typing import Any, TypeVar
+
+from lora_parity import __version__
+from lora_parity.analysis.boundaries import AxisPoint, find_boundaries, find_groups, find_pairs
+from lora_parity.analysis.comparison import Comparison
+from lora_parity.analysis.excerpts import outputs, profile
+from lora_parity.analysis.judge import Verdict
+from lora_parity.analysis.script import Script
+from lora_parity.analysis.sides import Side
+from lora_parity.analysis.verdict import between, climb, status_of
+from lora_parity.core.cache import digest
+from lora_parity.core.engines import main_packages
+from lora_parity.results.folder import CASES_FILE, EVIDENCE, STRESS_FILE, lock_path
+from lora_parity.results.model import PACKAGES, Boundary, Cell, Finding, Matrix
+from lora_parity.results.wording import coded_cause
+from lora_parity.runner.measurer import RunOutcome
+from lora_parity.runner.plan import Plan, Run
+from lora_parity.runner.programs import log_tail
+from lora_parity.runner.setups import head_sizes
+from lora_parity.spec.versions import brief
+from lora_parity.workflows.judging import Judging
+
+
+def subject_of(plan: Plan) -> dict[str, Any]:
+    reference, cases = plan.runs[0], plan.spec.cases
+    model, task = reference.model, plan.spec.task
+    return {
+        "model": {"name": model.name, "revision": model.revision, "digest": model.digest},
+        "tokenizer": {"name": reference.tokenizer.name, "digest": reference.tokenizer.digest},
+        "cases": {"count": len(cases), "digest": digest([case.prompt for case in cases])},
+        "task": task and {"match": task.match, "count": len(task.cases), "digest": digest(dataclasses.asdict(task))},
+        "settings": {"generation": reference.generation, "digest": digest(reference.generation)},
+        "adapters": {name: source.digest for name, source in reference.adapters.items()},
+        "checks": plan.spec.checks,
+    }
+
+
+def cell_id(plan: Plan, subject: dict[str, Any], run: Run, adapter: str | None) -> str:
+    """Other adapters and the choice of checks are no part of it, so adding one renames no cell."""
+    shared = [subject[part]["digest"] for part in ("model", "tokenizer", "cases", "settings")]
+    own = [run.variant.identity, adapter, run.adapters[adapter].digest if adapter else None]
+    version = brief(run.variant.pins.get(run.variant.package, ""))
+    readable = "-".join(filter(None, [PurePath(run.variant.engine).stem, version, adapter]))
+    safe = re.sub(r"[^A-Za-z0-9._-]+", "_", readable)[:60]
+    return f"{safe}-{digest(shared, plan.runs[0].variant.identity, own)[:8]}"
+
+
+def packages_of(run: Run) -> dict[str, str]:
+    if run.lock is None:
+        return run.variant.pins
+    return {name: run.lock.pins[name] for name in (*main_packages(), *run.variant.pins) if name in run.lock.pins}
+
+
+def sources_of(run: Run, adapter: str | None) -> dict[str, dict[str, Any]]:
+    sources = {
+        "model": run.model,
+        "tokenizer": run.tokenizer,
+        **({"adapter": run.adapters[adapter]} if adapter else {}),
+    }
+    return {kind: source.to_json() for kind, source in sources.items()}
+
+
+def setup_of(run: Run, *, started: bool) -> dict[str, Any]:
+    variables = {name: value for rule in run.rules for name, value in rule.env.items()}
+    kernels = {"head_sizes": head_sizes(run.model.folder())} if started and run.needs_kernels else {}
+    return {"variables": variables, **kernels}
+
+
+def releases_before(plan: Plan, run: Run) -> dict[str, str]:
+    target = run.lock and run.lock.target
+    released = {name: pin for name, pin in run.variant.pins.items() if target and not target.wheel_of(name)}
+    return {name: found for name, pin in released.items() if (found := plan.index.previous(name, pin))}
+
+
+def settings_of(plan: Plan, run: Run) -> dict[str, Any]:
+    return {
+        "dtype": run.dtype,
+        "device": run.device,
+        "cuda": run.lock.cuda if run.lock and run.device == "cuda" else None,
+        "runtime": plan.runtime.name,
+        "python": run.lock.target.python if run.lock else run.variant.axes.get("python"),
+        "generation": run.generation,
+        "settings": run.settings,
+        "options": run.options,
+        "env": run.variant.under("env."),
+        "force": run.variant.side.entry.force,
+    }
+
+
+#: For each path under evidence/: its text, or a function that gives it.
+EvidenceTexts = dict[str, "str | Callable[[], str]"]
+B = TypeVar("B", bound=Boundary)
+
+
+def merge(judging: Judging, outcomes: list[RunOutcome]) -> tuple[Matrix, EvidenceTexts]:
+    """The matrix with the boundaries along its axes, and the text of each file under evidence/."""
+    plan = judging.plan
+    matrix, files, sides = judge_cells(judging, outcomes)
+    locks = [outcome.run.lock for outcome in outcomes for _ in outcome.scope.adapters]
+    points = [
+        AxisPoint(cell, lock.pins)
+        for cell, lock in zip(matrix.cells, locks, strict=True)
+        if lock and sides[cell.id].records
+    ]
+    compare = _comparer(judging, sides)
+
+    def adjacent(package: str, older: AxisPoint, newer: AxisPoint) -> bool:
+        return plan.index.adjacent(package, older.at(PACKAGES + package), newer.at(PACKAGES + package))
+
+    found = find_boundaries(points, plan.spec.checks, lambda older, newer: compare(older.cell, newer.cell), adjacent)
+    boundaries = with_causes(judging, found, matrix.cells, sides)
+    runs = tally(judging, outcomes)
+    return dataclasses.replace(matrix, boundaries=boundaries, pairs=find_pairs(boundaries), runs=runs), files
+
+
+def _comparer(judging: Judging, sides: Mapping[str, Side]) -> Callable[[Cell, Cell], dict[str, Finding]]:
+    return lambda one, other: between(
+        judging.comparison(sides[one.id], sides[other.id], one.adapter), judging.plan.spec.checks
+    )
+
+
+def with_causes(judging: Judging, boundaries: Iterable[B], cells: list[Cell], sides: Mapping[str, Side]) -> list[B]:
+    labels = {cell.id: cell.label for cell in cells}
+    return [_with_cause(judging, boundary, labels, sides) for boundary in boundaries]
+
+
+def _with_cause(judging: Judging, boundary: B, labels: Mapping[str, str], sides: Mapping[str, Side]) -> B:
+    good, bad = boundary.cells[:: -1 if boundary.change == "fixes" else 1]
+    if boundary.check not in judging.plan.spec.checks or not {good, bad} <= sides.keys():
+        return boundary
+    comparison = judging.comparison(sides[good], sides[bad], boundary.adapter)
+    cause = judging.settled(lambda: judging.judge.boundary_cause(comparison, boundary, (labels[good], labels[bad])))
+    return dataclasses.replace(boundary, cause=cause)
+
+
+def judge_cells(judging: Judging, outcomes: list[RunOutcome]) -> tuple[Matrix, EvidenceTexts, dict[str, Side]]:
+    """The matrix with cells alone, its files, and each cell's records. The first outcome is the reference's."""
+    plan = judging.plan
+    subject = subject_of(plan)
+    files: EvidenceTexts = {CASES_FILE: json.dumps([dataclasses.asdict(case) for case in plan.spec.cases], indent=1)}
+    files[STRESS_FILE] = json.dumps({case.id: case.prompt for case in plan.spec.stress.cases}, indent=1)
+    references = {adapter: judging.side(outcomes[0], adapter) for adapter in plan.adapters}
+    # All comparisons come first: they may need engines, and the one that diagnoses should start only once.
+    compared = [
+        (outcome, adapter, judging.comparison(references[adapter], side, adapter))
+        for outcome in outcomes
+        for adapter in outcome.scope.adapters
+        for side in [references[adapter] if outcome is outcomes[0] else judging.side(outcome, adapter)]
+    ]
+    cells, sides = [], {}
+    for outcome, adapter, comparison in compared:
+        cell = _cell(judging, subject, outcome, adapter, comparison)
+        cells.append(dataclasses.replace(cell, evidence=_evidence(outcome, adapter, files)))
+        sides[cell.id] = comparison.right
+    scripts = judging.scripts.values()
+    matrix = Matrix(
+        tool=__version__,
+        subject=subject,
+        reference={
+            **{key: getattr(cells[0], key) for key in ("label", "engine", "axes", "lock", "packages", "settings")},
+            "script": digest([script.sequences for script in scripts if isinstance(script, Script)]),
+        },
+        tolerances=judging.judge.tolerances(),
+        cells=cells,
+        boundaries=[],
+        pairs=[],
+        runs={},
+        groups=find_groups(cells, _comparer(judging, sides)),
+    )
+    return matrix, files, sides
+
+
+def tally(judging: Judging, outcomes: Iterable[RunOutcome]) -> dict[str, int]:
+    """What the reference measures for tolerances and causes counts as part of its run."""
+    outcomes = [outcome for outcome in outcomes if not outcome.failure]
+    executed = [outcome.executed or (judging.reference_runs.executed and not at) for at, outcome in enumerate(outcomes)]
+    return {"executed": executed.count(True), "cached": executed.count(False)}
+
+
+def _cell(
+    judging: Judging, subject: dict[str, Any], outcome: RunOutcome, adapter: str | None, comparison: Comparison
+) -> Cell:
+    plan, run, side = judging.plan, outcome.run, comparison.right
+    findings = climb(comparison, outcome.scope.checks)
+    verdict: Verdict = judging.settled(lambda: judging.judge.verdict(comparison, findings, adapter))
+    findings, script = verdict.findings, judging.scripts[adapter]
+    if outcome.failure:
+        status, reason = str(outcome.failure.status), outcome.failure.reason
+    elif side is not comparison.left and not isinstance(script, Script):
+        status, reason = "not_run", f"the reference can't run this adapter: {script.reason}"
+    else:
+        status, reason = status_of(side, findings, asked=bool(plan.spec.file.checks))
+    causes = [f.cause for f in findings.values() if f.cause and f.reason == reason]
+    causes += [f.cause for f in findings.values() if f.cause and status == "agree"]
+    if any(record.code == "out_of_memory" and record.reason == reason for record in side.records.values()):
+        causes.append(coded_cause("out_of_memory"))
+    findings = {name: findings.get(name, Finding("not_run")) for name in plan.spec.checks}
+    unmeasured = [name for name, finding in findings.items() if finding.status in ("not_run", "unsupported")]
+    return Cell(
+        id=cell_id(plan, subject, run, adapter),
+        label=run.label,
+        engine=run.variant.engine,
+        adapter=adapter,
+        reference=run is plan.runs[0],
+        axes=run.variant.axes,
+        lock=run.lock.digest if run.lock else None,
+        hardware=plan.runtime.machine.hardware(plan.device),
+        shims=run.shims,
+        date=max((record.date for record in side.records.values()), default=None),
+        packages=packages_of(run),
+        settings=settings_of(plan, run),
+        status=status,
+        failed_checks=[name for name, finding in findings.items() if finding.status == "differs"],
+        not_measured=unmeasured + plan.spec.left_out,
+        reason=reason,
+        checks=findings,
+        loaded=side.loaded,
+        cause=next(iter(causes), None),
+        risks=[] if outcome.failure else verdict.risks,
+        calibrated=all(f.figures.get("tolerance", {}).get("source") != "default" for f in findings.values()),
+        sources=sources_of(run, adapter),
+        setup=setup_of(run, started=bool(side.records)),
+        follows=releases_before(plan, run),
+        profile=profile(comparison, findings),
+        outputs=outputs(comparison, findings),
+    )
+
+
+def _evidence(outcome: RunOutcome, adapter: str | None, files: EvidenceTexts) -> dict[str, str]:
+    """Adds a cell's files to `files`, and returns their paths."""
+    paths = {}
+    if lock := outcome.run.lock:
+        paths["lock"] = lock_path(lock.digest)
+        files[paths["lock"]] = lock.text
+    if outcome.log and outcome.log.exists():
+        paths["log"] = f"logs/{outcome.log.name}"
+        files[paths["log"]] = functools.partial(log_tail, outcome.log)
+    for name, measured in outcome.cells.get(adapter, {}).items():
+        paths[name] = f"records/{measured.key}.json"
+        files[paths[name]] = functools.partial(json.dumps, vars(measured.record), default=list)
+    return {name: f"{EVIDENCE}/{path}" for name, path in paths.items()}

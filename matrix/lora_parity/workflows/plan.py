@@ -1,0 +1,57 @@
+"""What a spec would run and cost."""
+
+from __future__ import annotations
+
+import shutil
+from typing import Any
+
+from lora_parity.core.cache import Cache
+from lora_parity.core.events import Listener, LogListener
+from lora_parity.results.model import FORMAT
+from lora_parity.runner import open_executor
+from lora_parity.runner.local import disk_needed
+from lora_parity.runner.measurer import Measurer, pending
+from lora_parity.runner.planner import make_plan
+from lora_parity.spec.load import Spec
+from lora_parity.workflows.judging import warn_of_problems
+from lora_parity.workflows.matrix import cell_id, packages_of, settings_of, subject_of
+
+
+def plan(spec: Spec, *, refresh: bool = False, listener: Listener | None = None) -> dict[str, Any]:
+    """What the spec would run and cost. It resolves every lock, but builds nothing and fetches no weights."""
+    listener, cache = listener or LogListener(), Cache.default()
+    with open_executor(spec.file, cache, listener, refresh=refresh) as executor:
+        made = make_plan(spec, cache, executor, listener, refresh=refresh, lenient=True)
+        warn_of_problems(made, listener, fetch=False)
+        planned = set(pending(Measurer(made, executor, listener)))
+        with listener.step("estimating the disk needed"):
+            # A plan for GPUs may be made, and built, on a machine without them.
+            elsewhere = [run for run in made.runs if run.failure and run.failure.elsewhere and made.device == "cuda"]
+            needed = disk_needed(made, [*planned, *elsewhere])
+    subject = subject_of(made)
+    cached = [not run.failure and run not in planned for run in made.runs]
+    cells = [
+        {
+            "id": cell_id(made, subject, run, adapter),
+            "label": run.label,
+            "engine": run.variant.engine,
+            "adapter": adapter,
+            "reference": run is made.runs[0],
+            "axes": run.variant.axes,
+            "lock": run.lock.digest if run.lock else None,
+            "packages": packages_of(run),
+            "settings": settings_of(made, run),
+            "status": run.failure.status if run.failure else "cached" if done else "planned",
+            "reason": run.failure.reason if run.failure else "",
+        }
+        for run, done in zip(made.runs, cached, strict=True)
+        for adapter in made.adapters
+    ]
+    return {
+        "format": FORMAT,
+        "subject": subject,
+        "cells": cells,
+        "locks": {run.lock.digest: run.lock.pins for run in made.runs if run.lock},
+        "runs": {"planned": len(planned), "cached": sum(cached)},
+        "disk": {"needed_bytes": needed, "free_bytes": shutil.disk_usage(made.cache.root).free},
+    }

@@ -1,0 +1,46 @@
+"""The main job."""
+
+from __future__ import annotations
+
+import contextlib
+
+from lora_parity.core.cache import Cache
+from lora_parity.core.errors import InputError
+from lora_parity.core.events import Listener, LogListener
+from lora_parity.core.files import PathArgument, user_path
+from lora_parity.reports import write_reports
+from lora_parity.results.folder import check_writable, write_folder
+from lora_parity.results.model import Matrix
+from lora_parity.runner import open_executor
+from lora_parity.runner.measurer import Measurer, execute, shard_of
+from lora_parity.runner.planner import make_plan
+from lora_parity.spec.load import Spec
+from lora_parity.workflows.judging import Judging, warn_of_problems
+from lora_parity.workflows.matrix import merge
+
+
+def run(
+    spec: Spec,
+    out: PathArgument,
+    *,
+    shard: tuple[int, int] = (1, 1),
+    refresh: bool = False,
+    offline: bool = False,
+    listener: Listener | None = None,
+) -> Matrix:
+    """Measures whatever the store lacks, judges it, and writes the result folder with its reports."""
+    out, listener, cache = user_path(out), listener or LogListener(), Cache.default(offline=offline)
+    if not 1 <= shard[0] <= shard[1]:
+        raise InputError(f"There is no shard {shard[0]} of {shard[1]}. They count from 1.")
+    check_writable(out)
+    with open_executor(spec.file, cache, listener, refresh=refresh) as executor:
+        # Every shard resolves every run, since a lock depends on its neighbour's.
+        plan = shard_of(make_plan(spec, cache, executor, listener, refresh=refresh), *shard)
+        warn_of_problems(plan, listener)
+        measurer = Measurer(plan, executor, listener)
+        outcomes = execute(measurer)
+        with contextlib.closing(Judging(measurer)) as judging:
+            matrix, evidence = merge(judging, outcomes)
+        matrix = write_folder(out, matrix, evidence)
+    write_reports(out, matrix)
+    return matrix

@@ -1,0 +1,57 @@
+"""The parts of the harness that need no engine."""
+
+import math
+
+import pytest
+
+from lora_parity.runner.programs import why_ended
+from lora_parity_harness.cpu.vllm_kernels import KernelError, avx2_sources, only_head_sizes, plain_bindings
+from lora_parity_harness.engines.base import Refusal, scored, translate
+
+
+def test_a_setting_that_an_engine_lacks_is_refused_and_not_dropped():
+    assert translate({"a": 1, "idle": 2}, {"a": "b"}, ["idle"], "it") == {"b": 1}
+    with pytest.raises(Refusal, match="it has no equivalent of c"):
+        translate({"a": 1, "c": 2}, {"a": "b"}, [], "it")
+
+
+def test_an_item_keeps_the_top_five_and_no_nan():
+    item = scored([(math.nan, [(0, -math.inf), *((token, -1 / token) for token in range(1, 8))])])
+    assert item["logprobs"] == [None]
+    assert [token for token, _ in item["top"][0]] == [7, 6, 5, 4, 3]
+
+
+def test_kernel_sources_come_from_the_releases_own_list():
+    cmake = 'set(VLLM_EXT_SRC_AVX512 "x.cpp")\nset(VLLM_EXT_SRC_AVX2 "moe/a.cpp"\n # note\n "dnnl_b.cpp" "c_moe.cpp")'
+    assert avx2_sources(cmake) == ["moe/a.cpp"]
+    with pytest.raises(KernelError, match="lists no AVX2 kernels"):
+        avx2_sources("")
+
+
+def test_only_the_block_that_registers_onednn_is_disabled():
+    kept, body = "#if A\n#endif\n", '\n  ops.def("release_dnnl_matmul_handler()");\n#endif\n'
+    assert plain_bindings(f"{kept}#if B || \\\n  C{body}REGISTER_EXTENSION(N)") == f"{kept}#if 0{body}"
+
+
+def test_only_the_models_head_sizes_are_compiled():
+    generator = "HEAD_DIMS_32 = [32, 64, 640]\nHEAD_DIMS_16 = [48]\n"
+    assert only_head_sizes(generator, [64]) == "HEAD_DIMS_32 = [64]\nHEAD_DIMS_16 = []\n"
+    assert only_head_sizes(generator, []) == generator
+
+
+@pytest.mark.parametrize(
+    ("code", "output", "reason"),
+    [
+        (137, "", "the process was killed by SIGKILL, as happens when memory runs out"),
+        (-11, "", "the process was killed by SIGSEGV"),
+        (1, "Traceback\nKeyError: 'x'\nbye", "the process ended with exit code 1 after KeyError: 'x'"),
+        (
+            1,
+            "(worker) torch.OutOfMemoryError: 2 GiB\nKeyError: 'x'",
+            "out of memory: (worker) torch.OutOfMemoryError: 2 GiB",
+        ),
+        (1, "lora-parity: no compiler", "no compiler"),
+    ],
+)
+def test_why_a_program_ended(code, output, reason):
+    assert why_ended(code, output).reason == reason

@@ -1,0 +1,105 @@
+"""The harness's measurements, with engines that exist only here."""
+
+import json
+import tempfile
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.numpy import load_file, save_file
+
+from lora_parity.core.checks import TRIAL_CASES
+from lora_parity_harness.engines.base import Refusal, sampling_settings
+from lora_parity_harness.measurements import SCORED_AT_ONCE, batches, choose, scoring_groups
+from lora_parity_harness.variations import config_of, decoy
+
+
+@pytest.fixture
+def adapter(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 1, "lora_alpha": 4}))
+    values = np.array([1.5, -2])
+    tensors = {"a.lora_A": np.float32(values), "a.lora_B": np.float32(values)}
+    save_file(tensors | {"b.lora_B": values.astype(ml_dtypes.bfloat16)}, tmp_path / "adapter_model.safetensors")
+    return str(tmp_path)
+
+
+def test_a_decoy_has_other_weights_and_leaves_the_adapter_alone(adapter):
+    decoys = [decoy(adapter, number) for number in range(2)]
+    assert [config_of(folder)["lora_alpha"] for folder in (adapter, *decoys)] == [4, 8, 12]
+    for folder, b in ((adapter, [1.5, -2]), (decoys[1], [-1.5, 2])):
+        found = {key: values.tolist() for key, values in load_file(f"{folder}/adapter_model.safetensors").items()}
+        assert found == {"a.lora_A": [1.5, -2], "a.lora_B": b, "b.lora_B": b}
+
+
+class Server:
+    """Answers with the prompt and the adapter that it really used, and has the fault that it is given."""
+
+    slots, caches_prefixes = 2, True
+
+    def __init__(self, fault):
+        self.fault, self.cache, self.stale = fault, {}, {}
+
+    def generate_together(self, prompts, settings):
+        evicts = self.fault == "mixed" and len({folder for _, folder in prompts} - {None}) > self.slots
+        used = [(ids, prompts[1][1] if evicts else self.stale.get(folder, folder)) for ids, folder in prompts]
+        if self.fault == "cached" and len(used[0][0]) > 4:
+            used = [(ids, self.cache.setdefault(tuple(ids), folder)) for ids, folder in used]
+        return [{"ids": ids[self.fault == "crowded" and at > 8 :], "by": by} for at, (ids, by) in enumerate(used)]
+
+    def forget(self):
+        self.cache.clear()
+
+    def unload(self, folder):
+        self.stale.pop(folder, None)
+
+    def replace(self, old, new):
+        self.stale = {new: old} if self.fault == "reloaded" else {}
+
+
+@pytest.mark.parametrize("fault", [None, "crowded", "mixed", "cached", "reloaded"])
+def test_each_way_of_sending_shows_its_own_fault(adapter, fault):
+    server = Server(fault)
+    item = batches(server, adapter, {}, [[1, 2], [3, 4, 5]], long=[6] * 9, crowd=20)
+    failed = [way for way, pairs in item.items() if any(alone != sent for alone, sent in pairs)]
+    assert failed[:1] == [fault] * bool(fault)
+    assert not server.stale
+
+
+class Letters:
+    def tokenize(self, prompt):
+        return self.encode(prompt if isinstance(prompt, str) else f"<{prompt[0]['content']}>")
+
+    def encode(self, text):
+        return list(text.encode())
+
+    def score(self, ids):
+        return {"logprobs": [-0.5 if token == ord("b") else -1.0 for token in ids[1:]]}
+
+
+@pytest.mark.parametrize(
+    ("prompt", "logprobs"),
+    [("Q:", [-3, -2]), ("Q:\n", [-2, -1]), ([{"role": "user", "content": "Q"}], [-2, -1])],
+)
+def test_a_choice_is_scored_after_the_prompt_with_a_space_where_one_is_missing(prompt, logprobs):
+    assert choose(Letters(), prompt, ["aa", "bb"]) == {"logprobs": logprobs, "text": "bb"}
+
+
+def test_sampling_settings_are_for_one_token_and_turn_top_k_off_in_the_engines_way():
+    names = {"max_new_tokens": "max_tokens"}
+    given = {"max_new_tokens": 9, "do_sample": True, "top_k": 0, "top_p": 0.5}
+    assert sampling_settings(given, names, "it") == {"max_tokens": 1, "top_k": -1, "top_p": 0.5}
+    with pytest.raises(Refusal, match="beams"):
+        sampling_settings({"num_beams": 2}, names, "it")
+
+
+@given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=3).map(lambda ids: ids * 150), max_size=40))
+def test_scoring_groups_keep_the_order_and_their_bound_and_never_hold_a_sequence_twice(sequences):
+    groups = list(scoring_groups(sequences))
+    assert [ids for group in groups for ids in group] == sequences
+    assert all(len(group) * max(map(len, group)) <= SCORED_AT_ONCE for group in groups)
+    assert all(len(set(map(tuple, group))) == len(group) for group in groups)
+    first = list(scoring_groups(sequences[:TRIAL_CASES]))
+    assert groups[: len(first)] == first

@@ -1,0 +1,67 @@
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from lora_parity.models.inspection import inspect
+
+MODULE = "base_model.model.model.layers.0.q_proj"
+A, B = np.ones((2, 6), np.float32), np.ones((4, 2), np.float32)
+
+
+@pytest.fixture
+def look(tmp_path):
+    def call(a=A, b=B, module=MODULE, content=None, name="adapter_model.safetensors", weights=None, **config):
+        save_file(weights or {"model.layers.0.q_proj.weight": np.ones((4, 6))}, tmp_path / "model.safetensors")
+        adapter = tmp_path / "adapter"
+        adapter.mkdir()
+        (adapter / "adapter_config.json").write_text(json.dumps({"r": 2} | config))
+        save_file({f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}, adapter / name)
+        if content is not None:
+            (adapter / name).write_bytes(content)
+        return inspect(adapter, tmp_path, "maker/Small-Instruct")["problems"]
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("given", "kind", "words"),
+    [
+        ({"content": b""}, "adapter_empty", "holds no weights"),
+        ({"content": b"", "name": "adapter_model.bin"}, "adapter_empty", "holds no weights"),
+        ({"content": b"\x02\0\0\0\0\0\0\0{}"}, "adapter_empty", "holds no weights"),
+        ({"a": A[:0, 0], "b": B[:0, 0]}, "adapter_empty", "ZeRO-3"),
+        ({"content": b"version 1\noid sha256:00"}, "adapter_empty", "LFS pointer"),
+        ({"b": 0 * B}, "adapter_zero", "every lora_B"),
+        ({"a": (A * np.nan).astype(ml_dtypes.bfloat16)}, "adapter_nan", "lora_A"),
+        ({"module": MODULE.replace("model.layers", "_orig_mod.model.layers")}, "adapter_keys", "torch.compile"),
+        ({"module": MODULE.replace("0", "31")}, "adapter_keys", "2 of the adapter's 2"),
+        ({"a": np.ones((2, 7), np.float32)}, "adapter_shapes", "is [2, 7], for a layer of [4, 6]"),
+        ({"r": 8}, "adapter_shapes", "r=8"),
+        ({"base_model_name_or_path": "maker/Small"}, "another_model", "trained on maker/Small,"),
+    ],
+)
+def test_each_problem_is_named(look, given, kind, words):
+    (found,) = look(**given)
+    assert (found["kind"], words in found["text"] + found["advice"]) == (kind, True), found
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {},
+        {"content": b"a pickle, which is never opened", "name": "adapter_model.bin"},
+        {"base_model_name_or_path": "mirror/small-instruct"},
+        {"base_model_name_or_path": "/data/checkpoints/base"},
+        {"r": 8, "rank_pattern": {"q_proj": 2}},
+        {"rank_pattern": "nonsense"},
+        {"module": "base_model.model.lm_head"},
+        {"weights": {"model.layers.0.q_proj.qweight": np.ones((6, 1), np.int32)}},
+        {"weights": {"model.layers.0.q_proj.weight": np.ones((12, 1), np.uint8)}},
+        {"module": "base_model.model.transformer.h.0.c_attn", "weights": {"h.0.c_attn.weight": np.ones((6, 4))}},
+    ],
+)
+def test_a_sound_adapter_has_none(look, given):
+    assert look(**given) == []

@@ -1,0 +1,44 @@
+"""Which GPUs a run is given, by the word of a planted nvidia-smi."""
+
+import pytest
+
+from lora_parity.core.errors import RunFailure
+from lora_parity.core.events import LogListener
+from lora_parity.envs.runtimes.base import Gpu
+from lora_parity.envs.runtimes.containers import gpu_requests
+from lora_parity.runner import scheduler
+from lora_parity.runner.scheduler import allotted
+from support.gpus import plant_gpus
+
+
+@pytest.fixture
+def take(cache, tmp_path, monkeypatch):
+    plant_gpus(tmp_path, monkeypatch, [9000, 0, 300, 0, 0], names={4: "Another GPU"})
+    monkeypatch.setattr(scheduler, "PATIENCE_SECONDS", 0)
+    return lambda count: allotted(cache, count, LogListener())
+
+
+def numbers(given):
+    return [gpu.index for gpu in given]
+
+
+def test_gpus_in_use_are_left_alone_and_two_runs_never_share_one(take):
+    with take(2) as first, take(1) as second:
+        assert (numbers(first), numbers(second)) == (["1", "2"], ["3"])
+    with take(1) as again:
+        assert numbers(again) == ["1"]
+
+
+def test_only_visible_gpus_are_given(take, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,GPU-22")
+    with take(2) as given:
+        assert numbers(given) == ["3", "2"]
+
+
+def test_a_run_with_too_few_free_gpus_of_one_kind_is_skipped(take):
+    with pytest.raises(RunFailure, match="needs 4 free GPUs and finds 3: other programs are using GPU 0"), take(4):
+        pass
+
+
+def test_a_container_gets_its_gpus_by_uuid():
+    assert gpu_requests([Gpu("1", "GPU-111")])[0]["DeviceIDs"] == ["GPU-111"]
