@@ -15,6 +15,7 @@ nox.options.sessions = ["lint", "tests"]
 
 ROOT = Path(__file__).resolve().parent
 DEFAULT_SPEC = "matrix/specs/default.yaml"
+EMBEDDED_SPEC = "matrix/specs/embedded.yaml"
 BISECT_SPEC = "matrix/specs/beam-search.yaml"
 BISECT_ENDS = ["--package", "transformers", "--good", "4.33.0", "--bad", "4.40.1"]
 TABLES = ("lora-features", "transformers-releases")
@@ -47,6 +48,8 @@ def with_spec(session: nox.Session, ready: str = DEFAULT_SPEC) -> tuple[Path, li
 def matrix(session: nox.Session) -> None:
     """Run a spec's matrix: nox -s matrix [-- SPEC.yaml --runtime docker --strict]."""
     spec, arguments = with_spec(session)
+    if spec == ROOT / DEFAULT_SPEC:
+        arguments = ["--fallback", str(ROOT / EMBEDDED_SPEC), *arguments]
     # The last --out counts, so the caller's own takes the place of this one.
     lora_parity(session, "run", "--out", str(ROOT / "results/scratch" / spec.stem), *arguments)
 
@@ -120,6 +123,14 @@ def doctor(session: nox.Session) -> None:
 def base_image(session: nox.Session) -> None:
     """Make a Docker base image where no registry can be reached."""
     lora_parity(session, "base-image", *session.posargs)
+
+
+@nox.session(python="3.11")
+def embedded_model(session: nox.Session) -> None:
+    """Train the embedded model and its adapter anew: nox -s embedded_model [-- FOLDER]."""
+    session.install("torch==2.1.2", "transformers==4.33.0", "peft==0.4.0", "accelerate==0.20.3", "tokenizers==0.13.3")
+    session.install("safetensors==0.3.3", "huggingface-hub==0.17.3", "numpy<2", "setuptools<70")
+    session.run("python", "scripts/embedded_model.py", *(session.posargs or ["matrix/specs/embedded"]))
 
 
 @nox.session

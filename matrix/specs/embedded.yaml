@@ -1,0 +1,21 @@
+# yaml-language-server: $schema=spec.schema.json
+# Does a LoRA adapter give the same answers in transformers, vLLM and SGLang? This needs no hub.
+# Put in your own model, adapter and cases, and the versions that you train and serve with.
+model: ./embedded/model                     # a hub id, id@revision, or folder
+adapters:
+  ticket-router: ./embedded/adapter         # a folder or hub id; paths are relative to this file
+  alpha-pattern: {synthetic: alpha_pattern} # random weights, scaled differently in some layers
+cases: ./ticket-router/cases.jsonl
+generation: {max_new_tokens: 8}
+
+# Its answers count as right.
+reference:
+  engine: hf
+  packages: {torch: 2.13.0, transformers: 5.19.0, peft: 0.22.0}
+
+# Each list is an axis. These releases all use torch 2.13.0, so it is fetched once.
+matrix:
+  - engine: vllm
+    packages: {vllm: [0.31.0, 0.32.0]}
+  - engine: sglang
+    packages: {sglang: 0.5.20}
