@@ -1,1 +1,1 @@
-"""Runs inside each environment. Imports only the standard library and the engine under test."""
+"""Runs inside each environment. Imports only the standard library, the engine under test and what that requires."""

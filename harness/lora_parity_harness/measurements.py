@@ -20,6 +20,7 @@ MOST_DECOYS = 16
 def batches(
     engine: Engine, adapter: str | None, settings: dict[str, Any], prompts: list[list[int]], long: list[int], crowd: int
 ) -> Item:
+    """The ways in which a prompt can reach an engine, each of which must end as the prompt does alone."""
     server = cast(Server, engine) if hasattr(engine, "slots") else None
 
     def send(ids: list[int], folder: str | None = adapter) -> Item:

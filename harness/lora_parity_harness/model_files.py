@@ -65,6 +65,6 @@ def _load(folder: str) -> Any:
 
 
 def file_ids(folder: str, prompt: Any) -> list[int] | None:
-    """The prompt's ids; None for chat messages, since the file holds no template, or if it can't be read."""
+    """A second opinion on a prompt's ids, from tokenizer.json alone. None for chat messages, or if it can't be read."""
     tokenizer = _load(folder)
     return list(tokenizer.encode(prompt).ids) if tokenizer is not None and isinstance(prompt, str) else None

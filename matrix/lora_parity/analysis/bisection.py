@@ -1,6 +1,6 @@
 """Searches along a line of points, from the good end to the bad one.
 
-Each search asks the jury everything again on every round, so a measurement that a repeat overturns needs no
+Each search asks for every vote again on every round, so a measurement that a repeat overturns needs no
 undoing. A step is two positions with nothing usable between them, and all of it has been confirmed.
 """
 
@@ -18,7 +18,7 @@ Step = tuple[int, int]
 
 @dataclass(frozen=True)
 class ParallelProbes:
-    """How many points can be measured at once, and what does so before the jury asks about them."""
+    """How many points can be measured at once, and what does so before they are voted on."""
 
     width: int = 1
     measure: Callable[[list[Any]], object] = lambda _: None

@@ -26,7 +26,8 @@ def _function(check: str, name: str) -> Any:
 def climb(comparison: Comparison, checks: Iterable[str], function: str = "check") -> dict[str, Finding]:
     """Each check's finding, from the lowest rung up."""
     findings: dict[str, Finding] = {
-        name: _unmeasured(comparison, name) or (_function(name, function) or _function(name, "check"))(comparison)
+        name: _unmeasured(comparison, name, alone=function == "check" and CHECKS[name].held_to_itself)
+        or (_function(name, function) or _function(name, "check"))(comparison)
         for name in checks
     }
     for case, name, finding in under_stress(comparison, findings) if comparison.strict else ():
@@ -89,10 +90,10 @@ def is_near(finding: Finding) -> bool:
     return bool(0.5 <= share <= 2 or (share < 2 and figures.get("near_ties")) or finding.status == "inconclusive")
 
 
-def _unmeasured(comparison: Comparison, check: str) -> Finding | None:
+def _unmeasured(comparison: Comparison, check: str, *, alone: bool) -> Finding | None:
     row = CHECKS[check]
     sides = [(comparison.right, "unmeasured"), (comparison.left, "reference_unmeasured")]
-    for side, code in sides[:1] if row.held_to_itself else sides:
+    for side, code in sides[:1] if alone else sides:
         for needed in row.records:
             record = side.records.get(needed)
             if record is None:

@@ -37,7 +37,7 @@ class Oracle(Protocol[P_contra]):
 
 class MajorityVote(Generic[P]):
     def __init__(self, oracle: Oracle[P], already: Callable[[P], int] = lambda _: 1) -> None:
-        """`already` says how often an earlier jury had a point measured."""
+        """`already` says how often an earlier search had a point measured."""
         self._already = already
         self._obstacle = functools.cache(oracle.obstacle)
         self._compare = functools.cache(oracle.compare)

@@ -46,6 +46,8 @@ def git(*arguments: str | Path, cwd: Path | None = None) -> str:
 
 
 class Repository:
+    """A git repository, read through a copy in the cache. The original is never changed."""
+
     def __init__(self, url: str, cache: Cache, listener: Listener, *, refresh: bool = False) -> None:
         self.url = url
         self._cache = cache

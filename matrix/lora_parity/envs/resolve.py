@@ -122,7 +122,7 @@ class Resolver:
         return max(filter(None, [*dates, request.since]), default=None)
 
     def holding(self, request: LockRequest, lock: Lock, origin: LockRequest) -> LockRequest:
-        """The wish, with open packages held as they are in `lock`, which `origin` resolved to."""
+        """The request, with open packages held as they are in `lock`, which `origin` resolved to."""
         return dataclasses.replace(request, held=lock.pins, since=self.date_of(origin))
 
     def _check_released(self, request: LockRequest, target: Target) -> None:
@@ -252,7 +252,7 @@ class Resolver:
 
 
 def for_cuda(resolver: Resolver, request: LockRequest, lock: Lock, cuda: str, label: str) -> Lock:
-    """`lock` is what the wish resolves to as it is. Its torch release stays, in another build if need be."""
+    """`lock` is what the request resolves to as it is. Its torch release stays, in another build if need be."""
     if "torch" not in lock.pins:
         return lock
     torch = Version(lock.pins["torch"]).public

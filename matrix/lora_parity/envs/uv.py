@@ -35,6 +35,8 @@ PREFIXES = ("PIP_", "UV_", "XDG_CONFIG", "SSL_CERT", "REQUESTS_CA", "HOME")
 
 @dataclass(frozen=True)
 class InstallerSettings:
+    """What the user has configured for pip or uv, which this tool's own requests go by too."""
+
     #: None for the clients' default.
     index: str | None
     extra_indexes: tuple[str, ...]

@@ -148,6 +148,8 @@ def _identity(wheel: Path) -> tuple[str, str]:
 
 
 class PackageSources:
+    """Where a spec's releases and commits come from."""
+
     def __init__(
         self,
         spec: Spec,

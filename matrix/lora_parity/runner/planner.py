@@ -30,7 +30,10 @@ from lora_parity.spec.versions import GIT, with_cuda
 
 
 class Neighbours:
-    """Two variants are neighbours if they ask for the same things, but for one package's version."""
+    """Finds the earlier run whose lock a new one should stay close to.
+
+    Two variants are neighbours if they ask for the same things, but for one package's version.
+    """
 
     def __init__(self) -> None:
         self._adding = threading.Lock()

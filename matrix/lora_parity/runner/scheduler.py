@@ -21,11 +21,13 @@ from lora_parity_harness.probe import nvidia_smi, visible_rows
 
 @dataclass(eq=False)
 class ResourceRequest:
+    """What one run needs of a host."""
+
     gpus: int = 0
     #: Bytes, beside the GPUs' own.
     memory: int = 0
     torch: str = ""
-    #: Whether it must have its place to itself.
+    #: Whether it must have its host to itself.
     alone: bool = False
     #: Set once it has run beside another.
     crowded: bool = False
@@ -43,7 +45,7 @@ class ResourceRequest:
 
 @dataclass(eq=False)
 class Host:
-    """A machine."""
+    """A machine, with the runs that it has now."""
 
     name: str
     engines: int
@@ -54,7 +56,7 @@ class Host:
     running: list[ResourceRequest] = field(default_factory=list)
 
     def has_room(self, needed: ResourceRequest) -> bool:
-        """Memory is only estimated, so an empty place takes any run that it has the GPUs for."""
+        """Memory is only estimated, so an empty host takes any run that it has the GPUs for."""
         every = [needed, *self.running]
         return sum(n.gpus for n in every) <= self.gpus and (
             not self.running

@@ -33,6 +33,7 @@ def head_sizes(model: Path) -> list[int]:
 
 
 def kernels(plan: Plan, lock: Lock, model: Path, log: Path, listener: Listener) -> Path:
+    """vLLM's CPU kernels, compiled once for each release, torch, base and head size."""
     version, sizes = lock.pins["vllm"], head_sizes(model)
 
     def compile_to(library: Path) -> None:

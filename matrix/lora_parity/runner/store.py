@@ -59,6 +59,8 @@ HELD = 8
 
 
 class StoredItems(Sequence[Item]):
+    """A large measurement's items stay on disk, so that a job holds only those that it is comparing."""
+
     def __init__(self, store: Store, shards: Sequence[str], length: int) -> None:
         self.store = store
         self.shards = shards

@@ -21,13 +21,13 @@ class HostLost(Exception):
 
 
 class Process(Protocol):
-    """One run's engine. Each step can raise RunFailure, and all but the first PlaceLost."""
+    """One run's engine. Each step can raise RunFailure, and all but the first HostLost."""
 
     def prepare(self) -> None:
         """What can be done before there is room for it."""
 
     def move_to(self, host: Host) -> None:
-        """What can be done only once it has a place."""
+        """What can be done only once it has a host."""
 
     def start(self) -> Record: ...
 
@@ -39,7 +39,7 @@ class Process(Protocol):
 
 
 class Executor(Protocol):
-    #: It has its places once `settle` has been called.
+    #: It has its hosts once `settle` has been called.
     scheduler: Scheduler
     #: How many engines can run at once without slowing each other.
     probes: int

@@ -31,6 +31,8 @@ from lora_parity.workflows.search.symptoms import Difference, ProbeOracle, SameE
 
 
 class MixedRuns:
+    """The runs between two lists of packages, and the releases between each culprit's two versions."""
+
     def __init__(self, session: SearchSession, variant: Variant, good: PinFile, bad: PinFile) -> None:
         self._session = session
         self._variant = variant

@@ -32,6 +32,8 @@ UV_GLIBCS = (17, 28, *range(31, 41))
 
 @dataclass(frozen=True)
 class Machine:
+    """The hardware and system that the harness's probe reports."""
+
     system: str
     arch: str
     glibc: str | None
@@ -70,6 +72,8 @@ class Halted(Exception):
 
 
 class RunningPrograms:
+    """Keeps count of a runtime's started programs, so that one thread can end those of all the others."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._count = 0

@@ -80,7 +80,7 @@ def size_of(members: Iterable[TarMember]) -> int:
 
 
 def archive(members: Iterable[TarMember]) -> Iterator[bytes]:
-    """No chunk is empty, since that would end a request."""
+    """Made as it is sent: Docker's SDK would first write all 5 GB to a file. No chunk is empty."""
     chunk = bytearray()
     for member in members:
         chunk += member.header

@@ -72,7 +72,10 @@ def shared_bytecode(cache: Cache, python: str, package: str, pin: str) -> Path:
 
 
 def share_bytecode(cache: Cache, lock: Lock, prefix: Path, site: Path, interpreter: Path) -> None:
-    """Python keeps a module's bytecode at its path under `prefix`, and holds it against the source before any use."""
+    """Lets venvs share the bytecode of the releases that they have in common. Compiling it is half of a first start.
+
+    Python keeps a module's bytecode at its path under `prefix`, and holds it against the source before any use.
+    """
     python = lock.target.python
     library = interpreter.parents[1] / f"lib/python{python}"
     folders = {

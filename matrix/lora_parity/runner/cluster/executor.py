@@ -34,7 +34,7 @@ STOP_SECONDS = 30
 
 
 class Actor:
-    """`resources` are what Ray sets aside for it."""
+    """Calls a node's actor, and words Ray's errors as this tool's. `resources` are what Ray sets aside for it."""
 
     def __init__(self, node: str, file: SpecFile, resources: dict[str, float], **flags: bool) -> None:
         self.node = node
@@ -43,7 +43,7 @@ class Actor:
         self._handle = remote.options(scheduling_strategy=there, max_concurrency=2, **resources).remote(file, **flags)
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Raises PlaceLost or RunFailure."""
+        """Raises HostLost or RunFailure."""
         try:
             return ray.get(getattr(self._handle, method).remote(*arguments))
         except RayTaskError as error:
@@ -61,26 +61,26 @@ class Actor:
         ray.kill(self._handle)
 
 
-SURVEYS_AT_ONCE = 32
+NODES_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
 class ClusterMember:
     #: It asks for no resources, and answers the planner.
     actor: Actor
-    survey: NodeFacts
+    facts: NodeFacts
     #: As Ray names them.
     resources: dict[str, float]
 
     @property
     def gpus(self) -> int:
-        return int(self.resources.get("GPU", 0)) if self.survey.device == "cuda" else 0
+        return int(self.resources.get("GPU", 0)) if self.facts.device == "cuda" else 0
 
     @property
     def kind(self) -> str:
-        survey = self.survey
-        hardware = survey.machine.hardware(survey.device) | {"gpus": survey.machine.gpus[:1] * bool(self.gpus)}
-        return digest(survey.runtime, survey.device, survey.base, survey.machine.platform, hardware)
+        facts = self.facts
+        hardware = facts.machine.hardware(facts.device) | {"gpus": facts.machine.gpus[:1] * bool(self.gpus)}
+        return digest(facts.runtime, facts.device, facts.base, facts.machine.platform, hardware)
 
 
 def live_nodes() -> dict[str, dict[str, float]]:
@@ -92,10 +92,10 @@ def find_members(file: SpecFile, pythons: Collection[str], listener: Listener, *
     """The group of alike nodes that has the most GPUs, or else cores. Its largest node comes first."""
     nodes = live_nodes()
 
-    def survey(node: str) -> ClusterMember | str:
+    def join(node: str) -> ClusterMember | str:
         actor = Actor(node, file, {"num_cpus": 0}, **flags)
         try:
-            found: NodeFacts = actor.call("survey", list(pythons))
+            found: NodeFacts = actor.call("facts", list(pythons))
             if found.release == own_release():
                 return ClusterMember(actor, found, nodes[node])
             problem = f"it has lora-parity {found.release}, not {own_release()}"
@@ -105,7 +105,7 @@ def find_members(file: SpecFile, pythons: Collection[str], listener: Listener, *
         return f"Node {node[:8]} is left out: {problem}."
 
     kinds: dict[str, list[ClusterMember]] = defaultdict(list)
-    for found in side_by_side(survey, list(nodes), SURVEYS_AT_ONCE):
+    for found in side_by_side(join, list(nodes), NODES_AT_ONCE):
         if isinstance(found, str):
             listener.note(found)
         else:
@@ -128,8 +128,8 @@ class NodesRuntime:
 
     def __init__(self, members: list[ClusterMember]) -> None:
         self._members = members
-        self.name = members[0].survey.runtime
-        self.machine = members[0].survey.machine
+        self.name = members[0].facts.runtime
+        self.machine = members[0].facts.machine
         self._base = functools.cache(lambda python: str(self._ask("base", python)))
 
     def _ask(self, method: str, argument: object) -> Any:
@@ -141,7 +141,7 @@ class NodesRuntime:
         raise RunFailure("not_run", "no node is left")
 
     def pythons(self) -> Sequence[str]:
-        return self._members[0].survey.pythons
+        return self._members[0].facts.pythons
 
     def base(self, python: str) -> str:
         return self._base(python)
@@ -166,7 +166,7 @@ class RayExecutor:
 
     def settle(self, pythons: Collection[str]) -> tuple[NodesRuntime, str]:
         if self._settled is None:
-            with self.listener.step("surveying the Ray cluster"):
+            with self.listener.step("finding the nodes of the Ray cluster"):
                 self._connection.enter_context(joined())
                 found = find_members(
                     self._file, pythons, self.listener, offline=self._cache.offline, refresh=self._refresh
@@ -175,8 +175,8 @@ class RayExecutor:
             self._actors = {member.actor for member in found}
             self.scheduler.hosts = list(map(_host, found))
             self.probes = self.scheduler.width
-            self._settled = NodesRuntime(found), found[0].survey.device
-            self._file = self._file.model_copy(update={"runtime": found[0].survey.runtime, "device": self._settled[1]})
+            self._settled = NodesRuntime(found), found[0].facts.device
+            self._file = self._file.model_copy(update={"runtime": found[0].facts.runtime, "device": self._settled[1]})
             self.listener.note(f"Nodes: {len(found)}. Runs at once: {self.scheduler.width}.")
         return self._settled
 
@@ -218,7 +218,7 @@ class RayExecutor:
 
 def _host(member: ClusterMember) -> Host:
     engines = member.gpus or max(1, int(member.resources["CPU"]) // MOST_THREADS)
-    return Host(member.actor.node, engines, member.gpus, int(member.resources.get("memory", 0)), member.survey.torches)
+    return Host(member.actor.node, engines, member.gpus, int(member.resources.get("memory", 0)), member.facts.torches)
 
 
 class RemoteProcess:
@@ -240,7 +240,7 @@ class RemoteProcess:
     def move_to(self, host: Host) -> None:
         plan, executor, lock = self._plan, self._executor, self._run.lock
         assert lock
-        run, transfers = packed(plan.cache, self._run, executor.members[host.name].survey.root)
+        run, transfers = packed(plan.cache, self._run, executor.members[host.name].facts.root)
         self._at = host, executor.start_actor(host, ResourceRequest.of(plan, run))
         with executor.listener.step(f"{run.label}: building the environment on node {host.name[:8]}"):
             for transfer in transfers:

@@ -116,7 +116,7 @@ class Node:
         self._resources = contextlib.ExitStack()
         self._arriving = self._resources.enter_context(self._cache.scratch())
 
-    def survey(self, pythons: Collection[str]) -> NodeFacts:
+    def facts(self, pythons: Collection[str]) -> NodeFacts:
         # Ray may hide the GPUs from an actor that asks for none.
         if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
             del os.environ["CUDA_VISIBLE_DEVICES"]
@@ -128,7 +128,7 @@ class Node:
         return NodeFacts(own_release(), runtime.name, device, runtime.machine, offered, base, self._cache.root, torches)
 
     def describe(self, method: str, argument: Any) -> Any:
-        """`base` or `missing` of the runtime that was surveyed."""
+        """`base` or `missing` of the runtime that `facts` chose."""
         return getattr(self._runtime, method)(argument)
 
     def has(self, path: str) -> bool:

@@ -104,7 +104,7 @@ class HistoryFindings:
 
 
 class HistorySearch:
-    """`wish` is what each probe asks for, but for the package's own pin."""
+    """`request` is what each probe asks for, but for the package's own pin."""
 
     def __init__(
         self, session: SearchSession, history: History, request: LockRequest, good: Run, bad: Run | None = None

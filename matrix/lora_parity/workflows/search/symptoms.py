@@ -189,7 +189,7 @@ def _answers_between(session: SearchSession, good: Run, bad: Run, follow: bool) 
 
 
 class ProbeOracle(Generic[P]):
-    """A jury over a search's own points, each of which stands for a run."""
+    """Answers a `MajorityVote` about a search's own points, each of which stands for a run."""
 
     def __init__(self, session: SearchSession, symptom: Symptom, run_of: Callable[[P], Run], good: P) -> None:
         self._session = session
