@@ -2,24 +2,26 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import yaml
-from huggingface_hub import hf_hub_download
 
 from support import adapters
 
-MODEL = "model: HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = "model: ./embedded/model"
 
 
 @pytest.fixture(scope="module")
 def awkward(specs):
-    """A spec with adapters that are refused, idle or misread, and with an entry whose pins clash."""
+    """A spec with adapters that are refused, idle or misread, and with an entry whose pins clash.
+
+    Its first prompt has the vocabulary's last id, which SGLang reports as 0.
+    """
     (specs / "awkward.jsonl").write_text(
-        '{"prompt": "The parcel is late and I am upset."}\n{"messages": [{"role": "user", "content": "Hello"}]}\n'
+        '{"prompt": "I never got the reset email."}\n{"messages": [{"role": "user", "content": "Hello"}]}\n'
     )
     (specs / "awkward.yaml").write_text(f"""
 {MODEL}
@@ -66,8 +68,11 @@ def test_a_rerun_starts_no_engine(in_docker, job, awkward):
 
 @pytest.fixture(scope="module")
 def default(job, specs):
-    """The default spec's vLLM releases, with the awkward adapters too."""
-    spec = yaml.safe_load((specs / "default.yaml").read_text())
+    """The default matrix's vLLM releases, with the awkward adapters too, and a tokenizer that names GPT-2's class."""
+    spec = yaml.safe_load((specs / "embedded.yaml").read_text())
+    spec["tokenizer"] = "./named-gpt2"
+    config = shutil.copytree(specs / "embedded/model", specs / "named-gpt2") / "tokenizer_config.json"
+    config.write_text(config.read_text().replace("PreTrainedTokenizerFast", "GPT2Tokenizer"))
     spec["adapters"] |= {"dora": "./dora", "compiled": "./compiled"}
     spec["matrix"] = [entry for entry in spec["matrix"] if entry["engine"] == "vllm"]
     spec["checks"] = ["tokens", "base", "adapter", "greedy", "text", "task"]
@@ -122,7 +127,7 @@ def test_a_servers_wrong_template_and_own_codes_second_bos_differ_at_tokens_alon
     (specs / "bos_twice.py").write_text((specs / "own_engine.py").read_text() + doubled)
     (specs / "others.yaml").write_text(f"""
 {MODEL}
-adapters: {{router: ./ticket-router/adapter}}
+adapters: {{router: ./embedded/adapter}}
 cases: chat.jsonl
 generation: {{max_new_tokens: 2}}
 checks: [tokens, base, adapter, greedy]
@@ -142,9 +147,7 @@ matrix:
 
 
 def test_a_checkpoint_with_an_added_token_runs_on_resized_embeddings(job, specs):
-    names = ("tokenizer.json", "tokenizer_config.json", "model.safetensors")
-    *_, weights = (hf_hub_download(MODEL.split()[1], name) for name in names)
-    adapters.with_an_added_token(specs / "trained", Path(weights).parent)
+    adapters.with_an_added_token(specs / "trained")
     (specs / "added.csv").write_text("Ticket;Queue\nMy parcel is late.;shipping\n")
     (specs / "added.yaml").write_text(f"""
 {MODEL}
@@ -160,17 +163,21 @@ reference: {{engine: hf, packages: {{torch: 2.13.0, transformers: 5.19.0, peft: 
     assert (cell["status"], cell["risks"]) == ("agree", [])
     for name in ("greedy", "base_scores"):
         record = json.loads((found["out"] / cell["evidence"][name]).read_text())
-        assert any("resized the embeddings from 49152 to 49153" in warning for warning in record["warnings"])
-    assert record["items"][0]["ids"][0] == 49152
+        assert any("resized the embeddings from 600 to 601" in warning for warning in record["warnings"])
+    assert record["items"][0]["ids"][0] == 600
 
 
 @pytest.fixture(scope="module")
 def history(job, specs):
-    return job("run", specs / "transformers-history.yaml")
+    """From the oldest release that is supported on."""
+    spec = yaml.safe_load((specs / "transformers-history.yaml").read_text())
+    spec |= {"model": "./embedded/model", "adapters": {"router": "./embedded/adapter"}}
+    spec["matrix"][0]["packages"]["transformers"] = ["4.31.0", "4.32.1", "4.33.0"]
+    (specs / "history.yaml").write_text(yaml.safe_dump(spec))
+    return job("run", specs / "history.yaml")
 
 
-@pytest.mark.extra
-@pytest.mark.parametrize(("results", "cell"), [("history", "hf-4.36.0"), ("default", "vllm-0.31.0-alpha")])
+@pytest.mark.parametrize(("results", "cell"), [("history", "hf-4.32.1"), ("default", "vllm-0.31.0-alpha")])
 def test_a_repro_folder_shows_the_fault_on_its_own(request, tmp_path, results, cell):
     found = request.getfixturevalue(results)
     env = os.environ | {"LORA_PARITY_CACHE": str(found["cache"]), "UV_CACHE_DIR": str(found["cache"] / "uv")}
@@ -180,7 +187,16 @@ def test_a_repro_folder_shows_the_fault_on_its_own(request, tmp_path, results, c
     assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "The fault shows.")
 
 
-def test_old_transformers_releases_change_rope_and_beam_search(history):
+def test_old_transformers_releases_read_the_embedded_model_but_not_its_rope_theta(history):
+    assert [cell["checks"]["tokens"]["status"] for cell in history["cells"]] == ["agree"] * 4
+    assert (history["steps"], history["causes"]) == (
+        [("transformers", "4.32.1", "4.33.0", "fixes", "base", "router", True)],
+        ["position"],
+    )
+
+
+def test_old_transformers_releases_change_rope_and_beam_search(smollm2, job, specs):
+    history = job("run", specs / "transformers-history.yaml")
     assert history["causes"] == ["position", "beam_scoring"]
     assert history["steps"] == [
         ("transformers", "4.32.1", "4.33.0", "fixes", "base", "ticket-router", True),
@@ -189,7 +205,7 @@ def test_old_transformers_releases_change_rope_and_beam_search(history):
 
 
 @pytest.mark.extra
-def test_vllms_beams_side_with_the_older_transformers(job, specs):
+def test_vllms_beams_side_with_the_older_transformers(smollm2, job, specs):
     matrix = job("run", specs / "vllm-beam-search.yaml")
     assert [(cell["status"], cell["failed_checks"]) for cell in matrix["cells"]] == [
         ("agree", []),

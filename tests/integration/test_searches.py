@@ -9,13 +9,13 @@ from lora_parity.core.cache import Cache
 from lora_parity.envs.index import Index
 from support.repository import Repository
 
-HEAD = "model: HuggingFaceTB/SmolLM2-135M-Instruct\ncases: cases.jsonl\n"
+HEAD = "model: %s\ncases: cases.jsonl\n"
 
 
 @pytest.mark.extra
-def test_a_tokenizer_change_is_found_without_torch(job, tmp_path):
+def test_a_tokenizer_change_is_found_without_torch(smollm2, job, tmp_path):
     (tmp_path / "cases.jsonl").write_text(r'{"prompt": "Steps:\n\n1. Open the box\n\n2. Plug it in"}')
-    (tmp_path / "spec.yaml").write_text(HEAD + "matrix: [{engine: hf}]")
+    (tmp_path / "spec.yaml").write_text(HEAD % "HuggingFaceTB/SmolLM2-135M-Instruct" + "matrix: [{engine: hf}]")
     found = job("bisect", tmp_path / "spec.yaml", "--package=transformers", "--good=5.0.0", "--bad=5.27.1")
     assert found["steps"] == [("transformers", "5.2.0", "5.3.0", "breaks", "tokens", None, True)]
     assert found["causes"] == ["tokenizer"]
@@ -37,8 +37,8 @@ def test_the_commit_that_planted_a_fault_in_peft(job, specs, tmp_path):
     assert layer.read_text() != source
     commits += [peft.commit("Scale by the root of the rank"), peft.commit("Edit the notes", notes_md="2")]
     shutil.copy(specs / "ticket-router/cases.jsonl", tmp_path)
-    (tmp_path / "spec.yaml").write_text(f"""{HEAD}
-adapters: {{router: {specs / "ticket-router/adapter"}}}
+    (tmp_path / "spec.yaml").write_text(f"""{HEAD % (specs / "embedded/model")}
+adapters: {{router: {specs / "embedded/adapter"}}}
 generation: {{max_new_tokens: 2}}
 checks: [tokens, base, adapter, greedy]
 matrix: [{{engine: hf, packages: {{torch: 2.1.2, transformers: 4.35.2, accelerate: 0.20.3}}}}]

@@ -1,6 +1,7 @@
-"""Variations of the ticket-router adapter, as trainers leave them."""
+"""Variations of the embedded adapter, as trainers leave them."""
 
 import json
+import shutil
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
@@ -8,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from lora_parity.core.resources import SPECS
 from lora_parity.models.tensors import tensors_in
 
-SOURCE = SPECS / "ticket-router/adapter"
+SOURCE = SPECS / "embedded/adapter"
 WEIGHTS = "adapter_model.safetensors"
 
 
@@ -36,7 +37,7 @@ def with_dora(folder):
     _write(folder, tensors | magnitudes, use_dora=True)
 
 
-def with_an_added_token(folder, model):
+def with_an_added_token(folder, model=SPECS / "embedded/model"):
     """As a trainer leaves it: in a checkpoint, with its tokenizer and the grown embeddings."""
     folder.mkdir()
     checkpoint, tokenizer = folder / "checkpoint-20", json.loads((model / "tokenizer.json").read_text("utf-8"))
@@ -46,6 +47,4 @@ def with_an_added_token(folder, model):
     _write(checkpoint, load_file(SOURCE / WEIGHTS) | saved)
     tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | {"id": len(rows), "content": "<ticket>"})
     (checkpoint / "tokenizer.json").write_text(json.dumps(tokenizer))
-    config = json.loads((model / "tokenizer_config.json").read_text("utf-8"))
-    config["added_tokens_decoder"][str(len(rows))] = config["added_tokens_decoder"]["0"] | {"content": "<ticket>"}
-    (checkpoint / "tokenizer_config.json").write_text(json.dumps(config))
+    shutil.copy(model / "tokenizer_config.json", checkpoint)

@@ -27,3 +27,15 @@ def test_both_searches(project, tmp_path):
         (tmp_path / name).write_text(f"lib=={version}\ntransformers==5.0.0")
     found = api.isolate(spec, tmp_path / "out", good=tmp_path / "good", bad=tmp_path / "bad", narrow=False)
     assert found.to_json()["culprits"] == [{"package": "lib", "from": "1.0", "to": "1.1"}]
+
+
+def test_each_command_has_its_function(project, tmp_path):
+    spec = api.load_spec(project.spec(LIGHT + "matrix: [{engine: hf, env: {FAULTS: KeyError if lib > 1.0}}]"))
+    for name, version in (("good", "1.0"), ("bad", "1.1")):
+        (tmp_path / name).write_text(f"lib=={version}\ntransformers==5.0.0")
+    ends = {"good": tmp_path / "good", "bad": tmp_path / "bad"}
+    found = api.isolate(spec, tmp_path / "out", **ends, narrow=False, crash=True, adapter="a", refresh=True)
+    assert found.search.pin == ["lib==1.0"]
+    assert api.explain(str(tmp_path / "out"))["cell"]["reason"] == "KeyError: 'planted'"
+    assert list(api.report([str(tmp_path / "out")], str(tmp_path / "site"), formats=["csv"])) == [tmp_path / "site"]
+    assert api.plan(api.load_spec(project.spec(REFERENCE)))["runs"] == {"planned": 1, "cached": 0}

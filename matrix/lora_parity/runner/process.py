@@ -40,7 +40,7 @@ def beating(mailbox: Mailbox) -> Iterator[None]:
 
 
 class EngineSession:
-    """A conversation with one started engine. A dead or silent one is answered for, with a `crashed` or `timeout` record."""
+    """A conversation with one started engine. If that dies or falls silent, the record says so."""
 
     def __init__(self, mailbox: Mailbox, poll: Poll, log: Path, timeout: float) -> None:
         self._mailbox = mailbox

@@ -4,6 +4,7 @@ import re
 import pytest
 
 from lora_parity import __version__
+from lora_parity.core.resources import SPECS
 from lora_parity.spec.load import load_spec
 
 
@@ -81,3 +82,41 @@ def test_a_shell_is_offered_completions(command, monkeypatch):
 def test_a_wrong_flag_exits_with_2(command, project, flag, cause):
     code, _, error = command("run", project.spec("reference: {engine: hf}"), flag)
     assert (code, cause in error) == (2, True)
+
+
+def test_a_pipe_gets_one_line_for_each_run_and_each_finding_once_and_the_log_only_if_asked(command, project):
+    entries = "[{engine: hf, packages: {lib: ['1.0', '1.1', '1.2']}, env: {FAULTS: adapter if lib > 1.0}}]"
+    project.adapter("good", r=8, lora_alpha=16)
+    spec = project.spec(f"runtime: venv\nadapters: {{a: good}}\nreference: {{engine: hf}}\nmatrix: {entries}")
+    _, out, error = command("run", spec)
+    assert [re.sub(r".*: (\w+) in \d+ s", r"\1", line) for line in error.splitlines()[:-2]] == ["measured"] * 4
+    boundary, cells, _ = re.findall("^- (.*)", out, re.MULTILINE)
+    assert boundary.startswith("lib 1.0 → 1.1 breaks `adapter`") and ". " not in boundary
+    assert re.findall(r"lib=([\d.]+)", cells) == ["1.1", "1.2"] and cells.count(". ") == 1
+    assert out.count("scales the adapter by about 2") == 1
+    logged = command("--verbose", "run", project.spec("reference: {engine: hf, env: {NEW: 1}}"))[2]
+    assert re.search(r"(?m)^[\d:]{8} transformers: starting: done", logged)
+
+
+def test_a_model_that_the_hub_does_not_give_is_told_in_one_line_and_the_fallback_is_run(command, project):
+    fallback = project.spec("runtime: venv\nreference: {engine: hf}").rename(project.folder / "fallback.yaml")
+    spec = project.spec("")
+    spec.write_text(fallback.read_text().replace("./model", "owner/model"))
+    assert command("run", spec, "--offline")[0] == 3
+    command("run", fallback)
+    code, out, error = command("run", spec, "--offline", "--fallback", fallback)
+    assert (code, out.split(",")[0].strip()) == (0, "./model")
+    assert error.startswith(
+        "owner/model can't be fetched from the hub, so fallback.yaml is run in place of matrix.yaml.\n"
+    )
+
+
+def test_the_embedded_spec_is_the_default_matrix_on_a_small_model(command, tmp_path):
+    assert command("init", "new", "--embedded")[0] == 0
+    embedded, default = load_spec(tmp_path / "new/matrix.yaml"), load_spec(SPECS / "default.yaml")
+    own = {"model": True, "adapters": {"ticket-router"}}
+    assert (embedded.file.model_dump(exclude=own), embedded.cases) == (
+        default.file.model_dump(exclude=own),
+        default.cases,
+    )
+    assert sum(file.stat().st_size for file in (tmp_path / "new/embedded").rglob("*")) < 3_000_000

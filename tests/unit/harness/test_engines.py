@@ -6,7 +6,7 @@ import pytest
 
 from lora_parity.runner.programs import why_ended
 from lora_parity_harness.cpu.vllm_kernels import KernelError, avx2_sources, only_head_sizes, plain_bindings
-from lora_parity_harness.engines.base import Refusal, scored, translate
+from lora_parity_harness.engines.base import Refusal, at_least, scored, translate
 
 
 def test_a_setting_that_an_engine_lacks_is_refused_and_not_dropped():
@@ -55,3 +55,17 @@ def test_only_the_models_head_sizes_are_compiled():
 )
 def test_why_a_program_ended(code, output, reason):
     assert why_ended(code, output).reason == reason
+
+
+@pytest.mark.parametrize(
+    ("installed", "release", "later"),
+    [
+        ("0.10.0", "0.9", True),
+        ("0.4.9", "0.4.9.post3", False),
+        ("0.5.0.dev3+git.1.gab", "0.5", True),
+        ("0.4.9.post3", "0.5", False),
+    ],
+)
+def test_releases_are_compared_as_versions(monkeypatch, installed, release, later):
+    monkeypatch.setattr("importlib.metadata.version", lambda _: installed)
+    assert at_least("engine", release) == later

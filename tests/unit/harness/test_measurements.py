@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 from lora_parity.core.checks import TRIAL_CASES
 from lora_parity_harness.engines.base import Refusal, sampling_settings
 from lora_parity_harness.measurements import SCORED_AT_ONCE, batches, choose, scoring_groups
+from lora_parity_harness.model_files import model_config
 from lora_parity_harness.variations import config_of, decoy
 
 
@@ -103,3 +104,10 @@ def test_scoring_groups_keep_the_order_and_their_bound_and_never_hold_a_sequence
     assert all(len(set(map(tuple, group))) == len(group) for group in groups)
     first = list(scoring_groups(sequences[:TRIAL_CASES]))
     assert groups[: len(first)] == first
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_configs_are_read_however_they_were_saved(tmp_path, encoding):
+    for name in ("adapter_config.json", "config.json"):
+        (tmp_path / name).write_text('{"r": 8}', encoding)
+    assert config_of(str(tmp_path)) == model_config(str(tmp_path)) == {"r": 8}

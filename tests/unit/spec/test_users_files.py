@@ -67,6 +67,8 @@ def bomb(line):
         ("a: " + "[" * 40 + "]" * 40, "nested 30 deep"),
         ("a: &a {<<: *a}", "nested 30 deep"),
         ("cache_limit: 40", "`40` is not a size"),
+        ("cache_limit: 1,5GB", "`1,5GB` is not a size"),
+        ("cache_limit: 40 gigs", "`40 gigs` is not a size"),
     ],
     ids=lambda text: text[:16],
 )
