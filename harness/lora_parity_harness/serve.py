@@ -16,26 +16,11 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from lora_parity_harness import engines
+from lora_parity_harness import engines, protocol
 from lora_parity_harness.cpu import shims
 from lora_parity_harness.engines.base import Engine, Lacking, Refusal, Unavailable
 from lora_parity_harness.measurements import measure, pieces
 from lora_parity_harness.model_files import model_facts
-from lora_parity_harness.protocol import (
-    FULL_DISK_WORDS,
-    MOST_THREADS,
-    OUT_OF_MEMORY_WORDS,
-    Item,
-    Mailbox,
-    Outcome,
-    Record,
-    Request,
-    Setup,
-    crash,
-    fields_in,
-    out_of_memory,
-    post,
-)
 from lora_parity_harness.shimmed import SETUP_VARIABLE, imported_packages, prepare_worker
 
 ORPHAN_SECONDS = 120
@@ -76,19 +61,19 @@ class Warnings:
         return taken
 
 
-def failure(error: Exception) -> Record:
+def failure(error: Exception) -> protocol.Record:
     traceback.print_exc()
     text = " ".join(str(error).split())[:400]
     # These come first: a refusal is kept, and an engine may word a lack of memory or disk as one.
-    if isinstance(error, MemoryError) or re.search(OUT_OF_MEMORY_WORDS, f"{type(error).__name__} {error}"):
-        return out_of_memory(text)
-    if isinstance(error, (Refusal, Unavailable)) and not re.search(FULL_DISK_WORDS, str(error)):
-        outcome: Outcome = "unsupported" if isinstance(error, Refusal) else "skipped"
-        return Record(outcome, reason=text, lacking=isinstance(error, Lacking))
-    return crash(f"{type(error).__name__}: {text}", type(error).__name__)
+    if isinstance(error, MemoryError) or re.search(protocol.OUT_OF_MEMORY_WORDS, f"{type(error).__name__} {error}"):
+        return protocol.out_of_memory(text)
+    if isinstance(error, (Refusal, Unavailable)) and not re.search(protocol.FULL_DISK_WORDS, str(error)):
+        outcome: protocol.Outcome = "unsupported" if isinstance(error, Refusal) else "skipped"
+        return protocol.Record(outcome, reason=text, lacking=isinstance(error, Lacking))
+    return protocol.crash(f"{type(error).__name__}: {text}", type(error).__name__)
 
 
-def answer(engine: Engine, setup: Setup, request: Request, progress: Path) -> list[Item]:
+def answer(engine: Engine, setup: protocol.Setup, request: protocol.Request, progress: Path) -> list[protocol.Item]:
     items = []
     for item in measure(engine, setup, request):
         items.append(item)
@@ -109,13 +94,13 @@ def end_when_orphaned(heartbeat: Path) -> None:
     os._exit(1)
 
 
-def serve(mailbox: Mailbox) -> None:
+def serve(mailbox: protocol.Mailbox) -> None:
     threading.Thread(target=end_when_orphaned, args=[mailbox.heartbeat], daemon=True).start()
     os.environ[SETUP_VARIABLE] = str(mailbox.setup)
-    setup = Setup(**fields_in(mailbox.setup))
+    setup = protocol.Setup(**protocol.fields_in(mailbox.setup))
     if setup.device == "cpu" and hasattr(os, "sched_getaffinity"):
         # Left alone, vLLM would compute on one thread.
-        os.environ.setdefault("OMP_NUM_THREADS", str(min(MOST_THREADS, len(os.sched_getaffinity(0)))))
+        os.environ.setdefault("OMP_NUM_THREADS", str(min(protocol.MOST_THREADS, len(os.sched_getaffinity(0)))))
     noted = Warnings()
     try:
         if not setup.own_process:
@@ -123,16 +108,18 @@ def serve(mailbox: Mailbox) -> None:
         engine = engines.start(setup)
         loaded = {**engine.describe(), **model_facts(setup.model)}
     except Exception as error:
-        post(mailbox.record(0), failure(error))
+        protocol.post(mailbox.record(0), failure(error))
         return
     at_start = noted.take()
-    post(mailbox.record(0), Record("ok"))
+    protocol.post(mailbox.record(0), protocol.Record("ok"))
     for number in itertools.count(1):
         while not mailbox.request(number).exists():
             time.sleep(0.005)
         try:
-            items = answer(engine, setup, Request(**fields_in(mailbox.request(number))), mailbox.progress)
-            record = Record(
+            items = answer(
+                engine, setup, protocol.Request(**protocol.fields_in(mailbox.request(number))), mailbox.progress
+            )
+            record = protocol.Record(
                 "ok",
                 items,
                 loaded=loaded,
@@ -142,10 +129,10 @@ def serve(mailbox: Mailbox) -> None:
             )
         except Exception as error:
             record = failure(error)
-        post(mailbox.record(number), dataclasses.replace(record, calls=getattr(engine, "calls", {})))
+        protocol.post(mailbox.record(number), dataclasses.replace(record, calls=getattr(engine, "calls", {})))
 
 
 if __name__ == "__main__":
-    serve(Mailbox(Path(sys.argv[1])))
+    serve(protocol.Mailbox(Path(sys.argv[1])))
 elif __name__ == "__mp_main__":
     prepare_worker()

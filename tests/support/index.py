@@ -63,10 +63,7 @@ CU129 = [
     ("nvidia-cuda-runtime", "12.9.0", None, []),
     ("only-here", "1.0", None, []),
 ]
-CU130 = [
-    ("torch", "2.5.0+cu130", None, ["nvidia-cuda-runtime==13.0.0"]),
-    ("nvidia-cuda-runtime", "13.0.0", None, []),
-]
+CU130 = [("torch", "2.5.0+cu130", None, ["nvidia-cuda-runtime==13.0.0"]), ("nvidia-cuda-runtime", "13.0.0", None, [])]
 #: On no index's page.
 LONE = ("vllm", "1.1.0+cu130", None, ["torch==2.5.0", "transformers==5.1.0"])
 #: The others' wheels are pure. `compiled` also lists a source archive.

@@ -51,7 +51,7 @@ def test_every_field_of_a_reason_or_cause_has_a_type():
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("checks.md", [*CHECKS, *(row.kind for row in CAUSES.values())]),
+        ("checks.md", [*CHECKS, *(row.kind or code for code, row in CAUSES.items())]),
         ("engines.md", [*ENGINES, *RUNTIMES]),
         ("spec.md", SYNTHETIC),
     ],

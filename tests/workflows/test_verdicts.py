@@ -8,7 +8,7 @@ import pytest
 from lora_parity.reports.markdown import markdown_report
 from lora_parity.reports.sentences import sentences
 from lora_parity.reports.terminal import terminal_report
-from lora_parity.runner.reference_runs import ReferenceRuns
+from lora_parity.workflows.judging import ReferenceRuns
 from support import matrices
 
 HALVED = "adapters: {a: lora}\nmatrix: [{engine: vllm, packages: {vllm: [1.0.0, 1.1.0]}}]\n"

@@ -12,22 +12,7 @@ from typing import Any
 
 import transformers
 
-from lora_parity_harness.engines.base import (
-    HasTokenizer,
-    Prompt,
-    Refusal,
-    at_least,
-    attention_name,
-    chat_ids,
-    check_tokenizer,
-    checked_settings,
-    config_changes,
-    description,
-    portable,
-    quantization_method,
-    require,
-    scored,
-)
+from lora_parity_harness.engines import base
 from lora_parity_harness.model_files import model_config, token_count
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
 from lora_parity_harness.variations import WEIGHTS
@@ -97,7 +82,7 @@ def load_tokenizer(setup: Setup) -> Any:
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         setup.tokenizer, trust_remote_code=setup.trust_remote_code, **fast
     )
-    check_tokenizer(setup, tokenizer)
+    base.check_tokenizer(setup, tokenizer)
     return tokenizer
 
 
@@ -106,17 +91,17 @@ def arguments(setup: Setup) -> dict[str, Any]:
 
     chosen: dict[str, Any] = {"trust_remote_code": setup.trust_remote_code}
     if setup.dtype != "auto":
-        chosen["dtype" if at_least("transformers", "4.56") else "torch_dtype"] = getattr(torch, setup.dtype)
+        chosen["dtype" if base.at_least("transformers", "4.56") else "torch_dtype"] = getattr(torch, setup.dtype)
     attention = setup.settings.get("attention")
-    if attention and (attention != "eager" or at_least("transformers", "4.36")):
-        require("transformers", "4.36.0", f"{attention} attention")
-        chosen["attn_implementation"] = attention_name(attention, ATTENTIONS, "transformers")
+    if attention and (attention != "eager" or base.at_least("transformers", "4.36")):
+        base.require("transformers", "4.36.0", f"{attention} attention")
+        chosen["attn_implementation"] = base.attention_name(attention, ATTENTIONS, "transformers")
     rope = (
-        ("rope_parameters" if at_least("transformers", "5") else "rope_scaling"),
-        ["rope_type" if at_least("transformers", "4.43") else "type"],
+        ("rope_parameters" if base.at_least("transformers", "5") else "rope_scaling"),
+        ["rope_type" if base.at_least("transformers", "4.43") else "type"],
     )
-    chosen.update(config_changes(setup, *rope))
-    quantization = quantization_method(setup)
+    chosen.update(base.config_changes(setup, *rope))
+    quantization = base.quantization_method(setup)
     if quantization == "bitsandbytes":
         compute = {} if setup.dtype == "auto" else {"bnb_4bit_compute_dtype": getattr(torch, setup.dtype)}
         chosen["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, **compute)
@@ -126,12 +111,12 @@ def arguments(setup: Setup) -> dict[str, Any]:
     return chosen
 
 
-class Transformers(HasTokenizer):
+class Transformers(base.HasTokenizer):
     batches_beams = True
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        self.settings = checked_settings(setup, SETTINGS, "transformers")
+        self.settings = base.checked_settings(setup, SETTINGS, "transformers")
         self.options = dict(setup.options)
         self.call = self.options.pop("call", "keywords")
         self.padding_side = self.settings.get("padding_side", "left")
@@ -158,7 +143,7 @@ class Transformers(HasTokenizer):
 
         torch.manual_seed(0)
         chosen = {**arguments(self.setup), **self.options}
-        self.calls["start"] = portable(chosen, self.setup)
+        self.calls["start"] = base.portable(chosen, self.setup)
         model = transformers.AutoModelForCausalLM.from_pretrained(self.setup.model, **chosen)
         placed = "device_map" in chosen or "quantization_config" in chosen
         return (model if placed else model.to(self.setup.device)).eval()
@@ -174,10 +159,10 @@ class Transformers(HasTokenizer):
 
     def describe(self) -> dict[str, Any]:
         if self.base is None:
-            return description(self.tokenizer, None, None)
+            return base.description(self.tokenizer, None, None)
         attention = getattr(self.base.config, "_attn_implementation", "eager")
         own = {"padding_side": self.padding_side, "autocast": self.settings.get("autocast") or None}
-        return {**description(self.tokenizer, self.base.dtype, attention), **own}
+        return {**base.description(self.tokenizer, self.base.dtype, attention), **own}
 
     def use_adapter(self, folder: str | None) -> None:
         if folder == self.adapter and self.model is not None and not self.grown:
@@ -200,12 +185,12 @@ class Transformers(HasTokenizer):
             model = peft.PeftModel.from_pretrained(self.base, folder).eval()
             return model.merge_and_unload() if self.settings.get("merged") else model
         except (ValueError, TypeError, NotImplementedError) as error:
-            raise Refusal(f"peft refuses the adapter: {error}") from error
+            raise base.Refusal(f"peft refuses the adapter: {error}") from error
 
     def tokenize(self, prompt: str | list[dict[str, Any]]) -> list[int]:
         if isinstance(prompt, str):
             return list(self.tokenizer(prompt)["input_ids"])
-        return chat_ids(self.tokenizer, prompt)
+        return base.chat_ids(self.tokenizer, prompt)
 
     def _inputs(self, prompts: list[list[int]]) -> dict[str, Any]:
         import torch
@@ -237,7 +222,7 @@ class Transformers(HasTokenizer):
     def generate(self, ids: list[int], settings: dict[str, Any]) -> Item:
         return self.generate_together([(ids, self.adapter)], settings)[0]
 
-    def generate_together(self, prompts: list[Prompt], settings: dict[str, Any]) -> list[Item]:
+    def generate_together(self, prompts: list[base.Prompt], settings: dict[str, Any]) -> list[Item]:
         import torch
 
         # The hook gives the logits before any penalty, in every release; `output_scores` gives them after.
@@ -272,7 +257,7 @@ class Transformers(HasTokenizer):
                 output = self.model.generate(**self._inputs(prompts), **keywords)
         except ValueError as error:
             if "not used by the model" in str(error):
-                raise Refusal(f"transformers refuses the settings: {error}") from error
+                raise base.Refusal(f"transformers refuses the settings: {error}") from error
             raise
         return list(getattr(output, "sequences", output)[:, max(map(len, prompts)) :].tolist())
 
@@ -292,7 +277,7 @@ def _scored(logits: Any, targets: list[int]) -> Item:
         chosen = logprobs[list(range(len(logprobs))), targets[part]].tolist()
         values, tokens = logprobs.topk(TOP_TOKENS)
         steps += zip(chosen, map(zip, tokens.tolist(), values.tolist()))
-    return scored(steps)
+    return base.scored(steps)
 
 
 start = Transformers

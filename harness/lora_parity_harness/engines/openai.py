@@ -14,20 +14,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from lora_parity_harness.engines.base import (
-    BEAM_SETTINGS,
-    IDLE_SETTINGS,
-    HasTokenizer,
-    Lacking,
-    Prompt,
-    Refusal,
-    checked_settings,
-    description,
-    require_template,
-    sampling_settings,
-    scored,
-    translate,
-)
+from lora_parity_harness.engines import base
 from lora_parity_harness.protocol import KEY_VARIABLE, TOP_TOKENS, Item, Setup
 
 #: Seconds before each further try, unless the server asks for another pause.
@@ -115,7 +102,7 @@ WITH_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 ID_PREFIX = "token_id:"
 
 
-class Client(HasTokenizer):
+class Client(base.HasTokenizer):
     """`names` has the server's name for each adapter's folder."""
 
     lacks = {"decode": "an OpenAI-compatible API can't be asked to decode given ids"}  # noqa: RUF012
@@ -134,7 +121,7 @@ class Client(HasTokenizer):
 
     def describe(self) -> dict[str, Any]:
         """The tokenizer is not the server's, and only spells ids."""
-        return {**description(self.tokenizer, None, None), "tokenizer": None}
+        return {**base.description(self.tokenizer, None, None), "tokenizer": None}
 
     def use_adapter(self, folder: str | None) -> None:
         self.target(folder)
@@ -143,7 +130,7 @@ class Client(HasTokenizer):
     def target(self, folder: str | None) -> dict[str, Any]:
         """The part of a request that chooses the adapter."""
         if folder is not None and folder not in self.names:
-            raise Lacking("this server can't be given another adapter")
+            raise base.Lacking("this server can't be given another adapter")
         return {"model": self.model if folder is None else self.names[folder]}
 
     def _ask(self, route: str, body: dict[str, Any], extras: Mapping[str, Any]) -> Any:
@@ -155,13 +142,13 @@ class Client(HasTokenizer):
                 raise
         return self.api.call(route, body)
 
-    def complete(self, prompt: Prompt, **body: Any) -> Any:
+    def complete(self, prompt: base.Prompt, **body: Any) -> Any:
         try:
             answer = self._ask(
                 "/v1/completions", {**self.target(prompt[1]), "prompt": prompt[0], **body}, self.with_ids
             )
         except Rejected as error:
-            raise Refusal(f"the server refuses the request: {error}") from error
+            raise base.Refusal(f"the server refuses the request: {error}") from error
         return answer["choices"][0]
 
     def tokenize(self, prompt: str | list[dict[str, Any]]) -> list[int]:
@@ -171,14 +158,14 @@ class Client(HasTokenizer):
             answer = self._ask(route, {**body, "max_tokens": 1}, {"return_token_ids": True})
         except Rejected as error:
             if key == "messages":
-                require_template(self.tokenizer)
-            raise Refusal(f"the server refuses the prompt: {error}") from error
+                base.require_template(self.tokenizer)
+            raise base.Refusal(f"the server refuses the prompt: {error}") from error
         if ids := answer.get("prompt_token_ids") or answer["choices"][0].get("prompt_token_ids"):
             return list(ids)
         try:
             return list(self.api.call("/tokenize", body)["tokens"])
         except Rejected as error:
-            raise Lacking("the server doesn't say which ids it makes of a prompt") from error
+            raise base.Lacking("the server doesn't say which ids it makes of a prompt") from error
 
     @functools.cached_property
     def _ids_by_text(self) -> dict[str, int]:
@@ -194,7 +181,7 @@ class Client(HasTokenizer):
         chosen = logprobs["token_logprobs"][part]
         tops = (logprobs.get("top_logprobs") or [None] * len(logprobs["token_logprobs"]))[part]
         named = ([(self._id(text), value) for text, value in (top or {}).items()] for top in tops)
-        return scored(
+        return base.scored(
             (float("nan") if value is None else value, [(token, v) for token, v in top if token is not None])
             for value, top in zip(chosen, named)
         )
@@ -202,34 +189,34 @@ class Client(HasTokenizer):
     def new_ids(self, choice: Mapping[str, Any]) -> list[int]:
         ids = choice.get("token_ids") or [self._id(text) for text in (choice.get("logprobs") or {}).get("tokens", ())]
         if None in ids or (choice["text"] and not ids):
-            raise Lacking("the server doesn't say which tokens it generates")
+            raise base.Lacking("the server doesn't say which tokens it generates")
         return list(ids)
 
     def score(self, ids: list[int]) -> Item:
         try:
             choice = self.complete((ids, self.adapter), temperature=0, max_tokens=1, echo=True, logprobs=TOP_TOKENS)
-        except Refusal as error:
+        except base.Refusal as error:
             # If a plain request is refused too, the trouble is not with scoring.
             self.complete((ids, self.adapter), temperature=0, max_tokens=1)
-            raise Lacking(f"the server can't score a prompt ({error})") from error
+            raise base.Lacking(f"the server can't score a prompt ({error})") from error
         logprobs = choice.get("logprobs") or {}
         if len(logprobs.get("token_logprobs") or ()) < len(ids):
-            raise Lacking("the server gives no logprobs for a prompt")
+            raise base.Lacking("the server gives no logprobs for a prompt")
         return self._scored(logprobs, slice(1, len(ids)))
 
     def generate(self, ids: list[int], settings: dict[str, Any]) -> Item:
         if settings.get("num_beams", 1) > 1:
-            raise Refusal("this server's API has no beam search")
+            raise base.Refusal("this server's API has no beam search")
         return self.generate_together([(ids, self.adapter)], settings)[0]
 
-    def _all(self, prompts: list[Prompt], **body: Any) -> list[Any]:
+    def _all(self, prompts: list[base.Prompt], **body: Any) -> list[Any]:
         for folder in dict.fromkeys(folder for _, folder in prompts):
             self.target(folder)
         with ThreadPoolExecutor(self.most_at_once) as pool:
             return list(pool.map(lambda prompt: self.complete(prompt, **body), prompts))
 
-    def generate_together(self, prompts: list[Prompt], settings: dict[str, Any]) -> list[Item]:
-        named = translate(settings, NAMES, IDLE_SETTINGS + BEAM_SETTINGS, "the API")
+    def generate_together(self, prompts: list[base.Prompt], settings: dict[str, Any]) -> list[Item]:
+        named = base.translate(settings, NAMES, base.IDLE_SETTINGS + base.BEAM_SETTINGS, "the API")
         items = []
         for choice in self._all(prompts, temperature=0, logprobs=TOP_TOKENS, **named):
             ids, logprobs = self.new_ids(choice), choice.get("logprobs") or {}
@@ -238,13 +225,15 @@ class Client(HasTokenizer):
         return items
 
     def sample(self, ids: list[int], settings: dict[str, Any], draws: int) -> list[int]:
-        choices = self._all([(ids, self.adapter)] * draws, logprobs=1, **sampling_settings(settings, NAMES, "the API"))
+        choices = self._all(
+            [(ids, self.adapter)] * draws, logprobs=1, **base.sampling_settings(settings, NAMES, "the API")
+        )
         return [next(iter(self.new_ids(choice)), self.tokenizer.eos_token_id) for choice in choices]
 
 
 class RunningServer(Client):
     def __init__(self, setup: Setup) -> None:
-        checked_settings(setup, (), "a server that is already running")
+        base.checked_settings(setup, (), "a server that is already running")
         api = Api(str(setup.url), os.environ.get(KEY_VARIABLE, ""))
         try:
             listing = api.call("/v1/models")
@@ -264,7 +253,7 @@ class RunningServer(Client):
         target = super().target(folder)
         # Some servers answer for the base model, whatever name they are given.
         if folder and self.served and target["model"].rpartition(":")[2] not in self.served:
-            raise Refusal(f"there is no adapter named {target['model']}: {self._listed()}. Set `served_as`")
+            raise base.Refusal(f"there is no adapter named {target['model']}: {self._listed()}. Set `served_as`")
         return target
 
 

@@ -12,30 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from lora_parity_harness.engines.base import (
-    BEAM_SETTINGS,
-    IDLE_SETTINGS,
-    SLOTS,
-    HasTokenizer,
-    Lacking,
-    Prompt,
-    Refusal,
-    at_least,
-    attention_name,
-    chat_ids,
-    check_tokenizer,
-    checked_settings,
-    config_changes,
-    context_limit,
-    description,
-    highest_rank,
-    portable,
-    quantization_method,
-    require,
-    sampling_settings,
-    scored,
-    translate,
-)
+from lora_parity_harness.engines import base
 from lora_parity_harness.model_files import model_config
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
 
@@ -76,7 +53,7 @@ CPU_ARGUMENTS = {
 
 def given_at_start(setup: Setup) -> dict[str, str]:
     """Each adapter's folder with its name, in the releases that can't load one later."""
-    early = [] if at_least("sglang", LOADS_LATER) else setup.adapters
+    early = [] if base.at_least("sglang", LOADS_LATER) else setup.adapters
     return {folder: f"adapter-{number}" for number, folder in enumerate(early, 1)}
 
 
@@ -88,7 +65,7 @@ def arguments(setup: Setup) -> dict[str, Any]:
         "model_path": setup.model,
         "tokenizer_path": setup.tokenizer,
         "trust_remote_code": setup.trust_remote_code,
-        "context_length": context_limit(setup),
+        "context_length": base.context_limit(setup),
         "host": "127.0.0.1",
     }
     if setup.dtype != "auto":
@@ -96,7 +73,7 @@ def arguments(setup: Setup) -> dict[str, Any]:
     if setup.adapters:
         chosen.update(_lora(setup))
     if setup.device == "cpu":
-        require("sglang", "0.5.0", "running on the CPU")
+        base.require("sglang", "0.5.0", "running on the CPU")
         chosen.update(CPU_ARGUMENTS, max_total_tokens=4 * setup.context)
         if "model_impl" not in setup.options:
             os.environ.setdefault("SGLANG_DISABLED_MODEL_ARCHS", ",".join(other_architectures(setup.model)))
@@ -105,42 +82,42 @@ def arguments(setup: Setup) -> dict[str, Any]:
 
 def _lora(setup: Setup) -> dict[str, Any]:
     # The base model takes a slot too.
-    chosen: dict[str, Any] = {SLOT_NAMES[at_least("sglang", "1")]: SLOTS + 1}
+    chosen: dict[str, Any] = {SLOT_NAMES[base.at_least("sglang", "1")]: base.SLOTS + 1}
     if early := given_at_start(setup):
         chosen["lora_paths"] = [f"{name}={folder}" for folder, name in early.items()]
     else:
-        chosen.update(enable_lora=True, max_lora_rank=highest_rank(setup.adapters), lora_target_modules=["all"])
+        chosen.update(enable_lora=True, max_lora_rank=base.highest_rank(setup.adapters), lora_target_modules=["all"])
     if setup.settings.get("prefix_caching"):
-        require("sglang", "0.5.0", "prefix caching with adapters")
+        base.require("sglang", "0.5.0", "prefix caching with adapters")
     if setup.settings.get("eager") is False:
-        require("sglang", "0.4.6.post2", "CUDA graphs with adapters")
-    if not at_least("sglang", "0.5"):
+        base.require("sglang", "0.4.6.post2", "CUDA graphs with adapters")
+    if not base.at_least("sglang", "0.5"):
         chosen["disable_radix_cache"] = True
-    if not at_least("sglang", "0.4.6.post2"):
+    if not base.at_least("sglang", "0.4.6.post2"):
         chosen["disable_cuda_graph"] = True
     return chosen
 
 
 def _settings(setup: Setup) -> dict[str, Any]:
-    given = checked_settings(setup, SETTINGS, "SGLang")
+    given = base.checked_settings(setup, SETTINGS, "SGLang")
     names = {"tensor_parallel": "tp_size", "eager": "disable_cuda_graph", "lora_backend": "lora_backend"}
     chosen = {own: given[name] for name, own in names.items() if name in given}
     if "lora_backend" in given:
-        require("sglang", "0.4.2.post2", "choosing a LoRA backend")
+        base.require("sglang", "0.4.2.post2", "choosing a LoRA backend")
     if "attention" in given:
-        chosen["attention_backend"] = attention_name(given["attention"], ATTENTIONS, "SGLang")
+        chosen["attention_backend"] = base.attention_name(given["attention"], ATTENTIONS, "SGLang")
     if chosen.get("attention_backend") == "fa3":
-        require("sglang", "0.4.4.post2", "FlashAttention")
+        base.require("sglang", "0.4.4.post2", "FlashAttention")
     if "prefix_caching" in given:
         chosen["disable_radix_cache"] = not given["prefix_caching"]
     if given.get("tokenizer_mode") == "slow":
         chosen["tokenizer_mode"] = "slow"
-    if quantization := quantization_method(setup):
+    if quantization := base.quantization_method(setup):
         chosen["quantization"] = quantization
     if quantization == "bitsandbytes":
         chosen["load_format"] = "bitsandbytes"
-    key = "rope_parameters" if at_least("transformers", "5") else "rope_scaling"
-    if changes := config_changes(setup, key, ["rope_type"]):
+    key = "rope_parameters" if base.at_least("transformers", "5") else "rope_scaling"
+    if changes := base.config_changes(setup, key, ["rope_type"]):
         chosen["json_model_override_args"] = json.dumps(changes)
     return chosen
 
@@ -153,7 +130,7 @@ def refusal(message: str) -> Exception:
     """For an adapter that was not loaded."""
     if "memory" in message.lower() and "pool" not in message:
         return MemoryError(message)
-    return Refusal(f"SGLang refuses the adapter: {message}")
+    return base.Refusal(f"SGLang refuses the adapter: {message}")
 
 
 def other_architectures(model: str) -> list[str]:
@@ -169,20 +146,20 @@ def other_architectures(model: str) -> list[str]:
 BEAM_NAMES = {"max_new_tokens": "max_new_tokens", "num_beams": "beam_width"}
 
 
-class Sglang(HasTokenizer):
+class Sglang(base.HasTokenizer):
     def __init__(self, setup: Setup) -> None:
         import sglang
 
         chosen = arguments(setup)
-        self.calls: dict[str, Any] = {"start": portable(chosen, setup)}
+        self.calls: dict[str, Any] = {"start": base.portable(chosen, setup)}
         self.engine = sglang.Engine(**chosen)
         self.manager = getattr(self.engine, "tokenizer_manager", None)
         self.tokenizer = self.manager.tokenizer if self.manager else self.engine.get_tokenizer()
-        check_tokenizer(setup, self.tokenizer)
+        base.check_tokenizer(setup, self.tokenizer)
         self.vocabulary = model_config(setup.model).get("vocab_size") or math.inf
         self.fixed = given_at_start(setup)
         self.slots: int = 0 if self.fixed else slots(chosen)
-        self.caches_prefixes = not chosen.get("disable_radix_cache") and at_least("sglang", "0.4.5.post3")
+        self.caches_prefixes = not chosen.get("disable_radix_cache") and base.at_least("sglang", "0.4.5.post3")
         self.numbers = itertools.count(1)
         self.names: dict[str | None, str | None] = {None: None}
         self.names.update(self.fixed.items())
@@ -190,7 +167,7 @@ class Sglang(HasTokenizer):
 
     def describe(self) -> dict[str, Any]:
         dtype = self.manager.model_config.dtype if self.manager else None
-        return description(self.tokenizer, dtype, self.engine.get_server_info().get("attention_backend"))
+        return base.description(self.tokenizer, dtype, self.engine.get_server_info().get("attention_backend"))
 
     def use_adapter(self, folder: str | None) -> None:
         self._name(folder)
@@ -215,13 +192,13 @@ class Sglang(HasTokenizer):
 
     def _load(self, folder: str, name: str) -> None:
         if self.fixed:
-            raise Lacking("this SGLang release can't load an adapter while it runs")
+            raise base.Lacking("this SGLang release can't load an adapter while it runs")
         result = self.engine.load_lora_adapter(name, folder)
         if not result.success:
             raise refusal(result.error_message)
         self.names[folder] = name
 
-    def _run(self, prompts: list[Prompt], settings: dict[str, Any], **request: Any) -> Any:
+    def _run(self, prompts: list[base.Prompt], settings: dict[str, Any], **request: Any) -> Any:
         names = [self._name(folder) for _, folder in prompts]
         self.calls["generate"] = dict(settings)
         if any(names):
@@ -230,7 +207,7 @@ class Sglang(HasTokenizer):
 
     def tokenize(self, prompt: str | list[dict[str, Any]]) -> list[int]:
         if not isinstance(prompt, str):
-            return chat_ids(self.tokenizer, prompt)
+            return base.chat_ids(self.tokenizer, prompt)
         # The logprobs are the one place where the engine says which ids it made of the text.
         settings = {"temperature": 0, "max_new_tokens": 1}
         output = self.engine.generate(prompt, settings, return_logprob=True, logprob_start_len=0)
@@ -249,8 +226,11 @@ class Sglang(HasTokenizer):
             return self._beam_search(ids, settings)
         return self.generate_together([(ids, self.adapter)], settings)[0]
 
-    def generate_together(self, prompts: list[Prompt], settings: dict[str, Any]) -> list[Item]:
-        named = {"temperature": 0, **translate(settings, GENERATION_NAMES, IDLE_SETTINGS + BEAM_SETTINGS, "SGLang")}
+    def generate_together(self, prompts: list[base.Prompt], settings: dict[str, Any]) -> list[Item]:
+        named = {
+            "temperature": 0,
+            **base.translate(settings, GENERATION_NAMES, base.IDLE_SETTINGS + base.BEAM_SETTINGS, "SGLang"),
+        }
         outputs = self._run(prompts, named, return_logprob=True, top_logprobs_num=TOP_TOKENS)
         steps = [
             (out["meta_info"]["output_token_logprobs"], out["meta_info"]["output_top_logprobs"]) for out in outputs
@@ -258,7 +238,7 @@ class Sglang(HasTokenizer):
         return [{"ids": [entry[1] for entry in chosen], **_scored(chosen, tops)} for chosen, tops in steps]
 
     def sample(self, ids: list[int], settings: dict[str, Any], draws: int) -> list[int]:
-        named = sampling_settings(settings, GENERATION_NAMES, "SGLang")
+        named = base.sampling_settings(settings, GENERATION_NAMES, "SGLang")
         outputs = self._run([(ids, self.adapter)] * draws, named, return_logprob=True)
         return [output["meta_info"]["output_token_logprobs"][0][1] for output in outputs]
 
@@ -266,18 +246,18 @@ class Sglang(HasTokenizer):
         from sglang.srt.sampling.sampling_params import SamplingParams
 
         if "beam_width" not in inspect.signature(SamplingParams).parameters:
-            raise Refusal("this SGLang release has no beam search")
-        named = translate(settings, BEAM_NAMES, IDLE_SETTINGS, "SGLang's beam search")
+            raise base.Refusal("this SGLang release has no beam search")
+        named = base.translate(settings, BEAM_NAMES, base.IDLE_SETTINGS, "SGLang's beam search")
         try:
             (output,) = self._run([(ids, self.adapter)], {"temperature": 0, **named})
         except ValueError as error:
-            raise Refusal(f"SGLang refuses beam search: {error}") from error
+            raise base.Refusal(f"SGLang refuses beam search: {error}") from error
         return {"ids": list(output["output_ids"])}
 
 
 def _scored(chosen: list[Any], tops: list[Any]) -> Item:
     """SGLang gives (logprob, id, text) for each token."""
-    return scored((entry[0], [(other[1], other[0]) for other in top]) for entry, top in zip(chosen, tops))
+    return base.scored((entry[0], [(other[1], other[0]) for other in top]) for entry, top in zip(chosen, tops))
 
 
 start = Sglang

@@ -7,30 +7,7 @@ import os
 from typing import Any
 
 from lora_parity_harness.cpu.vllm_kernels import MISSING_KERNEL
-from lora_parity_harness.engines.base import (
-    BEAM_SETTINGS,
-    IDLE_SETTINGS,
-    SLOTS,
-    HasTokenizer,
-    Prompt,
-    Refusal,
-    at_least,
-    attention_name,
-    chat_ids,
-    check_tokenizer,
-    checked_settings,
-    config_changes,
-    context_limit,
-    description,
-    highest_rank,
-    portable,
-    quantization_method,
-    require,
-    require_template,
-    sampling_settings,
-    scored,
-    translate,
-)
+from lora_parity_harness.engines import base
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
 from lora_parity_harness.variations import config_of
 
@@ -61,7 +38,7 @@ def arguments(setup: Setup) -> dict[str, Any]:
         "model": setup.model,
         "tokenizer": setup.tokenizer,
         "trust_remote_code": setup.trust_remote_code,
-        "max_model_len": context_limit(setup),
+        "max_model_len": base.context_limit(setup),
     }
     if setup.dtype != "auto":
         chosen["dtype"] = setup.dtype
@@ -75,56 +52,58 @@ def arguments(setup: Setup) -> dict[str, Any]:
 
 def _lora(setup: Setup) -> dict[str, Any]:
     if setup.device == "cuda" and setup.dtype == "float32":
-        raise Refusal("vLLM's LoRA kernels for the GPU take float16 or bfloat16, not float32")
+        raise base.Refusal("vLLM's LoRA kernels for the GPU take float16 or bfloat16, not float32")
     # An adapter with a higher rank than the release takes is refused alone, when it is loaded.
-    ranks = [rank for rank, since in RANKS.items() if at_least("vllm", since)]
-    rank = next((rank for rank in ranks if rank >= highest_rank(setup.adapters)), ranks[-1])
-    chosen = {"enable_lora": True, "max_lora_rank": rank, "max_loras": SLOTS}
+    ranks = [rank for rank, since in RANKS.items() if base.at_least("vllm", since)]
+    rank = next((rank for rank in ranks if rank >= base.highest_rank(setup.adapters)), ranks[-1])
+    chosen = {"enable_lora": True, "max_lora_rank": rank, "max_loras": base.SLOTS}
     # LoRA on lm_head would forbid prompt logprobs with this on, so it is only for the input embeddings.
     targets = [str(config_of(folder).get("target_modules")) for folder in setup.adapters]
-    if at_least("vllm", "0.35") and any("embed_tokens" in found for found in targets):
+    if base.at_least("vllm", "0.35") and any("embed_tokens" in found for found in targets):
         chosen["enable_lora_embedding_modules"] = True
     return chosen
 
 
 def _settings(setup: Setup) -> dict[str, Any]:
-    given = checked_settings(setup, SETTINGS, "vLLM")
+    given = base.checked_settings(setup, SETTINGS, "vLLM")
     names = {"tensor_parallel": "tensor_parallel_size", "eager": "enforce_eager"}
     chosen = {own: given[name] for name, own in names.items() if name in given}
     if "attention" in given:
-        require("vllm", "0.4.1", "choosing an attention backend")
-        backend = attention_name(given["attention"], ATTENTIONS, "vLLM")
-        if at_least("vllm", "0.13"):
+        base.require("vllm", "0.4.1", "choosing an attention backend")
+        backend = base.attention_name(given["attention"], ATTENTIONS, "vLLM")
+        if base.at_least("vllm", "0.13"):
             chosen["attention_backend"] = backend
         else:
             os.environ["VLLM_ATTENTION_BACKEND"] = backend
     if given.get("prefix_caching"):
-        require("vllm", "0.4.0", "prefix caching")
-    if "prefix_caching" in given and at_least("vllm", "0.4"):
+        base.require("vllm", "0.4.0", "prefix caching")
+    if "prefix_caching" in given and base.at_least("vllm", "0.4"):
         chosen["enable_prefix_caching"] = given["prefix_caching"]
     if given.get("tokenizer_mode") == "slow":
         chosen["tokenizer_mode"] = "slow"
-    if quantization := quantization_method(setup):
+    if quantization := base.quantization_method(setup):
         chosen["quantization"] = quantization
     if quantization == "bitsandbytes":
-        require("vllm", "0.5.0", "bitsandbytes")
+        base.require("vllm", "0.5.0", "bitsandbytes")
         chosen["load_format"] = "bitsandbytes"
     return chosen
 
 
 def _config(setup: Setup) -> dict[str, Any]:
-    key = "rope_parameters" if at_least("vllm", "0.11.1") else "rope_scaling"
-    changes = config_changes(setup, key, ["rope_type"] if at_least("vllm", "0.6.4") else ["rope_type", "type"])
+    key = "rope_parameters" if base.at_least("vllm", "0.11.1") else "rope_scaling"
+    changes = base.config_changes(
+        setup, key, ["rope_type"] if base.at_least("vllm", "0.6.4") else ["rope_type", "type"]
+    )
     chosen: dict[str, Any] = {}
     if changes.get("sliding_window", 1) is None:
-        require("vllm", "0.4.3", "turning the sliding window off")
+        base.require("vllm", "0.4.3", "turning the sliding window off")
         chosen["disable_sliding_window"] = True
         del changes["sliding_window"]
-    if not at_least("vllm", "0.6.4") and changes.get(key):
-        require("vllm", "0.4.3", "RoPE scaling")
+    if not base.at_least("vllm", "0.6.4") and changes.get(key):
+        base.require("vllm", "0.4.3", "RoPE scaling")
         chosen[key] = changes.pop(key)
     if changes:
-        require("vllm", "0.6.4", f"changing the model's {' and '.join(changes)}")
+        base.require("vllm", "0.6.4", f"changing the model's {' and '.join(changes)}")
         chosen["hf_overrides"] = changes
     return chosen
 
@@ -136,7 +115,7 @@ def generation_names() -> dict[str, str]:
         "eos_token_id": "stop_token_ids",
         "stop_strings": "stop",
     }
-    return {**names, "min_new_tokens": "min_tokens"} if at_least("vllm", "0.4") else names
+    return {**names, "min_new_tokens": "min_tokens"} if base.at_least("vllm", "0.4") else names
 
 
 BEAM_NAMES = {"max_new_tokens": "max_tokens", "num_beams": "beam_width", "length_penalty": "length_penalty"}
@@ -144,27 +123,27 @@ BEAM_NAMES = {"max_new_tokens": "max_tokens", "num_beams": "beam_width", "length
 OLD_BEAM_NAMES = {"num_beams": "best_of", "length_penalty": "length_penalty", "early_stopping": "early_stopping"}
 
 
-class Vllm(HasTokenizer):
+class Vllm(base.HasTokenizer):
     def __init__(self, setup: Setup) -> None:
         import vllm
 
         self.vllm = vllm
         chosen = arguments(setup)
         variables = {name: os.environ[name] for name in ["VLLM_ATTENTION_BACKEND"] if name in os.environ}
-        self.calls: dict[str, Any] = {"start": portable(chosen, setup), "variables": variables}
+        self.calls: dict[str, Any] = {"start": base.portable(chosen, setup), "variables": variables}
         try:
             self.llm = vllm.LLM(**chosen)
         except RuntimeError as error:
             if MISSING_KERNEL in str(error):
-                raise Refusal(MISSING_KERNEL) from error
+                raise base.Refusal(MISSING_KERNEL) from error
             raise
         self.tokenizer = self.llm.get_tokenizer()
-        check_tokenizer(setup, self.tokenizer)
+        base.check_tokenizer(setup, self.tokenizer)
         # One call takes an adapter for each prompt from 0.5.0, and the cache can be emptied from 0.7.0.
-        self.slots: int = chosen.get("max_loras", 0) if at_least("vllm", "0.5") else 0
+        self.slots: int = chosen.get("max_loras", 0) if base.at_least("vllm", "0.5") else 0
         cache = getattr(self.llm.llm_engine, "cache_config", None) or self.llm.llm_engine.vllm_config.cache_config
         self.caching = bool(getattr(cache, "enable_prefix_caching", False))
-        self.caches_prefixes = self.caching and at_least("vllm", "0.7")
+        self.caches_prefixes = self.caching and base.at_least("vllm", "0.7")
         self.numbers = itertools.count(1)
         self.loras: dict[str | None, Any] = {None: None}
         self.adapter: str | None = None
@@ -172,7 +151,7 @@ class Vllm(HasTokenizer):
     def describe(self) -> dict[str, Any]:
         engine = self.llm.llm_engine
         attention = getattr(getattr(engine, "vllm_config", None), "attention_config", None)
-        return description(self.tokenizer, engine.model_config.dtype, getattr(attention, "backend", None))
+        return base.description(self.tokenizer, engine.model_config.dtype, getattr(attention, "backend", None))
 
     def use_adapter(self, folder: str | None) -> None:
         self._lora(folder)
@@ -206,11 +185,11 @@ class Vllm(HasTokenizer):
             # From a worker process, the ValueError arrives as a plain or a runtime error that quotes it.
             relayed = any(words in str(error) for words in ("Worker failed", "add_lora method failed"))
             if "memory" not in str(error).lower() and (relayed or isinstance(error, (ValueError, NotImplementedError))):
-                raise Refusal(f"vLLM refuses the adapter: {error}") from error
+                raise base.Refusal(f"vLLM refuses the adapter: {error}") from error
             raise
         self.loras[folder] = request
 
-    def _run(self, prompts: list[Prompt], **settings: Any) -> Any:
+    def _run(self, prompts: list[base.Prompt], **settings: Any) -> Any:
         loras = [self._lora(folder) for _, folder in prompts]
         self.calls["generate"] = settings
         call = {
@@ -218,23 +197,23 @@ class Vllm(HasTokenizer):
             "lora_request": loras if len({folder for _, folder in prompts}) > 1 else loras[0],
             "use_tqdm": False,
         }
-        if not at_least("vllm", "0.4.3"):
+        if not base.at_least("vllm", "0.4.3"):
             return self.llm.generate(prompt_token_ids=[ids for ids, _ in prompts], **call)
         return self.llm.generate([{"prompt_token_ids": ids} for ids, _ in prompts], **call)
 
     def tokenize(self, prompt: str | list[dict[str, Any]]) -> list[int]:
         if not isinstance(prompt, str):
-            require_template(self.tokenizer)
-            if not at_least("vllm", "0.5.5"):
-                return chat_ids(self.tokenizer, prompt)
+            base.require_template(self.tokenizer)
+            if not base.at_least("vllm", "0.5.5"):
+                return base.chat_ids(self.tokenizer, prompt)
         call = self.llm.generate if isinstance(prompt, str) else self.llm.chat
         return list(
             call(prompt, self.vllm.SamplingParams(temperature=0, max_tokens=1), use_tqdm=False)[0].prompt_token_ids
         )
 
     def score(self, ids: list[int]) -> Item:
-        if self.caching and not at_least("vllm", "0.8"):
-            raise Refusal("before 0.8.0, vLLM crashes if it is asked for prompt logprobs with prefix caching on")
+        if self.caching and not base.at_least("vllm", "0.8"):
+            raise base.Refusal("before 0.8.0, vLLM crashes if it is asked for prompt logprobs with prefix caching on")
         # One prompt a call: with LoRA and prompt logprobs, a batch crashes on the CPU.
         (output,) = self._run([(ids, self.adapter)], temperature=0, max_tokens=1, prompt_logprobs=TOP_TOKENS)
         return _scored(ids[1:], output.prompt_logprobs[1:])
@@ -244,28 +223,30 @@ class Vllm(HasTokenizer):
             return self._beam_search(ids, settings)
         return self.generate_together([(ids, self.adapter)], settings)[0]
 
-    def generate_together(self, prompts: list[Prompt], settings: dict[str, Any]) -> list[Item]:
-        named = translate(settings, generation_names(), IDLE_SETTINGS + BEAM_SETTINGS, "vLLM")
+    def generate_together(self, prompts: list[base.Prompt], settings: dict[str, Any]) -> list[Item]:
+        named = base.translate(settings, generation_names(), base.IDLE_SETTINGS + base.BEAM_SETTINGS, "vLLM")
         outputs = [request.outputs[0] for request in self._run(prompts, temperature=0, logprobs=TOP_TOKENS, **named)]
         return [{"ids": list(new.token_ids), **_scored(new.token_ids, new.logprobs)} for new in outputs]
 
     def sample(self, ids: list[int], settings: dict[str, Any], draws: int) -> list[int]:
-        requests = self._run([(ids, self.adapter)] * draws, **sampling_settings(settings, generation_names(), "vLLM"))
+        requests = self._run(
+            [(ids, self.adapter)] * draws, **base.sampling_settings(settings, generation_names(), "vLLM")
+        )
         return [request.outputs[0].token_ids[0] for request in requests]
 
     def _beam_search(self, ids: list[int], settings: dict[str, Any]) -> Item:
         where = "vLLM's beam search"
-        if not at_least("vllm", "0.6.3"):
-            named = translate(settings, {**generation_names(), **OLD_BEAM_NAMES}, IDLE_SETTINGS, where)
+        if not base.at_least("vllm", "0.6.3"):
+            named = base.translate(settings, {**generation_names(), **OLD_BEAM_NAMES}, base.IDLE_SETTINGS, where)
             (output,) = self._run([(ids, self.adapter)], temperature=0, use_beam_search=True, **named)
             return {"ids": list(output.outputs[0].token_ids)}
         lora = {}
         if self.adapter:
-            require("vllm", "0.9.1", "from 0.6.3 on, beam search with an adapter")
+            base.require("vllm", "0.9.1", "from 0.6.3 on, beam search with an adapter")
             lora["lora_request"] = self._lora(self.adapter)
-        self.calls["generate"] = translate(settings, BEAM_NAMES, IDLE_SETTINGS, where)
+        self.calls["generate"] = base.translate(settings, BEAM_NAMES, base.IDLE_SETTINGS, where)
         parameters = self.vllm.sampling_params.BeamSearchParams(**self.calls["generate"])
-        prompt = {"prompt_token_ids": ids} if at_least("vllm", "0.7") else ids
+        prompt = {"prompt_token_ids": ids} if base.at_least("vllm", "0.7") else ids
         best = self.llm.beam_search([prompt], parameters, **lora)[0].sequences[0]
         return {"ids": list(best.tokens[len(ids) :])}
 
@@ -273,7 +254,7 @@ class Vllm(HasTokenizer):
 def _scored(ids: list[int], positions: list[dict[int, Any]]) -> Item:
     # Until 0.3.3 a logprob was a plain number.
     values = [{token: getattr(entry, "logprob", entry) for token, entry in found.items()} for found in positions]
-    return scored((position[token], position.items()) for token, position in zip(ids, values))
+    return base.scored((position[token], position.items()) for token, position in zip(ids, values))
 
 
 start = Vllm

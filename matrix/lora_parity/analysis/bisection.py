@@ -4,8 +4,6 @@ Each search asks for every vote again on every round, so a measurement that a re
 undoing. A step is two positions with nothing usable between them, and all of it has been confirmed.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass

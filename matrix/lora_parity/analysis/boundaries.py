@@ -1,7 +1,5 @@
 """Compares cells with each other: where the answers change along an axis, and which cells are wrong alike."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections import defaultdict

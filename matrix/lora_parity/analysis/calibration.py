@@ -1,23 +1,12 @@
 """Tolerances for one model and adapter, from how far the reference lies from itself; and the adapter's slope."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lora_parity.analysis import statistics
-from lora_parity.analysis.logprobs import (
-    DEFAULTS,
-    MAX_FACTOR,
-    MEAN_FACTOR,
-    Distance,
-    Tolerance,
-    ToleranceSource,
-    new_from,
-)
+from lora_parity.analysis import logprobs, statistics
 from lora_parity.analysis.sides import Side
 from lora_parity.analysis.statistics import Estimate
 from lora_parity.core.checks import AGAIN, VARIED, stressed
@@ -47,7 +36,7 @@ def share(of: tuple[Scores, Scores], within: tuple[Scores, Scores]) -> Estimate 
                 for a, b, c, d in zip(*(item["logprobs"][start:] for item in case), strict=False)
                 if None not in (a, b, c, d) and a < SATURATED
             ]
-            for case, start in zip(items, new_from(case[0] for case in items), strict=True)
+            for case, start in zip(items, logprobs.new_from(case[0] for case in items), strict=True)
         ]
     )
 
@@ -74,12 +63,14 @@ class Noise:
     max_abs: float = 0.0
 
 
-def _largest(noises: Collection[Noise | Distance]) -> Noise:
+def _largest(noises: Collection[Noise | logprobs.Distance]) -> Noise:
     return Noise(max((n.mean_abs for n in noises), default=0), max((n.max_abs for n in noises), default=0))
 
 
 def coarsest(precisions: Collection[str]) -> str:
-    return max((name for name in DEFAULTS if name in precisions), key=list(DEFAULTS).index, default="float32")
+    return max(
+        (name for name in logprobs.DEFAULTS if name in precisions), key=list(logprobs.DEFAULTS).index, default="float32"
+    )
 
 
 @dataclass(frozen=True)
@@ -96,16 +87,16 @@ class Calibration:
     def exact(self) -> bool:
         return self.anchor is not None and self.anchor.precision == "float32"
 
-    def tolerance(self, scores: str, precisions: Collection[str], stress_case: str | None = None) -> Tolerance:
+    def tolerance(self, scores: str, precisions: Collection[str], stress_case: str | None = None) -> logprobs.Tolerance:
         dtype = coarsest(precisions)
-        tolerance = self._measured(scores, precisions, stress_case) or DEFAULTS[dtype]
+        tolerance = self._measured(scores, precisions, stress_case) or logprobs.DEFAULTS[dtype]
         given = self.overrides.get(dtype, {})
         if "mean_abs" in given:
             tolerance = dataclasses.replace(tolerance, noise=0.0)
         source = "spec" if given.keys() & {"mean_abs", "max_abs"} else tolerance.source
         return dataclasses.replace(tolerance, **given, source=source)
 
-    def _measured(self, scores: str, precisions: Collection[str], stress_case: str | None) -> Tolerance | None:
+    def _measured(self, scores: str, precisions: Collection[str], stress_case: str | None) -> logprobs.Tolerance | None:
         if self.anchor is None:
             return None
         scores = scores if scores in self.anchor.records else "base_scores"
@@ -118,13 +109,15 @@ class Calibration:
         # Against float32, each side's noise is its own. A spread already holds that of two runs.
         both = Noise(math.hypot(*(n.mean_abs for n in noises)), math.hypot(*(n.max_abs for n in noises)))
         noise = both if self.exact else _largest(noises)
-        dtype, least = coarsest(precisions), DEFAULTS["float32"]
-        source: ToleranceSource = "measured" if self.exact else "spread"
-        mean, largest = MEAN_FACTOR * noise.mean_abs, MAX_FACTOR * noise.max_abs
-        too_low = not self.exact and noise.mean_abs * LEAST_UNDER_DEFAULT < DEFAULTS[dtype].mean_abs
-        if too_low or mean > MOST_OVER_DEFAULT[dtype] * DEFAULTS[dtype].mean_abs:
+        dtype, least = coarsest(precisions), logprobs.DEFAULTS["float32"]
+        source: logprobs.ToleranceSource = "measured" if self.exact else "spread"
+        mean, largest = logprobs.MEAN_FACTOR * noise.mean_abs, logprobs.MAX_FACTOR * noise.max_abs
+        too_low = not self.exact and noise.mean_abs * LEAST_UNDER_DEFAULT < logprobs.DEFAULTS[dtype].mean_abs
+        if too_low or mean > MOST_OVER_DEFAULT[dtype] * logprobs.DEFAULTS[dtype].mean_abs:
             return None
-        return Tolerance(max(mean, least.mean_abs), max(largest, least.max_abs), source=source, noise=noise.mean_abs)
+        return logprobs.Tolerance(
+            max(mean, least.mean_abs), max(largest, least.max_abs), source=source, noise=noise.mean_abs
+        )
 
     def noise(self, dtype: str, scores: str) -> Noise | None:
         """None if it could not be measured."""
@@ -141,12 +134,12 @@ class Calibration:
             {"logprobs": whole["logprobs"][: len(part["logprobs"])]}
             for whole, part in zip(anchor.items("base_scores"), again, strict=False)
         ]
-        distances = [Distance.between(first, again)]
+        distances = [logprobs.Distance.between(first, again)]
         if dtype != "float32":
             if rerun is None or not rerun.has(scores):
                 return None
             names = [name for name in (scores, VARIED.get(scores, "")) if anchor.has(name) and rerun.has(name)]
-            distances += [Distance.between(anchor.items(name), rerun.items(name)) for name in names]
+            distances += [logprobs.Distance.between(anchor.items(name), rerun.items(name)) for name in names]
             if self.exact and not any(distance.max_abs for distance in distances[1:]):
                 # The user's own code may not heed the dtype.
                 return None

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from lora_parity.analysis.calibration import Calibration
-from lora_parity.analysis.flips import Flips
-from lora_parity.analysis.logprobs import Distance, Paired, Tolerance
+from lora_parity.analysis.logprobs import Distance, Flips, Paired, Tolerance
 from lora_parity.analysis.sides import Side
 from lora_parity.results.mappings import ScoreKind
 from lora_parity.results.model import Finding

@@ -4,8 +4,6 @@ A point is a set of changes made to the good environment, so the empty set is th
 hold every change that the resolver needs along with the others.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable, Collection, Sequence

@@ -1,14 +1,11 @@
 """What a cause is drawn from, and the causes that can lie behind several checks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from lora_parity.analysis.comparison import Comparison
-from lora_parity.analysis.flips import Flips
-from lora_parity.analysis.logprobs import Distance, Paired
+from lora_parity.analysis.logprobs import Distance, Flips, Paired
 from lora_parity.analysis.sides import Side
 from lora_parity.core.checks import CHECKS
 from lora_parity.results.model import Diagnosis, Finding

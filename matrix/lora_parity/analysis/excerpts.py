@@ -1,7 +1,5 @@
 """The little of two sides' records that a cell keeps, so that a report can show it without them."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Mapping

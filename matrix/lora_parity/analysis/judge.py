@@ -4,8 +4,6 @@ That can take records which no run of the matrix has: the reference in another d
 method that lacks one returns a `Wanted` for it. The caller puts it into `supplied`, and asks again.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import json

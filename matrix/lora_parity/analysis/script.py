@@ -1,7 +1,5 @@
 """The token ids that the reference settles and every other run replays, and what checks ask to have measured."""
 
-from __future__ import annotations
-
 import enum
 import itertools
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Intervals and tests. All are seeded, so the same records always get the same verdict."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

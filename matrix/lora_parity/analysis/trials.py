@@ -1,7 +1,5 @@
 """Why an adapter's logprobs differ. A guess counts only if the reference, altered in that way, scores like the cell."""
 
-from __future__ import annotations
-
 import dataclasses
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Runs the checks, gives each finding its cause and a cell its status, and lists the latent risks."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Iterable, Iterator, Mapping

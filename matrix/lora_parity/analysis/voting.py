@@ -4,8 +4,6 @@ A point is whatever the oracle can measure: a release, a commit, a set of change
 single wrong measurement of it can change an answer.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass

@@ -1,16 +1,17 @@
 """What the API returns, as the command line prints it. The wording may change from release to release."""
 
 from lora_parity.core.text import printable
-from lora_parity.reports.explanation_text import explanation_text
-from lora_parity.reports.terminal import build_text, cache_text, doctor_text, plan_text, repro_text, terminal_report
+from lora_parity.reports.terminal import (
+    build_text,
+    cache_text,
+    doctor_text,
+    explanation_text,
+    plan_text,
+    repro_text,
+    terminal_report,
+)
 
 __all__ = [
-    "build_text",
-    "cache_text",
-    "doctor_text",
-    "explanation_text",
-    "plan_text",
-    "printable",
-    "repro_text",
+    "build_text", "cache_text", "doctor_text", "explanation_text", "plan_text", "printable", "repro_text",
     "terminal_report",
-]
+]  # fmt: skip

@@ -1,43 +1,26 @@
 """The command line: the only place that prints or exits. Commands import the API late, to keep --help quick."""
 
-from __future__ import annotations
-
 import errno
 import gc
 import io
 import os
 import signal
 import sys
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from lora_parity import __version__
-from lora_parity.cli import measuring, reading, setting_up
+from lora_parity.cli import commands
 from lora_parity.cli.output import note, show_log
 
 FULL_DISK = "The disk is full. Free some, as `lora-parity cache prune --all` does; the same command then resumes."
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-COMMANDS: list[Callable[..., None]] = [
-    setting_up.init,
-    measuring.plan,
-    measuring.build,
-    measuring.run,
-    measuring.bisect,
-    measuring.isolate,
-    reading.report,
-    reading.explain,
-    reading.repro,
-    setting_up.doctor,
-    setting_up.schema,
-    setting_up.base_image,
-]
-for command in COMMANDS:
-    app.command()(command)
-cache = typer.Typer(rich_markup_mode=None, callback=setting_up.cache, invoke_without_command=True)
-cache.command()(setting_up.prune)
+for name in "init plan build run bisect isolate report explain repro doctor schema base_image".split():  # noqa: SIM905
+    app.command()(getattr(commands, name))
+cache = typer.Typer(rich_markup_mode=None, callback=commands.cache, invoke_without_command=True)
+cache.command()(commands.prune)
 app.add_typer(cache, name="cache")
 
 

@@ -1,7 +1,5 @@
 """The arguments that several commands take."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 from typing import Annotated

@@ -10,8 +10,6 @@ A check is a module with these functions, of which only the first is required:
     cause_if_inconclusive(evidence)  the same, where rounding or too few cases would not be the cause
 """
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The table of engines. All else asks it what an engine is like, and never goes by an engine's name."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 

@@ -1,7 +1,5 @@
 """Every error that ends a command, with its exit code; and the failure that ends only a cell."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterable
 from typing import Literal

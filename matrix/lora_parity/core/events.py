@@ -1,7 +1,5 @@
 """How the library reports progress without printing."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import time

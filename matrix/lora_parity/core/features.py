@@ -1,7 +1,5 @@
 """The table of the LoRA features that an engine may lack."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Writes files and folders so that a reader finds them whole, or not at all."""
 
-from __future__ import annotations
-
 import contextlib
 import glob
 import os

@@ -1,7 +1,5 @@
 """The files that ship with the tool, in a wheel or in a checkout."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import shutil

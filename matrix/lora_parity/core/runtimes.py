@@ -1,7 +1,5 @@
 """The table of runtimes."""
 
-from __future__ import annotations
-
 import pkgutil
 from dataclasses import dataclass
 from typing import Any

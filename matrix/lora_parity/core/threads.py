@@ -1,7 +1,5 @@
 """Work side by side, in threads that never keep Ctrl-C from ending the job."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from multiprocessing.pool import ThreadPool
 from typing import TypeVar

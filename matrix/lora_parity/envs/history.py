@@ -1,7 +1,5 @@
 """The releases or commits of one package, from the good end of a search to the bad one."""
 
-from __future__ import annotations
-
 import os
 import re
 import subprocess

@@ -1,7 +1,5 @@
 """Two lists of pins as two locks, and the environments between them."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Reads quirks.yaml."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

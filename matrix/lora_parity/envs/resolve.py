@@ -1,7 +1,5 @@
 """Resolves pins to a lock, as of the time of those pins, and for the CUDA that an entry asks for."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from dataclasses import dataclass, field

@@ -15,17 +15,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import platformdirs
+import tomli
 from packaging.utils import canonicalize_name
 
 from lora_parity.core.cache import Cache
 from lora_parity.core.errors import InputError, not_fetched
 from lora_parity.envs.lock import Target, commit_time, requirements, wheel_of
 from lora_parity.envs.quirks import quirks
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 if TYPE_CHECKING:
     import requests
@@ -114,7 +110,7 @@ def _uv_files(env: dict[str, str]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for path in filter(os.path.isfile, [Path(env["UV_CONFIG_FILE"])] if env.get("UV_CONFIG_FILE") else usual):
         try:
-            content = tomllib.loads(path.read_text("utf-8"))
+            content = tomli.loads(path.read_text("utf-8"))
         except (OSError, ValueError) as error:
             raise InputError(f"{path}: uv's settings can't be read: {error}") from error
         found |= content | content.get("pip", {})

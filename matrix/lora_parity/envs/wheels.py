@@ -1,7 +1,5 @@
 """The wheel for a `git+URL@revision` pin: built once, or fetched from where its project publishes one."""
 
-from __future__ import annotations
-
 import email
 import platform
 import re

@@ -1,7 +1,5 @@
 """Turns a location into a source: a digest at once, and files only when an engine needs them."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import os

@@ -1,7 +1,5 @@
 """A look at an adapter's files, before any engine loads them. Pickled weights are never opened."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator, Mapping

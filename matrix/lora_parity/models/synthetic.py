@@ -1,7 +1,5 @@
 """Adapters with seeded random weights, each of which exercises one LoRA feature."""
 
-from __future__ import annotations
-
 import json
 import re
 import zlib

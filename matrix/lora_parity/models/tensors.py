@@ -1,7 +1,5 @@
 """Reads safetensors files on the host, one tensor at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path

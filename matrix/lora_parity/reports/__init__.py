@@ -1,7 +1,5 @@
 """Tables, sentences and pages, made from a matrix and nothing else."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 

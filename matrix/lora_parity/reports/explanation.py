@@ -1,7 +1,5 @@
 """All the evidence for one cell, with the cases in which it differs most from the reference."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence

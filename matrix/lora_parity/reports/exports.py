@@ -1,7 +1,5 @@
 """Results for other programs: a badge, JUnit XML, CSV, and pip's constraints files."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re

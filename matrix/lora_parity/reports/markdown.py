@@ -1,14 +1,11 @@
 """Markdown: the whole report for a bug tracker, and one compact table for a README."""
 
-from __future__ import annotations
-
 import functools
 import re
 
 from lora_parity.core.checks import CHECKS
 from lora_parity.core.text import printable
-from lora_parity.reports.findings import findings
-from lora_parity.reports.searches import search_commands, search_tables
+from lora_parity.reports.findings import findings, search_commands, search_tables
 from lora_parity.reports.sentences import RISKS, Statement, risk_statements
 from lora_parity.reports.tables import LEGEND, STATUS_MARKS, cell_table, grid, heading, name_of, run_table
 from lora_parity.results.model import Cell, Matrix

@@ -1,7 +1,5 @@
 """A matrix's findings in full, as sentences that can be pasted into a bug report."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The tables of cells and of runs, and what every table must state about how it was measured."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 
 from tabulate import tabulate

@@ -1,7 +1,5 @@
 """The parts of matrix.json that are mappings in Python too. Each names the keys that are relied on; others pass."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, GetPydanticSchema, with_config
@@ -15,7 +13,10 @@ def shaped(shape: Any) -> GetPydanticSchema:
     return GetPydanticSchema(lambda _, handler: handler(shape))
 
 
-@with_config(ConfigDict(extra="allow", allow_inf_nan=False))
+_open = with_config(ConfigDict(extra="allow", allow_inf_nan=False))
+
+
+@_open
 class _Open(TypedDict):
     pass
 
@@ -51,13 +52,13 @@ class ReferenceKeys(_Open):
     axes: dict[str, Any]
 
 
-class _Named(_Open):
+class _Gpu(_Open):
     name: str
 
 
 class HardwareKeys(_Open):
     cpu: str
-    gpus: NotRequired[list[_Named]]
+    gpus: NotRequired[list[_Gpu]]
 
 
 class _GenerationKeys(_Open, total=False):
@@ -86,54 +87,23 @@ class ToleranceKeys(_Open):
     source: str
 
 
-class PublicFigures(_Open, total=False):
-    """The figures that hold only numbers and names, and so are kept by `--redact`. docs/checks.md explains them."""
-
-    mean_abs: float
-    mean_abs_interval: Interval
-    max_abs: float
-    tokens: int
-    tokens_needed: int
-    worst_case: str | None
-    stress_case: str
-    tolerance: ToleranceKeys
-    lacking: bool
-    top1: float
-    top1_interval: Interval
-    kl: float
-    kl_interval: Interval
-    effect: float
-    reference_effect: float
-    effect_mean_abs: float
-    slope: float
-    slope_interval: Interval
-    slope_band: Interval
-    slope_tokens: int
-    cases: int
-    cases_needed: int
-    differing: list[str]
-    near_ties: list[str]
-    unlike_tokenizer_file: list[str]
-    ways: list[str]
-    failed_ways: list[str]
-    places: int
-    draws: int
-    p_value: float
-    total_variation: float
-    distinct_tokens: int
-    reference_distinct_tokens: int
-    match: str
-    match_rate: float
-    accuracy: float
-    reference_accuracy: float
-    accuracy_change: float
-    accuracy_change_interval: Interval
-    lost: int
-    gained: int
+#: The figures that hold only numbers and names, by type. `--redact` keeps them, and docs/checks.md explains them.
+_PUBLIC_FIGURES: dict[Any, str] = {
+    float: "mean_abs max_abs top1 kl slope effect reference_effect effect_mean_abs p_value total_variation "
+    "match_rate accuracy accuracy_change reference_accuracy",
+    int: "tokens tokens_needed slope_tokens cases cases_needed places draws distinct_tokens reference_distinct_tokens "
+    "lost gained",
+    Interval: "mean_abs_interval top1_interval kl_interval slope_interval accuracy_change_interval slope_band",
+    list[str]: "differing near_ties unlike_tokenizer_file ways failed_ways",
+    str: "stress_case match",
+    str | None: "worst_case",
+    bool: "lacking",
+    ToleranceKeys: "tolerance",
+}
+PUBLIC_FIGURES = {name: kind for kind, names in _PUBLIC_FIGURES.items() for name in names.split()}
 
 
-class Figures(PublicFigures, total=False):
-    own_output: dict[str, str]
+Figures = _open(TypedDict("Figures", PUBLIC_FIGURES | {"own_output": dict[str, str]}, total=False))  # type: ignore[operator]
 
 
 #: Which logprobs are meant.

@@ -1,7 +1,5 @@
 """Results that answer the same question: merged into one, or held against earlier ones."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from collections import Counter, defaultdict

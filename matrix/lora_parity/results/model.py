@@ -18,17 +18,7 @@ from pydantic import (
 )
 from typing_extensions import Self
 
-from lora_parity.results.mappings import (
-    Fields,
-    Figures,
-    HardwareKeys,
-    ReferenceKeys,
-    SettingsKeys,
-    SetupKeys,
-    SourceKeys,
-    SubjectKeys,
-    shaped,
-)
+from lora_parity.results import mappings
 
 FORMAT = 1
 
@@ -106,7 +96,7 @@ class Coded(JsonObject):
     """Its text is worded from these, as `results.wording` says. Results of the first release lack them."""
 
     code: str = ""
-    fields: Annotated[dict[str, Any], shaped(Fields)] = field(default_factory=dict, hash=False)
+    fields: Annotated[dict[str, Any], mappings.shaped(mappings.Fields)] = field(default_factory=dict, hash=False)
 
     @property
     def coding(self) -> dict[str, Any]:
@@ -134,7 +124,7 @@ class Finding(Coded):
 
     status: CheckStatus
     reason: str = ""
-    figures: Annotated[dict[str, Any], shaped(Figures)] = field(default_factory=dict)
+    figures: Annotated[dict[str, Any], mappings.shaped(mappings.Figures)] = field(default_factory=dict)
     cause: Diagnosis | None = None
 
     @property
@@ -184,12 +174,12 @@ class Cell(JsonObject):
     reference: bool
     axes: dict[str, Any]
     lock: str | None
-    hardware: Annotated[dict[str, Any], shaped(HardwareKeys)]
+    hardware: Annotated[dict[str, Any], mappings.shaped(mappings.HardwareKeys)]
     shims: list[str]
     date: str | None
     packages: dict[str, str]
-    settings: Annotated[dict[str, Any], shaped(SettingsKeys)]
-    status: Annotated[str, shaped(Literal[CELL_STATUSES])]
+    settings: Annotated[dict[str, Any], mappings.shaped(mappings.SettingsKeys)]
+    status: Annotated[str, mappings.shaped(Literal[CELL_STATUSES])]
     failed_checks: list[str]
     not_measured: list[str]
     reason: str
@@ -203,9 +193,9 @@ class Cell(JsonObject):
     #: False if a verdict rests on default tolerances, because none could be measured.
     calibrated: bool = True
     #: Where its model, tokenizer and adapter came from.
-    sources: dict[str, Annotated[dict[str, Any], shaped(SourceKeys)]] = field(default_factory=dict)
+    sources: dict[str, Annotated[dict[str, Any], mappings.shaped(mappings.SourceKeys)]] = field(default_factory=dict)
     #: What the tool arranged for its engine, beside the shims.
-    setup: Annotated[dict[str, Any], shaped(SetupKeys)] = field(default_factory=dict)
+    setup: Annotated[dict[str, Any], mappings.shaped(mappings.SetupKeys)] = field(default_factory=dict)
     #: For each package that it pins, the release before that one.
     follows: dict[str, str] = field(default_factory=dict)
     profile: Profile | None = None
@@ -310,8 +300,8 @@ class Matrix(JsonObject):
     DERIVED_KEYS: ClassVar[tuple[str, ...]] = ("format",)
 
     tool: str
-    subject: Annotated[dict[str, Any], shaped(SubjectKeys)]
-    reference: Annotated[dict[str, Any], shaped(ReferenceKeys)]
+    subject: Annotated[dict[str, Any], mappings.shaped(mappings.SubjectKeys)]
+    reference: Annotated[dict[str, Any], mappings.shaped(mappings.ReferenceKeys)]
     tolerances: dict[str, Any]
     cells: list[Cell]
     boundaries: list[Boundary]

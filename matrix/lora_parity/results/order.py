@@ -1,7 +1,5 @@
 """The order of values along an axis."""
 
-from __future__ import annotations
-
 import functools
 import json
 from typing import Any

@@ -1,7 +1,5 @@
 """Keeps secrets out of all results, and with `--redact` also prompts, outputs and token ids."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import os
@@ -9,7 +7,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
-from lora_parity.results.mappings import PublicFields, PublicFigures, ReferenceKeys, SubjectKeys
+from lora_parity.results.mappings import PUBLIC_FIGURES, PublicFields, ReferenceKeys, SubjectKeys
 from lora_parity.results.model import Boundary, Cell, Diagnosis, Finding, JsonObject, Matrix, Risk
 from lora_parity.results.searches import SearchBoundary, SearchResult
 from lora_parity.results.wording import CAUSES, LEFT_OUT, REASONS, coded_cause, reason_text
@@ -145,7 +143,7 @@ def _reworded(found: Worded) -> Worded:
     reason = reason_text(found.code, fields) if found.code in REASONS else found.reason and LEFT_OUT
     changes: dict[str, Any] = {"reason": reason, "fields": fields, "cause": _redacted_cause(found.cause)}
     if isinstance(found, Finding | SearchBoundary):
-        changes["figures"] = _only(PublicFigures.__annotations__, found.figures)
+        changes["figures"] = _only(PUBLIC_FIGURES, found.figures)
     return dataclasses.replace(found, **changes)
 
 

@@ -3,8 +3,6 @@
 No program goes by this text. A part in square brackets is left out unless all of its fields are there.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -62,10 +60,10 @@ REASONS = {
 
 @dataclass(frozen=True)
 class CauseType:
-    #: What scripts go by. Several codes can share one.
-    kind: str
     text: str
     advice: str = ""
+    #: What scripts go by, where several codes share that. Else it is the code.
+    kind: str = ""
 
 
 _SEND_IDS = "send token ids instead of text"
@@ -83,198 +81,178 @@ _STRAYS = "{count} of the adapter's {total} LoRA keys match no module, such as {
 
 CAUSES = {
     "bos_doubled": CauseType(
-        "bos_doubled",
         "{side} starts with BOS[ (id {token})] twice",
         "tokenize text that a chat template made with add_special_tokens=False",
     ),
     "bos_missing": CauseType(
-        "bos_missing",
-        "BOS[ (id {token})] is missing in {side}",
-        f"set add_bos_token as it was in training, or {_SEND_IDS}",
+        "BOS[ (id {token})] is missing in {side}", f"set add_bos_token as it was in training, or {_SEND_IDS}"
     ),
     "bos_different": CauseType(
-        "bos_different",
         "{side} starts with another token[ (id {other_token})] than BOS[ (id {token})]",
         "set bos_token and bos_token_id as they were in training",
     ),
     "template": CauseType(
-        "template",
-        "the chat templates differ[: {example}]",
-        "serve with the chat template that the adapter was trained with",
+        "the chat templates differ[: {example}]", "serve with the chat template that the adapter was trained with"
     ),
     "tokenizer": CauseType(
-        "tokenizer",
         "the tokenizers differ" + _CLASSES + "[, and the ids of {sides} don't match tokenizer.json]",
         f"{_ONE_TOKENIZER}, or {_SEND_IDS}",
     ),
     "unlike_tokenizer_file": CauseType(
-        "tokenizer",
         "the tokenizer that transformers builds is not the one in the model's files",
         f"{_ONE_TOKENIZER}, or load tokenizer.json with tokenizers and {_SEND_IDS}",
+        kind="tokenizer",
     ),
     "decoded_spaces": CauseType(
-        "tokenizer",
         "the tokenizers decode white space differently",
         "set clean_up_tokenization_spaces alike on both sides",
+        kind="tokenizer",
     ),
-    "decoded_text": CauseType("tokenizer", f"the tokenizers decode differently{_CLASSES}", _ONE_TOKENIZER),
-    "dtype": CauseType("dtype", _LOADED, "look at the log's warnings"),
+    "decoded_text": CauseType(f"the tokenizers decode differently{_CLASSES}", _ONE_TOKENIZER, kind="tokenizer"),
+    "dtype": CauseType(_LOADED, "look at the log's warnings"),
     "default_dtype": CauseType(
-        "dtype", f"{_LOADED}, which is its default", "pass the dtype yourself instead of relying on the default"
+        f"{_LOADED}, which is its default", "pass the dtype yourself instead of relying on the default", kind="dtype"
     ),
     "window": CauseType(
-        "position",
         "the error begins at position {position}, as with a sliding window",
         "compare sliding_window, rope_scaling and the size of prefill chunks on both sides",
+        kind="position",
     ),
     "rope": CauseType(
-        "position",
         "the error grows with position, from {early:.2g} to {late:.2g}, as with other RoPE settings",
         "check that both releases apply the model's rope_theta and rope_scaling",
+        kind="position",
     ),
     "nan": CauseType(
-        "nan", "{side} computes NaN or infinity", "look for NaN in the weights, and try another attention backend"
+        "{side} computes NaN or infinity", "look for NaN in the weights, and try another attention backend"
     ),
-    "overflow": CauseType("nan", "{side} computes NaN or infinity", "use bfloat16 or float32, since float16 overflows"),
+    "overflow": CauseType(
+        "{side} computes NaN or infinity", "use bfloat16 or float32, since float16 overflows", kind="nan"
+    ),
     "repeated_token": CauseType(
-        "repeated_token",
-        "{side} repeats one token in {count} of {total} cases",
-        "try float32 or bfloat16, and another attention backend",
+        "{side} repeats one token in {count} of {total} cases", "try float32 or bfloat16, and another attention backend"
     ),
     "varies": CauseType(
-        "varies",
         "{side} varies between runs[: the same ids, scored twice, differ by {mean:.2g} on average]",
         "call model.eval(), so that dropout is off; on a GPU, turn on the engine's deterministic mode",
     ),
     "adapter_ignored": CauseType(
-        "adapter_ignored",
         "{side} ignores the adapter",
         "check that requests name the adapter, and that the engine supports its target_modules",
     ),
     "adapter_ignored_everywhere": CauseType(
-        "adapter_ignored",
         "the adapter is ignored on both sides",
         "load it with peft and look for a warning about missing keys",
+        kind="adapter_ignored",
     ),
     "adapter_scaled": CauseType(
-        "adapter_scaled",
         "{side} scales the adapter by about {factor:g}[, {slips}]; the reference scores the same at that scale",
         "compare r, lora_alpha and any extra scale on both sides, and check that it isn't merged already",
     ),
     "scaling_ignored": CauseType(
-        "adapter_scaled",
         "{side} ignores {features}, and so scales the adapter by {factors}; " + _PROOF,
         _SUPPORTED + _BAKE,
+        kind="adapter_scaled",
     ),
-    "feature_ignored": CauseType("feature_ignored", "{side} ignores {features}; " + _PROOF, _SUPPORTED + _MERGE),
-    "features_ignored": CauseType("feature_ignored", "{side} ignores {features}; " + _PROOF, _MERGE),
+    "feature_ignored": CauseType("{side} ignores {features}; " + _PROOF, _SUPPORTED + _MERGE),
+    "features_ignored": CauseType("{side} ignores {features}; " + _PROOF, _MERGE, kind="feature_ignored"),
     "reference_ignores_feature": CauseType(
-        "feature_ignored",
         "{side} ignores {features}: it scores the same without",
         "take a reference that supports it, such as a recent peft",
+        kind="feature_ignored",
     ),
-    "feature_refused": CauseType("feature_refused", "the engine doesn't support {features}", _SUPPORTED + _MERGE),
-    "scaling_refused": CauseType("feature_refused", "the engine doesn't support {features}", _SUPPORTED + _BAKE),
+    "feature_refused": CauseType("the engine doesn't support {features}", _SUPPORTED + _MERGE),
+    "scaling_refused": CauseType("the engine doesn't support {features}", _SUPPORTED + _BAKE, kind="feature_refused"),
     "stop_token": CauseType(
-        "stop_token",
         "{side} runs on[ after id {stops},] where the other stops",
         "set eos_token_id or stop_token_ids[ to {stops}] on both sides",
     ),
     "generation_default": CauseType(
-        "generation_default",
         "only {side} applies a default from the model's generation_config.json[: {settings}]",
         "set it yourself on both sides",
     ),
     "default_top_k": CauseType(
-        "generation_default",
         "{side} draws fewer distinct tokens, as transformers' default top_k={count} makes it",
         "set top_k on both sides; 0 turns it off",
+        kind="generation_default",
     ),
     "decoding": CauseType(
-        "decoding",
         "logprobs agree when the tokens are given and not while decoding, which points at the KV cache",
         "try without a quantised KV cache, and in eager mode",
     ),
     "beam_scoring": CauseType(
-        "beam_scoring",
         "the two score beams differently[: {side} favours {favours} answers, as when only one side counts "
         "the prompt in the length penalty]",
         "set length_penalty to 0 on both sides, or decode greedily",
     ),
-    "other_source": CauseType("settings", "the two sides are given different {source}s", "give both the same {source}"),
+    "other_source": CauseType(
+        "the two sides are given different {source}s", "give both the same {source}", kind="settings"
+    ),
     "other_settings": CauseType(
-        "settings", "the two sides have different settings[: {settings}]", "give both the same settings"
+        "the two sides have different settings[: {settings}]", "give both the same settings", kind="settings"
     ),
     "right_padding": CauseType(
-        "right_padding",
         "{side} pads on the right, so shorter prompts are continued from a pad token",
         'set the tokenizer\'s padding_side to "left" for generation',
     ),
     "batch_together": CauseType(
-        "batch", _DEPENDS + "the batch", "check the attention mask and position ids of padded prompts"
+        _DEPENDS + "the batch", "check the attention mask and position ids of padded prompts", kind="batch"
     ),
     "batch_crowded": CauseType(
-        "batch", _DEPENDS + "the batch under load", "lower the number of requests that run at once"
+        _DEPENDS + "the batch under load", "lower the number of requests that run at once", kind="batch"
     ),
     "batch_mixed": CauseType(
-        "batch",
         _DEPENDS + "the other adapters in the batch",
         "give the engine a slot for every adapter, or serve one alone",
+        kind="batch",
     ),
-    "batch_cached": CauseType("batch", _DEPENDS + "the prefix cache", "turn prefix caching off"),
+    "batch_cached": CauseType(_DEPENDS + "the prefix cache", "turn prefix caching off", kind="batch"),
     "batch_reloaded": CauseType(
-        "batch", _DEPENDS + "the weights that its name had before", "give each version of an adapter a new name and id"
+        _DEPENDS + "the weights that its name had before",
+        "give each version of an adapter a new name and id",
+        kind="batch",
     ),
     "adapter_empty": CauseType(
-        "adapter_empty",
         "the adapter's {file} holds no weights",
         "save it again; under DeepSpeed ZeRO-3 or FSDP, gather the weights first",
     ),
     "adapter_unreadable": CauseType(
-        "adapter_empty",
         "the adapter's {file} can't be read[ ({message})]",
         "copy it again; from git, it may be only an LFS pointer",
+        kind="adapter_empty",
     ),
     "adapter_zero": CauseType(
-        "adapter_zero",
         "every lora_B of the adapter is zero, as before training, so it does nothing",
         "check that the trained weights were saved, and that they received gradients",
     ),
     "adapter_nan": CauseType(
-        "adapter_nan",
         "{count} of the adapter's tensors hold NaN or infinity, such as {key}",
         "take a checkpoint from before training diverged",
     ),
     "foreign_keys": CauseType(
-        "adapter_keys",
         "none of the adapter's keys is one that peft saves for LoRA, such as {key}",
         "save it with save_pretrained(), not from state_dict()",
+        kind="adapter_keys",
     ),
-    "stray_keys": CauseType("adapter_keys", _STRAYS, "rename the keys"),
-    "compiled_keys": CauseType("adapter_keys", _STRAYS, "take `_orig_mod.`, which torch.compile adds, out of the keys"),
+    "stray_keys": CauseType(_STRAYS, "rename the keys", kind="adapter_keys"),
+    "compiled_keys": CauseType(
+        _STRAYS, "take `_orig_mod.`, which torch.compile adds, out of the keys", kind="adapter_keys"
+    ),
     "adapter_shapes": CauseType(
-        "adapter_shapes",
         "{count} of the adapter's tensors have the wrong shape: {key} is {shape}, for a layer of {layer_shape} and "
         "r={rank}",
         "check the spec's `model`, and the adapter's `r`",
     ),
-    "another_model": CauseType(
-        "another_model", "the adapter was trained on {expected}, not on {actual}", "check the spec's `model`"
-    ),
-    "near_tie": CauseType("near_tie", "rounding decides between two almost equally likely tokens, which is harmless"),
-    "too_few": CauseType("too_few", "there is too little to judge by", "add cases, or compare in float32"),
-    "half_precision": CauseType(
-        "half_precision", "half precision hides whether this is rounding", "compare in float32"
-    ),
+    "another_model": CauseType("the adapter was trained on {expected}, not on {actual}", "check the spec's `model`"),
+    "near_tie": CauseType("rounding decides between two almost equally likely tokens, which is harmless"),
+    "too_few": CauseType("there is too little to judge by", "add cases, or compare in float32"),
+    "half_precision": CauseType("half precision hides whether this is rounding", "compare in float32"),
     "out_of_memory": CauseType(
-        "out_of_memory",
         "the run needs more memory than it had, which says nothing about its answers",
         "use half precision, more GPUs through tensor_parallel, or shorter cases and `stress: short`",
     ),
-    "follows": CauseType("follows", "it follows from `{check}`"),
-    "unknown": CauseType(
-        "unknown", "the evidence fits no known cause", "read `lora-parity explain`, and bisect the engine"
-    ),
+    "follows": CauseType("it follows from `{check}`"),
+    "unknown": CauseType("the evidence fits no known cause", "read `lora-parity explain`, and bisect the engine"),
 }
 
 _SIDES = {"reference": "the reference", "candidate": "this run"}
@@ -337,4 +315,5 @@ def coded_finding(
 
 def coded_cause(code: str, /, **fields: Unpack[Fields]) -> Diagnosis:
     row = CAUSES[code]
-    return Diagnosis(row.kind, _worded(row.text, fields), _worded(row.advice, fields), code=code, fields=dict(fields))
+    texts = _worded(row.text, fields), _worded(row.advice, fields)
+    return Diagnosis(row.kind or code, *texts, code=code, fields=dict(fields))

@@ -1,7 +1,5 @@
 """Turns a plan into records: finds each in the store, or has the harness make it, here or on Ray."""
 
-from __future__ import annotations
-
 import contextlib
 from contextlib import AbstractContextManager
 

@@ -1,7 +1,5 @@
 """What a machine can run, in which dtype, and on how many GPUs."""
 
-from __future__ import annotations
-
 import math
 import os
 

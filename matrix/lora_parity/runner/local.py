@@ -1,7 +1,5 @@
 """Runs engines on this machine, side by side, if its disk has room for their environments."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

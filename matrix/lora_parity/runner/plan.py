@@ -1,7 +1,5 @@
 """A plan and its runs: each with its lock and settings, or with the reason why it can't happen."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath

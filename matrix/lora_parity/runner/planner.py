@@ -1,7 +1,5 @@
 """Makes a plan from a spec."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import threading

@@ -1,7 +1,5 @@
 """One run's engine as a process on this machine, and the conversation with it."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import threading
@@ -16,9 +14,8 @@ from lora_parity.core.resources import SERVER
 from lora_parity.envs.runtimes.base import Poll, append
 from lora_parity.envs.runtimes.ledger import in_use, trim
 from lora_parity.runner.plan import Plan, Run
-from lora_parity.runner.programs import launch, log_tail, why_ended
 from lora_parity.runner.scheduler import Host, ResourceRequest, allotted
-from lora_parity.runner.setups import prepare, readable_paths, server_variables
+from lora_parity.runner.setups import launch, log_tail, prepare, readable_paths, server_variables, why_ended
 from lora_parity_harness.protocol import Mailbox, Record, Request, Setup, fields_in, post
 
 

@@ -1,7 +1,5 @@
 """Gets a run's records: from the store, by their content's key, or else from the run's engine."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """One run's engine, on any executor: started when first asked, and again after it dies or its machine is lost."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Callable, Collection

@@ -1,7 +1,5 @@
 """The cases: those made of a file's rows, those that come with the tool, and their right answers."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import json

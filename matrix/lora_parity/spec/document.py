@@ -1,7 +1,5 @@
 """Users' text and YAML files, read within limits, so that each value keeps its line and its spelling."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import os

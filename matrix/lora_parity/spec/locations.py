@@ -1,7 +1,5 @@
 """Where a spec says that a model, tokenizer or adapter is."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,15 +1,13 @@
 """Lists of installed packages, as people have them: pip freeze, pip list, uv.lock, conda list, or typed by hand."""
 
-from __future__ import annotations
-
 import json
 import re
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+import tomli
 from packaging.markers import Marker
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
@@ -17,11 +15,6 @@ from packaging.version import InvalidVersion, Version
 from lora_parity.core.errors import InputError
 from lora_parity.spec.document import LONGEST_LINE, PINS_BYTES, read_text
 from lora_parity.spec.versions import GIT, git_pin, same_value
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 NAME = r"[A-Za-z0-9][\w.-]*"
 VERSION = r"v?\d[\w.+!*-]*"
@@ -180,7 +173,7 @@ class _Reader:
     def lock_file(self, text: str) -> None:
         where = str(self._file.path)
         try:
-            content = tomllib.loads(text)
+            content = tomli.loads(text)
             forks: dict[str, list[dict[str, Any]]] = {}
             for package in content.get("package") or content["packages"]:
                 forks.setdefault(package["name"], []).append(package)

@@ -1,7 +1,5 @@
 """Reads a case file's rows, whatever its format."""
 
-from __future__ import annotations
-
 import csv
 import io
 import itertools

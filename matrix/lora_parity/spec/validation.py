@@ -1,7 +1,5 @@
 """Holds a spec against its schema: here, with the first mistake in words, or in an editor, as JSON Schema."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

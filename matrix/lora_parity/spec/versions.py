@@ -1,7 +1,5 @@
 """Versions as people write them."""
 
-from __future__ import annotations
-
 import re
 from urllib.parse import unquote
 

@@ -1,7 +1,5 @@
 """Finds the release or commit of one package at which the answers change."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import re

@@ -1,7 +1,5 @@
 """Fetches and makes all that a spec's runs need, so that they can be made with no network."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any
@@ -15,8 +13,7 @@ from lora_parity.results.model import FORMAT
 from lora_parity.runner.local import LocalExecutor
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.planner import make_plan
-from lora_parity.runner.programs import launch, run_to_end
-from lora_parity.runner.setups import prepare
+from lora_parity.runner.setups import launch, prepare, run_to_end
 from lora_parity.spec.load import Spec
 from lora_parity.workflows.judging import warn_of_problems
 

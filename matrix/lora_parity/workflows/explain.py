@@ -1,7 +1,5 @@
 """Jobs that read a result folder: its matrix, one cell's evidence, and a folder that shows one cell's fault."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Writes a spec to start from."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Finds which of the differences between two environments breaks agreement."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterable
 from pathlib import Path

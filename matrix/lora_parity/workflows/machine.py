@@ -1,7 +1,5 @@
 """Finds out what this machine can run, and prepares it."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from typing import Any

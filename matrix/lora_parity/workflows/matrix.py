@@ -1,7 +1,5 @@
 """Makes a matrix of what was measured and judged, with its evidence."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import json
@@ -25,8 +23,7 @@ from lora_parity.results.model import PACKAGES, Boundary, Cell, Finding, Matrix
 from lora_parity.results.wording import coded_cause
 from lora_parity.runner.measurer import RunOutcome
 from lora_parity.runner.plan import Plan, Run
-from lora_parity.runner.programs import log_tail
-from lora_parity.runner.setups import head_sizes
+from lora_parity.runner.setups import head_sizes, log_tail
 from lora_parity.spec.versions import brief
 from lora_parity.workflows.judging import Judging
 
@@ -53,6 +50,21 @@ def cell_id(plan: Plan, subject: dict[str, Any], run: Run, adapter: str | None) 
     readable = "-".join(filter(None, [PurePath(run.variant.engine).stem, version, adapter]))
     safe = re.sub(r"[^A-Za-z0-9._-]+", "_", readable)[:60]
     return f"{safe}-{digest(shared, plan.runs[0].variant.identity, own)[:8]}"
+
+
+def planned_cell(plan: Plan, subject: dict[str, Any], run: Run, adapter: str | None) -> dict[str, Any]:
+    """What is known of a cell before anything is measured."""
+    return {
+        "id": cell_id(plan, subject, run, adapter),
+        "label": run.label,
+        "engine": run.variant.engine,
+        "adapter": adapter,
+        "reference": run is plan.runs[0],
+        "axes": run.variant.axes,
+        "lock": run.lock.digest if run.lock else None,
+        "packages": packages_of(run),
+        "settings": settings_of(plan, run),
+    }
 
 
 def packages_of(run: Run) -> dict[str, str]:
@@ -207,18 +219,10 @@ def _cell(
     findings = {name: findings.get(name, Finding("not_run")) for name in plan.spec.checks}
     unmeasured = [name for name, finding in findings.items() if finding.status in ("not_run", "unsupported")]
     return Cell(
-        id=cell_id(plan, subject, run, adapter),
-        label=run.label,
-        engine=run.variant.engine,
-        adapter=adapter,
-        reference=run is plan.runs[0],
-        axes=run.variant.axes,
-        lock=run.lock.digest if run.lock else None,
+        **planned_cell(plan, subject, run, adapter),
         hardware=plan.runtime.machine.hardware(plan.device),
         shims=run.shims,
         date=max((record.date for record in side.records.values()), default=None),
-        packages=packages_of(run),
-        settings=settings_of(plan, run),
         status=status,
         failed_checks=[name for name, finding in findings.items() if finding.status == "differs"],
         not_measured=unmeasured + plan.spec.left_out,

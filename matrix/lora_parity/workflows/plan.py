@@ -1,7 +1,5 @@
 """What a spec would run and cost."""
 
-from __future__ import annotations
-
 import shutil
 from typing import Any
 
@@ -14,7 +12,7 @@ from lora_parity.runner.measurer import Measurer, pending
 from lora_parity.runner.planner import make_plan
 from lora_parity.spec.load import Spec
 from lora_parity.workflows.judging import warn_of_problems
-from lora_parity.workflows.matrix import cell_id, packages_of, settings_of, subject_of
+from lora_parity.workflows.matrix import planned_cell, subject_of
 
 
 def plan(spec: Spec, *, refresh: bool = False, listener: Listener | None = None) -> dict[str, Any]:
@@ -32,15 +30,7 @@ def plan(spec: Spec, *, refresh: bool = False, listener: Listener | None = None)
     cached = [not run.failure and run not in planned for run in made.runs]
     cells = [
         {
-            "id": cell_id(made, subject, run, adapter),
-            "label": run.label,
-            "engine": run.variant.engine,
-            "adapter": adapter,
-            "reference": run is made.runs[0],
-            "axes": run.variant.axes,
-            "lock": run.lock.digest if run.lock else None,
-            "packages": packages_of(run),
-            "settings": settings_of(made, run),
+            **planned_cell(made, subject, run, adapter),
             "status": run.failure.status if run.failure else "cached" if done else "planned",
             "reason": run.failure.reason if run.failure else "",
         }

@@ -1,7 +1,5 @@
 """Merges result folders into one, and holds it against earlier results."""
 
-from __future__ import annotations
-
 import dataclasses
 import filecmp
 import functools

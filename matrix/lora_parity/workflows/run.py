@@ -1,7 +1,5 @@
 """The main job."""
 
-from __future__ import annotations
-
 import contextlib
 
 from lora_parity.core.cache import Cache

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from lora_parity.runner.programs import why_ended
+from lora_parity.runner.setups import why_ended
 from lora_parity_harness.cpu.vllm_kernels import KernelError, avx2_sources, only_head_sizes, plain_bindings
 from lora_parity_harness.engines.base import Refusal, at_least, scored, translate
 

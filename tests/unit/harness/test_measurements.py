@@ -81,8 +81,7 @@ class Letters:
 
 
 @pytest.mark.parametrize(
-    ("prompt", "logprobs"),
-    [("Q:", [-3, -2]), ("Q:\n", [-2, -1]), ([{"role": "user", "content": "Q"}], [-2, -1])],
+    ("prompt", "logprobs"), [("Q:", [-3, -2]), ("Q:\n", [-2, -1]), ([{"role": "user", "content": "Q"}], [-2, -1])]
 )
 def test_a_choice_is_scored_after_the_prompt_with_a_space_where_one_is_missing(prompt, logprobs):
     assert choose(Letters(), prompt, ["aa", "bb"]) == {"logprobs": logprobs, "text": "bb"}

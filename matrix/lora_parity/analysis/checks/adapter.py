@@ -1,7 +1,5 @@
 """`adapter`: with the adapter, the script must get the same logprobs, and the adapter the same effect."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """`base`: without the adapter, the script must get the same logprobs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from statistics import fmean, median
 from typing import Any

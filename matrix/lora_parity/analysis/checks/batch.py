@@ -1,14 +1,12 @@
 """`batch`: however a prompt reaches an engine, it must be continued as it is alone. Each side is held to itself."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lora_parity.analysis.comparison import Comparison
 from lora_parity.analysis.evidence import Evidence, not_a_number, variation
-from lora_parity.analysis.flips import Flips
+from lora_parity.analysis.logprobs import Flips
 from lora_parity.analysis.script import CACHED_TOKENS, RecordRequest, Replay, Turn
 from lora_parity.analysis.statistics import rounded
 from lora_parity.results.mappings import Fields

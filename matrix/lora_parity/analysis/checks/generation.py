@@ -1,7 +1,5 @@
 """`generation`: with the user's settings, the same prompt ids must end in the same ids."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from lora_parity.analysis.comparison import Comparison

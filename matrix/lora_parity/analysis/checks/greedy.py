@@ -1,7 +1,5 @@
 """`greedy`: the same prompt ids must be continued alike. A flip between two near-tied tokens is no fault."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from lora_parity.analysis.comparison import Comparison

@@ -1,7 +1,5 @@
 """`sampling`: after the same ids, the user's settings must draw the same tokens equally often."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """`task`: from the cases to the answers, with each side's own tokenizer and settings, accuracy must not change."""
 
-from __future__ import annotations
-
 import math
 import re
 import unicodedata

@@ -1,7 +1,5 @@
 """`text`: the same ids must decode to the same text."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from lora_parity.analysis.comparison import Comparison

@@ -1,7 +1,5 @@
 """`tokens`: the same text or messages must give the same prompt ids."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

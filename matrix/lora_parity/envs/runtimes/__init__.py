@@ -1,7 +1,5 @@
 """Runtimes build a lock into an environment, and start the harness in it. `core.runtimes` lists them."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Collection
 

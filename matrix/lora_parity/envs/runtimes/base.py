@@ -1,7 +1,5 @@
 """What a runtime must do, and the pieces that all runtimes share."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """One container's life."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """Environments as Docker images, in layers that images share: base, torch, the engine, the rest."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """Makes one image: from a Dockerfile, by putting a folder on top of another image, or from Debian's packages."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import json

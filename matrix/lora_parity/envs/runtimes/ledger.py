@@ -1,7 +1,5 @@
 """Keeps track of the environments and programs that a cache has made, and removes those that are left unused."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

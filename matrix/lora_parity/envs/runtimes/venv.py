@@ -1,7 +1,5 @@
 """Environments as uv venvs. This needs nothing but Python, and isolates nothing."""
 
-from __future__ import annotations
-
 import contextlib
 import csv
 import json

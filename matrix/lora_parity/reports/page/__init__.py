@@ -1,7 +1,5 @@
 """The web page: one file, which asks the network for nothing."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import itertools
@@ -18,8 +16,7 @@ from markupsafe import Markup, escape
 from lora_parity.core.checks import CHECKS
 from lora_parity.core.text import printable, short
 from lora_parity.reports.exports import FolderEvidence
-from lora_parity.reports.findings import apart_sentence, findings
-from lora_parity.reports.searches import search_commands
+from lora_parity.reports.findings import apart_sentence, findings, search_commands
 from lora_parity.reports.sentences import risk_statements, summary
 from lora_parity.reports.tables import LEGEND, STATUS_MARKS, device_of, distance_of, dtype_of, facts, name_of
 from lora_parity.results.folder import APART

@@ -1,7 +1,5 @@
 """A folder that shows one cell's fault without this tool, on the fewest cases that still do."""
 
-from __future__ import annotations
-
 import json
 import re
 import shutil

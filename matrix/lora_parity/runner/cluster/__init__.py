@@ -1,7 +1,5 @@
 """Runs engines on the nodes of a Ray cluster, which share no file. Records are stored by the driver alone."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.util
 import logging

@@ -1,7 +1,5 @@
 """What runs on a node, with the node's own cache, and the files that it is sent."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

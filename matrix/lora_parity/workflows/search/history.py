@@ -1,7 +1,5 @@
 """A search along one package's history, with the rest of the environment held still."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """A session in which a search's runs are planned and measured, and what it found is kept."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections import Counter

@@ -1,7 +1,5 @@
 """What a search follows, as oracles over runs: other answers, or a crash."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,15 +1,22 @@
-"""The commands that take a spec."""
+"""Each command, as its flags and one call of the API."""
 
+import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from lora_parity.cli import options
-from lora_parity.cli.output import Progress, note, show, show_matrix
+from lora_parity.cli.output import Progress, note, print_json, show, show_matrix
+
+
+def _overrides(context: typer.Context) -> dict[str, Any]:
+    """The flags that take the place of a spec's keys."""
+    return {name: context.params.get(name) for name in ("device", "runtime", "jobs", "executor", "cache_limit")}
 
 
 def plan(
+    context: typer.Context,
     spec: options.SpecPath = options.DEFAULT_SPEC,
     device: options.Device = None,
     gpus: options.Gpus = None,
@@ -25,7 +32,7 @@ def plan(
     from lora_parity import api
     from lora_parity.api import text
 
-    loaded = api.load_spec(spec, device=device, runtime=runtime, executor=executor)
+    loaded = api.load_spec(spec, **_overrides(context))
     show(api.plan(loaded, refresh=refresh, listener=Progress()), text.plan_text, as_json=as_json)
 
 
@@ -51,6 +58,7 @@ def build(
 
 
 def run(
+    context: typer.Context,
     spec: options.SpecPath = options.DEFAULT_SPEC,
     out: options.Out = None,
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 unless every cell agrees.")] = False,
@@ -79,9 +87,7 @@ def run(
     folder = out or options.default_out(spec, *[f"{part[0]}-of-{part[1]}"] * (part[1] > 1))
 
     def run_spec(path: Path) -> api.Matrix:
-        loaded = api.load_spec(
-            path, device=device, runtime=runtime, jobs=jobs, executor=executor, cache_limit=cache_limit
-        )
+        loaded = api.load_spec(path, **_overrides(context))
         return api.run(loaded, folder, shard=part, refresh=refresh, offline=offline, listener=Progress())
 
     try:
@@ -97,6 +103,7 @@ def run(
 
 
 def bisect(
+    context: typer.Context,
     package: Annotated[str, typer.Option(help="The package whose history is searched.")],
     good: Annotated[str, typer.Option(help="A release with the right answers. It may be the newer one.")],
     bad: Annotated[str, typer.Option(help="A release with other answers.")],
@@ -128,9 +135,7 @@ def bisect(
     from lora_parity import api
 
     out = out or options.default_out(spec, "bisect")
-    loaded = api.load_spec(
-        spec, device=device, runtime=runtime, jobs=jobs, executor=executor, cache_limit=cache_limit, checks=check or ()
-    )
+    loaded = api.load_spec(spec, checks=check or (), **_overrides(context))
     result = api.bisect(
         loaded,
         out,
@@ -150,6 +155,7 @@ def bisect(
 
 
 def isolate(
+    context: typer.Context,
     good: Annotated[Path, typer.Option(help="The packages that gave the right answers: pip freeze, uv.lock, ...")],
     bad: Annotated[Path, typer.Option(help="The packages that give other answers.")],
     spec: options.SpecPath = options.DEFAULT_SPEC,
@@ -174,9 +180,7 @@ def isolate(
     from lora_parity import api
 
     out = out or options.default_out(spec, "isolate")
-    loaded = api.load_spec(
-        spec, device=device, runtime=runtime, jobs=jobs, executor=executor, cache_limit=cache_limit, checks=check or ()
-    )
+    loaded = api.load_spec(spec, checks=check or (), **_overrides(context))
     result = api.isolate(
         loaded,
         out,
@@ -189,3 +193,151 @@ def isolate(
         listener=Progress(),
     )
     show_matrix(result, out, as_json=as_json)
+
+
+def report(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Result folders, or their matrix.json.")],
+    out: Annotated[Path, typer.Option(help="The folder to write.")] = Path("lora-parity-results/report"),
+    against: Annotated[
+        Path | None, typer.Option(metavar="OLD", help="Earlier results: list what broke and was fixed since.")
+    ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit with 1 unless every cell agrees; with --against, on a new failure.")
+    ] = False,
+    redact: Annotated[bool, typer.Option("--redact", help="Leave out prompts, outputs and token ids.")] = False,
+    keep: Annotated[
+        str,
+        typer.Option(metavar="records|logs|locks", help="The evidence to copy: all, all but records, or only locks."),
+    ] = "records",
+    formats: Annotated[
+        list[str] | None,
+        typer.Option("--format", help="Only html, markdown, table, csv, junit, badge or constraints. Repeatable."),
+    ] = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Merge results, also from other machines, and write a web page, tables, a badge and constraints files.
+
+    Example: lora-parity report results-a100 results-h100 --against last-week --out site
+    """
+    from lora_parity import api
+
+    written = api.report(folders, out, against=against, redact=redact, keep=keep, formats=formats, listener=Progress())
+    for folder in written:
+        note(f"Wrote {folder}")
+    show_matrix(next(iter(written.values())), out, as_json=as_json, measured=False)
+    if strict and any(matrix.fails for matrix in written.values()):
+        raise typer.Exit(1)
+
+
+def explain(folder: options.ResultFolder, cell: options.CellName = None, as_json: options.AsJson = False) -> None:
+    """Show the evidence for one cell: its ladder, worst cases, packages and warnings.
+
+    Example: lora-parity explain results vllm-0.31.0-alpha
+    """
+    from lora_parity import api
+    from lora_parity.api import text
+
+    show(api.explain(folder, cell), text.explanation_text, as_json=as_json)
+
+
+def repro(
+    folder: options.ResultFolder,
+    cell: options.CellName = None,
+    out: Annotated[Path | None, typer.Option(help="A new folder to write. Default: repro-CELL.")] = None,
+    adapter: Annotated[
+        Path | None, typer.Option(help="The adapter's folder, if the run was on another machine.")
+    ] = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Write a folder that shows one cell's fault without this tool, with the text of a bug report.
+
+    Example: lora-parity repro results vllm-0.31.0-alpha --out repro
+    """
+    from lora_parity import api
+    from lora_parity.api import text
+
+    show(api.repro(folder, cell, out=out, adapter=adapter, listener=Progress()), text.repro_text, as_json=as_json)
+
+
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write it.")] = Path(),
+    embedded: Annotated[
+        bool, typer.Option("--embedded", help="Use the small model that comes with the tool, and no hub.")
+    ] = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Write a starter spec, with its adapter and cases, that runs as it is.
+
+    Example: lora-parity init parity
+    """
+    from lora_parity import api
+
+    spec = str(api.init(folder, embedded=embedded))
+    words = f"Wrote {spec} with its adapter and cases. Next: lora-parity run {shlex.quote(spec)}"
+    show({"spec": spec}, lambda _: words, as_json=as_json)
+
+
+def doctor(as_json: options.AsJson = False) -> None:
+    """Show what this machine can run.
+
+    Example: lora-parity doctor
+    """
+    from lora_parity import api
+    from lora_parity.api import text
+
+    show(api.doctor(listener=Progress()), text.doctor_text, as_json=as_json)
+
+
+def cache(context: typer.Context, as_json: options.AsJson = False) -> None:
+    """List the stored environments and the disk that they take, or prune them.
+
+    Example: lora-parity cache
+    """
+    from lora_parity import api
+    from lora_parity.api import text
+
+    if context.invoked_subcommand is None:
+        show(api.list_cache(), text.cache_text, as_json=as_json)
+
+
+def prune(
+    limit: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Remove the least recently used down to this.")
+    ] = None,
+    every: Annotated[bool, typer.Option("--all", help="Remove every environment that is not in use.")] = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Remove environments: by default, those unused for 30 days. Records always stay.
+
+    Example: lora-parity cache prune --limit 40GB
+    """
+    from lora_parity import api
+    from lora_parity.api import text
+
+    if every and limit is not None:
+        raise api.InputError("Give --limit or --all, not both.")
+    show(api.prune_cache(0 if every else limit), text.cache_text, as_json=as_json)
+
+
+def schema() -> None:
+    """Print the JSON Schema of a spec, for editors.
+
+    Example: lora-parity schema > spec.schema.json
+    """
+    from lora_parity import api
+
+    print_json(api.json_schema())
+
+
+def base_image(
+    again: Annotated[bool, typer.Option("--again", help="Make it anew even if it exists.")] = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Make a Docker base image from Debian's packages, where no registry can be reached.
+
+    Example: lora-parity base-image
+    """
+    from lora_parity import api
+
+    name = api.base_image(again=again, listener=Progress())
+    show({"image": name}, lambda _: f"{name} is ready. Specs that name no `base_image` use it.", as_json=as_json)
