@@ -107,7 +107,7 @@ def measure(engine: Engine, setup: Setup, request: Request) -> Iterator[Item]:
     if request.measurement == "generate" and batched:
         for start in range(0, len(request.inputs), size):
             items = engine.generate_together([(ids, adapter) for ids in request.inputs[start : start + size]], settings)
-            yield from ({**item, "text": engine.decode(item["ids"])} for item in items)
+            yield from ({"text": engine.decode(item["ids"]), **item} for item in items)
         return
     if request.measurement == "score" and getattr(engine, "scores_together", False):
         for group in scoring_groups(request.inputs):
@@ -131,7 +131,7 @@ def measure(engine: Engine, setup: Setup, request: Request) -> Iterator[Item]:
             yield choose(engine, **value)
         else:
             item = engine.generate(value, settings)
-            yield {**item, "text": engine.decode(item["ids"])}
+            yield {"text": engine.decode(item["ids"]), **item}
 
 
 def choose(engine: Engine, prompt: Any, choices: list[str]) -> Item:

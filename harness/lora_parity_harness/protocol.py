@@ -17,6 +17,9 @@ from typing import Any, Literal
 
 RECORD_FORMAT = 1
 TOP_TOKENS = 5
+#: In a request's `changes`, a key that starts so has a pattern for tensors to leave out.
+WITHOUT_TENSORS = "without_tensors_"
+TRACEBACK_CHARACTERS = 6000
 #: The most threads of an engine on the CPU.
 MOST_THREADS = 8
 #: How torch and the engines say that memory has run out, and how the system says it of the disk.
@@ -73,7 +76,7 @@ class Setup:
 class Request:
     """One measurement, of each input.
 
-    tokenize: a prompt or chat messages
+    tokenize: a prompt, chat messages, or `messages` with `tools`
     score, generate, decode: token ids
     batch: `prompts` as ids, a `long` one that fills a block of any prefix cache, and the size of the `crowd`
     sample: `ids`, the number of `draws`, and which `part` of all the draws they are
@@ -84,7 +87,7 @@ class Request:
     inputs: list[Any]
     adapter: str | None = None
     generation: dict[str, Any] = field(default_factory=dict)
-    #: Keys of the adapter's config to replace, in a copy of it.
+    #: Keys of the adapter's config to replace, in a copy of it. The tensors that `without_tensors` matches go too.
     changes: dict[str, Any] = field(default_factory=dict)
 
 
@@ -94,7 +97,8 @@ class Record:
 
     tokenize: `ids`, the text that they `spell`, and `file_ids` where tokenizer.json can be asked directly
     score: the `ids`, with `logprobs` and `top` ([id, logprob] pairs) for every token but the first
-    generate: the new `ids` and their `text`; except in beam search, `logprobs` and `top` as well
+    generate: the new `ids` and their `text`; except in beam search, `logprobs` and `top` as well. With
+        `from_text`, the engine gave only the text, and the ids were made of that
     decode: `text`
     batch: for each way of sending prompts that the engine has, pairs of generated items: alone, and in that way
     sample: the `ids`, and `counts` of the next token, as [id, count] pairs
@@ -112,6 +116,9 @@ class Record:
     code: FailureCode = ""
     #: What tells one crash from another: the exception's class, or how the process ended.
     error: str = ""
+    traceback: str = ""
+    #: The adapter's tensors that the engine is known to have left out.
+    unused_keys: list[str] = field(default_factory=list)
     loaded: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     #: The installed packages that the engine had loaded by then.

@@ -18,7 +18,7 @@ from typing import Any
 
 from lora_parity_harness import engines, protocol
 from lora_parity_harness.cpu import shims
-from lora_parity_harness.engines.base import Engine, Lacking, Refusal, Unavailable
+from lora_parity_harness.engines.base import Engine, Failure, Lacking, Refusal, Unavailable
 from lora_parity_harness.measurements import measure, pieces
 from lora_parity_harness.model_files import model_facts
 from lora_parity_harness.shimmed import SETUP_VARIABLE, imported_packages, prepare_worker
@@ -63,6 +63,13 @@ class Warnings:
 
 def failure(error: Exception) -> protocol.Record:
     traceback.print_exc()
+    record = _judged(error)
+    return dataclasses.replace(
+        record, traceback=traceback.format_exc()[-protocol.TRACEBACK_CHARACTERS :] * (record.outcome == "crashed")
+    )
+
+
+def _judged(error: Exception) -> protocol.Record:
     text = " ".join(str(error).split())[:400]
     # These come first: a refusal is kept, and an engine may word a lack of memory or disk as one.
     if isinstance(error, MemoryError) or re.search(protocol.OUT_OF_MEMORY_WORDS, f"{type(error).__name__} {error}"):
@@ -70,7 +77,9 @@ def failure(error: Exception) -> protocol.Record:
     if isinstance(error, (Refusal, Unavailable)) and not re.search(protocol.FULL_DISK_WORDS, str(error)):
         outcome: protocol.Outcome = "unsupported" if isinstance(error, Refusal) else "skipped"
         return protocol.Record(outcome, reason=text, lacking=isinstance(error, Lacking))
-    return protocol.crash(f"{type(error).__name__}: {text}", type(error).__name__)
+    return protocol.crash(
+        text if isinstance(error, Failure) else f"{type(error).__name__}: {text}", type(error).__name__
+    )
 
 
 def answer(engine: Engine, setup: protocol.Setup, request: protocol.Request, progress: Path) -> list[protocol.Item]:
@@ -116,9 +125,8 @@ def serve(mailbox: protocol.Mailbox) -> None:
         while not mailbox.request(number).exists():
             time.sleep(0.005)
         try:
-            items = answer(
-                engine, setup, protocol.Request(**protocol.fields_in(mailbox.request(number))), mailbox.progress
-            )
+            request = protocol.Request(**protocol.fields_in(mailbox.request(number)))
+            items = answer(engine, setup, request, mailbox.progress)
             record = protocol.Record(
                 "ok",
                 items,
@@ -126,6 +134,7 @@ def serve(mailbox: protocol.Mailbox) -> None:
                 warnings=at_start + noted.take(),
                 imported=imported_packages(mailbox.folder),
                 pieces=pieces(engine, items),
+                unused_keys=getattr(engine, "unused_keys", []) if request.adapter else [],
             )
         except Exception as error:
             record = failure(error)

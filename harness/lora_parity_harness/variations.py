@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
+
+from lora_parity_harness.protocol import WITHOUT_TENSORS
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -26,9 +29,16 @@ def changed(adapter: str, changes: dict[str, Any]) -> str:
 @functools.cache
 def _changed(adapter: str, changes: str) -> str:
     folder = Path(tempfile.mkdtemp(prefix="adapter-"))
-    (folder / CONFIG).write_text(json.dumps({**config_of(adapter), **json.loads(changes)}), "utf-8")
-    for weights in Path(adapter).glob("adapter_model.*"):
-        (folder / weights.name).symlink_to(weights)
+    config = {**config_of(adapter), **json.loads(changes)}
+    if pattern := "|".join(config.pop(key) for key in list(config) if key.startswith(WITHOUT_TENSORS)):
+        from safetensors.torch import save_file
+
+        kept = {key: tensor.clone() for key, tensor in _tensors(adapter).items() if not re.search(pattern, key)}
+        save_file(kept, folder / WEIGHTS)
+    else:
+        for weights in Path(adapter).glob("adapter_model.*"):
+            (folder / weights.name).symlink_to(weights)
+    (folder / CONFIG).write_text(json.dumps(config), "utf-8")
     return str(folder)
 
 
@@ -53,3 +63,20 @@ def _negated(adapter: str) -> str:
     (folder / CONFIG).write_text(json.dumps(config_of(adapter)), "utf-8")
     (folder / WEIGHTS).write_bytes(content)
     return str(folder)
+
+
+def _tensors(adapter: str) -> dict[str, Any]:
+    import torch
+    from safetensors.torch import load_file
+
+    if Path(adapter, WEIGHTS).exists():
+        return dict(load_file(Path(adapter, WEIGHTS)))
+    return dict(torch.load(Path(adapter, "adapter_model.bin"), map_location="cpu", weights_only=True))
+
+
+def tensor_shapes(adapter: str) -> dict[str, Any]:
+    if not Path(adapter, WEIGHTS).exists():
+        return {name: tensor.shape for name, tensor in _tensors(adapter).items()}
+    with Path(adapter, WEIGHTS).open("rb") as file:
+        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 1 << 27)))
+    return {name: tensor["shape"] for name, tensor in header.items() if name != "__metadata__"}

@@ -21,8 +21,11 @@ def _answer(path, body):
 
 
 @contextlib.contextmanager
-def serving_api(key=None):
-    """Yields the server, with its `url`, what it was `asked`, and (status, headers) `errors` to send first."""
+def serving_api(key=None, completion=None):
+    """Yields the server, with its `url`, what it was `asked`, and (status, headers) `errors` to send first.
+
+    `completion` makes the reply to a request for one, as JSON or as bytes.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -30,6 +33,8 @@ def serving_api(key=None):
             given, headers = self.headers.get("Authorization"), {}
             server.asked.append(self.path)
             status, content = _answer(self.path, body)
+            if completion and self.path == "/v1/completions":
+                status, content = 200, completion(body)
             if key and given != f"Bearer {key}":
                 status, content = 401, {"error": f"{given} is wrong"}
             if server.errors:
@@ -38,7 +43,7 @@ def serving_api(key=None):
             for header in headers.items():
                 self.send_header(*header)
             self.end_headers()
-            self.wfile.write(json.dumps(content).encode())
+            self.wfile.write(content if isinstance(content, bytes) else json.dumps(content).encode())
 
         do_GET = do_POST
 

@@ -123,7 +123,10 @@ class Tokenizer:
         return 128
 
     def __call__(self, text):
-        return {"input_ids": list(text.encode())}
+        return {"input_ids": self.encode(text)}
+
+    def encode(self, text, **_):
+        return list(text.encode())
 
     def decode(self, ids, **_):
         return bytes(ids).decode(errors="replace")

@@ -79,10 +79,10 @@ matrix:
     matrix = run_spec(text)
     assert [cell.status for cell in matrix.cells] == [
         *("agree", "agree", "unsupported", "agree"),
-        *("crashed", "crashed", "not_run", "crashed"),
+        *["crashed"] * 4,
         *["unresolvable"] * 8,
         *["skipped"] * 4,
-        *("crashed", "unsupported", "not_run", "agree"),
+        *("crashed", "unsupported", "unsupported", "agree"),
     ]
     assert matrix.cells[4].reason == "ImportError: this release is broken"
     assert "killed by SIGKILL" in matrix.cells[-4].reason

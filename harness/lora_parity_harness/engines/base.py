@@ -8,7 +8,7 @@ import json
 import math
 import sys
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, Optional, Protocol
+from typing import Any, Optional, Protocol, Union
 
 from lora_parity_harness.model_files import model_config, positions
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
@@ -24,6 +24,8 @@ SLOTS = 2
 
 #: Token ids, and the folder of the adapter to continue them with.
 Prompt = tuple[list[int], Optional[str]]
+#: Messages, or `messages` with `tools`.
+Chat = Union[list[dict[str, Any]], dict[str, Any]]
 
 
 class Refusal(Exception):
@@ -32,6 +34,10 @@ class Refusal(Exception):
 
 class Lacking(Refusal):
     """The engine can't make this kind of measurement, whatever the spec says."""
+
+
+class Failure(Exception):
+    """The engine has failed in a way that the harness can put into words."""
 
 
 class Unavailable(Exception):
@@ -47,7 +53,7 @@ class Engine(Protocol):
     def use_adapter(self, folder: str | None) -> None:
         """Chooses the adapter for `score`, `generate` and `sample`."""
 
-    def tokenize(self, prompt: str | list[dict[str, Any]]) -> list[int]: ...
+    def tokenize(self, prompt: str | Chat) -> list[int]: ...
 
     def encode(self, text: str) -> list[int]:
         """Without special tokens around it."""
@@ -160,9 +166,27 @@ def require_template(tokenizer: Any) -> None:
         raise Refusal("the tokenizer has no chat template")
 
 
-def chat_ids(tokenizer: Any, messages: list[dict[str, Any]]) -> list[int]:
+def chat_parts(chat: Chat) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """Its messages, and the keyword for its tools if it has any."""
+    return (chat["messages"], {"tools": chat["tools"]}) if isinstance(chat, dict) else (chat, {})
+
+
+def openai_messages(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """There, a tool call has an id, and its arguments are JSON in a text."""
+
+    def written(call: dict[str, Any]) -> dict[str, Any]:
+        function = {**call["function"], "arguments": json.dumps(call["function"]["arguments"])}
+        return {"id": "call", **call, "function": function}
+
+    return [{**m, "tool_calls": list(map(written, m["tool_calls"]))} if "tool_calls" in m else m for m in messages]
+
+
+def chat_ids(tokenizer: Any, chat: Chat) -> list[int]:
     require_template(tokenizer)
-    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=True)
+    messages, tools = chat_parts(chat)
+    if tools:
+        require("transformers", "4.42.0", "a chat with tools")
+    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=True, **tools)
     return list(ids["input_ids"] if isinstance(ids, Mapping) else ids)
 
 

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import json
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import transformers
@@ -15,24 +13,13 @@ import transformers
 from lora_parity_harness.engines import base
 from lora_parity_harness.model_files import model_config, token_count
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
-from lora_parity_harness.variations import WEIGHTS
-
-
-def _shapes(adapter: str) -> dict[str, Any]:
-    if not Path(adapter, WEIGHTS).exists():
-        import torch
-
-        tensors = torch.load(Path(adapter, "adapter_model.bin"), map_location="cpu", weights_only=True)
-        return {name: tensor.shape for name, tensor in tensors.items()}
-    with Path(adapter, WEIGHTS).open("rb") as file:
-        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 1 << 27)))
-    return {name: tensor["shape"] for name, tensor in header.items() if name != "__metadata__"}
+from lora_parity_harness.variations import tensor_shapes
 
 
 def tokens_in(adapter: str) -> int | None:
     """None if it has no embeddings; or if its file can't be read, which peft will say better."""
     try:
-        return token_count(_shapes(adapter))
+        return token_count(tensor_shapes(adapter))
     except Exception:
         return None
 
@@ -111,6 +98,23 @@ def arguments(setup: Setup) -> dict[str, Any]:
     return chosen
 
 
+@contextlib.contextmanager
+def _noting_unused(peft_model: Any, unused: list[str]) -> Iterator[None]:
+    """peft learns which of an adapter's tensors fit no module, but `from_pretrained` doesn't tell."""
+    load = peft_model.load_adapter
+
+    def noting(*arguments: Any, **keywords: Any) -> Any:
+        result = load(*arguments, **keywords)
+        unused.extend(key.replace(".default", "") for key in getattr(result, "unexpected_keys", ()))
+        return result
+
+    peft_model.load_adapter = noting
+    try:
+        yield
+    finally:
+        peft_model.load_adapter = load
+
+
 class Transformers(base.HasTokenizer):
     batches_beams = True
 
@@ -125,6 +129,7 @@ class Transformers(base.HasTokenizer):
         self.base: Any = self._load() if setup.weights else None
         self.model: Any = self.base
         self.adapter: str | None = None
+        self.unused_keys: list[str] = []
         #: Whether a prompt made the embeddings grow. That lasts for one request, so that no other depends on it.
         self.grown = False
         # With scaled RoPE or quantised activations, and perhaps in a model's own code, a row depends on its batch.
@@ -172,7 +177,7 @@ class Transformers(base.HasTokenizer):
             self.model = self.base = None
             gc.collect()
             self.base = self._load()
-        self.adapter, self.model, self.grown = folder, None, False
+        self.adapter, self.model, self.grown, self.unused_keys = folder, None, False, []
         self.model = self.base if folder is None else self._adapted(folder)
 
     def _adapted(self, folder: str) -> Any:
@@ -182,12 +187,13 @@ class Transformers(base.HasTokenizer):
         if rows and rows != rows_of(self.base):
             resize_embeddings(self.base, rows, "as the adapter has them")
         try:
-            model = peft.PeftModel.from_pretrained(self.base, folder).eval()
+            with _noting_unused(peft.PeftModel, self.unused_keys):
+                model = peft.PeftModel.from_pretrained(self.base, folder).eval()
             return model.merge_and_unload() if self.settings.get("merged") else model
         except (ValueError, TypeError, NotImplementedError) as error:
             raise base.Refusal(f"peft refuses the adapter: {error}") from error
 
-    def tokenize(self, prompt: str | list[dict[str, Any]]) -> list[int]:
+    def tokenize(self, prompt: str | base.Chat) -> list[int]:
         if isinstance(prompt, str):
             return list(self.tokenizer(prompt)["input_ids"])
         return base.chat_ids(self.tokenizer, prompt)

@@ -102,12 +102,23 @@ WITH_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 ID_PREFIX = "token_id:"
 
 
+def _completion(reply: Any) -> Any:
+    choices = reply.get("choices") if isinstance(reply, dict) else None
+    if choices and isinstance(choices, list) and isinstance(choices[0], dict):
+        return reply
+    page = isinstance(reply, str) and reply.lstrip().startswith("<")
+    what = "it is an HTML page, as from a proxy or a wrong `url`" if page else "it has no choices"
+    raise base.Failure(f"the server's reply is no completion: {what}: {str(reply)[:120]}")
+
+
 class Client(base.HasTokenizer):
     """`names` has the server's name for each adapter's folder."""
 
     lacks = {"decode": "an OpenAI-compatible API can't be asked to decode given ids"}  # noqa: RUF012
     #: Requests at once. A server of someone else's is not put under load.
     most_at_once = 4
+    #: For a chat with tools. vLLM insists on a parser for their calls, unless it is told to make none.
+    tool_choice: str | None = None
 
     def __init__(self, setup: Setup, api: Api, model: str, names: Mapping[str, str]) -> None:
         from lora_parity_harness.engines.hf import load_tokenizer
@@ -136,11 +147,11 @@ class Client(base.HasTokenizer):
     def _ask(self, route: str, body: dict[str, Any], extras: Mapping[str, Any]) -> Any:
         try:
             if extras:
-                return self.api.call(route, {**body, **extras})
+                return _completion(self.api.call(route, {**body, **extras}))
         except Rejected as error:
             if error.status not in (400, 422):
                 raise
-        return self.api.call(route, body)
+        return _completion(self.api.call(route, body))
 
     def complete(self, prompt: base.Prompt, **body: Any) -> Any:
         try:
@@ -149,15 +160,23 @@ class Client(base.HasTokenizer):
             )
         except Rejected as error:
             raise base.Refusal(f"the server refuses the request: {error}") from error
+        if not isinstance(answer["choices"][0].get("text"), str):
+            raise base.Failure(f"the server's reply is no completion: its choice has no text: {str(answer)[:120]}")
         return answer["choices"][0]
 
-    def tokenize(self, prompt: str | list[dict[str, Any]]) -> list[int]:
-        route, key = ("/v1/completions", "prompt") if isinstance(prompt, str) else ("/v1/chat/completions", "messages")
-        body = {"model": self.model, key: prompt}
+    def tokenize(self, prompt: str | base.Chat) -> list[int]:
+        route, body = "/v1/completions", {"model": self.model, "prompt": prompt}
+        if not isinstance(prompt, str):
+            messages, tools = base.chat_parts(prompt)
+            tools = {**tools, "tool_choice": self.tool_choice} if tools and self.tool_choice else tools
+            route, body = (
+                "/v1/chat/completions",
+                {"model": self.model, "messages": base.openai_messages(messages), **tools},
+            )
         try:
             answer = self._ask(route, {**body, "max_tokens": 1}, {"return_token_ids": True})
         except Rejected as error:
-            if key == "messages":
+            if "messages" in body:
                 base.require_template(self.tokenizer)
             raise base.Refusal(f"the server refuses the prompt: {error}") from error
         if ids := answer.get("prompt_token_ids") or answer["choices"][0].get("prompt_token_ids"):
@@ -219,7 +238,11 @@ class Client(base.HasTokenizer):
         named = base.translate(settings, NAMES, base.IDLE_SETTINGS + base.BEAM_SETTINGS, "the API")
         items = []
         for choice in self._all(prompts, temperature=0, logprobs=TOP_TOKENS, **named):
-            ids, logprobs = self.new_ids(choice), choice.get("logprobs") or {}
+            try:
+                ids, logprobs = self.new_ids(choice), choice.get("logprobs") or {}
+            except base.Lacking:
+                items.append({"ids": self.encode(choice["text"]), "text": choice["text"], "from_text": True})
+                continue
             whole = len(logprobs.get("token_logprobs") or ()) == len(ids) > 0
             items.append({"ids": ids, **(self._scored(logprobs, slice(None)) if whole else {})})
         return items
@@ -245,6 +268,10 @@ class RunningServer(Client):
         if "model" not in setup.options and len(bases) != 1:
             raise RuntimeError(f"set the base model's name in `options: {{openai: {{model: NAME}}}}`; {self._listed()}")
         super().__init__(setup, api, setup.options.get("model") or bases[0], setup.served_names)
+
+    def describe(self) -> dict[str, Any]:
+        """The packages here are not the server's either."""
+        return {**super().describe(), "versions": {}}
 
     def _listed(self) -> str:
         return f"the server lists {', '.join(list(self.served)[:10]) or 'no models'}"

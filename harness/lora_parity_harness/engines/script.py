@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import gc
 import importlib.util
+import inspect
 import sys
 from pathlib import Path
 from typing import Any
 
-from lora_parity_harness.engines.base import HasTokenizer, Lacking, Prompt, chat_ids, description, scored
+from lora_parity_harness.engines.base import Chat, HasTokenizer, Lacking, Prompt, chat_ids, description, scored
 from lora_parity_harness.protocol import Item, Setup
 
 
@@ -77,7 +78,11 @@ class OwnCode(HasTokenizer):
             self.own = self.module.start(dataclasses.replace(self.setup, adapters=[folder] if folder else []))
         self.adapter = folder
 
-    def tokenize(self, prompt: str | list[dict[str, Any]]) -> list[int]:
+    def tokenize(self, prompt: str | Chat) -> list[int]:
+        if hasattr(self.own, "tokenize") and isinstance(prompt, dict):
+            if "tools" not in inspect.signature(self.own.tokenize).parameters:
+                raise Lacking("a case has tools, and tokenize() takes no `tools`")
+            return _ids(self.own.tokenize(prompt["messages"], tools=prompt["tools"]), "tokenize")
         if hasattr(self.own, "tokenize"):
             return _ids(self.own.tokenize(prompt), "tokenize")
         return (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import inspect
 import itertools
@@ -15,6 +16,10 @@ from typing import Any
 from lora_parity_harness.engines import base
 from lora_parity_harness.model_files import model_config
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
+from lora_parity_harness.variations import config_of, tensor_shapes
+
+#: The modules that every release which is told its targets can put an adapter on.
+TARGETS = "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj qkv_proj gate_up_proj embed_tokens lm_head"
 
 #: From this release on, adapters can be loaded one by one. A bad one that is given at the start ends the process.
 LOADS_LATER = "0.4.9.post3"
@@ -86,7 +91,11 @@ def _lora(setup: Setup) -> dict[str, Any]:
     if early := given_at_start(setup):
         chosen["lora_paths"] = [f"{name}={folder}" for folder, name in early.items()]
     else:
-        chosen.update(enable_lora=True, max_lora_rank=base.highest_rank(setup.adapters), lora_target_modules=["all"])
+        chosen.update(
+            enable_lora=True,
+            max_lora_rank=base.highest_rank(setup.adapters),
+            lora_target_modules=_targets(setup.adapters),
+        )
     if setup.settings.get("prefix_caching"):
         base.require("sglang", "0.5.0", "prefix caching with adapters")
     if setup.settings.get("eager") is False:
@@ -96,6 +105,17 @@ def _lora(setup: Setup) -> dict[str, Any]:
     if not base.at_least("sglang", "0.4.6.post2"):
         chosen["disable_cuda_graph"] = True
     return chosen
+
+
+def _targets(adapters: list[str]) -> list[str]:
+    """Those that the adapters have, as a user would give them. `all` crashes some models, so it is the last resort."""
+    names: set[str] = set()
+    for folder in adapters:
+        listed = config_of(folder).get("target_modules")
+        names |= {str(name).rpartition(".")[2] for name in listed} if isinstance(listed, list) else set()
+        with contextlib.suppress(Exception):  # SGLang will say what is wrong with a file that can't be read.
+            names |= {key.split(".lora_")[0].rpartition(".")[2] for key in tensor_shapes(folder) if ".lora_" in key}
+    return sorted(names) if names and names <= set(TARGETS.split()) else ["all"]
 
 
 def _settings(setup: Setup) -> dict[str, Any]:
@@ -205,7 +225,7 @@ class Sglang(base.HasTokenizer):
             request["lora_path"] = names
         return self.engine.generate(input_ids=[ids for ids, _ in prompts], sampling_params=settings, **request)
 
-    def tokenize(self, prompt: str | list[dict[str, Any]]) -> list[int]:
+    def tokenize(self, prompt: str | base.Chat) -> list[int]:
         if not isinstance(prompt, str):
             return base.chat_ids(self.tokenizer, prompt)
         # The logprobs are the one place where the engine says which ids it made of the text.

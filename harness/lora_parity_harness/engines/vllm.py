@@ -201,14 +201,16 @@ class Vllm(base.HasTokenizer):
             return self.llm.generate(prompt_token_ids=[ids for ids, _ in prompts], **call)
         return self.llm.generate([{"prompt_token_ids": ids} for ids, _ in prompts], **call)
 
-    def tokenize(self, prompt: str | list[dict[str, Any]]) -> list[int]:
-        if not isinstance(prompt, str):
-            base.require_template(self.tokenizer)
-            if not base.at_least("vllm", "0.5.5"):
-                return base.chat_ids(self.tokenizer, prompt)
-        call = self.llm.generate if isinstance(prompt, str) else self.llm.chat
+    def tokenize(self, prompt: str | base.Chat) -> list[int]:
+        settings = self.vllm.SamplingParams(temperature=0, max_tokens=1)
+        if isinstance(prompt, str):
+            return list(self.llm.generate(prompt, settings, use_tqdm=False)[0].prompt_token_ids)
+        base.require_template(self.tokenizer)
+        messages, tools = base.chat_parts(prompt)
+        if not base.at_least("vllm", "0.6.2" if tools else "0.5.5"):
+            return base.chat_ids(self.tokenizer, prompt)
         return list(
-            call(prompt, self.vllm.SamplingParams(temperature=0, max_tokens=1), use_tqdm=False)[0].prompt_token_ids
+            self.llm.chat(base.openai_messages(messages), settings, use_tqdm=False, **tools)[0].prompt_token_ids
         )
 
     def score(self, ids: list[int]) -> Item:

@@ -14,6 +14,8 @@ BEAM_NAMES = {"max_new_tokens": "max_tokens", "num_beams": "n", "length_penalty"
 
 
 class VllmServer(servers.StartedServer):
+    tool_choice = "none"
+
     def __init__(self, setup: Setup) -> None:
         chosen = arguments(setup)
         early = setup.adapters if not at_least("vllm", "0.6.2") else []

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from lora_parity.analysis.comparison import Comparison
 from lora_parity.analysis.logprobs import Distance, Flips, Paired
 from lora_parity.analysis.sides import Side
 from lora_parity.core.checks import CHECKS
+from lora_parity.core.features import Config, Feature, features_of, parts_embeddings, plain_scale
 from lora_parity.results.model import Diagnosis, Finding
 from lora_parity.results.wording import coded_cause
 from lora_parity_harness.protocol import Item
@@ -139,3 +140,32 @@ def tokenizer_classes(evidence: Evidence) -> dict[str, Any]:
 def is_unlike_file(item: Item) -> bool:
     """Whether tokenizer.json could be asked, and gives other ids."""
     return item.get("file_ids") not in (None, item["ids"])
+
+
+def effect_size(side: Side) -> float:
+    return Distance.between(side.items("adapter_scores"), side.items("base_scores")).mean_abs
+
+
+def reference_drops(comparison: Comparison) -> Diagnosis | None:
+    """If the reference leaves some of the adapter's tensors out."""
+    left = comparison.left
+    if not (unused := next(filter(None, (record.unused_keys for record in left.records.values())), None)):
+        return None
+    known = (problem for problem in left.adapter_problems if problem.kind == "adapter_keys")
+    return next(known, None) or coded_cause("reference_drops", count=len(unused), key=unused[0])
+
+
+def feature_cause(
+    how: Literal["ignored", "refused"], group: Sequence[Feature], config: Config, **fields: Any
+) -> Diagnosis:
+    """With the advice that fits all of the features."""
+    fields["features"] = [feature.name for feature in group]
+    if all(feature.factors for feature in group):
+        if group[0].factors and not group[1:]:
+            fields["factors"] = group[0].factors(config)
+        return coded_cause(f"scaling_{how}", **fields, **plain_scale(config))
+    if not all(feature.can_merge for feature in features_of(config)):
+        return coded_cause(f"unmergeable_{how}", **fields)
+    if parts_embeddings(config):
+        fields["untie"] = "lm_head"
+    return coded_cause(f"feature_{how}", **fields)

@@ -13,14 +13,16 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from lora_parity.analysis.calibration import Calibration
 from lora_parity.analysis.comparison import Comparison
-from lora_parity.analysis.evidence import Evidence
+from lora_parity.analysis.evidence import Evidence, reference_drops
 from lora_parity.analysis.logprobs import DEFAULTS
 from lora_parity.analysis.sides import Side
 from lora_parity.analysis.statistics import rounded
-from lora_parity.analysis.verdict import between, cause_of, climb, diagnose, risks
+from lora_parity.analysis.verdict import between, cause_of, climb, diagnose, risks, status_of
 from lora_parity.core.checks import CHECKS, needs_weights
-from lora_parity.results.model import Boundary, Diagnosis, Finding, Risk
+from lora_parity.results.model import NO_EFFECT, Boundary, Diagnosis, Finding, Risk
+from lora_parity.results.wording import coded_cause, coded_finding
 from lora_parity.spec.load import Spec
+from lora_parity_harness.protocol import Record
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -37,6 +39,8 @@ class Wanted:
     eager: bool = False
     #: For a trial, the keys of the adapter's config to replace, as JSON.
     changes: str | None = None
+    #: In place of scores: this check's records, on the adapter's script but without the adapter.
+    without_adapter: str | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,8 @@ class Verdict:
     #: With their causes.
     findings: dict[str, Finding]
     risks: list[Risk]
+    #: Why the findings can't show that the adapter is applied, although the spec asks for that.
+    unearned: Finding | None
 
 
 class _NotSupplied(Exception):
@@ -59,6 +65,15 @@ def _or_wanted(method: Callable[P, T]) -> Callable[P, T | Wanted]:
             return cast(Wanted, lacking.args[0])
 
     return attempt
+
+
+def _as_much_as(given: Record, whole: Record) -> Record:
+    """With only those keys in each item that the given record has there."""
+    items = [
+        {**own, **{key: item[key] for key in own.keys() & item.keys()}}
+        for own, item in zip(given.items, whole.items, strict=True)
+    ]
+    return dataclasses.replace(given, items=items)
 
 
 class Judge:
@@ -108,7 +123,36 @@ class Judge:
     def verdict(self, comparison: Comparison, findings: Mapping[str, Finding], adapter: str | None) -> Verdict:
         evidence = self._evidence(comparison, findings, adapter)
         diagnosed = diagnose(evidence)
-        return Verdict(diagnosed, risks(dataclasses.replace(evidence, findings=diagnosed)))
+        return Verdict(
+            diagnosed,
+            risks(dataclasses.replace(evidence, findings=diagnosed)),
+            self._unearned(comparison, findings, adapter),
+        )
+
+    def _unearned(self, comparison: Comparison, findings: Mapping[str, Finding], adapter: str | None) -> Finding | None:
+        """The rule: a cell with an adapter agrees only if some check would have failed had the adapter been dropped."""
+        able = [check for check in findings if CHECKS[check].can_see_adapter]
+        if adapter is None or not able or status_of(comparison.right, findings)[0] != "agree":
+            return None
+        if cause := reference_drops(comparison):
+            return dataclasses.replace(coded_finding("inconclusive", "reference_incomplete"), cause=cause)
+        if any(self._would_fail(comparison, findings[check], check, adapter) for check in able):
+            return None
+        return dataclasses.replace(coded_finding("inconclusive", "adapter_unseen"), cause=coded_cause("adapter_unseen"))
+
+    def _would_fail(self, comparison: Comparison, finding: Finding, check: str, adapter: str) -> bool:
+        """Whether the check fails for the base model's answers, given only as much of them as the cell gave."""
+        if finding.status != "agree":
+            return False
+        if "reference_effect" in finding.figures:
+            # That check compares the adapter's effect itself, and fails where one side has none.
+            return bool(finding.figures["reference_effect"] >= 2 * NO_EFFECT)
+        cell, base = comparison.right, self._get(Wanted(adapter, self._dtypes[0], without_adapter=check))
+        if not base.measured(check):
+            return False
+        records = {name: _as_much_as(cell.records[name], base.records[name]) for name in CHECKS[check].records}
+        dropped = dataclasses.replace(comparison, right=dataclasses.replace(cell, records=records), strict=False)
+        return climb(dropped, [check])[check].status == "differs"
 
     @_or_wanted
     def boundary_cause(self, comparison: Comparison, boundary: Boundary, labels: tuple[str, str]) -> Diagnosis | None:

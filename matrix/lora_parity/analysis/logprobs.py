@@ -154,6 +154,16 @@ def overrules(items: Iterable[Item]) -> bool:
     return any(overruled(item, at) for item in items for at in range(len(item["ids"])))
 
 
+def _with_ids_of(left: Item, right: Item) -> Item:
+    """Where either side gave only text, the same text stands for the same ids."""
+    by_text = left.get("from_text") or right.get("from_text")
+    return (
+        {"ids": left["ids"], "text": right["text"]}
+        if by_text and left["text"].strip() == right["text"].strip()
+        else right
+    )
+
+
 def is_near_tie(left: Item, right: Item, margin: float, *, blind: bool = False) -> bool:
     """Whether, where the two first part, each side rates the other's token almost like its own.
 
@@ -179,6 +189,7 @@ class Flips:
 
     @classmethod
     def of(cls, paired: Sequence[Paired], margin: float, *, blind: bool = False) -> Flips:
+        paired = [(case, left, _with_ids_of(left, right)) for case, left, right in paired]
         sides = [left for _, left, _ in paired], [right for _, _, right in paired]
         steered = [overrules(items) or not all("top" in item for item in items) for items in sides]
 

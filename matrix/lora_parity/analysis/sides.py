@@ -27,6 +27,8 @@ class Side:
     adapter_config: Mapping[str, Any] = field(default_factory=dict)
     #: What a look at the adapter's files found.
     adapter_problems: Sequence[Diagnosis] = ()
+    #: The last part of the name of each module that it has tensors for.
+    adapter_modules: Sequence[str] = ()
 
     def has(self, *names: str) -> bool:
         return all(name in self.records and self.records[name].ok for name in names)

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from lora_parity.analysis.calibration import aligned, share, slope
-from lora_parity.analysis.evidence import Evidence
+from lora_parity.analysis.evidence import Evidence, feature_cause
 from lora_parity.analysis.logprobs import Distance
 from lora_parity.analysis.sides import Side
 from lora_parity.core.checks import TRIAL_CASES, VARIED
@@ -76,9 +76,7 @@ class _Trials:
             return coded_cause("reference_ignores_feature", side=reference, features=names)
         if not self._matches(trial):
             return None
-        if len(group) == 1 and group[0].factors:
-            return coded_cause("scaling_ignored", side=cell, features=names, factors=group[0].factors(config))
-        return coded_cause("feature_ignored" if len(group) == 1 else "features_ignored", side=cell, features=names)
+        return feature_cause("ignored", group, config, side=cell)
 
     def _scale(self) -> Diagnosis | None:
         config, anchor = self.evidence.comparison.left.adapter_config, self.anchor

@@ -1,19 +1,28 @@
 """Runs the checks, gives each finding its cause and a cell its status, and lists the latent risks."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, cast
 
 from lora_parity.analysis.comparison import Comparison
-from lora_parity.analysis.evidence import Evidence, is_unlike_file, variation
+from lora_parity.analysis.evidence import Evidence, effect_size, feature_cause, is_unlike_file, variation
 from lora_parity.analysis.logprobs import DEFAULTS
 from lora_parity.analysis.sides import Side
 from lora_parity.core.checks import CHECKS, STRESS
-from lora_parity.core.features import features_of
+from lora_parity.core.features import FEATURES, features_of
+from lora_parity.results.mappings import Fields
 from lora_parity.results.model import CELL_STATUSES, Diagnosis, Finding, Risk
 from lora_parity.results.wording import coded_cause, coded_finding, reason_text
 from lora_parity_harness.protocol import Record
+
+#: What any library's complaint about each kind of problem in an adapter's files has in it.
+COMPLAINTS = {
+    "adapter_empty": r"(?i)safetensor|header|deserializ|pickle|EOF|empty|contain tensors|size mismatch|no weights",
+    "adapter_shapes": r"(?i)shape|size|\brank\b|dimension",
+    "adapter_keys": r"(?i)target.modules|lora_[AB]|lora weight|unexpected",
+}
 
 
 def _function(check: str, name: str) -> Any:
@@ -101,7 +110,10 @@ def _unmeasured(comparison: Comparison, check: str, *, alone: bool) -> Finding |
                 # An engine that takes an adapter may still refuse the copies of it that such a check needs.
                 with_copies = row.held_to_itself and needed == row.records[-1]
                 lacking = {"lacking": True} if refused and (record.lacking or with_copies) else {}
-                return coded_finding("unsupported" if refused else "not_run", code, lacking, message=record.reason)
+                fields: Fields = {"message": record.reason}
+                if code == "reference_unmeasured" and needed == "adapter_scores":
+                    fields["effect"] = effect_size(comparison.right)
+                return coded_finding("unsupported" if refused else "not_run", code, lacking, **fields)
     return None
 
 
@@ -162,12 +174,23 @@ def _of_refusal(side: Side, check: str) -> Diagnosis | None:
     ]
     if not failed or not CHECKS[check].uses_adapter or side.has("adapter_scores"):
         return None
-    if fatal := [p for p in side.adapter_problems if p.kind in ("adapter_empty", "adapter_shapes", "adapter_keys")]:
-        return fatal[0]
-    words = set(re.findall(r"[a-z_]+", failed[0].reason.lower()))
-    for feature in features_of(side.adapter_config):
-        if words.intersection(feature.refusal_words):
-            return coded_cause("scaling_refused" if feature.factors else "feature_refused", features=[feature.name])
+    said, config = failed[0].reason, side.adapter_config
+    if failed[0].code not in (None, "", "killed") or failed[0].outcome == "timeout":
+        return None
+    for problem in side.adapter_problems:
+        if problem.kind in COMPLAINTS and re.search(COMPLAINTS[problem.kind], said):
+            return problem
+    for pattern, code in side.engine.known_errors.items():
+        if found := re.search(pattern, said):
+            fields: dict[str, Any] = found.groupdict() or {"config": {"target_modules": list(side.adapter_modules)}}
+            return coded_cause(code, **fields)
+    words = set(re.findall(r"[a-z_]+", said.lower()))
+    meant = [
+        FEATURES[key] for error, keys in side.engine.feature_errors.items() if re.search(error, said) for key in keys
+    ]
+    for feature in features_of(config):
+        if feature in meant or words.intersection(feature.refusal_words):
+            return feature_cause("refused", [feature], config)
     return None
 
 
@@ -181,8 +204,8 @@ def _of_stress(evidence: Evidence, case: str, check: str, finding: Finding) -> D
 def risks(evidence: Evidence) -> list[Risk]:
     """`evidence` has the findings with their causes."""
     comparison, findings = evidence.comparison, evidence.findings
-    named = [finding.cause for finding in findings.values()]
-    found = [Risk(None, "adapter", p.text, p) for p in comparison.right.adapter_problems if p not in named]
+    named = [finding.cause.code for finding in findings.values() if finding.cause]
+    found = [Risk(None, "adapter", p.text, p) for p in comparison.right.adapter_problems if p.code not in named]
     found += [
         _risk(case, check, finding, _of_stress(evidence, case, check, finding))
         for case, check, finding in under_stress(comparison, findings)
@@ -191,6 +214,14 @@ def risks(evidence: Evidence) -> list[Risk]:
     if evidence.agrees("batch") and (own := variation(side).mean_abs) > DEFAULTS["float32"].mean_abs:
         varying = coded_finding("agree", "repeat_varies", mean=own)
         found.append(_risk("longest", "batch", varying, coded_cause("varies", side=evidence.names[1])))
+    if (
+        "tokens" in findings
+        and findings["tokens"].status == "agree"
+        and (bos := side.loaded.get("bos_token_id")) is not None
+    ):
+        doubled = (case for case, _, item in comparison.paired("prompt_ids") if item["ids"][:2] == [bos, bos])
+        twice = coded_finding("agree", "bos_twice"), coded_cause("bos_doubled", side=evidence.names[1], token=bos)
+        found += [_risk(case, "tokens", *twice) for case in itertools.islice(doubled, 3)]
     told = {risk.case for risk in found if risk.check == "tokens"}
     if "tokens" in findings and findings["tokens"].status != "differs":
         unlike = coded_finding("agree", "unlike_tokenizer_file"), coded_cause("unlike_tokenizer_file")

@@ -86,18 +86,20 @@ def run(
     part = options.shard_of(shard)
     folder = out or options.default_out(spec, *[f"{part[0]}-of-{part[1]}"] * (part[1] > 1))
 
-    def run_spec(path: Path) -> api.Matrix:
+    def run_spec(path: Path) -> tuple[api.Matrix, list[str]]:
         loaded = api.load_spec(path, **_overrides(context))
-        return api.run(loaded, folder, shard=part, refresh=refresh, offline=offline, listener=Progress())
+        return api.run(
+            loaded, folder, shard=part, refresh=refresh, offline=offline, listener=Progress()
+        ), loaded.servers
 
     try:
-        matrix = run_spec(spec)
+        matrix, servers = run_spec(spec)
     except api.HubError as error:
         if fallback is None:
             raise
         note(f"{error.repository} can't be fetched from the hub, so {fallback.name} is run in place of {spec.name}.")
-        matrix = run_spec(fallback)
-    show_matrix(matrix, folder, as_json=as_json)
+        matrix, servers = run_spec(fallback)
+    show_matrix(matrix, folder, as_json=as_json, servers=servers)
     if strict and matrix.fails:
         raise typer.Exit(1)
 
@@ -225,7 +227,7 @@ def report(
     for folder in written:
         note(f"Wrote {folder}")
     show_matrix(next(iter(written.values())), out, as_json=as_json, measured=False)
-    if strict and any(matrix.fails for matrix in written.values()):
+    if strict and any(matrix.fails or matrix.incomplete for matrix in written.values()):
         raise typer.Exit(1)
 
 

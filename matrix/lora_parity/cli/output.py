@@ -9,7 +9,7 @@ import logging
 import shlex
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,7 +37,9 @@ def show(found: dict[str, Any], as_text: Callable[[dict[str, Any]], str], *, as_
         print(as_text(found))
 
 
-def show_matrix(matrix: api.Matrix, out: Path, *, as_json: bool, measured: bool = True) -> None:
+def show_matrix(
+    matrix: api.Matrix, out: Path, *, as_json: bool, measured: bool = True, servers: Sequence[str] = ()
+) -> None:
     from lora_parity.api import text
 
     if measured:
@@ -47,7 +49,7 @@ def show_matrix(matrix: api.Matrix, out: Path, *, as_json: bool, measured: bool 
     if as_json:
         print_json(matrix.to_json())
     else:
-        print(f"\n{text.terminal_report(matrix)}")
+        print(f"\n{text.terminal_report(matrix, servers)}")
 
 
 class _NoteHandler(logging.Handler):

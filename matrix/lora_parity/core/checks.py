@@ -41,6 +41,11 @@ class CheckType:
     #: What a `repro` script has the engine do. Without one, the check takes more than a short script.
     repro_action: Literal["tokenize", "score", "generate", "decode"] | None = None
 
+    @property
+    def can_see_adapter(self) -> bool:
+        """Whether it can fail for an engine that drops the adapter."""
+        return self.uses_adapter and not self.held_to_itself
+
     def load(self) -> Any:
         return importlib.import_module(self.module)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 _HARNESS = "lora_parity_harness.engines"
 _GIB = 2**30
@@ -47,12 +48,28 @@ class EngineType:
     default_top_k: int | None = None
     #: The values that some of its `options` can take.
     option_choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    #: Patterns for its errors that say too little, each with its cause's code. Named groups are the fields.
+    known_errors: Mapping[str, str] = field(default_factory=dict)
+    #: The same for those that it gives for a LoRA feature without naming it, each with the keys of those it can be.
+    feature_errors: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: The template of its script in a `repro` folder.
     repro_template: str | None = None
 
 
 # Slow Llama tokenizers need sentencepiece and protobuf, and chat templates need jinja2.
 _TOKENIZER = Packages("transformers", ("transformers>=4.31.0", "sentencepiece", "protobuf", "jinja2"))
+_SGLANG_ERRORS: dict[str, Any] = {
+    "known_errors": {
+        # A bare KeyError, from joining q_proj, k_proj and v_proj into one module.
+        r": '[\w.]+\.(?P<key>[kv]_proj)\.lora_[AB]\.weight'": "missing_partner",
+        "can be used as the string for target module": "targets_pattern",
+    },
+    "feature_errors": {
+        r"index \d+ is out of range|list index out of range": ("layer_replication",),
+        "Sizes of tensors must match|does not match weight shape": ("rank_pattern", "use_bdlora"),
+        "too many indices for tensor of dimension 1": ("kasa_config", "modules_to_save", "base_bias"),
+    },
+}
 
 ENGINES = {
     "hf": EngineType(
@@ -79,9 +96,12 @@ ENGINES = {
         serving=True,
         reads_sampling_defaults=False,
         repro_template="sglang.py",
+        **_SGLANG_ERRORS,
     ),
     "vllm-server": EngineType(f"{_HARNESS}.vllm_server", "vllm", serving=True, own_process=True),
-    "sglang-server": EngineType(f"{_HARNESS}.sglang_server", "sglang", serving=True, own_process=True),
+    "sglang-server": EngineType(
+        f"{_HARNESS}.sglang_server", "sglang", serving=True, own_process=True, **_SGLANG_ERRORS
+    ),
     # It needs a tokenizer to spell the ids that a server gives.
     "openai": EngineType(f"{_HARNESS}.openai", _TOKENIZER, memory=_GIB // 2, remote=True, may_lack_logprobs=True),
 }

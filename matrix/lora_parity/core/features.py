@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from lora_parity_harness.protocol import WITHOUT_TENSORS
+
 #: The content of adapter_config.json.
 Config = Mapping[str, Any]
 
@@ -21,10 +23,14 @@ class Feature:
     without: Callable[[Config], dict[str, Any]]
     #: The words by which an engine's refusal names it.
     refusal_words: tuple[str, ...]
-    #: What a synthetic adapter with it has in its config.
-    synthetic: Config
+    #: What a synthetic adapter with it has in its config. None if there is no such adapter.
+    synthetic: Config | None = None
     #: What ignoring it multiplies each module by, or under "" the whole adapter. None if that is no matter of scale.
     factors: Callable[[Config], dict[str, float]] | None = None
+    #: Whether peft can merge it into the weights of any model.
+    can_merge: bool = True
+    #: The code of the cause, if it can leave a healthy adapter without effect on some cases.
+    idle_cause: str = ""
 
 
 def has_scale(config: Config) -> bool:
@@ -69,7 +75,53 @@ def _without_embeddings(config: Config) -> dict[str, Any]:
     return {"target_modules": rest} if 0 < len(rest) < len(targets) else {}
 
 
-#: Each key is also a kind of synthetic adapter.
+def _without_base_bias(config: Config) -> dict[str, Any]:
+    trained = config.get("bias") in ("all", "lora_only")
+    return {"bias": "none", f"{WITHOUT_TENSORS}of_biases": r"(?<!lora_B)\.bias$"} if trained else {}
+
+
+def _without_saved_modules(config: Config) -> dict[str, Any]:
+    """Left in the file, their tensors would be loaded straight into the model."""
+    tensors = {f"{WITHOUT_TENSORS}of_modules": "^(?!.*(lora_|token_adapter|base_layer))"}
+    return {"modules_to_save": None, **tensors} if config.get("modules_to_save") else {}
+
+
+def _without_init(config: Config) -> dict[str, Any]:
+    """peft does these again as it loads an adapter that was not converted."""
+    repeated = str(config.get("init_lora_weights")).lower().startswith(("pissa", "olora", "corda", "loftq", "astra"))
+    return {"init_lora_weights": True} if repeated else {}
+
+
+def _plain(key: str, *words: str, **more: Any) -> Feature:
+    """A feature that is on wherever its field is set."""
+    return Feature(key, _turned_off(key, None), (key, *words), **more)
+
+
+def parts_embeddings(config: Config) -> bool:
+    """Whether it changes embed_tokens or lm_head, each on its own, where the model may have one tensor for both."""
+    named = f"{config.get('target_modules')} {config.get('modules_to_save')}"
+    return any(name in named for name in EMBEDDINGS) and not config.get("ensure_weight_tying")
+
+
+def plain_scale(config: Config) -> dict[str, Any]:
+    """The steps that give an adapter one rank and one alpha, and leave its meaning as it is."""
+    rank, alpha, ranks = config["r"], config["lora_alpha"], _pattern(config, "rank_pattern")
+    padded = max([rank, *ranks.values()])
+    scale = alpha / (rank**0.5 if config.get("use_rslora") else rank)
+    changes: dict[str, Any] = {"r": padded, "lora_alpha": round(scale * padded, 6)}
+    changes |= {
+        key: off for key, off in (("use_rslora", False), ("alpha_pattern", {}), ("rank_pattern", {})) if config.get(key)
+    }
+    steps = {
+        "alpha_factors": {module: own / alpha for module, own in _pattern(config, "alpha_pattern").items()},
+        "rank_factors": {module: 1 / factor for module, factor in _rank_factors(config).items()},
+        "padded_rank": padded if ranks else None,
+        "config": {key: value for key, value in changes.items() if value != config.get(key)},
+    }
+    return {name: step for name, step in steps.items() if step}
+
+
+#: The key of each is its field in peft's LoraConfig; or if it has a synthetic adapter, that one's kind.
 FEATURES = {
     "rslora": Feature(
         "rsLoRA (use_rslora)",
@@ -95,17 +147,48 @@ FEATURES = {
         _rank_factors,
     ),
     "dora": Feature("DoRA (use_dora)", _turned_off("use_dora"), ("dora", "use_dora"), {"use_dora": True}),
-    "bias": Feature("lora_bias", _turned_off("lora_bias"), ("lora_bias", "bias"), {"lora_bias": True}),
+    "bias": Feature("lora_bias", _turned_off("lora_bias"), ("lora_bias", "bias"), {"lora_bias": True}, can_merge=False),
     "modules_to_save": Feature(
-        "modules_to_save",
-        _turned_off("modules_to_save", None),
-        ("modules_to_save",),
-        {"modules_to_save": [SAVED_MODULE]},
+        "modules_to_save", _without_saved_modules, ("modules_to_save",), {"modules_to_save": [SAVED_MODULE]}
     ),
     "embeddings": Feature("LoRA on embed_tokens or lm_head", _without_embeddings, EMBEDDINGS, {}),
+    "base_bias": Feature("trained biases of the model (bias)", _without_base_bias, ("bias",)),
+    "init_lora_weights": Feature(
+        "an init_lora_weights that changes the model's own weights, such as PiSSA",
+        _without_init,
+        ("init_lora_weights",),
+    ),
+    "trainable_token_indices": _plain("trainable_token_indices", "trainable_tokens_delta", "token_adapter"),
+    "layer_replication": _plain("layer_replication", can_merge=False),
+    "target_parameters": _plain("target_parameters", "experts"),
+    "use_bdlora": _plain("use_bdlora", "diagonal"),
+    "kasa_config": _plain("kasa_config", "kasa", "lora_diag"),
+    "ensure_weight_tying": _plain("ensure_weight_tying"),
+    "alora_invocation_tokens": _plain("alora_invocation_tokens", "alora", can_merge=False, idle_cause="not_invoked"),
+    "arrow_config": _plain("arrow_config", "arrow", can_merge=False),
+    "use_qalora": _plain("use_qalora", "qalora", can_merge=False),
 }
-#: The others differ from `plain` only in their rank, or in the modules that they change.
-SYNTHETIC = ("plain", "qv", *FEATURES, "some_layers", "high_rank")
+#: The other fields of peft's LoraConfig, by why they need no trial of their own.
+OTHER_FIELDS = {
+    "they have the features above in them": "use_rslora use_dora lora_bias bias target_modules",
+    "they give the scale, which is tried for every adapter": "r lora_alpha",
+    "they choose modules, and the reference says which tensors it leaves out": "exclude_modules layers_to_transform "
+    "layers_pattern",
+    "they are read before any run": "task_type peft_type base_model_name_or_path",
+    "they belong to a feature above": "loftq_config corda_config astra_config qalora_group_size",
+    "they change only training": "lora_dropout inference_mode eva_config lora_ga_config velora_config "
+    "monteclora_config megatron_config megatron_core",
+    "they change no answer": "auto_mapping peft_version revision runtime_config fan_in_fan_out",
+}
+
+#: Those that are no feature differ from `plain` only in their rank, or in the modules that they change.
+SYNTHETIC = (
+    "plain",
+    "qv",
+    *(kind for kind, row in FEATURES.items() if row.synthetic is not None),
+    "some_layers",
+    "high_rank",
+)
 
 
 def features_of(config: Config) -> list[Feature]:

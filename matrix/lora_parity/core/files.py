@@ -5,7 +5,7 @@ import glob
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 PathArgument = str | os.PathLike[str]
@@ -33,17 +33,23 @@ def atomically(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def staging(folder: Path, names: Iterable[str]) -> Iterator[Path]:
-    """A folder to write in. If all goes well, `folder` then has what was written under these names, or nothing."""
+def staging(folder: Path, replaced: Collection[Path], last: str = "") -> Iterator[Path]:
+    """A folder to write in. If all goes well, its files go into `folder`, and those that are `replaced` go away.
+
+    Files with the name `last` are moved after all others.
+    """
     draft = folder / f".draft.{uuid.uuid4().hex[:8]}"
     draft.mkdir(parents=True)
     try:
         yield draft
-        for name in names:
-            if not (draft / name).is_file():
-                remove(folder / name)
-            if (draft / name).exists():
-                os.replace(draft / name, folder / name)
+        written = [folder / file.relative_to(draft) for file in draft.rglob("*") if file.is_file()]
+        for file in sorted(written, key=lambda file: file.name == last):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            os.replace(draft / file.relative_to(folder), file)
+        for file in set(replaced).difference(written):
+            file.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                os.removedirs(file.parent)
     finally:
         remove(draft)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lora_parity.core.text import first_difference
 from lora_parity.models.tensors import Tensor, tensors_in
 from lora_parity.results.model import Diagnosis
 from lora_parity.results.wording import coded_cause
@@ -16,18 +17,25 @@ from lora_parity.spec.locations import ADAPTER_WEIGHTS
 from lora_parity_harness.model_files import model_config, token_count
 
 #: Raise it when `inspect` would find something else, since what it finds is cached.
-INSPECTION_VERSION = 2
+INSPECTION_VERSION = 4
 LORA_KEY = re.compile(r"(?:base_model\.model\.)?(.+?)\.lora_(embedding_)?([AB])(?:\.weight)?")
 #: Checkpoints and loaded models differ in these parts of a name.
-WRAPPERS = {"model", "transformer", "language_model", "gpt_neox"}
+WRAPPERS = {"model", "transformer", "language_model", "gpt_neox", "vision_model"}
+#: torch.compile, DDP, FSDP and activation checkpointing put these into names.
+TRAINING_WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_model"}
+PEFT_PREFIX = "base_model.model."
 
 
 def inspect(adapter: Path, model: Path | None, model_id: str | None) -> dict[str, Any]:
-    """Its `config`, `problems` and `notes`. `model_id` is the model's name on the hub, if it is from there."""
+    """Its `config`, `modules`, `problems` and `notes`. `model_id` is the model's name, if it is from the hub."""
     config = json.loads(read_text(adapter / "adapter_config.json"), parse_constant=str)
-    problems = [*_in_weights(adapter, config, model), *_another_model(config, model_id)]
+    zero = [coded_cause("alpha_zero")] * (config.get("lora_alpha") == 0 and not config.get("alpha_pattern"))
+    problems = [*zero, *_in_weights(adapter, config, model), *_another_model(config, model_id)]
     return {
         "config": config,
+        "modules": sorted(
+            {found[1].rpartition(".")[2] for found in map(LORA_KEY.fullmatch, _shapes(adapter)) if found}
+        ),
         "problems": [problem.to_json() for problem in problems],
         "notes": list(_added_tokens(adapter, model)),
     }
@@ -75,6 +83,9 @@ def _in_weights(adapter: Path, config: Mapping[str, Any], model: Path | None) ->
     except ValueError:
         return
     if weights:
+        yield from _keys(config, matrices, weights, wrapped="vision_config" in model_config(str(model)))
+    # Block-diagonal matrices are stored without their zeros.
+    if weights and not config.get("use_bdlora"):
         yield from _fit(config, {key: (found, tensors[key]) for key, found in matrices.items()}, weights)
 
 
@@ -92,20 +103,63 @@ def _values(tensors: Mapping[str, Tensor], start_at_zero: set[str]) -> Iterator[
 
 
 def _plain(module: str) -> str:
-    return ".".join(part for part in module.split(".") if part not in WRAPPERS)
+    return ".".join(part for part in module.split(".") if part not in WRAPPERS | TRAINING_WRAPPERS)
+
+
+def _keys(
+    config: Mapping[str, Any], matrices: Mapping[str, re.Match[str]], weights: Mapping[str, Tensor], *, wrapped: bool
+) -> Iterator[Diagnosis]:
+    """peft applies a key only if it is its prefix and the loaded module's whole name. Engines are more lenient."""
+    names = {key.rpartition(".")[0] for key in weights}
+    if config.get("target_parameters"):
+        # Experts that a checkpoint holds one by one are loaded as one module.
+        names |= {name.partition(".experts.")[0] + ".experts" for name in names if ".experts." in name}
+    # A tied lm_head is not in the checkpoint.
+    modules = {"lm_head": "lm_head"} | {_plain(name): name for name in names}
+    # Copied layers go on counting from the model's own.
+    layers = sum(end - start for start, end in config["layer_replication"]) if _replicates(config) else 0
+    strays, misnamed = [], []
+    for key, found in matrices.items():
+        module = re.sub(r"(\.base_layer)+$", "", found[1])
+        number = re.search(r"\.(\d+)\.", module)
+        copied = number and int(number[1]) < layers
+        if (stored := modules.get(_plain(re.sub(r"\.\d+\.", ".0.", module, count=1) if copied else module))) is None:
+            strays.append(key)
+        elif not copied and (right := _loaded_name(module, stored, wrapped=wrapped)) != key[: found.start(1)] + module:
+            misnamed.append((key[: found.start(1)] + module, right))
+    if strays:
+        yield coded_cause("stray_keys", count=len(strays), total=len(matrices), key=strays[0])
+    if misnamed:
+        own, needed = (name.split(".") for name in misnamed[0])
+        # One part more than differs, so that neither start is empty or begins the other by chance.
+        shared = min(first_difference(own[::-1], needed[::-1]), len(own), len(needed)) - 1
+        actual, expected = (".".join(parts[: len(parts) - shared]) for parts in (own, needed))
+        yield coded_cause("misnamed_keys", count=len(misnamed), total=len(matrices), actual=actual, expected=expected)
+
+
+def _replicates(config: Mapping[str, Any]) -> bool:
+    spans = config.get("layer_replication")
+    return isinstance(spans, list) and all(
+        isinstance(span, list) and list(map(type, span)) == [int, int] for span in spans
+    )
+
+
+def _loaded_name(module: str, stored: str, *, wrapped: bool) -> str:
+    """With peft's prefix. Where transformers' releases differ in it, the adapter's own spelling is taken on trust."""
+    own = ".".join(part for part in module.split(".") if part not in TRAINING_WRAPPERS)
+    if "language_model" in stored and "language_model" not in own and _plain(stored) != "lm_head":
+        return PEFT_PREFIX + stored.replace("language_model.model.", "model.language_model.")
+    return PEFT_PREFIX + (stored if stored.startswith("model.") and not wrapped else own)
 
 
 def _fit(
     config: Mapping[str, Any], matrices: Mapping[str, tuple[re.Match[str], Tensor]], weights: Mapping[str, Tensor]
 ) -> Iterator[Diagnosis]:
-    # A tied lm_head is not in the checkpoint.
-    modules = {"lm_head", *(_plain(key.rpartition(".")[0]) for key in weights)}
     shapes = {
         _plain(key[: -len(".weight")]): t.shape for key, t in weights.items() if key.endswith(".weight") and t.plain
     }
     pattern = config.get("rank_pattern")
     ranks = [config.get("r"), *(pattern.values() if isinstance(pattern, dict) else ())]
-    strays = [key for key, (found, _) in matrices.items() if _plain(found[1]) not in modules]
     misfits = []
     for key, (found, tensor) in matrices.items():
         shape = shapes.get(_plain(found[1]), [])
@@ -117,9 +171,6 @@ def _fit(
             # Added tokens are no fault.
             if rank not in ranks or not (fits or token_count({key: tensor.shape})):
                 misfits.append((key, tensor.shape, shape))
-    if strays:
-        code = "compiled_keys" if "_orig_mod." in strays[0] else "stray_keys"
-        yield coded_cause(code, count=len(strays), total=len(matrices), key=strays[0])
     if misfits:
         key, own, layer = misfits[0]
         yield coded_cause(

@@ -87,7 +87,7 @@ def write_adapter(adapter: Synthetic, model: Path, folder: Path) -> None:
         "lora_dropout": 0.0,
         "bias": "none",
         "target_modules": sorted(set(map(_kind, modules))),
-        **(FEATURES[adapter.kind].synthetic if adapter.kind in FEATURES else {}),
+        **(FEATURES[adapter.kind].synthetic or {} if adapter.kind in FEATURES else {}),
     }
     if adapter.kind == "high_rank":
         config |= {"r": 16 * RANK, "lora_alpha": 16 * ALPHA}

@@ -131,6 +131,7 @@ def explanation(results: Results, name: str | None) -> dict[str, Any]:
             "worst_cases": _worst(results, cell, *records),
             "settings": _differences(*(_settings(side) for side in sides)),
             "lock": _differences(*(_pins(results, side) for side in sides)),
+            "traceback": next((own["traceback"] for own in records[1].values() if own.get("traceback")), None),
             "warnings": {
                 "reference": [warning for warning in warnings[0] if warning not in warnings[1]],
                 "cell": [warning for warning in warnings[1] if warning not in warnings[0]],

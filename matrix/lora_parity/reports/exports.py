@@ -10,9 +10,9 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from lora_parity.core.text import printable
-from lora_parity.reports.findings import cell_name
+from lora_parity.reports.findings import cell_name, gaps
 from lora_parity.reports.sentences import told
-from lora_parity.reports.tables import device_of, distance_of, dtype_of, facts, heading, name_of
+from lora_parity.reports.tables import adapter_of, device_of, distance_of, dtype_of, facts, heading, name_of
 from lora_parity.results.folder import evidence_files, pins_in
 from lora_parity.results.model import FAILURES, Cell, Matrix
 
@@ -25,8 +25,9 @@ def badge(matrix: Matrix) -> str:
     cells = [cell for cell in matrix.cells if not cell.reference]
     agreeing = sum(cell.status == "agree" and not cell.conflicts for cell in cells)
     words = f"{agreeing} of {len(cells)} agree" if cells else "nothing compared"
+    words += ", incomplete" * bool(cells and matrix.incomplete)
     wrong = any(cell.status in ("differs", "crashed", "timeout") for cell in matrix.cells)
-    colour = "#b42318" if wrong else "#1a7f37" if cells and agreeing == len(cells) else "#8a6100"
+    colour = "#b42318" if wrong else "#1a7f37" if agreeing == len(cells) and not matrix.incomplete else "#8a6100"
     left, right = (round(CHARACTER * len(text)) + 2 * MARGIN for text in (LABEL, words))
     return f"""<svg xmlns="http://www.w3.org/2000/svg" width="{left + right}" height="20" role="img">
   <title>{LABEL}: {words}. {escape(printable(heading(matrix)))}</title>
@@ -51,18 +52,26 @@ def junit_report(matrix: Matrix) -> str:
         return ElementTree.SubElement(parent, tag, {name: printable(str(text)) for name, text in attributes.items()})
 
     counts = Counter(map(_kind, matrix.cells))
-    totals = {"failures": counts["failure"], "errors": counts["error"], "skipped": counts["skipped"]}
+    totals = {
+        "failures": counts["failure"] + len(gaps(matrix)),
+        "errors": counts["error"],
+        "skipped": counts["skipped"],
+    }
     root = ElementTree.Element("testsuites")
-    suite = add(root, "testsuite", name="lora-parity", tests=len(matrix.cells), **totals)
+    suite = add(root, "testsuite", name="lora-parity", tests=len(matrix.cells) + len(gaps(matrix)), **totals)
     properties = add(suite, "properties")
     for name, value in facts(matrix).items():
         add(properties, "property", name=name, value=value)
     for cell in matrix.cells:
-        test = add(suite, "testcase", classname=name_of(cell.label, cell.reference), name=cell.adapter or "no adapter")
+        test = add(
+            suite, "testcase", classname=name_of(cell.label, cell.reference), name=adapter_of(cell) or "no adapter"
+        )
         if kind := _kind(cell):
             conflict = "".join(f" Another measurement has the status {other.status}." for other in cell.conflicts)
             outcome = add(test, kind, type=cell.status, message=cell.reason)
             outcome.text = printable(f"{cell.id}: {cell.reason}.{told(cell.cause)}{conflict}")
+    for gap in gaps(matrix):
+        add(add(suite, "testcase", classname="results", name="complete"), "failure", type="incomplete", message=gap)
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 
@@ -88,7 +97,7 @@ def csv_report(matrix: Matrix) -> str:
         model = cell.sources.get("model", matrix.subject["model"])
         values = cell.axes | {f"packages.{name}": version for name, version in cell.packages.items()}
         row = [
-            *(cell.id, cell.label, cell.engine, cell.adapter, cell.reference, cell.status, cell.id in conflicts),
+            *(cell.id, cell.label, cell.engine, adapter_of(cell), cell.reference, cell.status, cell.id in conflicts),
             *(cell.reason, cell.cause and cell.cause.kind),
             *(cell.checks[name].status for name in checks),
             *(distance_of(cell) or (None, None)),
@@ -138,7 +147,7 @@ def constraints(matrix: Matrix, files: FolderEvidence) -> Iterator[tuple[str, st
     """Each file's name and text."""
     lines: dict[str | None, str] = {None: ""}
     for cell in matrix.cells:
-        if cell.status == "agree" and not cell.conflicts:
+        if cell.status == "agree" and not cell.conflicts and cell.lock:
             lock = files.path(cell, "lock")
             if lock is None or lock not in lines:
                 lines[lock] = requirement_lines(files.pins(cell))

@@ -130,11 +130,27 @@ def findings(matrix: Matrix, of_matrix: Callable[[Matrix], list[Statement]] = st
     own = search_statements(matrix) if isinstance(matrix, SearchResult) else of_matrix(matrix)
     news = _changes_since(matrix.since, {cell.id: cell for cell in matrix.cells}) if matrix.since else []
     conflicts = [_conflict(cell) for cell in matrix.cells if cell.conflicts]
-    return [*news, *conflicts, *own, *(Statement(apart_sentence(apart)) for apart in matrix.apart)]
+    return [*gaps(matrix), *news, *conflicts, *own, *(Statement(apart_sentence(apart)) for apart in matrix.apart)]
+
+
+def gaps(matrix: Matrix) -> list[Statement]:
+    """Why the results are incomplete."""
+    found = []
+    if missing := [f"{number}/{count}" for number, count in matrix.missing_shards]:
+        lacking = f"shard{'s' * bool(missing[1:])} {some(missing, MOST_NAMES)}"
+        found.append(Statement("Incomplete", f"these results lack {lacking}", " `report` merges the shards' folders."))
+    if matrix.compares_nothing and not all(cell.reference for cell in matrix.cells):
+        found.append(Statement("Incomplete", "no cell could be compared with the reference"))
+    if lost := matrix.since and matrix.since.no_longer_measured:
+        checks = listed(f"`{name}`" for name in dict.fromkeys(name for names in lost.values() for name in names))
+        cells = counted(len(lost), "cell")
+        what = f"in {cells}, the earlier results had {checks} and these don't, so a break there can't show"
+        found.append(Statement("Incomplete", what))
+    return found
 
 
 def cell_name(cell: Cell) -> str:
-    return cell.label + (f" with adapter {cell.adapter}" if cell.adapter else "")
+    return cell.label + (f" with adapter {cell.adapter}" if cell.adapter and not cell.adapter_untested else "")
 
 
 def _outcome(cell: Cell) -> str:
@@ -156,6 +172,8 @@ def _changes_since(since: Since, cells: dict[str, Cell]) -> list[Statement]:
     counts = {change: sum(news.change == change for news in since.news) for change in ("broke", "fixed", "new")}
     if since.other:
         found = [Statement(f"Nothing could be held against {then}, which don't share the {listed(since.other)}.")]
+    elif not since.news and since.no_longer_measured:
+        found = []
     elif not since.news:
         found = [Statement(f"Nothing broke, and nothing was fixed, since {then}.")]
     else:

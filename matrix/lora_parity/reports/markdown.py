@@ -7,7 +7,7 @@ from lora_parity.core.checks import CHECKS
 from lora_parity.core.text import printable
 from lora_parity.reports.findings import findings, search_commands, search_tables
 from lora_parity.reports.sentences import RISKS, Statement, risk_statements
-from lora_parity.reports.tables import LEGEND, STATUS_MARKS, cell_table, grid, heading, name_of, run_table
+from lora_parity.reports.tables import LEGEND, STATUS_MARKS, adapter_of, cell_table, grid, heading, name_of, run_table
 from lora_parity.results.model import Cell, Matrix
 from lora_parity.results.searches import SearchResult
 
@@ -48,8 +48,8 @@ def compact_table(matrix: Matrix) -> str:
     """A row for each run; a column for each adapter, or for each check where there is only one."""
     runs: dict[str, dict[str | None, Cell]] = {}
     for cell in matrix.cells:
-        runs.setdefault(name_of(cell.label, cell.reference), {})[cell.adapter] = cell
-    adapters = list(dict.fromkeys(cell.adapter for cell in matrix.cells))
+        runs.setdefault(name_of(cell.label, cell.reference), {})[adapter_of(cell)] = cell
+    adapters = list(dict.fromkeys(map(adapter_of, matrix.cells)))
     columns: list[str] = [adapter or "no adapter" for adapter in adapters] if adapters[1:] else matrix.subject["checks"]
 
     def statuses(cells: dict[str | None, Cell]) -> list[str]:

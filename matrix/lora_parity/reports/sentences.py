@@ -211,11 +211,19 @@ def summary(matrix: Matrix) -> str:
     counts = Counter(cell.status for cell in others)
     tally = ", ".join(f"{counts[status]} {status}" for status in reversed(CELL_STATUSES) if counts[status])
     text = f"{counted(len(others), 'cell')} against the reference, {matrix.reference['label']}: {tally}."
-    unsound = {cell.adapter for cell in matrix.cells if cell.status != "agree"}
-    if sound := [name for name in dict.fromkeys(cell.adapter for cell in others) if name and name not in unsound]:
+    unsound = {
+        cell.adapter for cell in matrix.cells if cell.status != "agree" or cell.adapter_untested or cell.conflicts
+    }
+    if sound := [
+        name
+        for name in dict.fromkeys(cell.adapter for cell in others)
+        if name and name not in unsound and not matrix.missing_shards
+    ]:
         text += (
             f" Adapters {listed(sound)} agree everywhere." if sound[1:] else f" Adapter {sound[0]} agrees everywhere."
         )
+    if any(cell.adapter_untested for cell in others):
+        text += " Where no check applies the adapter, agreement says nothing of it."
     if lacking := dict.fromkeys(name for cell in others if cell.status == "agree" for name in cell.not_measured):
         text += f" Not measured: {listed(f'`{name}`' for name in lacking)}."
     return text

@@ -52,6 +52,11 @@ def name_of(label: str, reference: bool) -> str:
     return f"{label} (reference)" if reference else label
 
 
+def adapter_of(cell: Cell) -> str | None:
+    """For a place where its status stands beside it."""
+    return f"{cell.adapter} (not tested)" if cell.adapter_untested else cell.adapter
+
+
 def distance_of(cell: Cell) -> tuple[float, float] | None:
     """The mean and the largest Δ, with the adapter where that was measured."""
     for check in ("adapter", "base"):
@@ -66,7 +71,7 @@ def cell_table(matrix: Matrix, style: str = "simple", escape: Callable[[str], st
     rows = [
         [
             name_of(cell.label, cell.reference),
-            cell.adapter or "-",
+            adapter_of(cell) or "-",
             cell.status + " (conflict)" * bool(cell.conflicts),
             *(MARKS[cell.checks[check].status] for check in checks),
             " / ".join(f"{size:.2g}" for size in distance_of(cell) or ()) or "-",

@@ -1,9 +1,11 @@
 """What the commands print. A matrix's findings are brief here, since `explain` and matrix.md have the rest."""
 
+import operator
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from lora_parity.core.checks import check_type
 from lora_parity.core.text import counted, gigabytes, printable, some
 from lora_parity.reports.findings import findings, search_commands, search_tables
 from lora_parity.reports.sentences import (
@@ -20,6 +22,7 @@ from lora_parity.reports.sentences import (
 )
 from lora_parity.reports.tables import cell_table, grid, heading, name_of
 from lora_parity.results.model import Boundary, Cell, Diagnosis, Matrix
+from lora_parity.results.privacy import server_name, with_text_changed
 from lora_parity.results.searches import SearchResult
 
 MOST_PACKAGES = 12
@@ -29,7 +32,11 @@ SOURCES = {"spread": "from the reference's spread", "default": "uncalibrated", "
 
 def explanation_text(found: dict[str, Any]) -> str:
     cell = found["cell"]
-    adapter = f" with adapter {cell['adapter']}" if cell["adapter"] else ""
+    adapter = (
+        f" with adapter {cell['adapter']}"
+        if cell["adapter"] and any(check_type(name).can_see_adapter for name in cell["checks"])
+        else ""
+    )
     against = "" if cell["reference"] else f", against {found['reference']['label']}"
     head = [f"{name_of(cell['label'], cell['reference'])}{adapter}{against}", f"{cell['status']}: {cell['reason']}"]
     log = [f"The end of its log is in {cell['evidence']['log']}"] if "log" in cell["evidence"] else []
@@ -37,6 +44,7 @@ def explanation_text(found: dict[str, Any]) -> str:
     parts = [
         _lines([*head, *_cause(cell.get("cause"))]),
         _section("The ladder (intervals are 99%, over cases)", _ladder(cell["checks"])),
+        _section("The crash", (found["traceback"] or "").splitlines()),
         *(_case(worst) for worst in found["worst_cases"]),
         _section("Latent risks", risks),
         _table("setting", found["settings"]),
@@ -138,7 +146,10 @@ def _table(what: str, rows: list[dict[str, Any]]) -> str:
 MOST_CELLS = 1000
 
 
-def terminal_report(matrix: Matrix) -> str:
+def terminal_report(matrix: Matrix, servers: Sequence[str] = ()) -> str:
+    """Results hold no server's address, but those that are given here are shown."""
+    for url in servers:
+        matrix = with_text_changed(matrix, operator.methodcaller("replace", server_name(url), url))
     bullets = "\n".join(f"- {printable(str(line))}" for line in findings(matrix, _brief))
     if isinstance(matrix, SearchResult):
         commands = [f"{printable(words)}\n  {printable(command)}" for words, command in search_commands(matrix)]

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from lora_parity.core.errors import InputError
-from lora_parity.core.files import atomically, remove_drafts, write_text
+from lora_parity.core.files import remove_drafts, staging, write_text
 from lora_parity.results.model import FORMAT, Cell, Matrix
 from lora_parity.results.privacy import Scrubber
 from lora_parity.results.searches import SearchResult
@@ -38,7 +38,17 @@ REPORTS = {
     "badge": "badge.svg",
     "constraints": "constraints",
 }
-#: All in a result folder that is this tool's to replace.
+#: What only this tool's own file of each name has in it. The last is for each file in that folder.
+SIGNATURES = {
+    "index.html": r'id="overview-data"',
+    "matrix.md": r"\A# LoRA parity\n",
+    "table.md": r"; lora-parity [^;\n]*\n\Z",
+    "matrix.csv": r'\A"id","run","engine",',
+    "junit.xml": r'<testsuite name="lora-parity"',
+    "badge.svg": r"<title>LoRA parity: ",
+    "constraints": r"\A# These packages agree with the reference",
+}
+#: The names that this tool writes under.
 OWN = (MATRIX_FILE, EVIDENCE, APART, *REPORTS.values())
 #: Under evidence/.
 CASES_FILE = "cases.json"
@@ -58,6 +68,8 @@ def check_writable(folder: Path) -> None:
     existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise InputError(f"{existing} is not a folder that you can write in. Choose another with --out.")
+    if link := next((folder / name for name in (EVIDENCE, APART) if (folder / name).is_symlink()), None):
+        raise InputError(f"{link} is a link, and results would be written through it. Choose another --out.")
     taken = [name for name in OWN if (folder / name).exists()]
     if taken and not _holds_results(folder):
         raise InputError(f"{folder / taken[0]} is not from lora-parity, and would be replaced. Choose another --out.")
@@ -71,20 +83,47 @@ def _holds_results(folder: Path) -> bool:
     return isinstance(content, dict) and {"format", "tool", "cells"} <= content.keys()
 
 
+def own_reports(folder: Path) -> list[Path]:
+    """The reports there that this tool wrote."""
+    files = {
+        file: pattern for name, pattern in SIGNATURES.items() for file in (folder / name, *folder.glob(f"{name}/*"))
+    }
+    return [
+        file
+        for file, pattern in files.items()
+        if file.is_file() and re.search(pattern, file.read_text("utf-8", "replace"))
+    ]
+
+
+def own_results(folder: Path) -> list[Path]:
+    """The matrix.json there and the evidence that it names, with all that this tool wrote of the results kept apart."""
+    if not _holds_results(folder):
+        return []
+    text = (folder / MATRIX_FILE).read_text("utf-8", "replace")
+    named = {
+        f"{EVIDENCE}/{CASES_FILE}",
+        f"{EVIDENCE}/{STRESS_FILE}",
+        *(found[0] for found in EVIDENCE_PATH.finditer(text)),
+    }
+    apart = [folder / name for name in set(re.findall(f"{APART}/{_NAME}", text)) if not (folder / name).is_symlink()]
+    own = [folder / name for name in (MATRIX_FILE, *named & evidence_files(folder))]
+    return own + [file for inner in apart for file in (*own_results(inner), *own_reports(inner))]
+
+
 def write_folder(folder: Path, matrix: M, evidence: EvidenceFiles) -> M:
     """Returns the matrix as it was written, which is scrubbed."""
     scrubber = Scrubber(matrix)
     cells, lines = zip(*(_scrubbed(scrubber, cell) for cell in matrix.cells), strict=True)
     rest = scrubber.value(dataclasses.replace(matrix, cells=[]))
-    for name in (EVIDENCE, MATRIX_FILE):
-        remove_drafts(folder / name)
-    with atomically(folder / EVIDENCE) as draft:
+    remove_drafts(folder / MATRIX_FILE)
+    with staging(folder, own_results(folder), last=MATRIX_FILE) as whole:
+        draft = whole / EVIDENCE
         for parent in {draft, *((draft / name).parent for name in evidence)}:
             parent.mkdir(parents=True, exist_ok=True)
         for name, content in evidence.items():
             text = _scrubbed_file(scrubber, name, content if isinstance(content, str) else content())
             (draft / name).write_text(text, "utf-8", "backslashreplace")
-        write_text(folder / MATRIX_FILE, _document(rest.to_json(), lines))
+        write_text(whole / MATRIX_FILE, _document(rest.to_json(), lines))
     return dataclasses.replace(rest, cells=list(cells))
 
 

@@ -143,7 +143,7 @@ class PublicFields(_Open, total=False):
     lost: int
     gained: int
     favours: str
-    #: Two dtypes, tokenizer classes or models.
+    #: Two dtypes, tokenizer classes, models, or starts of keys.
     actual: str
     expected: str
     #: `model` or `adapter`.
@@ -157,6 +157,12 @@ class PublicFields(_Open, total=False):
     shape: list[int]
     layer_shape: list[int]
     rank: str
+    #: The steps that make an adapter's scale a plain one.
+    alpha_factors: dict[str, float]
+    rank_factors: dict[str, float]
+    untie: str
+    padded_rank: int
+    config: dict[str, Any]
 
 
 class Fields(PublicFields, total=False):

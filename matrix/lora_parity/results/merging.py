@@ -68,6 +68,9 @@ def merge_cells(matrices: Sequence[Matrix]) -> Matrix:
         pairs=[],
         runs=dict(runs),
         groups=_groups(matrices, {cell.id: cell for cell in cells}),
+        shards=sorted(
+            {shard for matrix in matrices for shard in matrix.shards}, key=lambda own: (own.matrix, own.number)
+        ),
         redacted=all(matrix.redacted for matrix in matrices),
     )
 
@@ -170,13 +173,16 @@ def since(matrix: Matrix, earlier: Sequence[Matrix]) -> Since:
         for cell in known.values():
             for axis in filter(is_versioned, cell.axes):
                 lines[axis, line_of(cell, axis)].append(cell)
-    news = []
+    news, lost = [], {}
     for cell in matrix.cells:
         before = known.get(cell.id) or _nearest_older(cell, lines)
+        # A failure is its own news, and says why checks are missing.
+        if before and cell.status not in FAILURES and (checks := [c for c in before.judged if c not in cell.judged]):
+            lost[cell.id] = checks
         if change := _change(before, cell):
             news.append(StatusChange(change, cell.id, *((before.label, before.status) if before else (None, None))))
     date = max((old.date for old in fitting or earlier if old.date), default=None)
-    return Since(date, [] if fitting else min((unshared(matrix, old) for old in earlier), key=len), news)
+    return Since(date, [] if fitting else min((unshared(matrix, old) for old in earlier), key=len), news, lost)
 
 
 def _nearest_older(cell: Cell, lines: dict[tuple[str, str], list[Cell]]) -> Cell | None:

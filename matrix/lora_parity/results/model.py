@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-from collections.abc import Callable
+import itertools
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal, cast
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import (
-    Field,
-    SerializerFunctionWrapHandler,
-    StringConstraints,
-    TypeAdapter,
-    model_serializer,
-    model_validator,
-)
+from pydantic import Field, StringConstraints, model_validator
 from typing_extensions import Self
 
+from lora_parity.core.checks import check_type
 from lora_parity.results import mappings
+from lora_parity.results.json_object import JsonObject
 
 FORMAT = 1
 
@@ -44,51 +37,6 @@ PACKAGES = "packages."
 
 #: An adapter that moves logprobs by less than this on average does nothing.
 NO_EFFECT = 0.0001
-_JSON_NAMES = {"before": "from", "after": "to"}
-
-
-_schema: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
-
-
-@dataclass(frozen=True, kw_only=True)
-class JsonObject:
-    #: The attribute that takes the keys which have none of their own, and the keys that are not written when empty.
-    OTHER_KEYS: ClassVar[str] = "extra"
-    OPTIONAL_KEYS: ClassVar[tuple[str, ...]] = ("code", "fields")
-
-    #: What a later release wrote, which is written again as it was.
-    extra: dict[str, Any] = field(default_factory=dict, hash=False, repr=False)
-
-    @classmethod
-    def from_json(cls, document: Any) -> Self:
-        """Raises pydantic's ValidationError."""
-        return cast(Self, _schema(cls).validate_python(document))
-
-    def to_json(self) -> dict[str, Any]:
-        return cast(dict[str, Any], _schema(type(self)).dump_python(self, mode="json", warnings=False))
-
-    @classmethod
-    @functools.cache
-    def _own_keys(cls) -> dict[str, str]:
-        """Each key in JSON, with its attribute."""
-        names = (own.name for own in dataclasses.fields(cls) if own.name not in ("extra", cls.OTHER_KEYS))
-        return {_JSON_NAMES.get(name, name): name for name in names}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _read(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        own = cls._own_keys()
-        others = {key: value for key, value in given.items() if key not in own}
-        return {own[key]: value for key, value in given.items() if key in own} | {cls.OTHER_KEYS: others}
-
-    @model_serializer(mode="wrap")
-    def _write(self, plain: SerializerFunctionWrapHandler) -> Any:
-        values, own = plain(self), self._own_keys()
-        written = {key: values[name] for key, name in own.items() if key not in self.OPTIONAL_KEYS}
-        written |= {key: values[key] for key in self.OPTIONAL_KEYS if values.get(key)}
-        return written | values[self.OTHER_KEYS]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -203,6 +151,17 @@ class Cell(JsonObject):
     #: Its other measurements, from merged results: on other hardware, or with another verdict.
     also: list[Cell] = field(default_factory=list)
 
+    @property
+    def judged(self) -> list[str]:
+        """The checks that gave a verdict."""
+        return [name for name, found in self.checks.items() if found.status not in ("not_run", "unsupported")]
+
+    @property
+    def adapter_untested(self) -> bool:
+        """Whether it agrees only because the spec has no check that could show its adapter."""
+        tested = any(check_type(name).can_see_adapter for name in self.judged)
+        return self.adapter is not None and self.status == "agree" and not tested
+
     def status_at(self, check: str) -> str:
         """The check's status; or the cell's, where that says why it was not run."""
         status = self.checks[check].status
@@ -282,6 +241,8 @@ class Since(JsonObject):
     #: What they were not made with, if they can't be compared.
     other: list[str]
     news: list[StatusChange]
+    #: For each cell, the checks that were judged then and are not now.
+    no_longer_measured: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -292,6 +253,14 @@ class Apart(JsonObject):
     folder: str
     #: What they don't share with these.
     other: list[str]
+
+
+@dataclass(frozen=True)
+class Shard(JsonObject):
+    #: The digest of the whole matrix's runs.
+    matrix: str
+    number: int
+    count: Annotated[int, Field(le=10**9)]
 
 
 @dataclass(frozen=True)
@@ -311,6 +280,8 @@ class Matrix(JsonObject):
     since: Since | None = field(default=None, kw_only=True)
     apart: list[Apart] = field(default_factory=list, kw_only=True)
     redacted: bool = field(default=False, kw_only=True)
+    #: The parts that these results hold, of matrices that were run in parts.
+    shards: list[Shard] = field(default_factory=list, kw_only=True)
 
     @property
     def measurements(self) -> list[Cell]:
@@ -323,6 +294,26 @@ class Matrix(JsonObject):
         if self.since:
             return any(news.change != "fixed" for news in self.since.news)
         return any(cell.status != "agree" or cell.conflicts for cell in self.cells)
+
+    @property
+    def missing_shards(self) -> list[tuple[int, int]]:
+        """The first few, each as its number and their count."""
+        present = {(shard.matrix, shard.count, shard.number) for shard in self.shards}
+        wholes = dict.fromkeys((shard.matrix, shard.count) for shard in self.shards)
+        numbers = (
+            (at, count) for name, count in wholes for at in range(1, count + 1) if (name, count, at) not in present
+        )
+        return list(itertools.islice(numbers, 100))
+
+    @property
+    def compares_nothing(self) -> bool:
+        return not any(cell.judged or cell.status in FAILURES for cell in self.cells if not cell.reference)
+
+    @property
+    def incomplete(self) -> bool:
+        """Whether it lacks something without which it can't vouch for the matrix, even if no cell fails."""
+        lost = self.since and (self.since.other or self.since.no_longer_measured)
+        return bool(self.missing_shards or self.compares_nothing or lost)
 
     @property
     def date(self) -> str | None:
@@ -351,7 +342,7 @@ class Matrix(JsonObject):
                 raise ValueError(f"the profile of the cell {cell.id} is not whole")
         named = [name for boundary in self.boundaries for name in boundary.cells]
         named += [name for group in self.groups for name in group.cells or [""]]
-        named += [news.cell for news in self.since.news] if self.since else []
+        named += [*(news.cell for news in self.since.news), *self.since.no_longer_measured] if self.since else []
         if missing := [name for name in named if name not in ids]:
             raise ValueError(f"it refers to the cell `{missing[0]}`, which it doesn't hold")
         return self

@@ -4,11 +4,13 @@ import dataclasses
 import functools
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
+from lora_parity.core.cache import digest
+from lora_parity.results.json_object import JsonObject
 from lora_parity.results.mappings import PUBLIC_FIGURES, PublicFields, ReferenceKeys, SubjectKeys
-from lora_parity.results.model import Boundary, Cell, Diagnosis, Finding, JsonObject, Matrix, Risk
+from lora_parity.results.model import Boundary, Cell, Diagnosis, Finding, Matrix, Risk
 from lora_parity.results.searches import SearchBoundary, SearchResult
 from lora_parity.results.wording import CAUSES, LEFT_OUT, REASONS, coded_cause, reason_text
 
@@ -43,6 +45,8 @@ class Scrubber:
         hosts = {found[2].rsplit(":", 1)[0] for value in addresses for found in URL.finditer(value)}
         private = {host for host in hosts if "." in host and host not in (PUBLIC_HOST, "127.0.0.1")}
         known = dict.fromkeys(private, HOST) | dict.fromkeys(secrets - {SECRET}, SECRET)
+        urls = (cell.axes.get("url") for cell in matrix.measurements)
+        self._servers = sorted({url for url in urls if isinstance(url, str) and URL.match(url)}, key=len, reverse=True)
         self._known = sorted(known.items(), key=lambda pair: -len(pair[0]))
         home = os.path.expanduser("~").rstrip("/")
         self._homes = re.compile(rf"(?<![\w.~-])(?:{HOMES}{f'|{re.escape(home)}' if home else ''})(?![\w.-])")
@@ -58,23 +62,34 @@ class Scrubber:
     def _text(self, text: str) -> str:
         if not self.suspects(text):
             return text
+        for url in self._servers:
+            text = text.replace(url, server_name(url))
         text = re.sub(r"(?<=\bhost=')[^']+", HOST, URL.sub(_address, text))
         for value, stand_in in self._known:
             text = text.replace(value, stand_in)
         return self._homes.sub("~", TOKEN.sub(SECRET, text))
 
     def value(self, value: T) -> T:
-        """With all text in it scrubbed, at any depth."""
-        found: Any = value
-        if isinstance(value, str):
-            found = self.text(value)
-        elif isinstance(value, (list, tuple)):
-            found = type(value)(map(self.value, value))
-        elif isinstance(value, dict):
-            found = {self.value(key): self.value(item) for key, item in value.items()}
-        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-            found = type(value)(**{name: self.value(item) for name, item in vars(value).items()})
-        return found  # type: ignore[no-any-return]
+        return with_text_changed(value, self.text)
+
+
+def server_name(url: str) -> str:
+    """What stands for a running server's address. It is the same in all results, and keeps two servers apart."""
+    return f"<url-{digest(url)[:4]}>"
+
+
+def with_text_changed(value: T, change: Callable[[str], str]) -> T:
+    """At any depth."""
+    found: Any = value
+    if isinstance(value, str):
+        found = change(value)
+    elif isinstance(value, (list, tuple)):
+        found = type(value)(with_text_changed(item, change) for item in value)
+    elif isinstance(value, dict):
+        found = {with_text_changed(key, change): with_text_changed(item, change) for key, item in value.items()}
+    elif isinstance(value, JsonObject):
+        found = type(value)(**{name: with_text_changed(item, change) for name, item in vars(value).items()})
+    return cast(T, found)
 
 
 def _address(found: re.Match[str]) -> str:

@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import model_validator
 
+from lora_parity.results.json_object import JsonObject
 from lora_parity.results.mappings import Figures, shaped
-from lora_parity.results.model import Boundary, JsonObject, Matrix
+from lora_parity.results.model import Boundary, Matrix
 
 #: A boundary's `check` in a search for a crash.
 CRASH = "crash"

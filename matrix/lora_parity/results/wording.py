@@ -3,6 +3,7 @@
 No program goes by this text. A part in square brackets is left out unless all of its fields are there.
 """
 
+import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -51,7 +52,11 @@ REASONS = {
     "task": _TASK + "[; about {needed} cases would tell]",
     "task_even": _TASK + ": the answers are others, but no better or worse",
     "unmeasured": "{message}",
-    "reference_unmeasured": "the reference has no answer[: {message}]",
+    "reference_unmeasured": "the reference has no answer[: {message}]"
+    "[; here the adapter moves logprobs by {effect:.2g} on average]",
+    "reference_incomplete": "the checks agree, but the reference doesn't apply the whole adapter",
+    "adapter_unseen": "the checks agree, but none of them would have failed had the adapter been dropped",
+    "bos_twice": "both sides start the prompt with BOS twice",
     "engine_ended": "the engine {outcome}[: {message}]",
     "other_cases": "they miss the reference on different cases",
     "other_distance": "they miss the reference by {before:.2g} and by {after:.2g}",
@@ -74,10 +79,19 @@ _CLASSES = "[ ({actual} against {expected})]"
 _LOADED = "the model is loaded in {actual} instead of {expected}"
 _PROOF = "the reference scores the same without it"
 _SUPPORTED = "use a release that supports it, or "
-_MERGE = "merge the adapter into the model with peft's merge_and_unload(), and serve that"
-_BAKE = "multiply each lora_B by its true scale and take the key out of the config, or merge the adapter into the model"
+_MERGE = (
+    "load the model in float32,[ give {untie} a copy of its weights and set tie_word_embeddings to false,]"
+    " merge the adapter with peft's merge_and_unload(), and serve that"
+)
+_BAKE = (
+    "give the adapter a plain scale:[ multiply lora_B by {alpha_factors}, then]"
+    "[ multiply lora_B by {rank_factors}, then][ pad every lora_A and lora_B with zeros to rank {padded_rank}, then]"
+    " set {config} in adapter_config.json"
+)
+_UNMERGEABLE = "use a release that supports it, or serve it with peft: merge_and_unload() may refuse this adapter"
+_IDLE = "[, so nothing is applied by {sides}]"
 _DEPENDS = "an answer of {side} depends on "
-_STRAYS = "{count} of the adapter's {total} LoRA keys match no module, such as {key}"
+_STRAYS = "{count} of the adapter's {total} LoRA keys match no module, such as {key}" + _IDLE
 
 CAUSES = {
     "bos_doubled": CauseType(
@@ -140,22 +154,51 @@ CAUSES = {
         "{side} ignores the adapter",
         "check that requests name the adapter, and that the engine supports its target_modules",
     ),
-    "adapter_ignored_everywhere": CauseType(
-        "the adapter is ignored on both sides",
-        "load it with peft and look for a warning about missing keys",
+    "peft_ignores_adapter": CauseType(
+        "nothing of the adapter is applied by {sides}",
+        "look at the adapter and not at the engine: `lora-parity explain` shows the warnings that peft gave",
         kind="adapter_ignored",
+    ),
+    "not_invoked": CauseType(
+        "the adapter acts only after its alora_invocation_tokens, so it does nothing to these cases in the reference",
+        "use cases that have those tokens, with some text after them",
+        kind="adapter_ignored",
+    ),
+    "targets_pattern": CauseType(
+        "the engine takes target_modules only as a list, and the adapter has a pattern",
+        "set {config} in adapter_config.json",
+        kind="feature_refused",
+    ),
+    "reference_drops": CauseType(
+        "the reference leaves out {count} of the adapter's tensors, such as {key}",
+        "look at the adapter and not at the engine: its config must name every module that its file has",
+    ),
+    "adapter_unseen": CauseType(
+        "the base model alone would have given the same answers, as far as the engine shows them",
+        "add cases that the adapter answers differently, or let the engine give logprobs for the `adapter` check",
+    ),
+    "missing_partner": CauseType(
+        "the engine joins q_proj, k_proj and v_proj into one module, and needs {key} in every layer that has q_proj",
+        "give {key} a lora_A and a lora_B of zeros in those layers, and list it in target_modules and not in "
+        "exclude_modules",
+    ),
+    "unmergeable_ignored": CauseType("{side} ignores {features}; " + _PROOF, _UNMERGEABLE, kind="feature_ignored"),
+    "unmergeable_refused": CauseType("the engine doesn't support {features}", _UNMERGEABLE, kind="feature_refused"),
+    "alpha_zero": CauseType(
+        "lora_alpha is 0 in the adapter's config, which scales the whole adapter to nothing",
+        "set lora_alpha in adapter_config.json to the value that it was trained with",
+        kind="adapter_zero",
     ),
     "adapter_scaled": CauseType(
         "{side} scales the adapter by about {factor:g}[, {slips}]; the reference scores the same at that scale",
         "compare r, lora_alpha and any extra scale on both sides, and check that it isn't merged already",
     ),
     "scaling_ignored": CauseType(
-        "{side} ignores {features}, and so scales the adapter by {factors}; " + _PROOF,
+        "{side} ignores {features}[, and so scales the adapter by {factors}]; " + _PROOF,
         _SUPPORTED + _BAKE,
         kind="adapter_scaled",
     ),
     "feature_ignored": CauseType("{side} ignores {features}; " + _PROOF, _SUPPORTED + _MERGE),
-    "features_ignored": CauseType("{side} ignores {features}; " + _PROOF, _MERGE, kind="feature_ignored"),
     "reference_ignores_feature": CauseType(
         "{side} ignores {features}: it scores the same without",
         "take a reference that supports it, such as a recent peft",
@@ -230,13 +273,15 @@ CAUSES = {
         "take a checkpoint from before training diverged",
     ),
     "foreign_keys": CauseType(
-        "none of the adapter's keys is one that peft saves for LoRA, such as {key}",
+        "none of the adapter's keys is one that peft saves for LoRA, such as {key}" + _IDLE,
         "save it with save_pretrained(), not from state_dict()",
         kind="adapter_keys",
     ),
-    "stray_keys": CauseType(_STRAYS, "rename the keys", kind="adapter_keys"),
-    "compiled_keys": CauseType(
-        _STRAYS, "take `_orig_mod.`, which torch.compile adds, out of the keys", kind="adapter_keys"
+    "stray_keys": CauseType(_STRAYS, "check the spec's `model`", kind="adapter_keys"),
+    "misnamed_keys": CauseType(
+        "{count} of the adapter's {total} LoRA keys start with `{actual}`, where the model needs `{expected}`" + _IDLE,
+        "replace `{actual}` at the start of the keys with `{expected}`",
+        kind="adapter_keys",
     ),
     "adapter_shapes": CauseType(
         "{count} of the adapter's tensors have the wrong shape: {key} is {shape}, for a layer of {layer_shape} and "
@@ -276,6 +321,13 @@ _SLIPS = {
     "scale_twice": "as if lora_alpha / r were applied twice",
     "adapter_twice": "as if the adapter were applied twice",
 }
+
+
+def _each_factor(factors: dict[str, float]) -> str:
+    overlap = " (the first that matches counts)" if len(factors) > 1 and "." in "".join(factors) else ""
+    return " and by ".join(f"{factor:.7g} in {module}" for module, factor in factors.items()) + overlap
+
+
 #: The fields that don't stand in a text as they are.
 _PHRASES: dict[str, Callable[[Any], str]] = {
     "side": lambda side: _SIDES.get(side, side),
@@ -287,6 +339,9 @@ _PHRASES: dict[str, Callable[[Any], str]] = {
     "factors": lambda factors: ", ".join(
         f"about {factor:.2g}{module and f' in {module}'}" for module, factor in list(factors.items())[:3]
     ),
+    "alpha_factors": _each_factor,
+    "rank_factors": _each_factor,
+    "config": lambda changes: ", ".join(f'"{key}": {json.dumps(value)}' for key, value in changes.items()),
     "stops": lambda stops: ", ".join(map(str, stops)),
 }
 

@@ -83,8 +83,12 @@ class CellRecorder:
             return Script(prompts, stress=stress_ids)
         self._check_lengths(self._plan.spec.cases, tokens)
         greedy = self._take(RecordRequest("greedy", "generate", prompts, generation=self._greedy))
+        if not greedy.ok and self._adapter:
+            # What the engines do with an adapter that the reference can't load is still worth knowing.
+            request = Request("generate", prompts, generation=self._greedy)
+            greedy = self._recorder.measure(request, "greedy without the adapter").record
         if not greedy.ok:
-            return greedy
+            return self._plain["greedy"]
         varied = _ids(self._aside("ids of the varied texts", varied_texts()).record) if self._plan.coarse else []
         return Script(prompts, greedy.items, varied, stress_ids)
 

@@ -16,7 +16,7 @@ from lora_parity.envs.runtimes.ledger import in_use, trim
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.scheduler import Host, ResourceRequest, allotted
 from lora_parity.runner.setups import launch, log_tail, prepare, readable_paths, server_variables, why_ended
-from lora_parity_harness.protocol import Mailbox, Record, Request, Setup, fields_in, post
+from lora_parity_harness.protocol import TRACEBACK_CHARACTERS, Mailbox, Record, Request, Setup, fields_in, post
 
 
 @contextlib.contextmanager
@@ -78,7 +78,9 @@ class EngineSession:
             if answer.exists():
                 return Record(**fields_in(answer))
             if code is not None:
-                return why_ended(code, log_tail(self._log))
+                output = log_tail(self._log)
+                trace = output[output.rfind("Traceback (most recent call last)") :] * ("Traceback (most" in output)
+                return dataclasses.replace(why_ended(code, output), traceback=trace[:TRACEBACK_CHARACTERS])
             if (count := progress.stat().st_size if progress.exists() else 0) > done:
                 done, since = count, time.monotonic()
                 on_progress(done)

@@ -13,26 +13,22 @@ from typing import Any
 
 import yaml
 
-from lora_parity.core.errors import InputError, nearest, unknown
+from lora_parity.core.errors import InputError, unknown
+from lora_parity.core.text import some
+from lora_parity.spec.prompts import PROMPTS, CasePrompt, Row, answer_text, nonempty_text, prompt_of
 from lora_parity.spec.rows import Cells, column, loads, read_rows
 from lora_parity.spec.schema import CasesSection, TaskSection
 
-#: The columns that can hold a prompt. The first that a row has counts.
-PROMPTS = ("prompt", "messages", "conversations", "instruction", "question", "text")
 #: Where training data has its target.
 TARGETS = ("output", "completion", "response", "label")
-#: ShareGPT's names.
-ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant", "model": "assistant"}
 PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
-
-Messages = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Case:
     id: str
-    #: Text, or chat messages.
-    prompt: str | Messages
+    #: Text, chat messages, or `messages` with `tools`.
+    prompt: CasePrompt
     expected: Any = None
     choices: list[str] | None = None
 
@@ -48,9 +44,12 @@ def read_cases(
         raise InputError(f"{path}:1: the spec's `template` names no column. Write one in braces, like {{text}}.")
     known = placed or [named[part] for part in ("prompt", "messages") if part in named] or PROMPTS
     cases: dict[str, Case] = {}
+    unused: dict[str, None] = {}
     for where, row in read_rows(path, given.format, known, note):
         try:
-            case = _case(_by_part(row, named, known), given.template, f"case-{len(cases) + 1}", targets=targets)
+            values = Row(_by_part(row, named, known))
+            case = _case(values, given.template, f"case-{len(cases) + 1}", targets=targets)
+            unused |= {name: None for name in values.unused() if name not in named.values()}
             if case.id in cases:
                 raise ValueError(f"the id `{case.id}` is used twice.")
         except ValueError as error:
@@ -58,6 +57,9 @@ def read_cases(
         cases[case.id] = case
     if not cases:
         raise InputError(f"{path}:1: this file holds no case.")
+    if unused:
+        advice = "The spec's `template` can put a column into the prompt."
+        note(f"{path}: no use is made of {some([f'`{name}`' for name in unused], 8)}. {advice}")
     return list(cases.values())
 
 
@@ -77,7 +79,7 @@ def _by_part(row: Any, named: dict[str, str], known: Sequence[str]) -> dict[str,
         values |= dict.fromkeys(("prompt", "messages"))
     values |= {part: row[key] for key in row for part, name in named.items() if column(key) == name}
     if isinstance(row, Cells):
-        for part in values.keys() & {"messages", "conversations", "choices"}:
+        for part in values.keys() & {"messages", "conversations", "choices", "history"}:
             try:
                 values[part] = loads(values[part]) if values[part] else None
             except json.JSONDecodeError as error:
@@ -89,16 +91,16 @@ def _by_part(row: Any, named: dict[str, str], known: Sequence[str]) -> dict[str,
     return values
 
 
-def _case(row: dict[str, Any], template: str | None, default_id: str, *, targets: bool) -> Case:
-    prompt, target = (_filled_in(template, row), None) if template else _prompt(row)
-    if target is None:
-        target = next((row[name] for name in TARGETS if row.get(name) not in (None, "")), None)
-    expected = row.get("expected")
+def _case(row: Row, template: str | None, default_id: str, *, targets: bool) -> Case:
+    prompt, target = (_filled_in(template, row), None) if template else prompt_of(row)
+    given = [value for name in TARGETS if (value := row.take(name)) not in (None, "")]
+    target = answer_text(given[0]) if target is None and given else target
+    expected = row.take("expected")
     if expected is None:
         # GSM8K's and MMLU's name.
-        expected = row["answer"] if "answer" in row and "question" in row else target if targets else None
-    name = default_id if row.get("id") is None else str(row["id"])
-    case = Case(name, prompt, expected, _choices(row.get("choices")))
+        expected = row.take("answer") if "answer" in row and "question" in row else target if targets else None
+    name = default_id if row.take("id") is None else str(row["id"])
+    case = Case(name, prompt, answer_text(expected), _choices(row.take("choices")))
     try:
         json.dumps(vars(case), ensure_ascii=False, allow_nan=False).encode()
     except UnicodeEncodeError as error:
@@ -106,7 +108,7 @@ def _case(row: dict[str, Any], template: str | None, default_id: str, *, targets
     return case
 
 
-def _filled_in(template: str, row: dict[str, Any]) -> str:
+def _filled_in(template: str, row: Row) -> str:
     def value(found: re.Match[str]) -> str:
         if found[1] is None:
             return found[0][0]
@@ -114,49 +116,9 @@ def _filled_in(template: str, row: dict[str, Any]) -> str:
             raise ValueError(f"`template`: {unknown('column', name, row)} A brace itself is written twice.")
         if isinstance(row[name], dict | list):
             raise ValueError(f"`template` takes text and numbers, and `{name}` is neither.")
-        return "" if row[name] is None else str(row[name])
+        return "" if row.take(name) is None else str(row[name])
 
-    return _text("template", PLACEHOLDER.sub(value, template))
-
-
-def _prompt(row: dict[str, Any]) -> tuple[str | Messages, str | None]:
-    """With the answer that ends a conversation."""
-    there = [name for name in PROMPTS if name in row]
-    if not there:
-        hints = (f" Did you mean `{name}` for `{key}`?" for key in row if (name := nearest(key, PROMPTS[:2])))
-        advice = next(hints, " Name your own under the spec's `cases`, as `columns` or in a `template`.")
-        raise ValueError(f"a case needs `prompt` or `messages`.{advice}")
-    name, *others = [name for name in there if row[name] is not None] or there
-    if name == "prompt" and "messages" in others:
-        raise ValueError("a case has `prompt` or `messages`, not both.")
-    if name in ("messages", "conversations") or (name == "prompt" and isinstance(row[name], list)):
-        return _conversation(name, row[name])
-    if name != "instruction":
-        return _text(name, row[name]), None
-    parts = [_text(part, row[part]) for part in ("instruction", "input") if part == name or row.get(part)]
-    system = [{"role": "system", "content": _text("system", row["system"])}] if row.get("system") else []
-    return [*system, {"role": "user", "content": "\n\n".join(parts)}], None
-
-
-def _text(name: str, value: Any) -> str:
-    if not (isinstance(value, str) and value):
-        raise ValueError(f"`{name}` must be text, and not empty.")
-    return value
-
-
-def _conversation(name: str, turns: Any) -> tuple[Messages, str | None]:
-    messages = list(map(_message, turns)) if isinstance(turns, list) else []
-    if not (messages and all(isinstance(m.get(key), str) for m in messages for key in ("role", "content"))):
-        keys = "`from` and `value`" if name == "conversations" else "`role` and `content`"
-        raise ValueError(f"`{name}` must be a list of objects, each with text for {keys}.")
-    answered = messages[1:] and messages[-1]["role"] == "assistant"
-    return (messages[:-1], messages[-1]["content"]) if answered else (messages, None)
-
-
-def _message(turn: Any) -> dict[str, Any]:
-    if isinstance(turn, dict) and isinstance(turn.get("from"), str):
-        return {"role": ROLES.get(turn["from"].lower(), turn["from"].lower()), "content": turn.get("value")}
-    return turn if isinstance(turn, dict) else {}
+    return nonempty_text("template", PLACEHOLDER.sub(value, template))
 
 
 def _choices(given: Any) -> list[str] | None:

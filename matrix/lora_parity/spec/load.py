@@ -69,6 +69,11 @@ class Spec:
     #: What was not taken quite as written.
     notes: list[str] = dataclasses.field(default_factory=list)
 
+    @property
+    def servers(self) -> list[str]:
+        """The addresses of the running servers that it names."""
+        return [side.entry.url for side in (self.reference, *self.matrix) if side and side.entry.url]
+
     def on(self, device: str) -> Spec:
         """On the CPU, what is slow there is left out unless the spec asks for it."""
         if device != "cpu":

@@ -1,4 +1,4 @@
-"""Lists of installed packages, as people have them: pip freeze, pip list, uv.lock, conda list, or typed by hand."""
+"""Lists of installed packages, as people have them: from an installer, from a bug report, or typed by hand."""
 
 import json
 import re
@@ -18,14 +18,29 @@ from lora_parity.spec.versions import GIT, git_pin, same_value
 
 NAME = r"[A-Za-z0-9][\w.-]*"
 VERSION = r"v?\d[\w.+!*-]*"
+DOTTED = r"\d+\.[\w.+!]*"
 PIN = re.compile(rf"(?<![\w.-])({NAME})(?:\[[^\]]*\])?\s*(?:={{1,3}}|:)\s*({VERSION})")
 CONDA_ROW = re.compile(rf"({NAME})(?:\s+|=)(\d[^\s=]*)(?:\s+|=)(\w*_\d+|\w*_\d+_\w+|py[\w.]+|\d+|main)(?:\s+\S+)?")
 #: Table headings, pip's advice, hashes, and the keys of a conda environment file.
-NOISE = re.compile(r"Package\s+Version.*|[-\s]+|\[notice\].*|WARNING:.*|--hash=.*|(dependencies|channels|pip):|```\w*")
+NOISE = re.compile(
+    r"Package\s+Version.*|Using Python .*|Resolved \d+ packages.*|\(\*\) .*"
+    r"|[-\s]+|\[notice\].*|WARNING:.*|--hash=.*|(dependencies|channels|pip):|```\w*"
+)
 MARKER = re.compile(r";\s*(\(*\s*(?:python_|sys_|platform_|os_|implementation_).*)")
-ALIASES = {"pytorch": "torch"}
+#: By these, the output of vLLM's collect_env, SGLang's check_env and `transformers env` is known.
+REPORT = re.compile(
+    r"(?im)^\W*(PyTorch version\b|Collecting environment info|CUDA available\s*:|transformers`? version:)"
+)
+#: Such a report also has lines like `Stepping: 7`. Of those in this form, check_env's packages are in lower case.
+LABELLED = re.compile(rf"(?i)[-*\s]*`?({NAME})`?(\s+version)?(?:\s*\(GPU\?\))?\s*:\s*({DOTTED})(?:\s+\(.*\))?\s*")
+#: A row of `poetry show`, which has a description, or of `uv tree`, which may have lines before it.
+DESCRIBED = re.compile(
+    rf"[│├└─\s]*({NAME})(?:\[[^\]]*\])?\s+(?:\(!\)\s+)?(v?{DOTTED})(?:\s+[A-Z]\D.*|\s+[a-z]+ \D+ \D+|\s+\(.*\))?"
+)
+ALIASES = {"pytorch": "torch", "flashinfer": "flashinfer-python", "multipart": "python-multipart", "zmq": "pyzmq"}
 #: People list these beside packages, and the index has unrelated packages of these names.
-NOT_PACKAGES = ("python", "cuda", "cudnn", "nvcc", "driver", "gcc", "ubuntu", "version", "gpu", "os")
+NOT_PACKAGES: tuple[str, ...] = ("python", "cuda", "cudnn", "nvcc", "driver", "gcc", "ubuntu", "version", "gpu", "os")
+NOT_PACKAGES += ("clang", "cmake", "libc", "rocm", "hip", "miopen", "neuron", "platform")
 
 
 @dataclass
@@ -45,8 +60,9 @@ def read_pins(path: Path) -> PinFile:
     elif re.match(r"\s*\[\s*\{", text):
         reader.json_list(text)
     else:
+        read = reader.report_line if REPORT.search(text) else reader.line
         for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
-            reader.line(line, f"{path}:{number}")
+            read(line, f"{path}:{number}")
     return reader.finish()
 
 
@@ -124,9 +140,26 @@ class _Reader:
                 self._add(where, row[1], row[2])
             else:
                 self._conda_only.append(row[1])
+        elif (row := DESCRIBED.fullmatch(line)) and not PIN.search(line):
+            self._add(where, row[1], row[2])
         else:
             for part in re.split(r"[,;|\t](?!\s*v?\d)(?![^\[]*\])", re.sub(r"[\"'`{}]", "", line)):
                 self._typed(part.strip(" \t,;|"), where)
+
+    def report_line(self, line: str, where: str) -> None:
+        """Most of such a report describes the machine, and is passed over without a note."""
+        line = re.sub(r"\ufeff|\x1b\[[\d;]*m", "", line)
+        if found := LABELLED.fullmatch(line):
+            name = ALIASES.get(found[1].lower(), found[1].lower())
+            is_package = found[2] or found[1].islower() or found[1] == "PyTorch"
+            if is_package and name not in NOT_PACKAGES:
+                self._add(where, name, found[3])
+        elif re.match(r"\s*\[pip3?\]\s+\S+==", line) or re.fullmatch(rf"\s*{NAME}==\S+\s*", line):
+            self.line(line, where)
+        elif row := re.match(r"\s*\[conda\]\s+(\S+)\s+\d", line):
+            # pip's line counts where both name a package.
+            known = canonicalize_name(ALIASES.get(row[1], row[1])) in self._file.pins
+            self.line("" if known else line, where)
 
     def _typed(self, text: str, where: str) -> None:
         if columns := re.fullmatch(rf"({NAME})[\s,;|]+({VERSION})", text):

@@ -32,7 +32,7 @@ from lora_parity.spec.versions import cuda_version, python_version, release_or_r
 DTYPES = ("float32", "float16", "bfloat16", "auto")
 DEVICES = ("cpu", "cuda")
 EXECUTORS = ("local", "ray")
-CASE_FORMATS = ("jsonl", "json", "csv", "tsv", "text")
+CASE_FORMATS = ("jsonl", "json", "csv", "tsv", "text", "xlsx", "parquet")
 QUANTIZATIONS = ("none", "awq", "gptq", "bitsandbytes")
 STRESS = ("auto", "all", "short", "none")
 MATCHES = ("exact", "normalised", "regex", "last_number", "choice")

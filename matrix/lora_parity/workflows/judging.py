@@ -20,7 +20,7 @@ from lora_parity.core.events import Listener
 from lora_parity.models.inspection import INSPECTION_VERSION, inspect
 from lora_parity.results.model import Diagnosis
 from lora_parity.runner.devices import float32_fits
-from lora_parity.runner.measurer import Measurer, RunOutcome, Scope
+from lora_parity.runner.measurer import CellRecorder, Measurer, RunOutcome, Scope
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.store import Recorder
 from lora_parity.spec.variants import Variant
@@ -69,8 +69,8 @@ class ReferenceRuns:
         return dataclasses.replace(reference, variant=variant, dtype=wanted.dtype, label=label, rerun=True)
 
     def trial(self, wanted: Wanted) -> dict[str, Record]:
-        """Scores with an altered adapter; none unless all could be had. The engine stays for the next trial."""
-        script, changes = self._scripts[wanted.adapter], json.loads(str(wanted.changes))
+        """With an altered adapter, or without it. There are none unless all could be had. The engine stays for more."""
+        script, changes = self._scripts[wanted.adapter], json.loads(wanted.changes or "{}")
         assert isinstance(script, Script)
         if self._recorder is None:
             self._recorder, _ = self._engine.enter_context(
@@ -79,11 +79,17 @@ class ReferenceRuns:
         inputs = {"adapter_scores": script.sequences[:TRIAL_CASES], VARIED["adapter_scores"]: script.varied}
         what = f"adapter {wanted.adapter} with " + ", ".join(f"{key}={value}" for key, value in changes.items())
         try:
-            records = {
-                name: self._recorder.measure(Request("score", ids, wanted.adapter, changes=changes), what).record
-                for name, ids in inputs.items()
-                if ids
-            }
+            if wanted.without_adapter:
+                cell = CellRecorder(
+                    self._plan, dataclasses.replace(self._run(wanted), rerun=False), self._recorder, None
+                )
+                cell.replay(script, [wanted.without_adapter])
+                records = {name: found.record for name, found in cell.records.items()}
+            else:
+                requests = {
+                    name: Request("score", ids, wanted.adapter, changes=changes) for name, ids in inputs.items() if ids
+                }
+                records = {name: self._recorder.measure(request, what).record for name, request in requests.items()}
         except RunFailure:
             self.close()
             return {}
@@ -94,28 +100,26 @@ class ReferenceRuns:
 T = TypeVar("T")
 
 
-def _inspection(
-    plan: Plan, run: Run, adapter: str | None, *, fetch: bool
-) -> tuple[dict[str, Any], list[Diagnosis], list[str]]:
-    """The adapter's config, problems and notes, if the run loads it. Without `fetch`, from local files alone."""
+def _inspection(plan: Plan, run: Run, adapter: str | None, *, fetch: bool) -> dict[str, Any]:
+    """What `inspect` finds in the adapter, if the run loads it. Without `fetch`, from local files alone."""
     if adapter is None or run.failure or not run.weights or not (fetch or run.adapters[adapter].local):
-        return {}, [], []
+        return {"config": {}, "modules": [], "problems": [], "notes": []}
     source, model = run.adapters[adapter], run.model
     model_id, whole = model.name if model.revision else None, fetch or model.local
     key = digest(__version__, INSPECTION_VERSION, source.digest, model.digest, model_id, whole)
     found = plan.cache.remember(
         "inspections", key, lambda: inspect(source.folder(), model.folder() if whole else None, model_id)
     )
-    return found["config"], list(map(Diagnosis.from_json, found["problems"])), found["notes"]
+    return {**found, "problems": list(map(Diagnosis.from_json, found["problems"]))}
 
 
 def warn_of_problems(plan: Plan, listener: Listener, *, fetch: bool = True) -> None:
     """Before any run, so that the user can stop. The runs go ahead, since what the engines make of it is a finding."""
     lines = []
     for run, adapter in itertools.product(plan.runs, plan.adapters):
-        _, problems, notes = _inspection(plan, run, adapter, fetch=fetch)
-        lines += [f"Adapter {adapter}: {problem.text}. Try this: {problem.advice}." for problem in problems]
-        lines += [f"Adapter {adapter}: {note}." for note in notes]
+        found = _inspection(plan, run, adapter, fetch=fetch)
+        lines += [f"Adapter {adapter}: {problem.text}. Try this: {problem.advice}." for problem in found["problems"]]
+        lines += [f"Adapter {adapter}: {note}." for note in found["notes"]]
     for line in dict.fromkeys(lines):
         listener.note(line)
 
@@ -139,13 +143,14 @@ class Judging:
         run = outcome.run
         records = {name: measured.record for name, measured in outcome.cells.get(adapter, {}).items()}
         sources = {"model": run.model.digest, **({"adapter": run.adapters[adapter].digest} if adapter else {})}
-        config, problems, _ = _inspection(self.plan, run, adapter, fetch=True)
-        return Side(records, run.dtype, run.generation, run.variant.kind, sources, config, problems)
+        found = _inspection(self.plan, run, adapter, fetch=True)
+        files = found["config"], found["problems"], found["modules"]
+        return Side(records, run.dtype, run.generation, run.variant.kind, sources, *files)
 
     def settled(self, ask: Callable[[], T | Wanted]) -> T:
         """Asks one of the judge's questions until it wants no more records."""
         while isinstance(answer := ask(), Wanted):
-            if answer.changes:
+            if answer.changes or answer.without_adapter:
                 side = Side(self.reference_runs.trial(answer), answer.dtype, {})
             else:
                 side = self.side(self.reference_runs.scores(answer), answer.adapter)

@@ -61,13 +61,16 @@ def planned_cell(plan: Plan, subject: dict[str, Any], run: Run, adapter: str | N
         "adapter": adapter,
         "reference": run is plan.runs[0],
         "axes": run.variant.axes,
-        "lock": run.lock.digest if run.lock else None,
+        "lock": run.lock.digest if run.lock and not run.url else None,
         "packages": packages_of(run),
         "settings": settings_of(plan, run),
     }
 
 
 def packages_of(run: Run) -> dict[str, str]:
+    if run.url:
+        # The environment here only asks the server, whose own packages are not known.
+        return {}
     if run.lock is None:
         return run.variant.pins
     return {name: run.lock.pins[name] for name in (*main_packages(), *run.variant.pins) if name in run.lock.pins}
@@ -100,7 +103,7 @@ def settings_of(plan: Plan, run: Run) -> dict[str, Any]:
         "device": run.device,
         "cuda": run.lock.cuda if run.lock and run.device == "cuda" else None,
         "runtime": plan.runtime.name,
-        "python": run.lock.target.python if run.lock else run.variant.axes.get("python"),
+        "python": run.lock.target.python if run.lock and not run.url else run.variant.axes.get("python"),
         "generation": run.generation,
         "settings": run.settings,
         "options": run.options,
@@ -120,7 +123,7 @@ def merge(judging: Judging, outcomes: list[RunOutcome]) -> tuple[Matrix, Evidenc
     matrix, files, sides = judge_cells(judging, outcomes)
     locks = [outcome.run.lock for outcome in outcomes for _ in outcome.scope.adapters]
     points = [
-        AxisPoint(cell, lock.pins)
+        AxisPoint(cell, lock.pins if cell.lock else {})
         for cell, lock in zip(matrix.cells, locks, strict=True)
         if lock and sides[cell.id].records
     ]
@@ -214,6 +217,8 @@ def _cell(
         status, reason = status_of(side, findings, asked=bool(plan.spec.file.checks))
     causes = [f.cause for f in findings.values() if f.cause and f.reason == reason]
     causes += [f.cause for f in findings.values() if f.cause and status == "agree"]
+    if status == "agree" and (unearned := verdict.unearned):
+        status, reason, causes = unearned.status, unearned.reason, list(filter(None, [unearned.cause]))
     if any(record.code == "out_of_memory" and record.reason == reason for record in side.records.values()):
         causes.append(coded_cause("out_of_memory"))
     findings = {name: findings.get(name, Finding("not_run")) for name in plan.spec.checks}
@@ -243,7 +248,7 @@ def _cell(
 def _evidence(outcome: RunOutcome, adapter: str | None, files: EvidenceTexts) -> dict[str, str]:
     """Adds a cell's files to `files`, and returns their paths."""
     paths = {}
-    if lock := outcome.run.lock:
+    if (lock := outcome.run.lock) and not outcome.run.url:
         paths["lock"] = lock_path(lock.digest)
         files[paths["lock"]] = lock.text
     if outcome.log and outcome.log.exists():

@@ -19,10 +19,11 @@ from lora_parity.results.folder import (
     APART,
     CASES_FILE,
     EVIDENCE,
-    OWN,
+    MATRIX_FILE,
     STRESS_FILE,
     Results,
     check_writable,
+    own_results,
     pins_in,
     write_folder,
 )
@@ -113,7 +114,7 @@ def report(
     matrices[0] = dataclasses.replace(matrices[0], apart=others)
     written = {}
     # `out` may be among the folders that are read.
-    with staging(out, OWN) as draft:
+    with staging(out, own_results(out), last=MATRIX_FILE) as draft:
         for name, group, matrix in zip(["", *apart], groups, matrices, strict=True):
             matrix = dataclasses.replace(matrix, since=since(matrix, earlier)) if earlier else matrix
             matrix = redacted(matrix) if redact else matrix
@@ -127,7 +128,7 @@ def report(
             }
             written[out / name] = write_folder(draft / name, matrix, files)
     for folder, matrix in written.items():
-        write_reports(folder, matrix, chosen)
+        write_reports(folder, matrix, chosen, listener)
     return written
 
 

@@ -1,14 +1,15 @@
 """The main job."""
 
 import contextlib
+import dataclasses
 
-from lora_parity.core.cache import Cache
+from lora_parity.core.cache import Cache, digest
 from lora_parity.core.errors import InputError
 from lora_parity.core.events import Listener, LogListener
 from lora_parity.core.files import PathArgument, user_path
 from lora_parity.reports import write_reports
 from lora_parity.results.folder import check_writable, write_folder
-from lora_parity.results.model import Matrix
+from lora_parity.results.model import Matrix, Shard
 from lora_parity.runner import open_executor
 from lora_parity.runner.measurer import Measurer, execute, shard_of
 from lora_parity.runner.planner import make_plan
@@ -33,12 +34,17 @@ def run(
     check_writable(out)
     with open_executor(spec.file, cache, listener, refresh=refresh) as executor:
         # Every shard resolves every run, since a lock depends on its neighbour's.
-        plan = shard_of(make_plan(spec, cache, executor, listener, refresh=refresh), *shard)
+        whole = make_plan(spec, cache, executor, listener, refresh=refresh)
+        plan = shard_of(whole, *shard)
         warn_of_problems(plan, listener)
         measurer = Measurer(plan, executor, listener)
         outcomes = execute(measurer)
         with contextlib.closing(Judging(measurer)) as judging:
             matrix, evidence = merge(judging, outcomes)
+        if shard[1] > 1:
+            matrix = dataclasses.replace(
+                matrix, shards=[Shard(digest([run.variant.identity for run in whole.runs]), *shard)]
+            )
         matrix = write_folder(out, matrix, evidence)
-    write_reports(out, matrix)
+    write_reports(out, matrix, listener=listener)
     return matrix

@@ -9,7 +9,7 @@ from lora_parity.analysis.evidence import Evidence
 from lora_parity.analysis.verdict import climb, diagnose, risks
 from lora_parity.core.engines import ENGINES
 from lora_parity.core.features import features_of
-from lora_parity.results.model import Diagnosis
+from lora_parity.results.wording import coded_cause
 from lora_parity_harness.protocol import Record
 from support.records import CASES, CHECKS, batch, output, scores, side
 from support.simulated import PLAIN, Model
@@ -48,7 +48,7 @@ def chats(ids, spell):
         ({}, {"base_scores": [{"logprobs": [-1, None, -3]}] * 2}, "nan", "this run computes NaN"),
         ({}, {"base_scores": scores(0.3)}, "unknown", "no known cause"),
         ({}, {"adapter_scores": scores()}, "adapter_ignored", "this run ignores"),
-        ({"adapter_scores": scores()}, {}, "adapter_ignored", "the reference ignores"),
+        ({"adapter_scores": scores()}, {}, "adapter_ignored", "nothing of the adapter is applied by the reference"),
         ({}, {"adapter_scores": scores(1.1), "scored_twice": [scores()[0], scores(0.1)[0]]}, "varies", "twice"),
         ({}, {"greedy": [output([5, 6, 7])] * 2}, "stop_token", "this run runs on after id 6"),
         ({}, {"greedy": [output([5])] * 2}, "stop_token", "the reference runs on after id 5"),
@@ -91,9 +91,14 @@ def test_higher_rungs_follow_from_the_lowest():
 
 
 def test_a_problem_in_the_files_is_the_cause_only_if_it_explains_the_finding():
-    keys = Diagnosis("adapter_keys", "keys match no module")
+    keys = coded_cause("stray_keys", count=2, total=2, key="q")
     idle, working = (dataclasses.replace(side(adapter_scores=scores(s)), adapter_problems=[keys]) for s in (0, 1))
-    assert causes(idle, idle) == causes(idle, working) == {"adapter": keys}
+    pairs = (idle, idle), (idle, working), (idle, dataclasses.replace(idle))
+    assert [causes(*pair)["adapter"].text.removeprefix(keys.text) for pair in pairs] == [
+        ", so nothing is applied by the reference",
+        ", so nothing is applied by the reference",
+        ", so nothing is applied by the reference and this run",
+    ]
     comparison = Comparison(working, working, CASES)
     assert [risk.cause for risk in risks(Evidence(comparison, climb(comparison, CHECKS)))] == [keys]
 
@@ -105,6 +110,23 @@ def test_a_refusal_is_put_down_to_a_feature_only_if_it_names_it(reason, kind):
     refusing = side(adapter_scores=Record("unsupported", reason=reason))
     found = causes(side(), dataclasses.replace(refusing, adapter_config=PLAIN | {"use_dora": True}))
     assert (found["adapter"].kind if found else None) == kind
+
+
+@pytest.mark.parametrize(
+    ("reason", "blamed"),
+    [("RuntimeError: size mismatch for q_proj.lora_A", True), ("ImportError: libnuma.so.1 is not there", False)],
+)
+def test_a_problem_in_the_files_is_not_pinned_on_an_unrelated_crash(reason, blamed):
+    shapes = coded_cause("adapter_shapes", count=1, key="q", shape=[2, 7], layer_shape=[4, 6], rank="2")
+    crashed = dataclasses.replace(side(adapter_scores=Record("crashed", reason=reason)), adapter_problems=[shapes])
+    assert causes(side(), crashed).get("adapter") == (shapes if blamed else None)
+
+
+def test_a_bos_that_both_sides_double_is_a_latent_risk():
+    doubled = side(prompt_ids=prompts([1, 1, 2], file_ids=None))
+    comparison = Comparison(doubled, doubled, CASES)
+    found = risks(Evidence(comparison, climb(comparison, ["tokens"])))
+    assert [(risk.case, risk.cause.kind) for risk in found] == [(case, "bos_doubled") for case in CASES]
 
 
 def test_variation_within_the_tolerance_is_a_latent_risk():

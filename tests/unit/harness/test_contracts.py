@@ -7,7 +7,7 @@ import pytest
 from packaging.version import Version
 
 import calls
-from lora_parity_harness.engines import openai, sglang, vllm
+from lora_parity_harness.engines import base, openai, sglang
 from signatures import read
 
 EXTRACT = json.loads(Path(calls.__file__).with_name("extract.json").read_text())
@@ -43,7 +43,7 @@ def test_a_misspelt_keyword_is_a_breach(monkeypatch, names, key, release, breach
 
 
 def test_a_keyword_that_comes_too_early_is_a_breach(monkeypatch):
-    monkeypatch.setattr(vllm, "at_least", lambda _, release: Version(release) <= Version("0.13"))
+    monkeypatch.setattr(base, "at_least", lambda _, release: Version(release) <= Version("0.13"))
     assert any("`attention_backend`" in line for line in reports("vllm 0.9.1")["vllm 0.9.1"].breaches)
 
 

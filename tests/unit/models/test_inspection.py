@@ -36,7 +36,19 @@ def look(tmp_path):
         ({"content": b"version 1\noid sha256:00"}, "adapter_empty", "LFS pointer"),
         ({"b": 0 * B}, "adapter_zero", "every lora_B"),
         ({"a": (A * np.nan).astype(ml_dtypes.bfloat16)}, "adapter_nan", "lora_A"),
-        ({"module": MODULE.replace("model.layers", "_orig_mod.model.layers")}, "adapter_keys", "torch.compile"),
+        ({"module": MODULE.replace("model.layers", "_orig_mod.model.layers")}, "adapter_keys", "_orig_mod.model`"),
+        (
+            {"module": MODULE.replace("layers", "language_model.layers")},
+            "adapter_keys",
+            "start with `base_model.model.model.language_model.layers`, where the model needs "
+            "`base_model.model.model.layers`",
+        ),
+        (
+            {"module": MODULE.removeprefix("base_model.model.")},
+            "adapter_keys",
+            "start with `model`, where the model needs `base_model.model.model`",
+        ),
+        ({"lora_alpha": 0}, "adapter_zero", "lora_alpha is 0"),
         ({"module": MODULE.replace("0", "31")}, "adapter_keys", "2 of the adapter's 2"),
         ({"a": np.ones((2, 7), np.float32)}, "adapter_shapes", "is [2, 7], for a layer of [4, 6]"),
         ({"r": 8}, "adapter_shapes", "r=8"),
@@ -57,6 +69,7 @@ def test_each_problem_is_named(look, given, kind, words):
         {"base_model_name_or_path": "/data/checkpoints/base"},
         {"r": 8, "rank_pattern": {"q_proj": 2}},
         {"rank_pattern": "nonsense"},
+        {"module": MODULE.replace("0", "1"), "layer_replication": [[0, 1], [0, 1]]},
         {"module": "base_model.model.lm_head"},
         {"weights": {"model.layers.0.q_proj.qweight": np.ones((6, 1), np.int32)}},
         {"weights": {"model.layers.0.q_proj.weight": np.ones((12, 1), np.uint8)}},

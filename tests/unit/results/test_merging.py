@@ -116,9 +116,9 @@ def test_what_broke_and_what_was_fixed():
         ("broke", "0.6-a", "vllm 0.5"),
         ("new", "0.1-b", None),
     ]
-    assert str(findings(dataclasses.replace(new, since=found))[0]) == (
-        "Since the results of 2026-01-01: 2 broke, 1 fixed, 1 new failure."
-    )
+    skipped, summary = map(str, findings(dataclasses.replace(new, since=found))[:2])
+    assert skipped.startswith("Incomplete: in 1 cell, the earlier results had `tokens`, `base` and `adapter`")
+    assert summary == "Since the results of 2026-01-01: 2 broke, 1 fixed, 1 new failure."
 
 
 def test_strict_fails_only_on_a_failure_that_is_new(command, tmp_path):

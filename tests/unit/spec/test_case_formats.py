@@ -2,6 +2,9 @@
 
 import json
 
+import openpyxl
+import pyarrow
+import pyarrow.parquet
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -103,7 +106,10 @@ def test_the_spec_names_columns_and_a_template(project):
         ("a.json", '{"prompt": "a", "prompt": "b"}', {}, "`prompt` is given twice"),
         ("a.json", "[" * 40 + "]" * 40, {}, "may be nested 30 deep"),
         ("a.json", "[" * 100_000, {}, "may be nested 30 deep"),
-        ("a.xlsx", b"PK", {}, "Save it as CSV or JSONL"),
+        ("a.xlsx", b"PK", {}, "not a valid xlsx file"),
+        ("a.parquet", b"PAR1", {}, "not a valid parquet file"),
+        ("a.xls", b"", {}, "Save it as CSV, JSONL"),
+        ("a.json", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', {}, "this tool sends only text"),
         ("a.dat", "hello", {}, "doesn't tell its format"),
     ],
     ids=lambda value: str(value)[:20],
@@ -114,7 +120,9 @@ def test_what_cannot_be_read_is_named(read, name, text, section, cause):
     assert cause in str(raised.value)
 
 
-KEYS = st.sampled_from(["prompt", "messages", "conversations", "instruction", "input", "id", "choices", "role", "from"])
+KEYS = st.sampled_from(
+    ["prompt", "messages", "conversations", "instruction", "input", "id", "choices", "role", "from"]
+) | st.sampled_from(["tools", "tool_calls", "content", "history", "system", "function", "completion"])
 VALUES = st.recursive(
     st.none() | st.booleans() | st.floats() | st.text(max_size=3),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
@@ -130,3 +138,105 @@ def test_any_file_gives_cases_or_an_error_with_its_place(read, name, text):
         assert all(case.prompt for case in read(name, text, targets=True))
     except InputError as error:
         assert f"{name}:" in str(error)
+
+
+def turns(**contents):
+    return [{"role": role.rstrip("_"), "content": content} for role, content in contents.items()]
+
+
+TOOLS = [{"type": "function", "function": {"name": "w"}}]
+CALL = {"type": "function", "function": {"name": "w", "arguments": '{"city": "Oslo"}'}}
+CALLED = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [CALL | {"function": {"name": "w", "arguments": {"city": "Oslo"}}}],
+}
+HI = turns(user="hi")
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt", "expected"),
+    [
+        ({"messages": HI, "tools": TOOLS}, {"messages": HI, "tools": TOOLS}, None),
+        ({"prompt": "hi", "tools": '[{"name": "w"}]'}, {"messages": HI, "tools": TOOLS}, None),
+        (
+            {"messages": [*HI, {"role": "assistant", "content": None, "tool_calls": [CALL]}], "tools": TOOLS},
+            {"messages": HI, "tools": TOOLS},
+            None,
+        ),
+        (
+            {"messages": [*HI, {"role": "assistant", "tool_calls": [CALL]}, *turns(tool="9")]},
+            [*HI, CALLED, *turns(tool="9")],
+            None,
+        ),
+        (
+            {
+                "conversations": [
+                    {"from": "function_call", "value": json.dumps(CALL["function"])},
+                    {"from": "observation", "value": "9"},
+                ]
+            },
+            [CALLED, *turns(tool="9")],
+            None,
+        ),
+        (
+            {"system": "s", "conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "arr"}]},
+            turns(system="s", user="hi"),
+            "arr",
+        ),
+        ({"system": "s", "messages": turns(system="s", user="hi")}, turns(system="s", user="hi"), None),
+        (
+            {"instruction": "hi", "history": [["a", "b"]], "system": "s"},
+            turns(system="s", user="a", assistant="b", user_="hi"),
+            None,
+        ),
+        ({"instruction": "Sum up.", "context": "c", "response": "r"}, turns(user="Sum up.\n\nc"), "r"),
+        ({"question": "Who?", "context": "c", "answer": "a"}, "c\n\nWho?", "a"),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]}, HI, None),
+        ({"prompt": HI, "completion": turns(assistant="yo")}, HI, "yo"),
+        ({"prompt": "hi", "messages": turns(user="hi", assistant="yo")}, HI, "yo"),
+    ],
+)
+def test_no_part_of_a_case_is_dropped(read, row, prompt, expected):
+    notes = []
+    assert (read("a.jsonl", json.dumps(row), targets=True, note=notes.append), notes) == (
+        [Case("case-1", prompt, expected)],
+        [],
+    )
+
+
+def test_unused_keys_get_one_note(read):
+    notes = []
+    read(
+        "a.jsonl",
+        '{"prompt": "a", "source": "x", "blank": ""}\n{"prompt": "b", "messages": [{"role": "user", "content": "c"}]}',
+        note=notes.append,
+    )
+    (note,) = notes
+    assert "no use is made of `source` and `prompt`." in note
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "prompts"),
+    [
+        ("a.tsv", 'prompt\texpected\n"Open quote\tx\nmiddle\ty\nsize 5"\tz\n', ['"Open quote', "middle", 'size 5"']),
+        ("a.tsv", 'prompt\texpected\n"two\nlines"\tx\n', ["two\nlines"]),
+        ("a.txt", "prompt\tid\r\nhé\t1\r\n".encode("utf-16"), ["hé"]),
+        ("a.csv", "Prompt,,\nid,question,answer\n1,hello,x\n", ["hello"]),
+        ("a.csv", "Prompt\n\nid;question\n1;hello\n", ["hello"]),
+        ("a.csv", 'prompt\n"text, prompt"\n', ["text, prompt"]),
+    ],
+)
+def test_tables_that_could_be_misread(read, name, text, prompts):
+    assert [case.prompt for case in read(name, text)] == prompts
+
+
+def test_workbooks_and_parquet_files_give_the_same_cases(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    sheet = book.create_sheet("cases")
+    for row in (["Prompt"], [], ["ID", "Prompt", "Expected"], *(list(row.values()) for row in ROWS)):
+        sheet.append(row)
+    book.save(tmp_path / "a.xlsx")
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "a.parquet")
+    assert read_cases(tmp_path / "a.xlsx") == read_cases(tmp_path / "a.parquet") == CLEAN

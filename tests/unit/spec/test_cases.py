@@ -22,7 +22,7 @@ def test_cases_are_the_same_however_the_file_was_saved(tmp_path, encoding, newli
         (b'{"promt": "a"}', "Did you mean `prompt` for `promt`?"),
         (b'{"prompt": ""}', "not empty"),
         (b'{"prompt": null}', "must be text"),
-        (b'{"prompt": "a", "messages": []}', "not both"),
+        (b'{"prompt": "a", "tools": "none"}', "`tools` must be a list of JSON objects"),
         (b'{"messages": [{"role": "user"}]}', "`role` and `content`"),
         (b'{"id": "a", "prompt": "b"}', "the id `a` is used twice"),
         (b'{"prompt": "\\ud800"}', "surrogate"),

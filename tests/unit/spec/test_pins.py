@@ -29,6 +29,21 @@ FORMS = {
     "prose": "It worked with torch==2.0.0, peft==0.4.0 and sentence-transformers==2.2.2.",
     "wheel": "torch @ https://example.org/torch-2.0.0%2Bcu117-cp310-cp310-linux_x86_64.whl#sha256=ab\n"
     "[pip3] peft==0.4.0\n[conda] sentence-transformers 2.2.2 pypi_0 pypi",
+    "collect_env": "Collecting environment information...\nPyTorch version   : 2.0.0+cu117\nCMake version: 3.29.3\n"
+    "Python version: 3.10.12 (main) [GCC 11.4.0]\nNvidia driver version: 535.1\nBogoMIPS: 5000.00\nStepping: 7\n"
+    "[pip3] torch==2.0.0\n[conda] sentence-transformers 2.2.2 pypi_0 pypi\n[conda] Could not collect\n"
+    "PEFT Version : 0.4.0 (git sha: 0123abc)\nROCM Version: Could not collect\nNCCL_VERSION=2.17.1",
+    "check_env": "Python: 3.10.12 (main)\nCUDA available: True\nGPU 0: NVIDIA H100\nGPU 0 Compute Capability: 9.0\n"
+    "CUDA Driver Version: 535.1\nPyTorch: 2.0.0+cu117\npeft: 0.4.0\nsentence_transformers: 2.2.2\n"
+    "litellm: Module Not Found\nulimit soft: 1048576",
+    "transformers env": "- `peft` version: 0.4.0\n- Platform: Linux-5.15\n- Python version: 3.10.12\n"
+    "- Sentence_transformers version: 2.2.2\n- PyTorch version (GPU?): 2.0.0+cu117 (True)\n"
+    "- Jax version: not installed",
+    "poetry show": "peft                  0.4.0  Fine-tuning of 7 kinds, with PyTorch 2.0\n"
+    "sentence-transformers (!) 2.2.2  Multilingual text embeddings\ntorch  2.0.0  Tensors: and more",
+    "uv tree": "Using Python 3.11.7 environment at: .venv\n"
+    "peft v0.4.0\n├── torch v2.0.0\nsentence-transformers v2.2.2\n"
+    "│   └── torch v2.0.0 (*)\n(*) Package tree already displayed",
     "uv.lock": """version = 1
 [[package]]
 name = "mine"
@@ -150,3 +165,8 @@ def test_any_text_gives_pins_or_a_clear_error(tmp_path_factory, pieces):
         assert read_pins(path).pins
     except InputError as error:
         assert str(error).startswith(str(path))
+
+
+def test_vllms_own_version_is_taken_from_its_report(read):
+    found = read("PyTorch version: 2.3.0\nCPU(s): 64\n[pip3] transformers==4.42.3\nvLLM Version: 0.5.1\n")
+    assert (found.pins, found.notes) == ({"torch": "2.3.0", "transformers": "4.42.3", "vllm": "0.5.1"}, [])

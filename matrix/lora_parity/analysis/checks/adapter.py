@@ -6,12 +6,21 @@ from collections.abc import Iterator
 
 from lora_parity.analysis.calibration import slope
 from lora_parity.analysis.comparison import Comparison
-from lora_parity.analysis.evidence import Evidence, not_a_number, other_source, repeated_token, varies
+from lora_parity.analysis.evidence import (
+    Evidence,
+    effect_size,
+    not_a_number,
+    other_source,
+    reference_drops,
+    repeated_token,
+    varies,
+)
 from lora_parity.analysis.logprobs import Distance, Tolerance, top_figures
 from lora_parity.analysis.script import RecordRequest, Replay, Turn
 from lora_parity.analysis.sides import Side
 from lora_parity.analysis.statistics import Estimate, rounded
 from lora_parity.analysis.trials import cause_by_trial
+from lora_parity.core.features import features_of
 from lora_parity.results.mappings import Fields
 from lora_parity.results.model import NO_EFFECT, Diagnosis, Finding
 from lora_parity.results.wording import coded_cause, coded_finding
@@ -38,10 +47,6 @@ def effects(side: Side) -> list[Item]:
         }
         for with_, without in zip(side.items("adapter_scores"), side.items("base_scores"), strict=True)
     ]
-
-
-def effect_size(side: Side) -> float:
-    return Distance.between(side.items("adapter_scores"), side.items("base_scores")).mean_abs
 
 
 def slope_of(comparison: Comparison) -> Estimate | None:
@@ -119,17 +124,23 @@ def cause(evidence: Evidence) -> Diagnosis | None:
         return not_a_number(evidence, "adapter")
     left, right = evidence.sides
     idle = [effect_size(side) < NO_EFFECT for side in evidence.sides]
+    # The reference's own cell has it on both sides, and no engine has run there.
+    names = [name for name, is_idle in zip(evidence.names, idle, strict=True) if is_idle][: 1 if left is right else 2]
     # Engines differ in what they make of a bad file, so it can be the reference that drops the adapter.
     for side, is_idle in zip((right, left), idle[::-1], strict=True):
         for problem in side.adapter_problems:
-            if problem.kind == "adapter_nan" or (is_idle and problem.kind in ("adapter_keys", "adapter_zero")):
+            if problem.kind == "adapter_nan" and not_a_number(evidence, "adapter"):
                 return problem
-    if found := not_a_number(evidence, "adapter"):
+            whole = problem.fields.get("count") == problem.fields.get("total") or problem.code == "foreign_keys"
+            if is_idle and whole and problem.kind in ("adapter_keys", "adapter_zero"):
+                return coded_cause(problem.code, **problem.fields, sides=names)
+    if found := not_a_number(evidence, "adapter") or reference_drops(evidence.comparison):
         return found
-    if all(idle):
-        return coded_cause("adapter_ignored_everywhere")
+    if idle[0] and left.engine.training_library:
+        known = next(filter(None, (feature.idle_cause for feature in features_of(left.adapter_config))), None)
+        return coded_cause(known or "peft_ignores_adapter", sides=names)
     if any(idle):
-        return coded_cause("adapter_ignored", side=evidence.names[idle.index(True)])
+        return coded_cause("adapter_ignored", side=names[-1])
     return (
         other_source(evidence, "adapter")
         or varies(evidence, "adapter")

@@ -18,7 +18,16 @@ from lora_parity.core.text import printable, short
 from lora_parity.reports.exports import FolderEvidence
 from lora_parity.reports.findings import apart_sentence, findings, search_commands
 from lora_parity.reports.sentences import risk_statements, summary
-from lora_parity.reports.tables import LEGEND, STATUS_MARKS, device_of, distance_of, dtype_of, facts, name_of
+from lora_parity.reports.tables import (
+    LEGEND,
+    STATUS_MARKS,
+    adapter_of,
+    device_of,
+    distance_of,
+    dtype_of,
+    facts,
+    name_of,
+)
 from lora_parity.results.folder import APART
 from lora_parity.results.merging import SHOWN_FIRST
 from lora_parity.results.model import PACKAGES, Cell, Group, Matrix
@@ -66,7 +75,7 @@ def _coordinates(cell: Cell) -> dict[str, str]:
     """Its value on everything that can be a row or a column."""
     values = {
         "run": name_of(cell.label, cell.reference),
-        "adapter": cell.adapter or NONE,
+        "adapter": adapter_of(cell) or NONE,
         "engine": cell.engine,
         **cell.packages,
         "python": cell.settings["python"] or NONE,

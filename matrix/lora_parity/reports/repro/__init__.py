@@ -58,6 +58,10 @@ def find_fault(results: Results, reference: Cell, cell: Cell) -> Fault:
         cases = [{"id": stress, "prompt": results.json(f"{EVIDENCE}/{STRESS_FILE}").get(stress)}]
     else:
         cases = [{"id": case["id"], "prompt": case["prompt"]} for case in results.json(f"{EVIDENCE}/{CASES_FILE}")]
+    cases = [
+        c | {"prompt": c["prompt"]["messages"], "tools": c["prompt"]["tools"]} if isinstance(c["prompt"], dict) else c
+        for c in cases
+    ]
     left, right = (record(side, check_type(check).records[-1]) for side in (reference, cell))
     prompts = record(reference, "prompt_ids")["items"] or record(reference, "base_scores")["items"]
     given = [item["ids"] for item in (left["items"] if check_type(check).repro_action == "score" else prompts)]

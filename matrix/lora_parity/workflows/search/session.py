@@ -192,7 +192,7 @@ class SearchSession:
             "runs": tally(judging, self._outcomes.values()),
         }
         result = write_folder(out, SearchResult(**found, search=search), evidence)
-        write_reports(out, result)
+        write_reports(out, result, listener=self.listener)
         return result
 
     def _shown(self, run: Run, *, first: bool) -> RunOutcome:
