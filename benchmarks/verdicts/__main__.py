@@ -6,8 +6,9 @@ from pathlib import Path
 
 from tabulate import tabulate
 
+from awkward import AGREES
 from catalogue import BASELINES, BF16, F16, F32, FAULTS, HEALTHY
-from measure import measure
+from measure import measure, measure_awkward
 from rules import RULES
 
 #: Thresholds were tuned on seed 0.
@@ -78,17 +79,31 @@ def report(results):
         print(f"- {where}: {r.cell['status']}: {r.cell['reason']}. Cause: {(r.cell['cause'] or {}).get('text')}")
 
 
+def report_awkward(cells):
+    faults, healthy = ([cell for cell in cells if (cell[1] == AGREES) == fine] for fine in (False, True))
+    print("\nAdapters from bug reports and peft's features, in hf, vLLM and SGLang:")
+    print(f"Cells with a fault whose status and cause are right: {share(faults, lambda cell: cell[1] == cell[2])}.")
+    print(f"False alarms: {share(healthy, lambda cell: cell[2] != AGREES)}.")
+    for name, truth, found in cells:
+        if found != truth:
+            print(f"- {name}: {found}, where the truth is {truth}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=SEED, help="chooses the cases and the weak adapter")
-    parser.add_argument("--only", default="", help="a regular expression for `name dtype cases`")
+    parser.add_argument("--only", default="", help="a regular expression for `name dtype cases`, or `awkward`")
     parser.add_argument("--out", type=Path, default=Path("results/scratch/bench-verdicts"))
     given = parser.parse_args()
     trials = [t for t in HEALTHY + FAULTS if re.search(given.only, f"{t.name} {t.dtype} {t.cases}")]
-    if not trials:
+    with_awkward = re.search(given.only, "awkward")
+    if not (trials or with_awkward):
         parser.error(f"no run's `name dtype cases` matches {given.only!r}")
     baselines = [b for b in BASELINES if any((t.cases, t.dtype) == (b.cases, b.dtype) for t in trials)]
-    report(measure(baselines + trials, given.seed, given.out.resolve()))
+    if trials:
+        report(measure(baselines + trials, given.seed, given.out.resolve()))
+    if with_awkward:
+        report_awkward(list(measure_awkward(given.out.resolve() / "awkward")))
 
 
 if __name__ == "__main__":

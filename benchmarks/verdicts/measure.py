@@ -9,8 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import awkward
 import inputs
 from catalogue import CURRENT, Trial
+from lora_parity.core.cache import Cache
 from lora_parity.core.resources import SPECS
 
 NEW_TOKENS = 6
@@ -50,6 +52,23 @@ def _entry(pin, dtype, inject="", **given):
     return entry
 
 
+def _cells(spec, out):
+    command = [sys.executable, "-m", "lora_parity", "run", spec, "--out", out, "--json"]
+    with spec.with_suffix(".log").open("w") as log:
+        return json.loads(subprocess.check_output([*command, "--device=cpu", "--runtime=venv"], stderr=log))["cells"]
+
+
+def measure_awkward(folder):
+    """For each cell of those adapters: its name, what is true of it, and what was found."""
+    shutil.rmtree(folder, ignore_errors=True)
+    awkward.with_peft(awkward.MAKER, folder, env={"UV_CACHE_DIR": str(Cache.default().root / "uv"), **os.environ})
+    for model, truths in awkward.TRUTH.items():
+        found = awkward.outcomes(_cells(awkward.spec_of(folder, model), folder / f"{model}-results"))
+        for adapter, truth in truths.items():
+            names = (f"{adapter} on {model} in {engine}" for engine in ("hf", *awkward.ENGINES))
+            yield from zip(names, truth, found[adapter], strict=False)
+
+
 def _run(folder, pin, cases, trials):
     adapters = {"weak": "./weak", "trained": str(SPECS / "ticket-router/adapter")}
     names = [name for name in adapters if name == "trained" or cases != "beams"]
@@ -59,15 +78,11 @@ def _run(folder, pin, cases, trials):
         "cases": f"{cases}.jsonl",
         "generation": {"max_new_tokens": NEW_TOKENS} | ({"num_beams": 4} if cases == "beams" else {}),
         "stress": "none",
-        "device": "cpu",
-        "runtime": "venv",
         "reference": _entry(pin, "float32"),
         "matrix": [_entry(pin, trial.dtype, trial.inject, **trial.entry) for trial in trials],
     }
     (folder / f"{cases}.yaml").write_text(json.dumps(spec, indent=1))
-    command = [sys.executable, "-m", "lora_parity", "run", folder / f"{cases}.yaml", "--out", folder / cases, "--json"]
-    with (folder / f"{cases}.log").open("w") as log:
-        cells = json.loads(subprocess.check_output(command, stderr=log))["cells"]
+    cells = _cells(folder / f"{cases}.yaml", folder / cases)
     references, *runs = (cells[at : at + len(names)] for at in range(0, len(cells), len(names)))
     return [
         Result(trial, cell, reference, folder / cases)

@@ -1,14 +1,17 @@
 """Real engines, real Docker and the real index. What is missing fails, but for a model that the hub withholds."""
 
+import functools
 import json
 import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import docker
 import pytest
 
+import awkward
 from lora_parity.core.cache import Cache
 from lora_parity.core.errors import HubError
 from lora_parity.core.events import LogListener
@@ -51,9 +54,30 @@ def smollm2(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def job(tmp_path_factory, client):
-    """Runs a command on the CPU, with a cache that starts empty, and returns its JSON."""
-    cache = tmp_path_factory.mktemp("cache")
+def cache(tmp_path_factory):
+    """It starts empty, unless LORA_PARITY_TEST_CACHE names one to keep."""
+    if kept := os.environ.get("LORA_PARITY_TEST_CACHE"):
+        yield Path(kept)
+        return
+    yield (folder := tmp_path_factory.mktemp("cache"))
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def with_peft(cache):
+    return functools.partial(awkward.with_peft, env=os.environ | {"UV_CACHE_DIR": str(cache / "uv")})
+
+
+@pytest.fixture(scope="session")
+def made(tmp_path_factory, with_peft):
+    """Small models, with adapters that peft saved for them."""
+    with_peft(awkward.MAKER, folder := tmp_path_factory.mktemp("made"))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def job(tmp_path_factory, client, cache):
+    """Runs a command on the CPU, and returns its JSON."""
 
     def images():
         return [tag for image in client.images.list("lora-parity") for tag in image.tags]
@@ -64,10 +88,13 @@ def job(tmp_path_factory, client):
         done = subprocess.run(
             [*command, "--device", "cpu", "--runtime", runtime],
             env=os.environ | {"LORA_PARITY_CACHE": str(cache)},
-            stdout=subprocess.PIPE,
-            check=True,
+            capture_output=True,
+            text=True,
+            check=False,
         )
-        found = json.loads(done.stdout)
+        sys.stderr.write(done.stderr)
+        done.check_returncode()
+        found = json.loads(done.stdout) | {"stderr": done.stderr}
         keys = ("package", "from", "to", "change", "check", "adapter", "exact")
         steps = [tuple(boundary[key] for key in keys) for boundary in found["boundaries"]]
         causes = [boundary["cause"]["kind"] for boundary in found["boundaries"]]
@@ -76,7 +103,6 @@ def job(tmp_path_factory, client):
 
     before = images()
     yield call
-    shutil.rmtree(cache)
     left = client.containers.list(all=True, filters={"label": LABEL})
     for tag in images():
         if tag not in before:

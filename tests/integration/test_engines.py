@@ -178,11 +178,12 @@ def history(job, specs):
 
 
 @pytest.mark.parametrize(("results", "cell"), [("history", "hf-4.32.1"), ("default", "vllm-0.31.0-alpha")])
-def test_a_repro_folder_shows_the_fault_on_its_own(request, tmp_path, results, cell):
+def test_a_repro_folder_shows_the_fault_on_its_own(request, specs, tmp_path, results, cell):
     found = request.getfixturevalue(results)
     env = os.environ | {"LORA_PARITY_CACHE": str(found["cache"]), "UV_CACHE_DIR": str(found["cache"] / "uv")}
     command = [sys.executable, "-m", "lora_parity", "repro", found["out"], cell, "--out", tmp_path / "repro"]
     subprocess.run(command, env=env, check=True)
+    env |= {"MODEL": str(specs / "embedded/model"), "TOKENIZER": str(specs / "named-gpt2")}
     done = subprocess.run(["sh", tmp_path / "repro/run.sh"], env=env, stdout=subprocess.PIPE, text=True, check=False)
     assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "The fault shows.")
 
