@@ -35,6 +35,8 @@ CONFIGS = {
     "alora_not_invoked": {"alora_invocation_tokens": [599, 598]},
     "lora_bias": {"lora_bias": True},
     "embeddings": {"target_modules": ["q_proj", "v_proj", "embed_tokens"], "use_dora": True},
+    "lm_head": {"target_modules": ["q_proj", "v_proj", "lm_head"]},
+    "alpha_pattern": {"alpha_pattern": {"v_proj": 64}},
     "saved_head": {"modules_to_save": ["lm_head"]},
     "saved_tied": {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
     "block_diagonal": {
@@ -89,12 +91,26 @@ def llama(folder):
         file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
+def save_each_expert(model, folder):
+    """As peft saved it under transformers 4, where each expert was a module of its own."""
+    tensors = {}
+    for key, weight in sorted(load_file(model / "model.safetensors").items()):
+        if ".experts." in key:
+            name, (outputs, inputs) = f"base_model.model.{key.removesuffix('.weight')}", weight.shape
+            tensors[f"{name}.lora_A.weight"] = torch.randn(8, inputs) / inputs**0.5
+            tensors[f"{name}.lora_B.weight"] = 0.03 * torch.randn(outputs, 8)
+    targets = ["gate_proj", "up_proj", "down_proj"]
+    peft.LoraConfig(r=8, lora_alpha=16, target_modules=targets, task_type="CAUSAL_LM").save_pretrained(folder)
+    save_file(tensors, folder / WEIGHTS, {"format": "pt"})
+
+
 def moe(folder):
     config = transformers.Qwen3MoeConfig(**SMALL, moe_intermediate_size=96, num_experts=4, num_experts_per_tok=2)
     model = transformers.AutoModelForCausalLM.from_config(config)
     save_model(model, folder / "model")
     experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
     save_adapter(model, folder / "adapters/fused_experts", target_parameters=experts)
+    save_each_expert(folder / "model", folder / "adapters/each_expert")
 
 
 def gemma(folder):

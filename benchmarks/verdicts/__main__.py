@@ -4,10 +4,12 @@ import argparse
 import re
 from pathlib import Path
 
+from huggingface_hub.errors import LocalEntryNotFoundError
 from tabulate import tabulate
 
 from awkward import AGREES
 from catalogue import BASELINES, BF16, F16, F32, FAULTS, HEALTHY
+from inputs import MODEL
 from measure import measure, measure_awkward
 from rules import RULES
 
@@ -100,8 +102,11 @@ def main():
     if not (trials or with_awkward):
         parser.error(f"no run's `name dtype cases` matches {given.only!r}")
     baselines = [b for b in BASELINES if any((t.cases, t.dtype) == (b.cases, b.dtype) for t in trials)]
-    if trials:
-        report(measure(baselines + trials, given.seed, given.out.resolve()))
+    try:
+        if trials:
+            report(measure(baselines + trials, given.seed, given.out.resolve()))
+    except LocalEntryNotFoundError:
+        print(f"The injected faults are left out: they need {MODEL}, which the hub doesn't give.")
     if with_awkward:
         report_awkward(list(measure_awkward(given.out.resolve() / "awkward")))
 

@@ -122,6 +122,8 @@ def measure(engine: Engine, setup: Setup, request: Request) -> Iterator[Item]:
             yield {"text": engine.decode(value)}
         elif request.measurement == "score":
             yield {"ids": value, **engine.score(value)}
+        elif request.measurement == "next":
+            yield {"ids": value, "next": next(iter(engine.generate(value, {"max_new_tokens": 1}).get("top", ())), [])}
         elif request.measurement == "batch":
             yield batches(engine, adapter, settings, **value)
         elif request.measurement == "sample":

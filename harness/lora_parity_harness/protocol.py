@@ -28,12 +28,18 @@ OUT_OF_MEMORY_WORDS = (
     r"|available KV cache memory|can be stored in KV cache"
 )
 FULL_DISK_WORDS = r"(?i)no space left|quota exceeded"
+#: How a failure shows that lies in Triton's interpreter, in a shim, or in a GPU's operator that has no stand-in.
+CPU_LIMIT_WORDS = (
+    r"InterpreterError|ShimError|triton/runtime/interpreter\.py.*line \d+ in |'_OpNamespace' '\w+' object has no attr"
+    r"|with arguments from the 'CPU' backend|Found no NVIDIA driver|No CUDA GPUs are available|0 active drivers"
+    r"|CPU kernel \w+ is not installed|kernel that the CPU build of vLLM leaves out|not support current device cpu"
+)
 #: Holds a server's key, which is never written to a file.
 KEY_VARIABLE = "LORA_PARITY_API_KEY"
 
-Measurement = Literal["tokenize", "score", "generate", "decode", "batch", "sample", "choose"]
+Measurement = Literal["tokenize", "score", "next", "generate", "decode", "batch", "sample", "choose"]
 Outcome = Literal["ok", "unsupported", "skipped", "crashed", "timeout"]
-FailureCode = Literal["", "out_of_memory", "killed", "full_disk"]
+FailureCode = Literal["", "out_of_memory", "killed", "full_disk", "cpu_limit"]
 Item = dict[str, Any]
 
 
@@ -63,6 +69,8 @@ class Setup:
     shims: list[str] = field(default_factory=list)
     #: The library of vLLM's CPU kernels.
     kernels: str | None = None
+    #: Whether the engine's GPU kernels are to run in Triton's interpreter.
+    interpreted: bool = False
     #: The CUDA that torch must be built for, where the spec names one.
     cuda: str | None = None
     #: The file with the user's own engine.
@@ -77,7 +85,7 @@ class Request:
     """One measurement, of each input.
 
     tokenize: a prompt, chat messages, or `messages` with `tools`
-    score, generate, decode: token ids
+    score, next, generate, decode: token ids
     batch: `prompts` as ids, a `long` one that fills a block of any prefix cache, and the size of the `crowd`
     sample: `ids`, the number of `draws`, and which `part` of all the draws they are
     choose: a `prompt` or chat messages, and the `choices` that may follow
@@ -87,7 +95,7 @@ class Request:
     inputs: list[Any]
     adapter: str | None = None
     generation: dict[str, Any] = field(default_factory=dict)
-    #: Keys of the adapter's config to replace, in a copy of it. The tensors that `without_tensors` matches go too.
+    #: Keys of the adapter's config to replace, in a copy of it. See also WITHOUT_TENSORS.
     changes: dict[str, Any] = field(default_factory=dict)
 
 
@@ -97,6 +105,7 @@ class Record:
 
     tokenize: `ids`, the text that they `spell`, and `file_ids` where tokenizer.json can be asked directly
     score: the `ids`, with `logprobs` and `top` ([id, logprob] pairs) for every token but the first
+    next: the `ids`, and the likeliest `next` tokens as [id, logprob] pairs, from generating one
     generate: the new `ids` and their `text`; except in beam search, `logprobs` and `top` as well. With
         `from_text`, the engine gave only the text, and the ids were made of that
     decode: `text`
@@ -139,6 +148,16 @@ def out_of_memory(message: str) -> Record:
     return Record("crashed", reason=f"out of memory: {message}", code="out_of_memory", error="out_of_memory")
 
 
+def cpu_limit(output: str) -> Record | None:
+    """If the output shows that a failure is this tool's, which runs a GPU's code without one."""
+    lines = [line.strip() for line in output.splitlines() if re.search(CPU_LIMIT_WORDS, line)]
+    if not lines:
+        return None
+    said = lines[-1].partition(". This could be")[0][-300:]
+    reason = f"this tool can't run it without a GPU, which says nothing of the engine: {said}"
+    return Record("skipped", reason=reason, code="cpu_limit")
+
+
 def crash(reason: str, error: str) -> Record:
     """`reason` holds the engine's own words."""
     return Record("crashed", reason=reason, code="full_disk" if re.search(FULL_DISK_WORDS, reason) else "", error=error)
@@ -158,6 +177,11 @@ class Mailbox:
     def progress(self) -> Path:
         """Grows by one byte for each input done."""
         return self.folder / "progress"
+
+    @property
+    def launches(self) -> Path:
+        """Gets a line for each Triton kernel that the interpreter has run."""
+        return self.folder / "launches"
 
     @property
     def heartbeat(self) -> Path:

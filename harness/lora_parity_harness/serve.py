@@ -61,9 +61,10 @@ class Warnings:
         return taken
 
 
-def failure(error: Exception) -> protocol.Record:
+def failure(error: Exception, device: str = "") -> protocol.Record:
     traceback.print_exc()
-    record = _judged(error)
+    limit = protocol.cpu_limit(traceback.format_exc()) if device == "cpu" else None
+    record = limit or _judged(error)
     return dataclasses.replace(
         record, traceback=traceback.format_exc()[-protocol.TRACEBACK_CHARACTERS :] * (record.outcome == "crashed")
     )
@@ -106,6 +107,7 @@ def end_when_orphaned(heartbeat: Path) -> None:
 def serve(mailbox: protocol.Mailbox) -> None:
     threading.Thread(target=end_when_orphaned, args=[mailbox.heartbeat], daemon=True).start()
     os.environ[SETUP_VARIABLE] = str(mailbox.setup)
+    os.environ[shims.interpreted.LAUNCHES_VARIABLE] = str(mailbox.launches)
     setup = protocol.Setup(**protocol.fields_in(mailbox.setup))
     if setup.device == "cpu" and hasattr(os, "sched_getaffinity"):
         # Left alone, vLLM would compute on one thread.
@@ -117,7 +119,7 @@ def serve(mailbox: protocol.Mailbox) -> None:
         engine = engines.start(setup)
         loaded = {**engine.describe(), **model_facts(setup.model)}
     except Exception as error:
-        protocol.post(mailbox.record(0), failure(error))
+        protocol.post(mailbox.record(0), failure(error, setup.device))
         return
     at_start = noted.take()
     protocol.post(mailbox.record(0), protocol.Record("ok"))
@@ -126,18 +128,20 @@ def serve(mailbox: protocol.Mailbox) -> None:
             time.sleep(0.005)
         try:
             request = protocol.Request(**protocol.fields_in(mailbox.request(number)))
+            mailbox.launches.write_text("")
             items = answer(engine, setup, request, mailbox.progress)
+            launched = {"kernels": sorted(set(mailbox.launches.read_text().split()))} if setup.interpreted else {}
             record = protocol.Record(
                 "ok",
                 items,
-                loaded=loaded,
+                loaded={**loaded, **launched},
                 warnings=at_start + noted.take(),
                 imported=imported_packages(mailbox.folder),
                 pieces=pieces(engine, items),
                 unused_keys=getattr(engine, "unused_keys", []) if request.adapter else [],
             )
         except Exception as error:
-            record = failure(error)
+            record = failure(error, setup.device)
         protocol.post(mailbox.record(number), dataclasses.replace(record, calls=getattr(engine, "calls", {})))
 
 

@@ -95,6 +95,10 @@ class Fake:
         return list(text.encode())
 
     def score(self, ids):
+        if self.shift and os.environ.get("FAKE") == "kernels":
+            Path(os.environ["TRITON_LAUNCHES"]).write_text("_lora_kernel\nother_kernel\n")
+        if self.shift and os.environ.get("FAKE") == "interpreter":
+            raise type("InterpreterError", (Exception,), {})("no such operation")
         shift = self.shift + self.faults.count("base") + (self.setup.settings.get("attention") == "flashinfer")
         logprobs = [-token / 10 - shift + self.rounding * (-1) ** at for at, token in enumerate(ids[1:])]
         if os.environ.get("FAKE") == "window":

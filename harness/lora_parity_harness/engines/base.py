@@ -225,6 +225,7 @@ def highest_rank(adapters: Iterable[str]) -> int:
 ATTENTIONS = ("eager", "sdpa", "flash_attention", "flashinfer", "triton", "xformers")
 #: The value of each setting at which an engine that lacks it has nothing to do.
 IDLE = {
+    "kernels": "native",
     "merged": False,
     "autocast": False,
     "padding_side": "left",

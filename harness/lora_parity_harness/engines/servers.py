@@ -70,6 +70,10 @@ class StartedServer(Client):
     def refusal(self, error: Exception) -> Exception:
         raise NotImplementedError
 
+    def about(self, folder: str) -> Mapping[str, Any]:
+        """What else it must be told to load an adapter."""
+        return {}
+
     def target(self, folder: str | None) -> dict[str, Any]:
         if folder is not None and folder not in self.names:
             self._load(folder, f"adapter-{next(self.numbers)}")
@@ -79,7 +83,8 @@ class StartedServer(Client):
         if self.fixed:
             raise Lacking("this release can't load an adapter while it runs")
         try:
-            self.api.call(self.route("load"), {"lora_name": name, "lora_path": folder}, patient=False)
+            body = {"lora_name": name, "lora_path": folder, **self.about(folder)}
+            self.api.call(self.route("load"), body, patient=False)
         except (Rejected, ConnectionError) as error:
             # A bad adapter can be answered with a server error, so the server's health tells the two apart.
             self.api.call("/health")

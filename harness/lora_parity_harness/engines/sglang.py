@@ -80,6 +80,8 @@ def arguments(setup: Setup) -> dict[str, Any]:
     if setup.device == "cpu":
         base.require("sglang", "0.5.0", "running on the CPU")
         chosen.update(CPU_ARGUMENTS, max_total_tokens=4 * setup.context)
+        if setup.interpreted:
+            del chosen["lora_backend"]
         if "model_impl" not in setup.options:
             os.environ.setdefault("SGLANG_DISABLED_MODEL_ARCHS", ",".join(other_architectures(setup.model)))
     return {**chosen, **_settings(setup), **setup.options}

@@ -6,10 +6,9 @@ import itertools
 import os
 from typing import Any
 
-from lora_parity_harness.cpu.vllm_kernels import MISSING_KERNEL
 from lora_parity_harness.engines import base
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
-from lora_parity_harness.variations import config_of
+from lora_parity_harness.variations import config_of, tensor_shapes
 
 #: The ranks that LoRA can be set up for, each with the first release that takes it.
 RANKS = {8: "0", 16: "0", 32: "0", 64: "0", 128: "0.5.5", 256: "0.5.5", 320: "0.8", 512: "0.8"}
@@ -62,6 +61,14 @@ def _lora(setup: Setup) -> dict[str, Any]:
     if base.at_least("vllm", "0.35") and any("embed_tokens" in found for found in targets):
         chosen["enable_lora_embedding_modules"] = True
     return chosen
+
+
+def expert_layout(setup: Setup, folder: str) -> dict[str, bool]:
+    """With this option on, a request must say that its adapter has the experts' weights in one tensor."""
+    fused = setup.options.get("enable_mixed_moe_lora_format") and any(
+        ".experts.lora_" in key or ".experts.base_layer." in key for key in tensor_shapes(folder)
+    )
+    return {"is_3d_lora_weight": True} if fused else {}
 
 
 def _settings(setup: Setup) -> dict[str, Any]:
@@ -131,12 +138,8 @@ class Vllm(base.HasTokenizer):
         chosen = arguments(setup)
         variables = {name: os.environ[name] for name in ["VLLM_ATTENTION_BACKEND"] if name in os.environ}
         self.calls: dict[str, Any] = {"start": base.portable(chosen, setup), "variables": variables}
-        try:
-            self.llm = vllm.LLM(**chosen)
-        except RuntimeError as error:
-            if MISSING_KERNEL in str(error):
-                raise base.Refusal(MISSING_KERNEL) from error
-            raise
+        self.llm = vllm.LLM(**chosen)
+        self.setup = setup
         self.tokenizer = self.llm.get_tokenizer()
         base.check_tokenizer(setup, self.tokenizer)
         # One call takes an adapter for each prompt from 0.5.0, and the cache can be emptied from 0.7.0.
@@ -154,6 +157,7 @@ class Vllm(base.HasTokenizer):
         return base.description(self.tokenizer, engine.model_config.dtype, getattr(attention, "backend", None))
 
     def use_adapter(self, folder: str | None) -> None:
+        self.calls["request"] = expert_layout(self.setup, folder) if folder else {}
         self._lora(folder)
         self.adapter = folder
 
@@ -177,7 +181,7 @@ class Vllm(base.HasTokenizer):
     def _load(self, folder: str, number: int) -> None:
         from vllm.lora.request import LoRARequest
 
-        request = LoRARequest(f"adapter-{number}", number, folder)
+        request = LoRARequest(f"adapter-{number}", number, folder, **expert_layout(self.setup, folder))
         # Loaded on its own, a bad adapter is refused; loaded by a prompt, it takes the engine down.
         try:
             self.llm.llm_engine.add_lora(request)

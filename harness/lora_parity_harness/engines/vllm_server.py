@@ -7,7 +7,7 @@ from typing import Any
 
 from lora_parity_harness.engines import servers
 from lora_parity_harness.engines.base import IDLE_SETTINGS, Refusal, at_least, require, translate
-from lora_parity_harness.engines.vllm import arguments
+from lora_parity_harness.engines.vllm import arguments, expert_layout
 from lora_parity_harness.protocol import Item, Setup
 
 BEAM_NAMES = {"max_new_tokens": "max_tokens", "num_beams": "n", "length_penalty": "length_penalty"}
@@ -17,7 +17,7 @@ class VllmServer(servers.StartedServer):
     tool_choice = "none"
 
     def __init__(self, setup: Setup) -> None:
-        chosen = arguments(setup)
+        self.setup, chosen = setup, arguments(setup)
         early = setup.adapters if not at_least("vllm", "0.6.2") else []
         fixed = {folder: f"adapter-{number}" for number, folder in enumerate(early, 1)}
         if fixed:
@@ -36,6 +36,9 @@ class VllmServer(servers.StartedServer):
 
     def route(self, action: str) -> str:
         return f"/v1/{action}_lora_adapter"
+
+    def about(self, folder: str) -> dict[str, bool]:
+        return expert_layout(self.setup, folder)
 
     def refusal(self, error: Exception) -> Exception:
         return MemoryError(error) if "memory" in str(error).lower() else Refusal(f"vLLM refuses the adapter: {error}")

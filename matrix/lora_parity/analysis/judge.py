@@ -71,7 +71,7 @@ def _as_much_as(given: Record, whole: Record) -> Record:
     """With only those keys in each item that the given record has there."""
     items = [
         {**own, **{key: item[key] for key in own.keys() & item.keys()}}
-        for own, item in zip(given.items, whole.items, strict=True)
+        for own, item in zip(given.items, whole.items, strict=False)
     ]
     return dataclasses.replace(given, items=items)
 
@@ -100,9 +100,10 @@ class Judge:
             if (adapter, halves) not in self._calibrations:
                 self._calibrations[adapter, halves] = self._calibrate(adapter, sorted(halves))
             calibration = self._calibrations[adapter, halves]
-        return Comparison(
-            left, right, [case.id for case in spec.cases], calibration, spec.task, spec.file.stress.strict
-        )
+        if count := left.most_cases or right.most_cases:
+            left, right = (left.first(count),) * 2 if left is right else (left.first(count), right.first(count))
+        cases = [case.id for case in spec.cases[:count]]
+        return Comparison(left, right, cases, calibration, spec.task, spec.file.stress.strict)
 
     def _calibrate(self, adapter: str | None, halves: Sequence[str]) -> Calibration:
         own = self._get(Wanted(adapter, self._dtypes[0]))
@@ -132,7 +133,12 @@ class Judge:
     def _unearned(self, comparison: Comparison, findings: Mapping[str, Finding], adapter: str | None) -> Finding | None:
         """The rule: a cell with an adapter agrees only if some check would have failed had the adapter been dropped."""
         able = [check for check in findings if CHECKS[check].can_see_adapter]
-        if adapter is None or not able or status_of(comparison.right, findings)[0] != "agree":
+        side, with_adapter = comparison.right, adapter is not None and bool(able)
+        if status_of(side, findings)[0] != "agree":
+            return None
+        if side.interpreted and (with_adapter or side.asked_for_kernels) and "lora" not in " ".join(side.kernels()):
+            return coded_finding("inconclusive", "no_lora_kernel")
+        if adapter is None or not able:
             return None
         if cause := reference_drops(comparison):
             return dataclasses.replace(coded_finding("inconclusive", "reference_incomplete"), cause=cause)

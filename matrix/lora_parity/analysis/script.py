@@ -26,6 +26,12 @@ class Script:
     varied: list[list[int]] = field(default_factory=list)
     #: The stress cases that the reference could tokenize, and that the model has room for.
     stress: dict[str, list[int]] = field(default_factory=dict)
+    #: The reference's own scores of it, by their record's name, once it has them.
+    scores: Mapping[str, Sequence[Item]] = field(default_factory=dict)
+
+    def first(self, count: int) -> "Script":
+        """With only so many of the cases and of the varied texts, and no stress case."""
+        return Script(self.prompts[:count], self.outputs[:count], self.varied[:count], {}, self.scores)
 
     @property
     def sequences(self) -> list[list[int]]:

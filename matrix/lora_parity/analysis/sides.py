@@ -29,6 +29,16 @@ class Side:
     adapter_problems: Sequence[Diagnosis] = ()
     #: The last part of the name of each module that it has tensors for.
     adapter_modules: Sequence[str] = ()
+    #: If it took only the first cases, how many.
+    most_cases: int | None = None
+    #: Whether the spec itself asks for its GPU kernels to be interpreted.
+    asked_for_kernels: bool = False
+
+    def first(self, count: int) -> Side:
+        """With only so many of the spec's cases."""
+        cut = {row.records[-1] for row in CHECKS.values() if not row.many_requests} & self.records.keys()
+        own = {name: dataclasses.replace(self.records[name], items=self.records[name].items[:count]) for name in cut}
+        return dataclasses.replace(self, records={**self.records, **own})
 
     def has(self, *names: str) -> bool:
         return all(name in self.records and self.records[name].ok for name in names)
@@ -42,6 +52,15 @@ class Side:
     @property
     def loaded(self) -> dict[str, Any]:
         return next((record.loaded for record in self.records.values() if record.loaded), {})
+
+    @property
+    def interpreted(self) -> bool:
+        """Whether its GPU kernels ran in Triton's interpreter."""
+        return "kernels" in self.loaded
+
+    def kernels(self) -> list[str]:
+        """Those that the interpreter ran for its records."""
+        return sorted({name for record in self.records.values() for name in record.loaded.get("kernels", ())})
 
     @property
     def precision(self) -> str:

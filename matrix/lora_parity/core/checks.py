@@ -35,6 +35,8 @@ class CheckType:
     #: What a spec must have for it to run by default, and whether it then still has to be asked for on the CPU.
     default_with: Literal["anything", "adapters", "settings", "sampling", "answers"] = "anything"
     slow_on_cpu: bool = False
+    #: Whether it takes so many requests that Triton's interpreter needs hours for them on a full-size model.
+    many_requests: bool = False
     #: Whether its record can be shown case by case, and the key of its items that has text worth quoting.
     by_case: bool = True
     text_key: str | None = None
@@ -93,7 +95,7 @@ CHECKS = {
         text_key="text",
         repro_action="decode",
     ),
-    "batch": CheckType(f"{_CHECKS}.batch", ("scored_twice", "batch"), held_to_itself=True),
+    "batch": CheckType(f"{_CHECKS}.batch", ("scored_twice", "batch"), held_to_itself=True, many_requests=True),
     "sampling": CheckType(
         f"{_CHECKS}.sampling",
         ("samples",),
@@ -101,6 +103,7 @@ CHECKS = {
         follows=("base", "adapter"),
         default_with="sampling",
         slow_on_cpu=True,
+        many_requests=True,
         by_case=False,
     ),
     "task": CheckType(
@@ -108,6 +111,7 @@ CHECKS = {
         ("answers",),
         follows=("tokens", "base", "adapter", "greedy", "generation", "text"),
         default_with="answers",
+        many_requests=True,
     ),
 }
 #: Stands for a check in results from a later release.
@@ -120,6 +124,8 @@ OWN_OUTPUT = "own_output"
 AGAIN = "again"
 #: For each record of scores, the same for the built-in varied texts. They are taken where half precision is involved.
 VARIED = {"base_scores": "varied_base_scores", "adapter_scores": "varied_adapter_scores"}
+#: For each record of scores, the same for a few of its prefixes, taken by generating one token.
+NEXT_TOKENS = {"base_scores": "base_next_tokens", "adapter_scores": "adapter_next_tokens"}
 #: A trial with an altered adapter needs only enough of the script to tell a match from a miss.
 TRIAL_CASES = 16
 

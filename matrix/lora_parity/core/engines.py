@@ -58,6 +58,7 @@ class EngineType:
 
 # Slow Llama tokenizers need sentencepiece and protobuf, and chat templates need jinja2.
 _TOKENIZER = Packages("transformers", ("transformers>=4.31.0", "sentencepiece", "protobuf", "jinja2"))
+_VLLM_ERRORS = {"contains fused 3D MoE weights": "fused_experts"}
 _SGLANG_ERRORS: dict[str, Any] = {
     "known_errors": {
         # A bare KeyError, from joining q_proj, k_proj and v_proj into one module.
@@ -88,6 +89,7 @@ ENGINES = {
         Packages("vllm", ("vllm>=0.3.2",), cuda_wheels=("vllm",)),
         serving=True,
         reads_sampling_defaults=False,
+        known_errors=_VLLM_ERRORS,
         repro_template="vllm.py",
     ),
     "sglang": EngineType(
@@ -98,7 +100,9 @@ ENGINES = {
         repro_template="sglang.py",
         **_SGLANG_ERRORS,
     ),
-    "vllm-server": EngineType(f"{_HARNESS}.vllm_server", "vllm", serving=True, own_process=True),
+    "vllm-server": EngineType(
+        f"{_HARNESS}.vllm_server", "vllm", serving=True, own_process=True, known_errors=_VLLM_ERRORS
+    ),
     "sglang-server": EngineType(
         f"{_HARNESS}.sglang_server", "sglang", serving=True, own_process=True, **_SGLANG_ERRORS
     ),

@@ -31,16 +31,18 @@ def _imported_by(module: str) -> set[Path]:
     found: set[Path] = set()
     waiting = [module]
     while waiting:
-        package, *parts = waiting.pop().split(".")
+        package, *parts = (name := waiting.pop()).split(".")
         base = HARNESS.joinpath(*parts)
         file = base / "__init__.py" if base.is_dir() else base.with_suffix(".py")
         if package == HARNESS.name and file.is_file() and file not in found:
             found.add(file)
             for node in ast.walk(ast.parse(file.read_bytes())):
                 if isinstance(node, ast.ImportFrom):
-                    waiting += [str(node.module), *(f"{node.module}.{name.name}" for name in node.names)]
+                    # Only a package's own file says `from . import`.
+                    source = node.module or name
+                    waiting += [source, *(f"{source}.{alias.name}" for alias in node.names)]
                 elif isinstance(node, ast.Import):
-                    waiting += [name.name for name in node.names]
+                    waiting += [alias.name for alias in node.names]
     return found
 
 

@@ -1,4 +1,4 @@
-"""Reads quirks.yaml."""
+"""Reads quirks.yaml and interpreted.yaml."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,8 @@ from packaging.specifiers import SpecifierSet
 
 from lora_parity.core.cache import digest
 from lora_parity.core.engines import families
+
+FILES = ("quirks.yaml", "interpreted.yaml")
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Rule:
     shims: Sequence[str] = ()
     kernels: bool = False
     skip: bool = False
+    dtypes: Sequence[str] = ()
+    experts: bool = False
 
     def applies(self, versions: Mapping[str, str | None], device: str) -> bool:
         """A version of None is one that is not known yet."""
@@ -47,14 +51,21 @@ class Quirks:
     rules: Sequence[Rule]
     #: Of these and of the engines' packages, since both decide a lock.
     digest: str
+    #: The rules for `kernels: triton`, which needs nothing of what the others skip a release for.
+    interpreted: Sequence[Rule] = ()
 
-    def applying(self, versions: Mapping[str, str | None], device: str) -> list[Rule]:
-        return [rule for rule in self.rules if rule.applies(versions, device)]
+    def applying(self, versions: Mapping[str, str | None], device: str, interpreted: bool = False) -> list[Rule]:
+        rules = [*(rule for rule in self.rules if not rule.skip), *self.interpreted] if interpreted else self.rules
+        return [rule for rule in rules if rule.applies(versions, device)]
 
 
 @functools.cache
 def quirks() -> Quirks:
-    data = yaml.safe_load(Path(__file__).with_name("quirks.yaml").read_text("utf-8"))
+    data, more = (yaml.safe_load(Path(__file__).with_name(name).read_bytes()) for name in FILES)
     engines = {name: {key: value for key, value in vars(own).items() if value} for name, own in families().items()}
     rules = [Rule(**rule) for rule in data["rules"]]
-    return Quirks(**(data | {"rules": rules}), digest=digest(data | {"engines": engines}))
+    return Quirks(
+        **(data | {"rules": rules}),
+        digest=digest(data | {"engines": engines}),
+        interpreted=[Rule(**rule) for rule in more],
+    )

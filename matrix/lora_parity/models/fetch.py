@@ -15,6 +15,7 @@ from lora_parity.core.errors import HubRefused, HubUnreachable, InputError, http
 from lora_parity.core.events import Listener
 from lora_parity.spec.load import Synthetic
 from lora_parity.spec.locations import ADAPTER_WEIGHTS, Location, folder_problem
+from lora_parity_harness.model_files import model_config
 
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
 #: Raise it when `synthetic.py` would write other weights.
@@ -38,6 +39,8 @@ class Source:
     #: Why it can't be had, in a lenient plan.
     problem: str | None = None
     synthetic: Synthetic | None = None
+    #: A model's config.json, for which no weights are fetched.
+    config: Callable[[], dict[str, Any]] = dict
 
     def to_json(self) -> dict[str, Any]:
         recipe = {"synthetic": self.synthetic.kind, "seed": self.synthetic.seed} if self.synthetic else {}
@@ -98,7 +101,9 @@ class Sources:
         if self._cache.read("folders", content) != str(folder):
             # Results name no path, so this is how `repro` finds it again.
             self._cache.write("folders", content, str(folder))
-        return Source(name, content, lambda: folder, None, parameters, local=True)
+        return Source(
+            name, content, lambda: folder, None, parameters, local=True, config=lambda: model_config(str(folder))
+        )
 
     def _hash(self, file: Path) -> str:
         def read() -> str:
@@ -136,9 +141,7 @@ class Sources:
                 raise
             return Source(repository, digest(location.text), Path, problem=str(error))
 
-        @functools.cache
-        def download() -> Path:
-            files = needed_files(info["files"], kind)
+        def fetch(files: list[str]) -> Path:
             if not files:
                 raise InputError(f"{location.where}: {repository} holds no {kind} files.")
             with _hub_errors(location) as hub:
@@ -147,12 +150,20 @@ class Sources:
                 self._check_online(location)
                 with self._listener.step(f"fetching the {kind} {repository}"), _hub_errors(location) as hub:
                     found = [hub.hf_hub_download(repository, name, revision=info["commit"]) for name in files]
-            folder = Path(found[0]).parent
+            return Path(found[0]).parent
+
+        @functools.cache
+        def config() -> dict[str, Any]:
+            return model_config(str(fetch(["config.json"]))) if "config.json" in info["files"] else {}
+
+        @functools.cache
+        def download() -> Path:
+            folder = fetch(needed_files(info["files"], kind))
             if problem := folder_problem(folder, kind):
                 raise InputError(f"{location.where}: the {kind} {repository} {problem}.")
             return folder
 
-        return Source(repository, digest(info["commit"]), download, info["commit"], info["parameters"])
+        return Source(repository, digest(info["commit"]), download, info["commit"], info["parameters"], config=config)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from lora_parity.core.checks import check_type
 from lora_parity.core.text import counted, listed, short, some
-from lora_parity.reports.tables import name_of
+from lora_parity.reports.tables import INTERPRETED, name_of
 from lora_parity.results.model import CELL_STATUSES, Boundary, Cell, Diagnosis, Matrix, Pair, Risk
 from lora_parity.results.searches import CRASH
 
@@ -79,7 +79,8 @@ def told(cause: Diagnosis | None) -> str:
 
 
 def _cause(check: str, agreeing: Iterable[str], cell: Cell, cause: Diagnosis | None) -> str:
-    stage = _stage(check, agreeing, cell)
+    # Where only the way of scoring is wrong, the rung names no stage.
+    stage = "" if cause and cause.kind == "prompt_logprobs" else _stage(check, agreeing, cell)
     return stage + (" No known cause fits the evidence." if cause and cause.kind == "unknown" else told(cause))
 
 
@@ -194,6 +195,13 @@ def caveats(cells: list[Cell]) -> list[Statement]:
         found.append(
             f"Uncalibrated: the reference's noise could not be measured, so {some(labels, MOST_NAMED)} "
             f"{'are' if labels[1:] else 'is'} judged by default tolerances."
+        )
+    interpreted = [cell for cell in cells if cell.interpreted and cell.date]
+    if labels := list(dict.fromkeys(cell.label for cell in interpreted)):
+        few = next(filter(None, (cell.setup.get("most_cases") for cell in interpreted)), None)
+        found.append(
+            f"{INTERPRETED}: {some(labels, MOST_NAMED)} ran on the CPU, in Triton's interpreter."
+            + f" That is slow on a model of this size, so only the first {few} cases were taken." * bool(few)
         )
     tied = (cell for cell in cells if cell.status == "agree" and cell.cause)
     if labels := list(dict.fromkeys(cell.label for cell in tied)):

@@ -97,10 +97,13 @@ def run_table(matrix: Matrix, style: str = "simple", escape: Callable[[str], str
 
 
 MOST_NAMED = 8
+INTERPRETED = "GPU kernels, interpreted"
 
 
 def device_of(cell: Cell) -> str:
     gpus = cell.hardware.get("gpus") if cell.settings["device"] == "cuda" else None
+    if cell.interpreted:
+        return f"cpu ({cell.hardware['cpu']}; {INTERPRETED})"
     return f"{cell.settings['device']} ({gpus[0]['name'] if gpus else cell.hardware['cpu']})"
 
 

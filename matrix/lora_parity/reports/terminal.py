@@ -1,5 +1,6 @@
 """What the commands print. A matrix's findings are brief here, since `explain` and matrix.md have the rest."""
 
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -20,7 +21,7 @@ from lora_parity.reports.sentences import (
     summary,
     try_this,
 )
-from lora_parity.reports.tables import cell_table, grid, heading, name_of
+from lora_parity.reports.tables import INTERPRETED, cell_table, grid, heading, name_of
 from lora_parity.results.model import Boundary, Cell, Diagnosis, Matrix
 from lora_parity.results.privacy import server_name, with_text_changed
 from lora_parity.results.searches import SearchResult
@@ -223,6 +224,12 @@ def plan_text(found: dict[str, Any]) -> str:
     lines = [
         grid(["run", "adapter", "status", *shown, "python", "dtype", "cuda", "lock"], rows) + "\n",
         *_reasons(cells),
+        *(
+            printable(f"{run['label']}: {INTERPRETED}, for roughly {counted(math.ceil(run['seconds'] / 60), 'minute')}")
+            + f", on the first {run['most_cases']} cases" * bool(run["most_cases"])
+            + "."
+            for run in found["interpreted"]
+        ),
         f"Checks: {', '.join(found['subject']['checks'])}.",
         f"Device: {cells[0]['settings']['device']}. Runtime: {cells[0]['settings']['runtime']}.",
         f"{counted(found['runs']['planned'], 'run')} to do, {found['runs']['cached']} cached. Their environments need "

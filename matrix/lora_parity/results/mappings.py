@@ -74,11 +74,13 @@ class SettingsKeys(_Open):
     options: dict[str, Any]
     env: dict[str, str]
     settings: NotRequired[dict[str, Any]]
+    kernels: NotRequired[str]
 
 
 class SetupKeys(_Open, total=False):
     variables: dict[str, str]
     head_sizes: list[int]
+    most_cases: int
 
 
 class ToleranceKeys(_Open):

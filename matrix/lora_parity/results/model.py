@@ -157,6 +157,11 @@ class Cell(JsonObject):
         return [name for name, found in self.checks.items() if found.status not in ("not_run", "unsupported")]
 
     @property
+    def interpreted(self) -> bool:
+        """Whether its engine's GPU kernels were run on the CPU, by Triton's interpreter."""
+        return self.settings.get("kernels") == "triton"
+
+    @property
     def adapter_untested(self) -> bool:
         """Whether it agrees only because the spec has no check that could show its adapter."""
         tested = any(check_type(name).can_see_adapter for name in self.judged)

@@ -113,10 +113,10 @@ M = TypeVar("M", bound=Matrix)
 Worded = TypeVar("Worded", Finding, Risk, Boundary)
 
 #: No engine ran, so nothing that it said can be in the reason.
-BEFORE_ANY_CASE = ("unresolvable", "skipped", "build_failed", "agree")
+BEFORE_ANY_CASE = ("unresolvable", "skipped", "build_failed")
 SUBJECT = tuple(SubjectKeys.__annotations__)
 REFERENCE = (*ReferenceKeys.__annotations__, "lock", "packages", "settings", "script")
-LOADED = ("versions", "dtype", "cuda", "attention", "tokenizer", "padding_side", "autocast", "positions")
+LOADED = ("versions", "dtype", "cuda", "attention", "tokenizer", "padding_side", "autocast", "positions", "kernels")
 
 
 def redacted(matrix: M) -> M:
@@ -168,7 +168,9 @@ def _redacted_cell(cell: Cell) -> Cell:
     risks = map(_reworded, cell.risks)
     return dataclasses.replace(
         cell,
-        reason=cell.reason if cell.status in BEFORE_ANY_CASE else next(own, LEFT_OUT),
+        reason=cell.reason
+        if cell.status == "agree" or (cell.status in BEFORE_ANY_CASE and not cell.date)
+        else next(own, LEFT_OUT),
         checks=checks,
         loaded=_only(LOADED, cell.loaded),
         evidence=_only(["lock"], cell.evidence),

@@ -56,6 +56,7 @@ REASONS = {
     "[; here the adapter moves logprobs by {effect:.2g} on average]",
     "reference_incomplete": "the checks agree, but the reference doesn't apply the whole adapter",
     "adapter_unseen": "the checks agree, but none of them would have failed had the adapter been dropped",
+    "no_lora_kernel": "the checks agree, but no LoRA kernel ran in Triton's interpreter, so none was tested",
     "bos_twice": "both sides start the prompt with BOS twice",
     "engine_ended": "the engine {outcome}[: {message}]",
     "other_cases": "they miss the reference on different cases",
@@ -158,6 +159,17 @@ CAUSES = {
         "nothing of the adapter is applied by {sides}",
         "look at the adapter and not at the engine: `lora-parity explain` shows the warnings that peft gave",
         kind="adapter_ignored",
+    ),
+    "prompt_logprobs": CauseType(
+        "in {side}, generation is right and scoring by prompt logprobs is wrong: at the {count} places where those are "
+        "furthest off, the next token's logprobs agree to {largest:.2g}",
+        "serve it as it is, but don't use this release's prompt logprobs, as evaluation harnesses and RL trainers do",
+    ),
+    "fused_experts": CauseType(
+        "the adapter has all the experts' weights in one tensor, as peft saves them, and the engine must be told so",
+        "start vLLM with enable_mixed_moe_lora_format=True and give the LoRARequest is_3d_lora_weight=True; in a spec, "
+        "set enable_mixed_moe_lora_format to true in the entry's `options`",
+        kind="feature_refused",
     ),
     "not_invoked": CauseType(
         "the adapter acts only after its alora_invocation_tokens, so it does nothing to these cases in the reference",

@@ -13,11 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from lora_parity.analysis.script import RecordRequest, Replay, Script
-from lora_parity.core.checks import CHECKS, greedy_settings, needs_weights, records_for, stressed
+from lora_parity.core.cache import digest
+from lora_parity.core.checks import CHECKS, NEXT_TOKENS, greedy_settings, needs_weights, records_for, stressed
 from lora_parity.core.errors import JobError, RunFailure
 from lora_parity.core.events import Listener
 from lora_parity.core.threads import side_by_side
 from lora_parity.envs.runtimes.ledger import torch_layer
+from lora_parity.runner.interpreter import TOO_SLOW, left_out
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.scheduler import ResourceRequest
 from lora_parity.runner.store import Measured, Recorder, Store, run_key
@@ -117,11 +119,15 @@ class CellRecorder:
 
     def replay(self, script: Script, checks: Sequence[str]) -> None:
         """Each check whose own record is needed says what to measure, and each request has its turn."""
-        run, needed = self._run, records_for(checks)
+        run, spec = self._run, self._plan.spec
+        if run.most_cases:
+            script, spec = script.first(run.most_cases), dataclasses.replace(spec, cases=spec.cases[: run.most_cases])
+        for check in left_out(run, spec, checks):
+            record = Record("unsupported", reason=TOO_SLOW, lacking=True)
+            self.records |= dict.fromkeys(CHECKS[check].records, Measured(digest(TOO_SLOW), record))
+        needed = records_for(checks) - self.records.keys() if run.most_cases else records_for(checks)
         calibrates = run.rerun or run is self._plan.runs[0]
-        replay = Replay(
-            self._plan.spec, script, self._plain, run.generation, self._greedy, run.device, run.coarse, calibrates
-        )
+        replay = Replay(spec, script, self._plain, run.generation, self._greedy, run.device, run.coarse, calibrates)
         modules = (row.load() for row in CHECKS.values() if row.records[-1] in needed)
         requests = [module.requests(replay) for module in modules if hasattr(module, "requests")]
         for wanted in heapq.merge(*requests, key=lambda request: request.turn):
@@ -193,7 +199,9 @@ class Measurer:
             yield Recorder(run, key, store, lambda _request, _what: Record("skipped"), repeat, lambda: None), log
             return
         process = self.executor.process(plan, run, log)
-        worker = Worker(run.label, process, self.executor.scheduler, ResourceRequest.of(plan, run), self.listener)
+        worker = Worker(
+            run.label, process, self.executor.scheduler, ResourceRequest.of(plan, run), self.listener, run.interpreted
+        )
         with contextlib.ExitStack() as held, contextlib.closing(worker):
 
             def claim() -> None:
@@ -217,6 +225,11 @@ class Measurer:
                         self.scripts[adapter] = cell.write_script()
                     if isinstance(script := self.scripts.get(adapter), Script):
                         cell.replay(script, scope.checks)
+                        if run is self.plan.runs[0]:
+                            scores = {
+                                name: cell.records[name].record.items for name in NEXT_TOKENS.keys() & cell.records
+                            }
+                            self.scripts[adapter] = dataclasses.replace(script, scores={**script.scores, **scores})
             except RunFailure as failure:
                 outcome.failure = failure
         outcome.executed = recorder.asked

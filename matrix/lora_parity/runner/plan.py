@@ -36,6 +36,10 @@ class Run:
     failure: RunFailure | None
     #: Whether it is the reference once more, run only to measure noise.
     rerun: bool = False
+    #: Whether its GPU kernels run in Triton's interpreter.
+    interpreted: bool = False
+    #: Where that would take too long for all the cases, how many of the first it takes.
+    most_cases: int | None = None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -43,7 +47,9 @@ class Run:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self.variant.under("settings.")
+        """Those that its engine is given. The choice of kernels is made before that starts."""
+        given = self.variant.under("settings.")
+        return {name: value for name, value in given.items() if name != "kernels" or not self.variant.kind.serving}
 
     @property
     def url(self) -> str | None:
@@ -77,7 +83,7 @@ class Run:
 
     @property
     def shims(self) -> list[str]:
-        return [shim for rule in self.rules for shim in rule.shims]
+        return list(dict.fromkeys(shim for rule in self.rules for shim in rule.shims))
 
     @property
     def env(self) -> dict[str, str]:
@@ -97,10 +103,15 @@ class Plan:
     device: str
     #: Tokens for the engines to make room for.
     context: int
-    #: Whether any run may be in half precision.
-    coarse: bool
+    #: Whether a run that is still to be added may be in half precision.
+    expects_coarse: bool
     #: The reference comes first.
     runs: list[Run]
+
+    @property
+    def coarse(self) -> bool:
+        """Whether any run may be in half precision."""
+        return self.expects_coarse or any(run.coarse for run in self.runs)
 
     @property
     def local_runtime(self) -> Runtime:

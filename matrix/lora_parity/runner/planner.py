@@ -19,6 +19,13 @@ from lora_parity.envs.resolve import LockRequest, Resolver, for_cuda
 from lora_parity.envs.wheels import PackageSources
 from lora_parity.models.fetch import Source, Sources
 from lora_parity.runner.devices import check_gpu, check_runnable, default_dtype, gpus_needed
+from lora_parity.runner.interpreter import (
+    asks_for_interpreter,
+    check_interpretable,
+    has_experts,
+    most_cases,
+    needs_interpreter,
+)
 from lora_parity.runner.plan import Plan, Run, labels
 from lora_parity.runner.worker import Executor
 from lora_parity.spec.cases import LONG_TEXT_TOKENS
@@ -86,8 +93,12 @@ class Planner:
         listener: Listener,
         *,
         lenient: bool = False,
+        alike: bool = False,
     ) -> None:
-        """With `lenient`, a model that the hub withholds fails its runs and not the plan."""
+        """With `lenient`, a model that the hub withholds fails its runs and not the plan.
+
+        With `alike`, all runs of an engine take Triton's interpreter if one needs it, so that only packages differ.
+        """
         for note in spec.notes:
             listener.note(note)
         cache, index, refresh = package_sources.cache, package_sources.index, package_sources.refresh
@@ -100,11 +111,17 @@ class Planner:
         self.resolver = Resolver(cache, index, listener, refresh=refresh)
         self._pythons = python_choices(index, runtime.pythons(), [{}, *(variant.pins for variant in variants)])[0]
         spec = spec.on(device)
-        coarse = any(_may_be_coarse(variant, device) for variant in variants)
+        self._interpreted = {
+            variant.package
+            for variant in variants
+            if alike and device == "cpu" and _needs_interpreter(variant, _sources(spec, variant, self._sources)[0])
+        }
+        coarse = bool(self._interpreted) or any(_may_be_coarse(variant, device) for variant in variants)
         self.plan = Plan(spec, cache, index, runtime, device, _context(spec, variants), coarse, [])
 
     def _device(self, variant: Variant) -> str:
-        return "cpu" if variant.kind.remote else "cuda" if "cuda" in variant.axes else self.plan.device
+        on_cpu = variant.kind.remote or asks_for_interpreter(variant)
+        return "cpu" if on_cpu else "cuda" if "cuda" in variant.axes else self.plan.device
 
     def request(self, variant: Variant) -> LockRequest:
         """Raises RunFailure if a pinned commit has no wheel."""
@@ -174,13 +191,19 @@ class Planner:
         default = default_dtype(variant.engine, reference, model.parameters, machine, device)
         dtype = variant.axes.get("dtype", default)
         dtype = default if variant.kind.remote and dtype == "auto" else dtype
-        lock, rules, failure = None, [], None
+        lock, rules, failure, interpreted = None, [], None, asks_for_interpreter(variant)
         try:
             lock = find_lock() if find_lock else self._own_lock(variant, label)
             lock = dataclasses.replace(lock, origins=self.wheels.origins)
             self._neighbours.resolved(variant, lock)
             package = variant.package
-            rules = quirks().applying({package: lock.pins[package]}, device)
+            if device == "cpu" and not interpreted:
+                like_others = package in self._interpreted and "settings.kernels" not in variant.axes
+                interpreted = like_others or needs_interpreter(variant, lock.pins[package], model)
+            rules = quirks().applying({package: lock.pins[package]}, device, interpreted)
+            if interpreted:
+                rules = [rule for rule in rules if not rule.experts or has_experts(model)]
+                check_interpretable(variant, dtype := variant.axes.get("dtype", "float16"), rules)
             for source in (model, tokenizer, *adapters.values()):
                 if source.problem:
                     raise RunFailure("not_run", source.problem)
@@ -190,7 +213,12 @@ class Planner:
         except RunFailure as error:
             failure = _with_hardware(error, variant, plan)
         light = variant.kind.remote or (variant.kind.training_library and not needs_weights(plan.spec.checks))
-        return Run(variant, label, device, dtype, not light, model, tokenizer, adapters, lock, rules, failure)
+        sources = model, tokenizer, adapters
+        run = Run(variant, label, device, dtype, not light, *sources, lock, rules, failure, interpreted=interpreted)
+        # The reference writes the script for all the others.
+        return (
+            dataclasses.replace(run, most_cases=most_cases(plan.spec, model)) if interpreted and not reference else run
+        )
 
 
 def make_plan(
@@ -219,8 +247,14 @@ def _with_hardware(failure: RunFailure, variant: Variant, plan: Plan) -> RunFail
     return failure
 
 
+def _needs_interpreter(variant: Variant, model: Source) -> bool:
+    """As far as its pins tell."""
+    pin = variant.pins.get(variant.package)
+    return needs_interpreter(variant, None if pin is None or pin.startswith(GIT) else pin, model)
+
+
 def _may_be_coarse(variant: Variant, device: str) -> bool:
-    default = "float32" if device == "cpu" and not variant.kind.remote else None
+    default = "float32" if device == "cpu" and not (variant.kind.remote or asks_for_interpreter(variant)) else None
     return variant.axes.get("dtype", default) != "float32" or bool(variant.axes.get("settings.autocast"))
 
 

@@ -16,7 +16,16 @@ from lora_parity.envs.runtimes.ledger import in_use, trim
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.scheduler import Host, ResourceRequest, allotted
 from lora_parity.runner.setups import launch, log_tail, prepare, readable_paths, server_variables, why_ended
-from lora_parity_harness.protocol import TRACEBACK_CHARACTERS, Mailbox, Record, Request, Setup, fields_in, post
+from lora_parity_harness.protocol import (
+    TRACEBACK_CHARACTERS,
+    Mailbox,
+    Record,
+    Request,
+    Setup,
+    cpu_limit,
+    fields_in,
+    post,
+)
 
 
 @contextlib.contextmanager
@@ -36,10 +45,15 @@ def beating(mailbox: Mailbox) -> Iterator[None]:
         ended.set()
 
 
+def _size(file: Path) -> int:
+    return file.stat().st_size if file.exists() else 0
+
+
 class EngineSession:
     """A conversation with one started engine. If that dies or falls silent, the record says so."""
 
-    def __init__(self, mailbox: Mailbox, poll: Poll, log: Path, timeout: float) -> None:
+    def __init__(self, mailbox: Mailbox, poll: Poll, log: Path, timeout: float, on_cpu: bool = False) -> None:
+        self._on_cpu = on_cpu
         self._mailbox = mailbox
         self._poll = poll
         self._log = log
@@ -60,6 +74,9 @@ class EngineSession:
         """The log gets the engine's own time, which ends as it writes its answer."""
         began = time.time()
         record = self._answer(on_progress)
+        if self._on_cpu and record.outcome == "crashed" and record.code != "out_of_memory":
+            # The true error can be in the output of another of the engine's processes.
+            record = cpu_limit(log_tail(self._log).rpartition("\n--- ")[2]) or record
         if record.ok:
             written = self._mailbox.record(self._asked).stat().st_mtime
             at = datetime.fromtimestamp(written, timezone.utc).isoformat(timespec="milliseconds")
@@ -70,7 +87,7 @@ class EngineSession:
 
     def _answer(self, on_progress: Callable[[int], None]) -> Record:
         answer, progress = self._mailbox.record(self._asked), self._mailbox.progress
-        done, since = 0, time.monotonic()
+        done, launched, since = 0, 0, time.monotonic()
         pause = 0.001
         while True:
             # In this order, so that an answer written just before the process ended still counts.
@@ -81,9 +98,11 @@ class EngineSession:
                 output = log_tail(self._log)
                 trace = output[output.rfind("Traceback (most recent call last)") :] * ("Traceback (most" in output)
                 return dataclasses.replace(why_ended(code, output), traceback=trace[:TRACEBACK_CHARACTERS])
-            if (count := progress.stat().st_size if progress.exists() else 0) > done:
+            if (count := _size(progress)) > done:
                 done, since = count, time.monotonic()
                 on_progress(done)
+            if (size := _size(self._mailbox.launches)) != launched:
+                launched, since = size, time.monotonic()
             if time.monotonic() - since > self._timeout:
                 reason = f"no progress for {self._timeout:g} seconds (the spec's `timeout`)"
                 return Record("timeout", reason=reason, error="timeout")
@@ -148,7 +167,7 @@ class LocalProcess:
         program = dataclasses.replace(program, gpu=bool(count), gpus=gpus, network=bool(run.url))
         self._resources.enter_context(beating(mailbox))
         poll = self._resources.enter_context(plan.local_runtime.start(self._lock, program))
-        self._session = EngineSession(mailbox, poll, self._log, plan.spec.file.timeout)
+        self._session = EngineSession(mailbox, poll, self._log, plan.spec.file.timeout, run.device == "cpu")
         return self._session.started()
 
     def ask(self, request: Request, what: str, on_progress: Callable[[int], None]) -> Record:

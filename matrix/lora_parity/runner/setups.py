@@ -173,6 +173,7 @@ def prepare(plan: Plan, run: Run, lock: Lock, log: Path, listener: Listener) -> 
         trust_remote_code=plan.spec.file.trust_remote_code,
         shims=run.shims,
         kernels=str(kernels(plan, lock, model, log, listener)) if run.needs_kernels else None,
+        interpreted=run.interpreted,
         cuda=run.variant.axes.get("cuda"),
         script=str(run.script) if run.script else None,
         url=run.url,

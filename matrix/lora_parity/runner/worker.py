@@ -2,6 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
+import math
+import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Protocol
@@ -55,6 +58,7 @@ class Executor(Protocol):
 
 
 MOST_LOSSES = 3
+SECONDS_BETWEEN_NOTES = 60
 
 
 class StepFailed(Exception):
@@ -63,8 +67,16 @@ class StepFailed(Exception):
 
 class Worker:
     def __init__(
-        self, label: str, process: Process, scheduler: Scheduler, needed: ResourceRequest, listener: Listener
+        self,
+        label: str,
+        process: Process,
+        scheduler: Scheduler,
+        needed: ResourceRequest,
+        listener: Listener,
+        slow: bool = False,
     ) -> None:
+        """A `slow` run says how far it is now and then, also where no terminal shows the steps."""
+        self._told = time.monotonic() if slow else math.inf
         self._label = label
         self._process = process
         self._scheduler = scheduler
@@ -98,11 +110,12 @@ class Worker:
             self.close()
             self._resources_needed = dataclasses.replace(self._resources_needed, alone=True, crowded=False)
             record = self._anywhere(request, what)
+        ended = record.outcome in ("crashed", "timeout", "skipped")
         if not self._started:
             self._failed_start = record
-        elif record.outcome in ("crashed", "timeout") and request.adapter is not None:
+        elif ended and request.adapter is not None:
             self._fatal[request.adapter] = record
-        if not self._started or record.outcome in ("crashed", "timeout"):
+        if not self._started or ended:
             self.close()
         return record
 
@@ -129,8 +142,14 @@ class Worker:
             if not record.ok:
                 return record
             self._started = True
-        total = len(request.inputs)
-        return self._step(what, lambda update: self._process.ask(request, what, lambda done: update(f"{done}/{total}")))
+
+        def progress(update: Update, done: int) -> None:
+            update(share := f"{done}/{len(request.inputs)}")
+            if time.monotonic() - self._told > SECONDS_BETWEEN_NOTES:
+                self._told = time.monotonic()
+                self._listener.note(f"{self._label}: {what}, {share}")
+
+        return self._step(what, lambda update: self._process.ask(request, what, functools.partial(progress, update)))
 
     def _step(self, title: str, wait: Callable[[Update], Record]) -> Record:
         with contextlib.suppress(StepFailed), self._listener.step(f"{self._label}: {title}") as update:

@@ -206,6 +206,7 @@ class SettingsSection(Section):
 
     attention: Axis[Text] = []
     lora_backend: Axis[Text] = []
+    kernels: Axis[Annotated[str, _one_of("kind of kernels", ("native", "triton"))]] = []
     tensor_parallel: Axis[Annotated[int, Field(ge=1)]] = []
     quantization: Axis[Annotated[str, _one_of("quantization", QUANTIZATIONS, {"bnb": "bitsandbytes"})]] = []
     rope_scaling: Axis[Annotated[Any, AfterValidator(_rope)]] = []

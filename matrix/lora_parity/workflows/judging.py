@@ -20,6 +20,7 @@ from lora_parity.core.events import Listener
 from lora_parity.models.inspection import INSPECTION_VERSION, inspect
 from lora_parity.results.model import Diagnosis
 from lora_parity.runner.devices import float32_fits
+from lora_parity.runner.interpreter import asks_for_interpreter
 from lora_parity.runner.measurer import CellRecorder, Measurer, RunOutcome, Scope
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.store import Recorder
@@ -46,7 +47,8 @@ class ReferenceRuns:
 
     def has_float32(self) -> bool:
         plan, reference = self._plan, self._plan.runs[0]
-        return float32_fits(reference.variant.engine, reference.model.parameters, plan.runtime.machine, plan.device)
+        fits = float32_fits(reference.variant.engine, reference.model.parameters, plan.runtime.machine, plan.device)
+        return fits and all("float32" in rule.dtypes for rule in reference.rules if rule.dtypes)
 
     def scores(self, wanted: Wanted) -> RunOutcome:
         """One engine start scores every adapter, since the others will be wanted too."""
@@ -145,7 +147,16 @@ class Judging:
         sources = {"model": run.model.digest, **({"adapter": run.adapters[adapter].digest} if adapter else {})}
         found = _inspection(self.plan, run, adapter, fetch=True)
         files = found["config"], found["problems"], found["modules"]
-        return Side(records, run.dtype, run.generation, run.variant.kind, sources, *files)
+        return Side(
+            records,
+            run.dtype,
+            run.generation,
+            run.variant.kind,
+            sources,
+            *files,
+            run.most_cases,
+            asks_for_interpreter(run.variant),
+        )
 
     def settled(self, ask: Callable[[], T | Wanted]) -> T:
         """Asks one of the judge's questions until it wants no more records."""

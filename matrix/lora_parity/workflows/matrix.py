@@ -88,7 +88,7 @@ def sources_of(run: Run, adapter: str | None) -> dict[str, dict[str, Any]]:
 def setup_of(run: Run, *, started: bool) -> dict[str, Any]:
     variables = {name: value for rule in run.rules for name, value in rule.env.items()}
     kernels = {"head_sizes": head_sizes(run.model.folder())} if started and run.needs_kernels else {}
-    return {"variables": variables, **kernels}
+    return {"variables": variables, **kernels, **({"most_cases": run.most_cases} if run.most_cases else {})}
 
 
 def releases_before(plan: Plan, run: Run) -> dict[str, str]:
@@ -105,7 +105,8 @@ def settings_of(plan: Plan, run: Run) -> dict[str, Any]:
         "runtime": plan.runtime.name,
         "python": run.lock.target.python if run.lock and not run.url else run.variant.axes.get("python"),
         "generation": run.generation,
-        "settings": run.settings,
+        "settings": run.variant.under("settings."),
+        **({"kernels": "triton" if run.interpreted else "native"} if run.variant.kind.serving else {}),
         "options": run.options,
         "env": run.variant.under("env."),
         "force": run.variant.side.entry.force,
@@ -225,7 +226,7 @@ def _cell(
     unmeasured = [name for name, finding in findings.items() if finding.status in ("not_run", "unsupported")]
     return Cell(
         **planned_cell(plan, subject, run, adapter),
-        hardware=plan.runtime.machine.hardware(plan.device),
+        hardware=plan.runtime.machine.hardware("cpu" if run.interpreted else plan.device),
         shims=run.shims,
         date=max((record.date for record in side.records.values()), default=None),
         status=status,
@@ -233,7 +234,7 @@ def _cell(
         not_measured=unmeasured + plan.spec.left_out,
         reason=reason,
         checks=findings,
-        loaded=side.loaded,
+        loaded=side.loaded | ({"kernels": side.kernels()} if side.interpreted else {}),
         cause=next(iter(causes), None),
         risks=[] if outcome.failure else verdict.risks,
         calibrated=all(f.figures.get("tolerance", {}).get("source") != "default" for f in findings.values()),

@@ -7,6 +7,7 @@ from lora_parity.core.cache import Cache
 from lora_parity.core.events import Listener, LogListener
 from lora_parity.results.model import FORMAT
 from lora_parity.runner import open_executor
+from lora_parity.runner.interpreter import estimated_seconds
 from lora_parity.runner.local import disk_needed
 from lora_parity.runner.measurer import Measurer, pending
 from lora_parity.runner.planner import make_plan
@@ -43,5 +44,10 @@ def plan(spec: Spec, *, refresh: bool = False, listener: Listener | None = None)
         "cells": cells,
         "locks": {run.lock.digest: run.lock.pins for run in made.runs if run.lock},
         "runs": {"planned": len(planned), "cached": sum(cached)},
+        "interpreted": [
+            {"label": run.label, "seconds": estimated_seconds(made, run), "most_cases": run.most_cases}
+            for run in made.runs
+            if run.interpreted and run in planned
+        ],
         "disk": {"needed_bytes": needed, "free_bytes": shutil.disk_usage(made.cache.root).free},
     }

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
+from lora_parity.analysis import next_tokens
 from lora_parity.analysis.calibration import slope
 from lora_parity.analysis.comparison import Comparison
 from lora_parity.analysis.evidence import (
@@ -32,6 +33,7 @@ RULED_OUT = (0.85, 1.18)
 
 def requests(replay: Replay) -> Iterator[RecordRequest]:
     yield from replay.scores("adapter_scores", Turn.ADAPTER, varied=replay.calibrates or replay.coarse)
+    yield from next_tokens.requests(replay, "adapter_scores", Turn.ADAPTER)
     yield from replay.on_stress_cases("adapter_scores", "score")
 
 
@@ -122,6 +124,8 @@ def cause(evidence: Evidence) -> Diagnosis | None:
     if evidence.comparison.stress_case:
         # The trials score the spec's own cases, so they say nothing about this one.
         return not_a_number(evidence, "adapter")
+    if found := next_tokens.only_prompt_logprobs(evidence, "adapter_scores"):
+        return found
     left, right = evidence.sides
     idle = [effect_size(side) < NO_EFFECT for side in evidence.sides]
     # The reference's own cell has it on both sides, and no engine has run there.

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from statistics import fmean, median
 from typing import Any
 
+from lora_parity.analysis import next_tokens
 from lora_parity.analysis.comparison import Comparison
 from lora_parity.analysis.evidence import Evidence, not_a_number, other_source, repeated_token, varies
 from lora_parity.analysis.logprobs import LEAST_TOKENS, Distance, top_figures
@@ -21,6 +22,7 @@ LEAST_POSITIONS = 8
 
 def requests(replay: Replay) -> Iterator[RecordRequest]:
     yield from replay.scores("base_scores", Turn.BASE_MODEL, varied=replay.calibrates)
+    yield from next_tokens.requests(replay, "base_scores", Turn.BASE_MODEL)
     if replay.calibrates:
         shorter = [ids[: max(2, len(ids) - 3)] for ids in replay.script.sequences[:SCORED_AGAIN]]
         yield RecordRequest(AGAIN, "score", shorter, Turn.BASE_MODEL)
@@ -54,7 +56,8 @@ def cause(evidence: Evidence) -> Diagnosis | None:
     if dtypes := _wrong_dtype(evidence.comparison):
         return coded_cause("default_dtype" if evidence.comparison.right.dtype == "auto" else "dtype", **dtypes)
     return (
-        not_a_number(evidence, "base")
+        next_tokens.only_prompt_logprobs(evidence, "base_scores")
+        or not_a_number(evidence, "base")
         or varies(evidence, "base")
         or _position(evidence)
         or other_source(evidence, "model")

@@ -119,7 +119,7 @@ def write_repro(
         texts = _texts(matrix, fault, sides, limit)
     copies = {f"{s['folder']}/{file.name}": file for s in sides if s["adapter"] for file in adapter_files(s["cell"])}
     if not limit and any(side["cell"].shims for side in sides):
-        copies |= {"shims.py": HARNESS / "cpu/shims.py"}
+        copies |= {f"shims/{file.name}": file for file in HARNESS.glob("cpu/shims/*.py")}
     if not limit and any(side["kernels"] for side in sides):
         copies |= {
             "vllm_kernels.py": HARNESS / "cpu/vllm_kernels.py",
@@ -193,6 +193,7 @@ def _side(
         | calls.get("variables", {}),
         "at_start": bool(start.pop("lora_paths", None)),
         "start": start,
+        "request": calls.get("request"),
         "generate": calls.get("generate") or {},
         "settings": settings,
         "tokenizer": fast | ({"trust_remote_code": True} if start.get("trust_remote_code") else {}),

@@ -84,7 +84,7 @@ class SearchSession:
             # Latent risks don't decide a probe, so measuring them would only slow the search.
             spec = dataclasses.replace(spec, stress=stress_cases("none"))
         references = list(multiply(spec, spec.reference, package_sources.index.meant_by)) if spec.reference else []
-        self.planner = Planner(spec, references + like, package_sources, executor, listener)
+        self.planner = Planner(spec, references + like, package_sources, executor, listener, alike=True)
         self.plan = self.planner.plan
         self.listener = listener
         #: All that the ends are measured on.

@@ -1,7 +1,4 @@
-"""Small patches that let the engines' GPU wheels start on a CPU. None touches how an adapter is applied.
-
-Each cell lists the ones that it ran with. This file imports nothing of its package, so that a copy works alone.
-"""
+"""Small patches that let the engines' GPU wheels start on a CPU. None touches how an adapter is applied."""
 
 from __future__ import annotations
 
@@ -10,7 +7,6 @@ import os
 import sys
 import tempfile
 import types
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Callable
 
@@ -72,7 +68,7 @@ def no_pinned_memory(_kernels: str | None) -> None:
         return call
 
     torch.Tensor.pin_memory = lambda tensor, *_args, **_kwargs: tensor
-    for name in ("tensor", "zeros", "empty"):
+    for name in ("tensor", "zeros", "empty", "arange", "full"):
         setattr(torch, name, unpinned(getattr(torch, name)))
 
 
@@ -93,13 +89,4 @@ def sglang_kernel_names(_kernels: str | None) -> None:
     sys.modules["sgl_kernel"] = module
 
 
-SHIMS = {
-    shim.__name__: shim
-    for shim in (vllm_cpu_platform, vllm_avx2_kernels, vllm_slot_mapping, no_pinned_memory, sglang_kernel_names)
-}
-
-
-def apply(names: Iterable[str], kernels: str | None) -> None:
-    """`kernels` is the library that `vllm_kernels` compiles."""
-    for name in names:
-        SHIMS[name](kernels)
+SHIMS = (vllm_cpu_platform, vllm_avx2_kernels, vllm_slot_mapping, no_pinned_memory, sglang_kernel_names)

@@ -1,0 +1,71 @@
+"""Which runs have their GPU kernels interpreted on the CPU, how much they measure, and how long that takes."""
+
+from collections.abc import Sequence
+
+from lora_parity.core.checks import CHECKS
+from lora_parity.core.errors import RunFailure
+from lora_parity.core.text import listed
+from lora_parity.envs.quirks import Rule, quirks
+from lora_parity.models.fetch import Source
+from lora_parity.runner.plan import Plan, Run
+from lora_parity.spec.cases import varied_texts
+from lora_parity.spec.load import Spec
+from lora_parity.spec.variants import Variant
+
+#: The keys under which models' configs count their experts.
+EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+#: A model with so many parameters is given only so many cases.
+FULL_SIZE, FEW_CASES = 50_000_000, 4
+TOO_SLOW = "in Triton's interpreter it takes too long on a model of this size; name it in `checks` to have it anyway"
+#: For estimates: an engine's start; a pass with an adapter through one layer, and what each unit of width adds to that.
+START_SECONDS, LAYER_SECONDS, WIDTH_SECONDS = 20, 0.06, 0.0002
+#: About how many passes each of the checks takes that don't go through the cases.
+PASSES = {"batch": 45, "sampling": 100}
+
+
+def asks_for_interpreter(variant: Variant) -> bool:
+    return variant.kind.serving and variant.axes.get("settings.kernels") == "triton"
+
+
+def needs_interpreter(variant: Variant, version: str | None, model: Source) -> bool:
+    """On the CPU: whether the spec leaves the choice open, and the engine's own CPU code can't run it here."""
+    if not variant.kind.serving or "settings.kernels" in variant.axes:
+        return False
+    return any(rule.skip for rule in quirks().applying({variant.package: version}, "cpu")) or has_experts(model)
+
+
+def has_experts(model: Source) -> bool:
+    return any(model.config().get(key) for key in EXPERT_COUNTS)
+
+
+def check_interpretable(variant: Variant, dtype: str, rules: list[Rule]) -> None:
+    if cuda := variant.axes.get("cuda"):
+        raise RunFailure("skipped", f"`kernels: triton` runs on the CPU, and the entry asks for CUDA {cuda}")
+    for rule in rules:
+        if rule.dtypes and dtype not in rule.dtypes:
+            raise RunFailure(
+                "skipped", f"with `kernels: triton` it runs in {listed(rule.dtypes)}, not {dtype}. {rule.reason}"
+            )
+
+
+def most_cases(spec: Spec, model: Source) -> int | None:
+    """Unless the spec has its own `max_cases`."""
+    return FEW_CASES if model.parameters >= FULL_SIZE and "max_cases" not in spec.file.model_fields_set else None
+
+
+def left_out(run: Run, spec: Spec, checks: Sequence[str]) -> list[str]:
+    return [check for check in checks if run.most_cases and CHECKS[check].many_requests and not spec.file.checks]
+
+
+def estimated_seconds(plan: Plan, run: Run) -> int:
+    """With its environment built. Passes without an adapter hardly count, since they run no LoRA kernel."""
+    spec, config = plan.spec, run.model.config()
+    checks = set(spec.checks).difference(left_out(run, spec, spec.checks))
+    cases, new = len(spec.cases[: run.most_cases]), run.generation["max_new_tokens"]
+    scored = cases + 2 * len(varied_texts()[: run.most_cases]) + len(spec.stress.cases) * (not run.most_cases)
+    generated = cases * len(checks & {"greedy", "generation"}) + len(spec.task.cases if spec.task else ()) * (
+        "task" in checks
+    )
+    passes = scored * ("adapter" in checks) + generated * new + sum(PASSES.get(check, 0) for check in checks)
+    layer: float = LAYER_SECONDS + WIDTH_SECONDS * config.get("hidden_size", 0)
+    return START_SECONDS + int(len(run.adapters) * passes * config.get("num_hidden_layers", 1) * layer)
