@@ -149,6 +149,13 @@ def bench(session: nox.Session) -> None:
 
 
 @nox.session
+def bench_interpreter(session: nox.Session) -> None:
+    """Time the engines' GPU kernels in Triton's interpreter: nox -s bench_interpreter [-- MODEL]."""
+    install(session)
+    session.run("python", "benchmarks/interpreter.py", *session.posargs)
+
+
+@nox.session
 def bench_scaling(session: nox.Session) -> None:
     """Measure the orchestrator's own time and memory for ten times the cases, and ten times the cells."""
     install(session, ".[dev]")

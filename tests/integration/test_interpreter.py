@@ -109,6 +109,16 @@ def test_other_releases_back_ends_and_the_servers(run):
 
 
 @pytest.mark.extra
+def test_triton_attention(run):
+    entries = (
+        entry(*release, settings={"attention": "triton"}) for release in [("vllm", "0.32.0"), ("sglang", "0.5.20")]
+    )
+    vllm, sglang = cells = run("llama", ["plain"], *entries)
+    assert verdicts(cells) == [("agree", None)] * 2
+    assert "kernel_unified_attention" in vllm["loaded"]["kernels"] and "_fwd_kernel" in sglang["loaded"]["kernels"]
+
+
+@pytest.mark.extra
 def test_in_docker(run):
     cells = run("llama", ["plain"], entry("vllm", "0.32.0"), entry("sglang", "0.5.20"), runtime="docker")
     assert verdicts(cells) == [("agree", None)] * 2

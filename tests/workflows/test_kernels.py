@@ -49,9 +49,10 @@ def test_what_is_asked_for_is_never_replaced(spec):
 
 
 def test_it_agrees_only_if_a_lora_kernel_ran_and_the_interpreters_failure_is_no_crash(spec, tmp_path):
-    entry = "{engine: sglang, settings: {kernels: triton}, env: {FAKE: [kernels, none, interpreter]}}"
+    entry = "{engine: sglang, settings: {kernels: triton}, env: {FAKE: [kernels, none, interpreter, no-start]}}"
     matrix = api.run(spec(f"matrix: [{entry}]"), tmp_path / "out")
-    ran, idle, failed = matrix.cells[1:]
+    ran, idle, failed, unstarted = matrix.cells[1:]
+    assert (unstarted.status, "this release is broken" in unstarted.reason) == ("skipped", True)
     assert (ran.status, ran.loaded["kernels"]) == ("agree", ["_lora_kernel", "other_kernel"])
     assert (idle.status, "no LoRA kernel ran" in idle.reason) == ("inconclusive", True)
     assert (failed.status, failed.cause, "says nothing of the engine" in failed.reason) == ("skipped", None, True)

@@ -46,6 +46,9 @@ def arguments(setup: Setup) -> dict[str, Any]:
     if setup.device == "cpu":
         # The start-up trial runs a full batch, which takes minutes at the default size.
         chosen.update(enforce_eager=True, max_num_seqs=16, max_num_batched_tokens=max(16, chosen["max_model_len"]))
+    if setup.interpreted and not setup.adapters and base.at_least("vllm", "0.27"):
+        # With adapters it takes this one by itself.
+        chosen["moe_backend"] = "triton"
     return {**chosen, **_settings(setup), **_config(setup), **setup.options}
 
 

@@ -2,11 +2,17 @@
 # of kernels share an environment.
 #   dtypes    those that it can run in
 #   experts   the rule is only for a mixture-of-experts model
+#   setting   the rule is only for an entry that has this one among its `settings`
 - package: vllm
   dtypes: [float16]
   env: {TRITON_INTERPRET: "1"}
   shims: [no_pinned_memory, triton_interpreter, vllm_gpu_lora, vllm_lora_blocks]
   reason: Triton's interpreter has no bfloat16, and vLLM's LoRA kernels take no float32.
+
+- package: vllm
+  setting: attention
+  shims: [vllm_triton_attention]
+  reason: Without the setting, attention runs on the compiled CPU kernel, which is faster.
 
 - package: vllm
   experts: true

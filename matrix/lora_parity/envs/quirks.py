@@ -29,6 +29,7 @@ class Rule:
     skip: bool = False
     dtypes: Sequence[str] = ()
     experts: bool = False
+    setting: str = ""
 
     def applies(self, versions: Mapping[str, str | None], device: str) -> bool:
         """A version of None is one that is not known yet."""

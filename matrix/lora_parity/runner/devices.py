@@ -50,8 +50,6 @@ def check_runnable(variant: Variant, lock: Lock, rules: list[Rule], machine: Mac
     if gpus > max(available, 1):
         raise _lacks(f"it needs {gpus} GPUs of one kind, and {available or 'none'} can be used here")
     for rule in rules:
-        if rule.skip:
-            raise RunFailure("skipped", rule.reason)
         if rule.kernels and "avx2" not in machine.cpu_features:
             raise RunFailure(
                 "skipped", f"vLLM on the CPU needs Linux on x86-64 with AVX2, and this is {machine.cpu or machine.arch}"

@@ -27,25 +27,47 @@ def asks_for_interpreter(variant: Variant) -> bool:
     return variant.kind.serving and variant.axes.get("settings.kernels") == "triton"
 
 
-def needs_interpreter(variant: Variant, version: str | None, model: Source) -> bool:
-    """On the CPU: whether the spec leaves the choice open, and the engine's own CPU code can't run it here."""
-    if not variant.kind.serving or "settings.kernels" in variant.axes:
-        return False
-    return any(rule.skip for rule in quirks().applying({variant.package: version}, "cpu")) or has_experts(model)
+def _needs_interpreter(variant: Variant, version: str | None, model: Source) -> str | None:
+    """Why the engine's own CPU code can't run it here, if it can't."""
+    rules = quirks().applying({variant.package: version}, "cpu") if variant.kind.serving else []
+    if rules and _has_experts(model) and (variant.side.subject.adapters or any(rule.kernels for rule in rules)):
+        return "Its CPU code can't run a mixture-of-experts model here."
+    return next((rule.reason for rule in rules if rule.skip), None)
 
 
-def has_experts(model: Source) -> bool:
+def _has_experts(model: Source) -> bool:
     return any(model.config().get(key) for key in EXPERT_COUNTS)
 
 
-def check_interpretable(variant: Variant, dtype: str, rules: list[Rule]) -> None:
-    if cuda := variant.axes.get("cuda"):
-        raise RunFailure("skipped", f"`kernels: triton` runs on the CPU, and the entry asks for CUDA {cuda}")
-    for rule in rules:
-        if rule.dtypes and dtype not in rule.dtypes:
-            raise RunFailure(
-                "skipped", f"with `kernels: triton` it runs in {listed(rule.dtypes)}, not {dtype}. {rule.reason}"
-            )
+def takes_interpreter(variant: Variant, version: str | None, model: Source, *, like_others: bool = False) -> bool:
+    """On the CPU. Where the spec leaves the choice open, it does if it must, or to be `like_others` that do."""
+    if "settings.kernels" in variant.axes:
+        return asks_for_interpreter(variant)
+    return like_others or bool(_needs_interpreter(variant, version, model))
+
+
+def rules_of(variant: Variant, version: str, model: Source, device: str, *, interpreted: bool) -> list[Rule]:
+    return [
+        rule
+        for rule in quirks().applying({variant.package: version}, device, interpreted)
+        if (not rule.experts or _has_experts(model))
+        and (not rule.setting or f"settings.{rule.setting}" in variant.axes)
+    ]
+
+
+def check_kernels(run: Run) -> None:
+    """Raises RunFailure if the kernels that it takes can't run it."""
+    assert run.lock
+    variant = run.variant
+    if run.device == "cuda" and asks_for_interpreter(variant):
+        raise RunFailure("skipped", "`kernels: triton` runs on the CPU, and the entry asks for a CUDA")
+    native = run.device == "cpu" and not run.interpreted
+    if native and (reason := _needs_interpreter(variant, run.lock.pins[variant.package], run.model)):
+        raise RunFailure("skipped", f"{reason} Without a GPU, it takes `kernels: triton`.")
+    for rule in run.rules:
+        if rule.dtypes and run.dtype not in rule.dtypes:
+            able = f"with `kernels: triton` it runs in {listed(rule.dtypes)}, not {run.dtype}"
+            raise RunFailure("skipped", f"{able}. {rule.reason}")
 
 
 def most_cases(spec: Spec, model: Source) -> int | None:

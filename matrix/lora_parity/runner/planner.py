@@ -19,13 +19,7 @@ from lora_parity.envs.resolve import LockRequest, Resolver, for_cuda
 from lora_parity.envs.wheels import PackageSources
 from lora_parity.models.fetch import Source, Sources
 from lora_parity.runner.devices import check_gpu, check_runnable, default_dtype, gpus_needed
-from lora_parity.runner.interpreter import (
-    asks_for_interpreter,
-    check_interpretable,
-    has_experts,
-    most_cases,
-    needs_interpreter,
-)
+from lora_parity.runner.interpreter import asks_for_interpreter, check_kernels, most_cases, rules_of, takes_interpreter
 from lora_parity.runner.plan import Plan, Run, labels
 from lora_parity.runner.worker import Executor
 from lora_parity.spec.cases import LONG_TEXT_TOKENS
@@ -114,13 +108,16 @@ class Planner:
         self._interpreted = {
             variant.package
             for variant in variants
-            if alike and device == "cpu" and _needs_interpreter(variant, _sources(spec, variant, self._sources)[0])
+            if alike
+            and device == "cpu"
+            and "settings.kernels" not in variant.axes
+            and _seems_interpreted(variant, _sources(spec, variant, self._sources)[0])
         }
         coarse = bool(self._interpreted) or any(_may_be_coarse(variant, device) for variant in variants)
         self.plan = Plan(spec, cache, index, runtime, device, _context(spec, variants), coarse, [])
 
     def _device(self, variant: Variant) -> str:
-        on_cpu = variant.kind.remote or asks_for_interpreter(variant)
+        on_cpu = variant.kind.remote or (asks_for_interpreter(variant) and "cuda" not in variant.axes)
         return "cpu" if on_cpu else "cuda" if "cuda" in variant.axes else self.plan.device
 
     def request(self, variant: Variant) -> LockRequest:
@@ -187,38 +184,38 @@ class Planner:
     def _run(self, variant: Variant, label: str, find_lock: Callable[[], Lock] | None = None) -> Run:
         plan, machine, device = self.plan, self.plan.runtime.machine, self._device(variant)
         model, tokenizer, adapters = _sources(plan.spec, variant, self._sources)
-        reference = variant.side is plan.spec.reference
-        default = default_dtype(variant.engine, reference, model.parameters, machine, device)
+        default = default_dtype(variant.engine, variant.side is plan.spec.reference, model.parameters, machine, device)
         dtype = variant.axes.get("dtype", default)
         dtype = default if variant.kind.remote and dtype == "auto" else dtype
-        lock, rules, failure, interpreted = None, [], None, asks_for_interpreter(variant)
+        light = variant.kind.remote or (variant.kind.training_library and not needs_weights(plan.spec.checks))
+        run = Run(variant, label, device, dtype, not light, model, tokenizer, adapters, None, [], None)
         try:
             lock = find_lock() if find_lock else self._own_lock(variant, label)
             lock = dataclasses.replace(lock, origins=self.wheels.origins)
             self._neighbours.resolved(variant, lock)
-            package = variant.package
-            if device == "cpu" and not interpreted:
-                like_others = package in self._interpreted and "settings.kernels" not in variant.axes
-                interpreted = like_others or needs_interpreter(variant, lock.pins[package], model)
-            rules = quirks().applying({package: lock.pins[package]}, device, interpreted)
-            if interpreted:
-                rules = [rule for rule in rules if not rule.experts or has_experts(model)]
-                check_interpretable(variant, dtype := variant.axes.get("dtype", "float16"), rules)
+            run = self._with_kernels(dataclasses.replace(run, lock=lock), lock.pins[variant.package])
             for source in (model, tokenizer, *adapters.values()):
                 if source.problem:
                     raise RunFailure("not_run", source.problem)
-            gpus = gpus_needed(variant, dtype, model.parameters, machine, device)
-            check_runnable(variant, lock, rules, machine, plan.device, gpus)
+            gpus = gpus_needed(variant, run.dtype, model.parameters, machine, device)
+            check_runnable(variant, lock, run.rules, machine, plan.device, gpus)
+            check_kernels(run)
             plan.runtime.base(lock.target.python)
         except RunFailure as error:
-            failure = _with_hardware(error, variant, plan)
-        light = variant.kind.remote or (variant.kind.training_library and not needs_weights(plan.spec.checks))
-        sources = model, tokenizer, adapters
-        run = Run(variant, label, device, dtype, not light, *sources, lock, rules, failure, interpreted=interpreted)
+            return dataclasses.replace(run, failure=_with_hardware(error, variant, plan))
+        return run
+
+    def _with_kernels(self, run: Run, version: str) -> Run:
+        """With the rules, the dtype and the number of cases that go with its kind of kernels."""
+        variant, spec = run.variant, self.plan.spec
+        like_others = variant.package in self._interpreted
+        interpreted = run.device == "cpu" and takes_interpreter(variant, version, run.model, like_others=like_others)
+        run = dataclasses.replace(run, rules=rules_of(variant, version, run.model, run.device, interpreted=interpreted))
+        if not interpreted:
+            return run
         # The reference writes the script for all the others.
-        return (
-            dataclasses.replace(run, most_cases=most_cases(plan.spec, model)) if interpreted and not reference else run
-        )
+        few = None if variant.side is spec.reference else most_cases(spec, run.model)
+        return dataclasses.replace(run, interpreted=True, dtype=variant.axes.get("dtype", "float16"), most_cases=few)
 
 
 def make_plan(
@@ -247,10 +244,10 @@ def _with_hardware(failure: RunFailure, variant: Variant, plan: Plan) -> RunFail
     return failure
 
 
-def _needs_interpreter(variant: Variant, model: Source) -> bool:
+def _seems_interpreted(variant: Variant, model: Source) -> bool:
     """As far as its pins tell."""
     pin = variant.pins.get(variant.package)
-    return needs_interpreter(variant, None if pin is None or pin.startswith(GIT) else pin, model)
+    return takes_interpreter(variant, None if pin is None or pin.startswith(GIT) else pin, model)
 
 
 def _may_be_coarse(variant: Variant, device: str) -> bool:

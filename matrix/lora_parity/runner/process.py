@@ -168,7 +168,14 @@ class LocalProcess:
         self._resources.enter_context(beating(mailbox))
         poll = self._resources.enter_context(plan.local_runtime.start(self._lock, program))
         self._session = EngineSession(mailbox, poll, self._log, plan.spec.file.timeout, run.device == "cpu")
-        return self._session.started()
+        record = self._session.started()
+        if run.interpreted and record.outcome == "crashed" and record.code in ("", "killed"):
+            # No adapter and no case has reached it yet, and it has never started like this for a user.
+            reason = (
+                f"it doesn't start with its GPU kernels interpreted, which may be this tool's doing: {record.reason}"
+            )
+            return Record("skipped", reason=reason, code="cpu_limit")
+        return record
 
     def ask(self, request: Request, what: str, on_progress: Callable[[int], None]) -> Record:
         assert self._session

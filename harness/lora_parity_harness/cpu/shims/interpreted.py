@@ -92,8 +92,30 @@ def vllm_lora_blocks(_kernels: str | None) -> None:
     _replace("vllm.lora.ops.triton_ops.utils", "get_lora_op_configs", configs)
 
 
+def vllm_triton_attention(_kernels: str | None) -> None:
+    """The CPU platform would take its own attention kernel, whichever is asked for. Tiles are those of an A100."""
+    import torch
+    from vllm.platforms.cpu import CpuPlatform
+
+    def chosen(_platform: Any, selected_backend: Any, *_args: Any, **_kwargs: Any) -> str:
+        if selected_backend.name != "TRITON_ATTN":
+            raise ShimError(f"{selected_backend.name} attention is not written in Triton, so it can't be interpreted")
+        return str(selected_backend.get_path())
+
+    CpuPlatform.get_attn_backend_cls = classmethod(chosen)
+    torch.cuda.get_device_capability = lambda _device=None: (8, 0)
+
+
 def vllm_triton_experts(_kernels: str | None) -> None:
     """Lets vLLM choose its Triton kernel for the experts, which it would take only on a GPU."""
+    import torch
+    from vllm.model_executor.layers.fused_moe.oracle import unquantized
+    from vllm.v1.worker.workspace import init_workspace_manager
+
+    init_workspace_manager(torch.device("cpu"))
+    unquantized.current_platform = type(unquantized.current_platform)()
+    unquantized.current_platform.is_cpu = lambda: False
+    torch.accelerator.current_device_index = lambda: 0
     experts = importlib.import_module(_module_named("vllm", "triton_moe")).TritonExperts
     experts._supports_current_device = staticmethod(lambda: True)
 
@@ -140,6 +162,7 @@ SHIMS = (
     triton_interpreter,
     vllm_gpu_lora,
     vllm_lora_blocks,
+    vllm_triton_attention,
     vllm_triton_experts,
     sglang_lora_blocks,
     sglang_moe_blocks,
