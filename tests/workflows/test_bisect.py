@@ -73,6 +73,13 @@ def test_only_the_exhaustive_search_sees_what_came_and_went(bisect):
     assert sorted(found["probes"]) == ["1.6", "1.7", "1.8", "1.9"]
 
 
+def test_ends_that_share_a_fault_are_not_just_said_to_agree(bisect):
+    more = "reference: {engine: hf, packages: {transformers: 5.0.0}}"
+    shared = "both differ from the reference at `adapter` with adapter a, so neither has a fix"
+    assert shared in bisect("adapter if lib >= 1.0", more=more, code=3)
+    assert "the reference" not in bisect("adapter if lib > 1.9", more=more, code=3).splitlines()[-1]
+
+
 def test_another_failure_midway_is_not_taken_for_this_one(bisect):
     found = bisect("base if lib == 1.4; generation if lib >= 1.8")
     assert steps(found) == [("1.7", "1.8", "breaks", "generation", True)]

@@ -183,7 +183,22 @@ def _answers_between(session: SearchSession, good: Run, bad: Run, follow: bool) 
                 f"{_end(run, good)} can't be compared ({trouble.status}): {trouble.reason.rstrip('.')}.{advice}"
             )
     checked = ", ".join(f"`{check}`" for check in session.whole.checks)
-    raise SameEnds(f"The ends don't differ: {good.label} and {bad.label} agree on {checked}.{''.join(reasons[:1])}")
+    more = "".join(reasons[:1]) + _shared_fault(session, good, bad)
+    raise SameEnds(f"The ends don't differ: {good.label} and {bad.label} agree on {checked}.{more}")
+
+
+def _shared_fault(session: SearchSession, good: Run, bad: Run) -> str:
+    """Ends that agree with each other can both be wrong, as when the newer one was hoped to have a fix."""
+    if not session.plan.spec.reference:
+        return ""
+    for adapter in session.whole.adapters:
+        compared = (session.comparison((session.plan.runs[0], 0), (end, 0), adapter) for end in (good, bad))
+        findings = [between(comparison, session.whole.checks) for comparison in compared]
+        for check in session.whole.checks:
+            if all(check in found and found[check].status == "differs" for found in findings):
+                which = f" with adapter {adapter}" if adapter else ""
+                return f" But both differ from the reference at `{check}`{which}, so neither has a fix for that."
+    return ""
 
 
 class ProbeOracle(Generic[P]):
