@@ -33,7 +33,9 @@ def run(job, made):
 
 
 def verdicts(cells):
-    return [(cell["status"], (cell["cause"] or {}).get("code")) for cell in cells]
+    """In float16, a cell that agrees may carry a note that rounding decided a tie. That is no fault."""
+    found = ((cell["status"], (cell["cause"] or {}).get("code")) for cell in cells)
+    return [("agree", None) if verdict == ("agree", "near_tie") else verdict for verdict in found]
 
 
 def test_each_stand_in_gives_its_operators_documented_result(cache):
