@@ -16,6 +16,8 @@ from lora_parity.results.wording import coded_cause
 SCORES = "adapter_scores"
 MOST_SCALES = 4
 SAME_SLOPE = 0.007
+#: A slope this far from 1 gets trials of the known wrong scales, even if its interval includes 1.
+WORTH_A_TRIAL = 0.05
 #: A scale is tried at two decimals, so this share of the difference may stay unexplained.
 UNEXPLAINED = 0.15
 #: A trial must come as close to the cell as a healthy run would, which is this share of the tolerance.
@@ -82,9 +84,13 @@ class _Trials:
         config, anchor = self.evidence.comparison.left.adapter_config, self.anchor
         cell = self.evidence.names[1]
         target = slope(anchor, anchor, self.evidence.comparison.right)
-        if target is None or target.low <= 1 <= target.high:
+        if target is None:
             return None
-        if self._matches(anchor, "base_scores") and target.low < 0.1:
+        # A saturated adapter on few tokens has a wide interval. That is too little to search by, but not to try by.
+        uncertain = target.low <= 1 <= target.high
+        if uncertain and abs(target.value - 1) < WORTH_A_TRIAL:
+            return None
+        if not uncertain and self._matches(anchor, "base_scores") and target.low < 0.1:
             return coded_cause("adapter_ignored", side=cell)
         rank, alpha = config["r"], config["lora_alpha"]
         predicted = {
@@ -93,7 +99,8 @@ class _Trials:
             "scale_twice": alpha / rank,
             "adapter_twice": 2,
         }
-        factor = self._search(target.value, [k for k in predicted.values() if k and (k - 1) * (target.value - 1) > 0])
+        likely = [k for k in predicted.values() if k and (k - 1) * (target.value - 1) > 0]
+        factor = self._search(target.value, likely, 0 if uncertain else MOST_SCALES)
         if factor is None:
             return None
         fields: Fields = {"side": cell, "factor": factor}
@@ -101,7 +108,7 @@ class _Trials:
             fields["slips"] = slips
         return coded_cause("adapter_scaled", **fields)
 
-    def _search(self, target: float, likely: list[float]) -> float | None:
+    def _search(self, target: float, likely: list[float], steps: int) -> float | None:
         """The slope is not the scale once an adapter saturates, so the scale with that slope is found by secants.
 
         Far into saturation several scales have one slope, so a `likely` one counts first if it leaves only noise.
@@ -111,7 +118,7 @@ class _Trials:
             if (trial := self.evidence.trial(scaled(config, factor))) and self._matches(trial):
                 return round(factor, 2)
         slopes, matching = {0.0: 0.0, 1.0: 1.0}, []
-        for _ in range(MOST_SCALES):
+        for _ in range(steps):
             (k1, s1), (k2, s2) = sorted(slopes.items(), key=lambda pair: abs(pair[1] - target))[:2]
             factor = round(k1 + (target - s1) * (k2 - k1) / ((s2 - s1) or 1), 2)
             trial = self.evidence.trial(scaled(config, factor)) if 0 < factor < 100 and factor not in slopes else None
