@@ -9,8 +9,8 @@ from tabulate import tabulate
 
 from awkward import AGREES
 from catalogue import BASELINES, BF16, F16, F32, FAULTS, HEALTHY
-from inputs import MODEL
 from measure import measure, measure_awkward
+from models import MODELS
 from rules import RULES
 
 #: Thresholds were tuned on seed 0.
@@ -94,19 +94,21 @@ def report_awkward(cells):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=SEED, help="chooses the cases and the weak adapter")
+    parser.add_argument("--model", choices=MODELS, default="smollm2", help="the one to inject the faults into")
     parser.add_argument("--only", default="", help="a regular expression for `name dtype cases`, or `awkward`")
     parser.add_argument("--out", type=Path, default=Path("results/scratch/bench-verdicts"))
     given = parser.parse_args()
     trials = [t for t in HEALTHY + FAULTS if re.search(given.only, f"{t.name} {t.dtype} {t.cases}")]
-    with_awkward = re.search(given.only, "awkward")
+    trials = list(filter(MODELS[given.model].takes, trials))
+    with_awkward = given.model == "smollm2" and re.search(given.only, "awkward")
     if not (trials or with_awkward):
         parser.error(f"no run's `name dtype cases` matches {given.only!r}")
     baselines = [b for b in BASELINES if any((t.cases, t.dtype) == (b.cases, b.dtype) for t in trials)]
     try:
         if trials:
-            report(measure(baselines + trials, given.seed, given.out.resolve()))
+            report(measure(given.model, baselines + trials, given.seed, given.out.resolve()))
     except LocalEntryNotFoundError:
-        print(f"The injected faults are left out: they need {MODEL}, which the hub doesn't give.")
+        print(f"The injected faults are left out: they need {given.model}, which the hub doesn't give.")
     if with_awkward:
         report_awkward(list(measure_awkward(given.out.resolve() / "awkward")))
 

@@ -1,20 +1,14 @@
 """The cases and the weak adapter of one seed. The texts are model-written, and none is among the tool's own."""
 
-import functools
 import json
 import random
 import shutil
-from pathlib import Path
 
 import numpy as np
-from huggingface_hub import snapshot_download
-from huggingface_hub.utils import disable_progress_bars
 from safetensors.numpy import save_file
 
-from lora_parity.models.synthetic import PROJECTIONS
-from lora_parity.models.tensors import tensors_in
+from lora_parity.models.modules import TextModules
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CASES = 8
 TEMPLATE = "### Instruction:\nRoute the support ticket.\n### Input:\n{}\n### Response:\n"
 PRODUCTS = ["kettle", "router", "tablet", "bicycle", "printer", "headset", "camera", "blender", "watch", "speaker"]
@@ -60,42 +54,34 @@ QUESTIONS = [
 ]
 
 
-def write_cases(folder, seed):
+def write_cases(folder, seed, chats):
     draw = random.Random(seed)
     tickets = [TEMPLATE.format(text.format(draw.choice(PRODUCTS))) for text in draw.sample(COMPLAINTS, CASES)]
-    chats = [{"messages": [{"role": "user", "content": text}]} for text in draw.sample(QUESTIONS, 2)]
+    asked = [{"messages": [{"role": "user", "content": text}]} for text in draw.sample(QUESTIONS, 2 * chats)]
     templated = [{"prompt": text} for text in tickets]
-    varied = [{"prompt": text} for text in draw.sample(TEXTS, CASES - len(chats))] + chats
+    varied = [{"prompt": text} for text in draw.sample(TEXTS, CASES - len(asked))] + asked
     for name, cases in {"templated": templated, "beams": templated, "varied": varied}.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(case) + "\n" for case in cases))
 
 
-@functools.cache
-def model_folder():
-    disable_progress_bars()
-    return Path(
-        snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
-    )
-
-
-def write_weak_adapter(folder, seed):
-    """Rank 8, alpha 16, every projection, B from N(0, 0.02): its whole effect is about twice bfloat16's noise."""
+def write_random_adapter(model, folder, seed, spread=0.02):
+    """Rank 8, alpha 16, every projection. On SmolLM2, the default spread of B gives twice bfloat16's noise."""
     draw, tensors = np.random.RandomState(seed), {}
-    for key, weight in sorted(tensors_in(model_folder().glob("*.safetensors")).items()):
-        if key.split(".")[-2] in PROJECTIONS:
-            (outputs, inputs), name = weight.shape, f"base_model.model.{key.removesuffix('.weight')}"
-            tensors[f"{name}.lora_A.weight"] = np.float32(draw.uniform(-1, 1, (8, inputs)) / inputs**0.5)
-            tensors[f"{name}.lora_B.weight"] = np.float32(draw.normal(0, 0.02, (outputs, 8)))
+    for module in sorted(TextModules(model).projections, key=lambda module: f"{module.name}.weight"):
+        (outputs, inputs), name = module.sizes, f"base_model.model.{module.name}"
+        tensors[f"{name}.lora_A.weight"] = np.float32(draw.uniform(-1, 1, (8, inputs)) / inputs**0.5)
+        tensors[f"{name}.lora_B.weight"] = np.float32(draw.normal(0, spread, (outputs, 8)))
     targets = sorted({key.split(".")[-3] for key in tensors})
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": 8, "lora_alpha": 16, "bias": "none"}
+    config |= {"fan_in_fan_out": True} if module.inputs_first else {}
     folder.mkdir(exist_ok=True)
     (folder / "adapter_config.json").write_text(json.dumps(config | {"target_modules": targets}))
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
 
 
-def write_penalised_model(folder):
+def write_penalised_model(model, folder):
     """The same model, with a repetition penalty among its generation defaults."""
     if not folder.exists():
-        shutil.copytree(model_folder(), folder)
+        shutil.copytree(model, folder)
         defaults = folder / "generation_config.json"
         defaults.write_text(json.dumps(json.loads(defaults.read_text()) | {"repetition_penalty": 1.3}))

@@ -13,9 +13,11 @@ import awkward
 import inputs
 from catalogue import CURRENT, Trial
 from lora_parity.core.cache import Cache
-from lora_parity.core.resources import SPECS
+from models import MODELS
 
 NEW_TOKENS = 6
+#: The spread of B in the random adapter that stands for a trained one.
+STRONG = 0.08
 SIDE_BY_SIDE = 2
 THREADS = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // SIDE_BY_SIDE))}
 
@@ -69,11 +71,11 @@ def measure_awkward(folder):
             yield from zip(names, truth, found[adapter], strict=False)
 
 
-def _run(folder, pin, cases, trials):
-    adapters = {"weak": "./weak", "trained": str(SPECS / "ticket-router/adapter")}
+def _run(folder, pin, model, cases, trials):
+    adapters = {"weak": "./weak", "trained": str(model.trained or "./strong")}
     names = [name for name in adapters if name == "trained" or cases != "beams"]
     spec = {
-        "model": inputs.MODEL,
+        "model": model.source if isinstance(model.source, str) else "./model",
         "adapters": {name: adapters[name] for name in names},
         "cases": f"{cases}.jsonl",
         "generation": {"max_new_tokens": NEW_TOKENS} | ({"num_beams": 4} if cases == "beams" else {}),
@@ -92,16 +94,21 @@ def _run(folder, pin, cases, trials):
     ]
 
 
-def measure(trials, seed, out):
-    folder = out / f"seed-{seed}"
+def measure(name, trials, seed, out):
+    model, folder = MODELS[name], out / f"{name}-seed-{seed}"
     folder.mkdir(parents=True, exist_ok=True)
-    inputs.write_cases(folder, seed)
-    inputs.write_weak_adapter(folder / "weak", seed)
-    inputs.write_penalised_model(folder / "penalised")
+    files = model.folder(folder)
+    inputs.write_cases(folder, seed, model.chats)
+    inputs.write_random_adapter(files, folder / "weak", seed)
+    if not model.trained:
+        inputs.write_random_adapter(files, folder / "strong", seed + 1, STRONG)
+    inputs.write_penalised_model(files, folder / "penalised")
     pin = injector(out / "injected")
     specs = {cases: [t for t in trials if t.cases == cases] for cases in dict.fromkeys(t.cases for t in trials)}
     print(f"Running {len(trials)} runs. Progress is in {folder}/*.log", file=sys.stderr)
     with ThreadPoolExecutor(SIDE_BY_SIDE) as pool:
         return [
-            result for results in pool.map(lambda spec: _run(folder, pin, *spec), specs.items()) for result in results
+            result
+            for results in pool.map(lambda spec: _run(folder, pin, model, *spec), specs.items())
+            for result in results
         ]

@@ -11,6 +11,8 @@ from typing import Any
 _LAYER = r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|embed_out|lm_head)\."
 #: Which dimension of an adapter's tensor counts the tokens.
 TOKENS_ALONG = {rf"{_LAYER}(base_layer\.|modules_to_save\.|lora_B\.)?weight$": 0, rf"{_LAYER}lora_embedding_A$": 1}
+#: The keys under which models' configs count their experts.
+EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def _read(folder: str, name: str) -> dict[str, Any]:
@@ -22,9 +24,17 @@ def _read(folder: str, name: str) -> dict[str, Any]:
     return content if isinstance(content, dict) else {}
 
 
-def model_config(model: str) -> dict[str, Any]:
-    config = _read(model, "config.json")
+def stored_config(model: str) -> dict[str, Any]:
+    return _read(model, "config.json")
+
+
+def flattened(config: dict[str, Any]) -> dict[str, Any]:
+    """With the keys of a wrapper's language model at the top."""
     return {**config, **(config.get("text_config") or {})}
+
+
+def model_config(model: str) -> dict[str, Any]:
+    return flattened(stored_config(model))
 
 
 def positions(model: str) -> int | None:

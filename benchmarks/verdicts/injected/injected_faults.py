@@ -40,7 +40,8 @@ def altered(Transformers):
                 self.options["dtype"] = getattr(torch, ARGUMENT)
             model = super()._load()
             if NAME == "nan":
-                mlp = model.model.layers[20].mlp
+                mlps = [module for name, module in model.named_modules() if name.endswith(".mlp")]
+                mlp = mlps[2 * len(mlps) // 3]
                 mlp.register_forward_hook(lambda _, __, out: out.masked_fill(out == out.max(), torch.inf))
             if NAME == "stop":
                 model.generation_config.eos_token_id = None

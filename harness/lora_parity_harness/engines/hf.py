@@ -11,17 +11,18 @@ from typing import Any
 import transformers
 
 from lora_parity_harness.engines import base
+from lora_parity_harness.model_classes import as_trained, whole_class
 from lora_parity_harness.model_files import model_config, token_count
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
 from lora_parity_harness.variations import tensor_shapes
 
 
-def tokens_in(adapter: str) -> int | None:
-    """None if it has no embeddings; or if its file can't be read, which peft will say better."""
+def shapes_in(adapter: str) -> dict[str, Any]:
+    """Empty if its file can't be read, which peft will say better."""
     try:
-        return token_count(tensor_shapes(adapter))
+        return tensor_shapes(adapter)
     except Exception:
-        return None
+        return {}
 
 
 def rows_of(model: Any) -> int:
@@ -149,7 +150,12 @@ class Transformers(base.HasTokenizer):
         torch.manual_seed(0)
         chosen = {**arguments(self.setup), **self.options}
         self.calls["start"] = base.portable(chosen, self.setup)
-        model = transformers.AutoModelForCausalLM.from_pretrained(self.setup.model, **chosen)
+        config = transformers.AutoConfig.from_pretrained(
+            self.setup.model, trust_remote_code=self.setup.trust_remote_code
+        )
+        if (kind := whole_class(config)) is not transformers.AutoModelForCausalLM:
+            self.calls["wrapper"] = True
+        model = kind.from_pretrained(self.setup.model, **chosen)
         placed = "device_map" in chosen or "quantization_config" in chosen
         return (model if placed else model.to(self.setup.device)).eval()
 
@@ -183,7 +189,8 @@ class Transformers(base.HasTokenizer):
     def _adapted(self, folder: str) -> Any:
         import peft
 
-        rows = tokens_in(folder)
+        shapes = shapes_in(folder)
+        self.base, rows = as_trained(self.base, shapes), token_count(shapes)
         if rows and rows != rows_of(self.base):
             resize_embeddings(self.base, rows, "as the adapter has them")
         try:

@@ -12,7 +12,8 @@ from lora_parity.cli.output import Progress, note, print_json, show, show_matrix
 
 def _overrides(context: typer.Context) -> dict[str, Any]:
     """The flags that take the place of a spec's keys."""
-    return {name: context.params.get(name) for name in ("device", "runtime", "jobs", "executor", "cache_limit")}
+    given = {name: context.params.get(name) for name in ("device", "runtime", "jobs", "executor", "cache_limit")}
+    return given | {"miniature": context.params.get("miniature") or None}
 
 
 def plan(
@@ -22,6 +23,7 @@ def plan(
     gpus: options.Gpus = None,
     runtime: options.Runtime = None,
     executor: options.Executor = None,
+    miniature: options.Miniature = False,
     refresh: options.Refresh = False,
     as_json: options.AsJson = False,
 ) -> None:
@@ -37,9 +39,11 @@ def plan(
 
 
 def build(
+    context: typer.Context,
     spec: options.SpecPath = options.DEFAULT_SPEC,
     device: options.Device = None,
     runtime: options.Runtime = None,
+    miniature: options.Miniature = False,
     refresh: options.Refresh = False,
     as_json: options.AsJson = False,
 ) -> None:
@@ -50,7 +54,7 @@ def build(
     from lora_parity import api
     from lora_parity.api import text
 
-    found = api.build(api.load_spec(spec, device=device, runtime=runtime), refresh=refresh, listener=Progress())
+    found = api.build(api.load_spec(spec, **_overrides(context)), refresh=refresh, listener=Progress())
     show(found, text.build_text, as_json=as_json)
     statuses = [run["status"] for run in found["runs"]]
     if statuses[0] != "built" or {"build_failed", "not_run"} & set(statuses):
@@ -69,6 +73,7 @@ def run(
     executor: options.Executor = None,
     shard: Annotated[str, typer.Option(metavar="I/N", help="Run one part of N; `report` merges them.")] = "1/1",
     cache_limit: options.CacheLimit = None,
+    miniature: options.Miniature = False,
     refresh: options.Refresh = False,
     offline: Annotated[bool, typer.Option("--offline", help="Fetch nothing: use what `build` has made.")] = False,
     fallback: Annotated[
@@ -127,6 +132,7 @@ def bisect(
     jobs: options.Jobs = None,
     executor: options.Executor = None,
     cache_limit: options.CacheLimit = None,
+    miniature: options.Miniature = False,
     refresh: options.Refresh = False,
     as_json: options.AsJson = False,
 ) -> None:
@@ -172,6 +178,7 @@ def isolate(
     jobs: options.Jobs = None,
     executor: options.Executor = None,
     cache_limit: options.CacheLimit = None,
+    miniature: options.Miniature = False,
     refresh: options.Refresh = False,
     as_json: options.AsJson = False,
 ) -> None:

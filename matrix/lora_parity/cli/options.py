@@ -31,6 +31,9 @@ Gpus = Annotated[
     str | None,
     typer.Option(help="The GPUs that may be used, such as 0,2: nvidia-smi's numbers or UUIDs.", callback=_only_gpus),
 ]
+Miniature = Annotated[
+    bool, typer.Option("--miniature", help="Run a small random model of the same architecture. It needs no weights.")
+]
 Out = Annotated[Path | None, typer.Option(help="The result folder. Default: one in lora-parity-results/.")]
 On = Annotated[str, typer.Option(help="What to search for: answers that differ, or a crash.", metavar="answers|crash")]
 Checks = Annotated[list[str] | None, typer.Option(help="Run this check alone. It can be given several times.")]

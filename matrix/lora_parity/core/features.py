@@ -188,6 +188,9 @@ SYNTHETIC = (
     *(kind for kind, row in FEATURES.items() if row.synthetic is not None),
     "some_layers",
     "high_rank",
+    "lm_head",
+    "experts",
+    "fused_experts",
 )
 
 

@@ -14,9 +14,10 @@ _ROOT = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parents[
 DOCKERFILES = _ROOT / "dockerfiles"
 SPECS = _ROOT / "matrix" / "specs"
 HARNESS = Path(protocol.__file__).resolve().parent
-#: The harness's programs that answer requests, and that compile vLLM's CPU kernels.
+#: The harness's programs that answer requests, compile vLLM's CPU kernels, and work out a miniature's shapes.
 SERVER = f"{HARNESS.name}.serve"
 KERNEL_BUILDER = f"{HARNESS.name}.cpu.vllm_kernels"
+LAYOUT_MAKER = f"{HARNESS.name}.layout"
 
 
 @functools.cache

@@ -28,7 +28,8 @@ class Rule:
     kernels: bool = False
     skip: bool = False
     dtypes: Sequence[str] = ()
-    experts: bool = False
+    model_has: Sequence[str] = ()
+    miniature: bool = False
     setting: str = ""
 
     def applies(self, versions: Mapping[str, str | None], device: str) -> bool:

@@ -19,7 +19,9 @@ from lora_parity_harness.model_files import model_config
 
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
 #: Raise it when `synthetic.py` would write other weights.
-SYNTHETIC_VERSION = 2
+SYNTHETIC_VERSION = 3
+#: These types of model get the same weights as from version 2, so their adapters keep their digests.
+AS_IN_VERSION_2 = (None, "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi3")
 
 
 class Withheld(HubRefused):
@@ -41,19 +43,22 @@ class Source:
     synthetic: Synthetic | None = None
     #: A model's config.json, for which no weights are fetched.
     config: Callable[[], dict[str, Any]] = dict
+    #: For a miniature, what gives its architecture and the sizes that were shrunk; for its adapter, nothing.
+    miniature: Callable[[], dict[str, Any]] | None = None
 
     def to_json(self) -> dict[str, Any]:
         recipe = {"synthetic": self.synthetic.kind, "seed": self.synthetic.seed} if self.synthetic else {}
-        return {"name": self.name, "revision": self.revision, "digest": self.digest, **recipe}
+        small = {"miniature": True} if self.miniature else {}
+        return {"name": self.name, "revision": self.revision, "digest": self.digest, **recipe, **small}
 
 
 def needed_files(names: list[str], kind: str) -> list[str]:
-    """Of a folder's files, those that an engine reads for a model, tokenizer or adapter."""
+    """Of a folder's files, those that are read for a model, tokenizer, adapter, or a model's `config` alone."""
     if kind == "adapter":
         return [name for name in names if name in ("adapter_config.json", *ADAPTER_WEIGHTS)]
     top = [name for name in names if "/" not in name]
     small = [name for name in top if any(fnmatch(name, pattern) for pattern in SMALL_FILES)]
-    if kind == "tokenizer":
+    if kind in ("tokenizer", "config"):
         return small
     weights = (
         [name for name in top if fnmatch(name, pattern)] for pattern in ("model*.safetensors", "*.safetensors", "*.bin")
@@ -79,8 +84,11 @@ class Sources:
     def adapter(self, given: Location | Synthetic, model: Location) -> Source:
         if isinstance(given, Location):
             return self.get(given, "adapter")
-        base = self.get(model, "model")
-        key = digest(given.kind, given.seed, SYNTHETIC_VERSION, base.digest)
+        return self.synthetic(given, self.get(model, "model"), model.where)
+
+    def synthetic(self, given: Synthetic, base: Source, where: str) -> Source:
+        version = 2 if base.config().get("model_type") in AS_IN_VERSION_2 else SYNTHETIC_VERSION
+        key = digest(given.kind, given.seed, version, base.digest)
 
         def make(folder: Path) -> None:
             from lora_parity.models.synthetic import write_adapter
@@ -88,22 +96,23 @@ class Sources:
             try:
                 write_adapter(given, base.folder(), folder)
             except ValueError as error:
-                raise InputError(f"{model.where}: no synthetic adapter can be made for this model: {error}.") from error
+                raise InputError(f"{where}: no synthetic adapter `{given.kind}` fits this model: {error}.") from error
 
         folder = functools.partial(self._cache.made, "adapters", key, make)
         return Source(f"synthetic {given.kind}", key, folder, problem=base.problem, synthetic=given)
 
     def _local(self, name: str, folder: Path, kind: str) -> Source:
-        files = [folder / file for file in needed_files(sorted(os.listdir(folder)), kind) if (folder / file).is_file()]
+        names = sorted(file for file in os.listdir(folder) if (folder / file).is_file())
+        content = digest({file: self._hash(folder / file) for file in needed_files(names, kind)})
+        config = functools.cache(lambda: model_config(str(folder)))
+        weights = set(needed_files(names, "model")).difference(needed_files(names, "config"))
         # Checkpoints mostly have two bytes a parameter.
-        parameters = sum(file.stat().st_size for file in files) // 2
-        content = digest({file.name: self._hash(file) for file in files})
+        each = 4 if "float32" in (config().get("dtype"), config().get("torch_dtype")) else 2
+        parameters = sum((folder / file).stat().st_size for file in weights) // each
         if self._cache.read("folders", content) != str(folder):
             # Results name no path, so this is how `repro` finds it again.
             self._cache.write("folders", content, str(folder))
-        return Source(
-            name, content, lambda: folder, None, parameters, local=True, config=lambda: model_config(str(folder))
-        )
+        return Source(name, content, lambda: folder, None, parameters, local=True, config=config)
 
     def _hash(self, file: Path) -> str:
         def read() -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from lora_parity.core.text import first_difference
+from lora_parity.models.names import PEFT_PREFIX, TRAINING_WRAPPERS, plain
 from lora_parity.models.tensors import Tensor, tensors_in
 from lora_parity.results.model import Diagnosis
 from lora_parity.results.wording import coded_cause
@@ -17,13 +18,8 @@ from lora_parity.spec.locations import ADAPTER_WEIGHTS
 from lora_parity_harness.model_files import model_config, token_count
 
 #: Raise it when `inspect` would find something else, since what it finds is cached.
-INSPECTION_VERSION = 4
+INSPECTION_VERSION = 5
 LORA_KEY = re.compile(r"(?:base_model\.model\.)?(.+?)\.lora_(embedding_)?([AB])(?:\.weight)?")
-#: Checkpoints and loaded models differ in these parts of a name.
-WRAPPERS = {"model", "transformer", "language_model", "gpt_neox", "vision_model"}
-#: torch.compile, DDP, FSDP and activation checkpointing put these into names.
-TRAINING_WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_model"}
-PEFT_PREFIX = "base_model.model."
 
 
 def inspect(adapter: Path, model: Path | None, model_id: str | None) -> dict[str, Any]:
@@ -102,10 +98,6 @@ def _values(tensors: Mapping[str, Tensor], start_at_zero: set[str]) -> Iterator[
         yield coded_cause("adapter_zero")
 
 
-def _plain(module: str) -> str:
-    return ".".join(part for part in module.split(".") if part not in WRAPPERS | TRAINING_WRAPPERS)
-
-
 def _keys(
     config: Mapping[str, Any], matrices: Mapping[str, re.Match[str]], weights: Mapping[str, Tensor], *, wrapped: bool
 ) -> Iterator[Diagnosis]:
@@ -114,8 +106,10 @@ def _keys(
     if config.get("target_parameters"):
         # Experts that a checkpoint holds one by one are loaded as one module.
         names |= {name.partition(".experts.")[0] + ".experts" for name in names if ".experts." in name}
+    # transformers 5 loads Mixtral's experts under this name.
+    names |= {name.replace("block_sparse_moe", "mlp") for name in names}
     # A tied lm_head is not in the checkpoint.
-    modules = {"lm_head": "lm_head"} | {_plain(name): name for name in names}
+    modules = {"lm_head": "lm_head"} | {plain(name): name for name in names}
     # Copied layers go on counting from the model's own.
     layers = sum(end - start for start, end in config["layer_replication"]) if _replicates(config) else 0
     strays, misnamed = [], []
@@ -123,7 +117,7 @@ def _keys(
         module = re.sub(r"(\.base_layer)+$", "", found[1])
         number = re.search(r"\.(\d+)\.", module)
         copied = number and int(number[1]) < layers
-        if (stored := modules.get(_plain(re.sub(r"\.\d+\.", ".0.", module, count=1) if copied else module))) is None:
+        if (stored := modules.get(plain(re.sub(r"\.\d+\.", ".0.", module, count=1) if copied else module))) is None:
             strays.append(key)
         elif not copied and (right := _loaded_name(module, stored, wrapped=wrapped)) != key[: found.start(1)] + module:
             misnamed.append((key[: found.start(1)] + module, right))
@@ -147,7 +141,7 @@ def _replicates(config: Mapping[str, Any]) -> bool:
 def _loaded_name(module: str, stored: str, *, wrapped: bool) -> str:
     """With peft's prefix. Where transformers' releases differ in it, the adapter's own spelling is taken on trust."""
     own = ".".join(part for part in module.split(".") if part not in TRAINING_WRAPPERS)
-    if "language_model" in stored and "language_model" not in own and _plain(stored) != "lm_head":
+    if "language_model" in stored and "language_model" not in own and plain(stored) != "lm_head":
         return PEFT_PREFIX + stored.replace("language_model.model.", "model.language_model.")
     return PEFT_PREFIX + (stored if stored.startswith("model.") and not wrapped else own)
 
@@ -156,13 +150,13 @@ def _fit(
     config: Mapping[str, Any], matrices: Mapping[str, tuple[re.Match[str], Tensor]], weights: Mapping[str, Tensor]
 ) -> Iterator[Diagnosis]:
     shapes = {
-        _plain(key[: -len(".weight")]): t.shape for key, t in weights.items() if key.endswith(".weight") and t.plain
+        plain(key[: -len(".weight")]): t.shape for key, t in weights.items() if key.endswith(".weight") and t.plain
     }
     pattern = config.get("rank_pattern")
     ranks = [config.get("r"), *(pattern.values() if isinstance(pattern, dict) else ())]
     misfits = []
     for key, (found, tensor) in matrices.items():
-        shape = shapes.get(_plain(found[1]), [])
+        shape = shapes.get(plain(found[1]), [])
         if len(shape) == len(tensor.shape) == 2:
             rank, width = tensor.shape if found[3] == "A" else tensor.shape[::-1]
             # Embeddings and GPT-2's layers are stored the other way round, and the config need not say so.

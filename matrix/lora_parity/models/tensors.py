@@ -18,8 +18,13 @@ class Tensor:
     file: Path
     key: str
     shape: list[int]
-    #: False for quantised weights, whose shape says little about their layer's.
-    plain: bool
+    #: In safetensors' spelling.
+    dtype: str
+
+    @property
+    def plain(self) -> bool:
+        """False for quantised weights, whose shape says little about their layer's."""
+        return self.dtype in FLOATS
 
     def read(self, rows: int | None = None) -> Array:
         with safe_open(self.file, framework="numpy") as weights:
@@ -35,7 +40,7 @@ def tensors_in(files: Iterable[Path]) -> dict[str, Tensor]:
             with safe_open(file, framework="numpy") as weights:
                 for key in weights.keys():  # noqa: SIM118 - it is not a dict
                     part = weights.get_slice(key)
-                    found[key] = Tensor(file, key, part.get_shape(), part.get_dtype() in FLOATS)
+                    found[key] = Tensor(file, key, part.get_shape(), part.get_dtype())
         except SafetensorError as error:
             raise ValueError(f"{file.name} can't be read ({error})") from error
     return found

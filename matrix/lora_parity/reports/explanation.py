@@ -128,6 +128,7 @@ def explanation(results: Results, name: str | None) -> dict[str, Any]:
         return {
             "cell": cell.to_json(),
             "reference": {"id": sides[0].id, "label": sides[0].label},
+            **({"miniature": small} if (small := results.matrix.subject.get("miniature")) else {}),
             "worst_cases": _worst(results, cell, *records),
             "settings": _differences(*(_settings(side) for side in sides)),
             "lock": _differences(*(_pins(results, side) for side in sides)),

@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 from lora_parity.core.text import printable
 from lora_parity.reports.findings import cell_name, gaps
 from lora_parity.reports.sentences import told
-from lora_parity.reports.tables import adapter_of, device_of, distance_of, dtype_of, facts, heading, name_of
+from lora_parity.reports.tables import adapter_of, device_of, distance_of, dtype_of, facts, heading, model_name, name_of
 from lora_parity.results.folder import evidence_files, pins_in
 from lora_parity.results.model import FAILURES, Cell, Matrix
 
@@ -102,7 +102,7 @@ def csv_report(matrix: Matrix) -> str:
             *(cell.checks[name].status for name in checks),
             *(distance_of(cell) or (None, None)),
             *map(values.get, columns),
-            *(cell.settings["python"], model["name"], model.get("revision"), device_of(cell), dtype_of(cell)),
+            *(cell.settings["python"], model_name(model), model.get("revision"), device_of(cell), dtype_of(cell)),
             *(" ".join(cell.shims), cell.date, matrix.tool),
         ]
         writer.writerow(map(_text, row))

@@ -1,8 +1,9 @@
 """A matrix's findings in full, as sentences that can be pasted into a bug report."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from lora_parity.core.checks import check_type
 from lora_parity.core.text import counted, listed, short, some
@@ -48,7 +49,7 @@ def statements(matrix: Matrix) -> list[Statement]:
     found = list(map(pair_statement, matrix.pairs))
     found += [boundary_statement(boundary, cells, placed=placed) for boundary, placed in placed_boundaries(matrix)]
     found += map(_of_runs, alike_runs(matrix.cells, lambda cell: (cell.reason, cell.cause)))
-    return list(dict.fromkeys([*found, *caveats(matrix.cells), Statement(summary(matrix))]))
+    return list(dict.fromkeys([*found, *caveats(matrix), Statement(summary(matrix))]))
 
 
 def placed_boundaries(matrix: Matrix) -> Iterator[tuple[Boundary, bool]]:
@@ -189,8 +190,18 @@ def risk_statements(cells: list[Cell]) -> list[Statement]:
     return found
 
 
-def caveats(cells: list[Cell]) -> list[Statement]:
-    found = []
+def miniature_caveat(subject: Mapping[str, Any]) -> list[str]:
+    if not (small := subject.get("miniature")):
+        return []
+    return [
+        f"This is a miniature: a small{', unquantised' * small.get('unquantised', False)} {small['architecture']} "
+        "with random weights, and adapters with the real ones' configs and keys. Counts and shapes are the "
+        "miniature's. It can't show faults in the real weights, accuracy, long contexts or overflow."
+    ]
+
+
+def caveats(matrix: Matrix) -> list[Statement]:
+    cells, found = matrix.cells, miniature_caveat(matrix.subject)
     if labels := list(dict.fromkeys(cell.label for cell in cells if not cell.calibrated)):
         found.append(
             f"Uncalibrated: the reference's noise could not be measured, so {some(labels, MOST_NAMED)} "
@@ -201,7 +212,7 @@ def caveats(cells: list[Cell]) -> list[Statement]:
         few = next(filter(None, (cell.setup.get("most_cases") for cell in interpreted)), None)
         found.append(
             f"{INTERPRETED}: {some(labels, MOST_NAMED)} ran on the CPU, in Triton's interpreter."
-            + f" That is slow on a model of this size, so only the first {few} cases were taken." * bool(few)
+            + f" That is slow, so only the first {few} cases were taken." * bool(few)
         )
     tied = (cell for cell in cells if cell.status == "agree" and cell.cause)
     if labels := list(dict.fromkeys(cell.label for cell in tied)):

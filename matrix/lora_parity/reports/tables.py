@@ -1,6 +1,7 @@
 """The tables of cells and of runs, and what every table must state about how it was measured."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from tabulate import tabulate
 
@@ -116,6 +117,10 @@ def _all(values: Iterable[str]) -> str:
     return some(list(dict.fromkeys(values)) or ["none"], MOST_NAMED)
 
 
+def model_name(source: Mapping[str, Any]) -> str:
+    return f"a miniature of {source['name']}" if source.get("miniature") else str(source["name"])
+
+
 def facts(matrix: Matrix, cells: list[Cell] | None = None) -> dict[str, str]:
     """Of these cells, or of all. Those that never ran don't count."""
     cells = cells or matrix.measurements
@@ -123,7 +128,7 @@ def facts(matrix: Matrix, cells: list[Cell] | None = None) -> dict[str, str]:
     models = [cell.sources.get("model", matrix.subject["model"]) for cell in ran]
     days = sorted({cell.date[:10] for cell in ran if cell.date}) or ["none"]
     return {
-        "model": _all(model["name"] for model in models),
+        "model": _all(model_name(model) for model in models),
         "commit": _all(model.get("revision") or f"none (digest {model['digest']})" for model in models),
         "cases": str(matrix.subject["cases"]["count"]),
         "device": _all(map(device_of, ran)),

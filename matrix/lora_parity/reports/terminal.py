@@ -15,6 +15,7 @@ from lora_parity.reports.sentences import (
     alike_runs,
     boundary_claim,
     caveats,
+    miniature_caveat,
     pair_statement,
     placed_boundaries,
     runs_claim,
@@ -43,7 +44,7 @@ def explanation_text(found: dict[str, Any]) -> str:
     log = [f"The end of its log is in {cell['evidence']['log']}"] if "log" in cell["evidence"] else []
     risks = [line for risk in cell.get("risks", ()) for line in _risk(risk)]
     parts = [
-        _lines([*head, *_cause(cell.get("cause"))]),
+        _lines([*head, *_cause(cell.get("cause")), *miniature_caveat(found)]),
         _section("The ladder (intervals are 99%, over cases)", _ladder(cell["checks"])),
         _section("The crash", (found["traceback"] or "").splitlines()),
         *(_case(worst) for worst in found["worst_cases"]),
@@ -166,7 +167,7 @@ def _brief(matrix: Matrix) -> list[Statement]:
     found = list(map(pair_statement, matrix.pairs))
     found += [_of_boundary(boundary, cells, placed=placed) for boundary, placed in placed_boundaries(matrix)]
     found += map(_of_runs, alike_runs(matrix.cells, lambda cell: _known(cell.cause) or cell.reason))
-    return list(dict.fromkeys([*found, *caveats(matrix.cells), *_risks(matrix.cells), Statement(summary(matrix))]))
+    return list(dict.fromkeys([*found, *caveats(matrix), *_risks(matrix.cells), Statement(summary(matrix))]))
 
 
 def _known(cause: Diagnosis | None) -> Diagnosis | None:
@@ -230,6 +231,7 @@ def plan_text(found: dict[str, Any]) -> str:
             + "."
             for run in found["interpreted"]
         ),
+        *map(printable, miniature_caveat(found["subject"])),
         f"Checks: {', '.join(found['subject']['checks'])}.",
         f"Device: {cells[0]['settings']['device']}. Runtime: {cells[0]['settings']['runtime']}.",
         f"{counted(found['runs']['planned'], 'run')} to do, {found['runs']['cached']} cached. Their environments need "

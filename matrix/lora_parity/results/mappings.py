@@ -34,6 +34,14 @@ class SourceKeys(_Digest):
     revision: NotRequired[str | None]
     synthetic: NotRequired[str]
     seed: NotRequired[Annotated[int, Field(ge=0, lt=2**32)]]
+    miniature: NotRequired[bool]
+
+
+class MiniatureKeys(_Open):
+    architecture: str
+    #: Each size in the config that was changed, with its real and its new value.
+    shrunk: dict[str, Annotated[list[int], Field(min_length=2, max_length=2)]]
+    unquantised: NotRequired[bool]
 
 
 class SubjectKeys(_Open):
@@ -44,6 +52,7 @@ class SubjectKeys(_Open):
     settings: _Digest
     adapters: dict[str, str]
     checks: Annotated[list[str], Field(min_length=1)]
+    miniature: NotRequired[MiniatureKeys]
 
 
 class ReferenceKeys(_Open):

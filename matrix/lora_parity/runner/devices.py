@@ -61,12 +61,15 @@ def alike(machine: Machine) -> list[int]:
     return [gpu["memory_mib"] * 2**20 for gpu in machine.gpus if gpu["name"] == machine.gpus[0]["name"]]
 
 
-def gpus_needed(variant: Variant, dtype: str, parameters: int, machine: Machine, device: str) -> int:
-    """As many as the spec asks for; for transformers, as many as the model takes."""
+def parallel_ways(variant: Variant, device: str = "cuda") -> int:
     options = variant.under(f"options.{variant.engine}.") if device == "cuda" else {}
     asked = [variant.axes.get("settings.tensor_parallel", 1), *(options.get(name, 1) for name in PARALLEL_OPTIONS)]
-    count = math.prod(value for value in asked if isinstance(value, int))
-    memory = alike(machine)
+    return math.prod(value for value in asked if isinstance(value, int))
+
+
+def gpus_needed(variant: Variant, dtype: str, parameters: int, machine: Machine, device: str) -> int:
+    """As many as the spec asks for; for transformers, as many as the model takes."""
+    count, memory = parallel_ways(variant, device), alike(machine)
     if count == 1 and variant.kind.training_library and device == "cuda" and any(memory):
         size = parameters * (FLOAT32_BYTES if dtype == "float32" else HALF_BYTES)
         return min(len(memory), max(1, math.ceil(size / memory[0])))
@@ -78,10 +81,14 @@ def memory_needed(variant: Variant, parameters: int, device: str) -> int:
     return int(ENGINES[variant.family].memory + parameters * (FLOAT32_BYTES if device == "cpu" else HALF_BYTES))
 
 
+def host_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def float32_fits(engine: str, parameters: int, machine: Machine, device: str) -> bool:
     """On a GPU only transformers applies LoRA in float32."""
     if device == "cpu":
-        return parameters * FLOAT32_BYTES <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return parameters * FLOAT32_BYTES <= host_memory()
     return engine_type(engine).training_library and parameters * FLOAT32_BYTES <= sum(alike(machine))
 
 

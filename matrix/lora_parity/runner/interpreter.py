@@ -12,11 +12,9 @@ from lora_parity.spec.cases import varied_texts
 from lora_parity.spec.load import Spec
 from lora_parity.spec.variants import Variant
 
-#: The keys under which models' configs count their experts.
-EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 #: A model with so many parameters is given only so many cases.
 FULL_SIZE, FEW_CASES = 50_000_000, 4
-TOO_SLOW = "in Triton's interpreter it takes too long on a model of this size; name it in `checks` to have it anyway"
+TOO_SLOW = "in Triton's interpreter it takes long; name it in `checks` to have it anyway"
 #: For estimates: an engine's start; a pass with an adapter through one layer, and what each unit of width adds to that.
 START_SECONDS, LAYER_SECONDS, WIDTH_SECONDS = 20, 0.06, 0.0002
 #: About how many passes each of the checks takes that don't go through the cases.
@@ -29,14 +27,17 @@ def asks_for_interpreter(variant: Variant) -> bool:
 
 def _needs_interpreter(variant: Variant, version: str | None, model: Source) -> str | None:
     """Why the engine's own CPU code can't run it here, if it can't."""
-    rules = quirks().applying({variant.package: version}, "cpu") if variant.kind.serving else []
-    if rules and _has_experts(model) and (variant.side.subject.adapters or any(rule.kernels for rule in rules)):
-        return "Its CPU code can't run a mixture-of-experts model here."
+    if not variant.kind.serving:
+        return None
+    rules = quirks().applying({variant.package: version}, "cpu")
+    own = (rule for rule in quirks().interpreted if rule.package == variant.package and _has(model, rule.model_has))
+    if any(own) and (variant.side.subject.adapters or any(rule.kernels for rule in rules)):
+        return "Its CPU code can't run a mixture-of-experts or hybrid model here."
     return next((rule.reason for rule in rules if rule.skip), None)
 
 
-def _has_experts(model: Source) -> bool:
-    return any(model.config().get(key) for key in EXPERT_COUNTS)
+def _has(model: Source, keys: Sequence[str]) -> bool:
+    return any(model.config().get(key) for key in keys)
 
 
 def takes_interpreter(variant: Variant, version: str | None, model: Source, *, like_others: bool = False) -> bool:
@@ -50,7 +51,8 @@ def rules_of(variant: Variant, version: str, model: Source, device: str, *, inte
     return [
         rule
         for rule in quirks().applying({variant.package: version}, device, interpreted)
-        if (not rule.experts or _has_experts(model))
+        if (not rule.model_has or _has(model, rule.model_has))
+        and (not rule.miniature or model.miniature)
         and (not rule.setting or f"settings.{rule.setting}" in variant.axes)
     ]
 
@@ -71,8 +73,9 @@ def check_kernels(run: Run) -> None:
 
 
 def most_cases(spec: Spec, model: Source) -> int | None:
-    """Unless the spec has its own `max_cases`."""
-    return FEW_CASES if model.parameters >= FULL_SIZE and "max_cases" not in spec.file.model_fields_set else None
+    """A miniature's faults show on any case. Unless the spec has its own `max_cases`."""
+    few_will_do = model.parameters >= FULL_SIZE or model.miniature
+    return FEW_CASES if few_will_do and "max_cases" not in spec.file.model_fields_set else None
 
 
 def left_out(run: Run, spec: Spec, checks: Sequence[str]) -> list[str]:

@@ -17,8 +17,9 @@ from lora_parity.envs.lock import Lock, Target
 from lora_parity.envs.quirks import quirks
 from lora_parity.envs.resolve import LockRequest, Resolver, for_cuda
 from lora_parity.envs.wheels import PackageSources
-from lora_parity.models.fetch import Source, Sources
+from lora_parity.models.fetch import Source
 from lora_parity.runner.devices import check_gpu, check_runnable, default_dtype, gpus_needed
+from lora_parity.runner.inputs import Inputs
 from lora_parity.runner.interpreter import asks_for_interpreter, check_kernels, most_cases, rules_of, takes_interpreter
 from lora_parity.runner.plan import Plan, Run, labels
 from lora_parity.runner.worker import Executor
@@ -96,25 +97,25 @@ class Planner:
         for note in spec.notes:
             listener.note(note)
         cache, index, refresh = package_sources.cache, package_sources.index, package_sources.refresh
-        self._sources = Sources(cache, listener, refresh=refresh, lenient=lenient)
-        for variant in variants:
-            _sources(spec, variant, self._sources)
+        self._inputs = Inputs(spec, variants, cache, listener, refresh=refresh, lenient=lenient)
         runtime, device = executor.settle({variant.axes["python"] for variant in variants if "python" in variant.axes})
         self._neighbours = Neighbours()
         self.wheels = package_sources.wheels
         self.resolver = Resolver(cache, index, listener, refresh=refresh)
         self._pythons = python_choices(index, runtime.pythons(), [{}, *(variant.pins for variant in variants)])[0]
         spec = spec.on(device)
+        self.plan = Plan(spec, cache, index, runtime, device, _context(spec, variants), False, [])
+        self._inputs.settle(lambda: self.plan)
         self._interpreted = {
             variant.package
             for variant in variants
             if alike
             and device == "cpu"
             and "settings.kernels" not in variant.axes
-            and _seems_interpreted(variant, _sources(spec, variant, self._sources)[0])
+            and _seems_interpreted(variant, self._inputs.of(variant)[0])
         }
         coarse = bool(self._interpreted) or any(_may_be_coarse(variant, device) for variant in variants)
-        self.plan = Plan(spec, cache, index, runtime, device, _context(spec, variants), coarse, [])
+        self.plan = dataclasses.replace(self.plan, expects_coarse=coarse)
 
     def _device(self, variant: Variant) -> str:
         on_cpu = variant.kind.remote or (asks_for_interpreter(variant) and "cuda" not in variant.axes)
@@ -183,7 +184,7 @@ class Planner:
 
     def _run(self, variant: Variant, label: str, find_lock: Callable[[], Lock] | None = None) -> Run:
         plan, machine, device = self.plan, self.plan.runtime.machine, self._device(variant)
-        model, tokenizer, adapters = _sources(plan.spec, variant, self._sources)
+        model, tokenizer, adapters = self._inputs.of(variant)
         default = default_dtype(variant.engine, variant.side is plan.spec.reference, model.parameters, machine, device)
         dtype = variant.axes.get("dtype", default)
         dtype = default if variant.kind.remote and dtype == "auto" else dtype
@@ -194,9 +195,7 @@ class Planner:
             lock = dataclasses.replace(lock, origins=self.wheels.origins)
             self._neighbours.resolved(variant, lock)
             run = self._with_kernels(dataclasses.replace(run, lock=lock), lock.pins[variant.package])
-            for source in (model, tokenizer, *adapters.values()):
-                if source.problem:
-                    raise RunFailure("not_run", source.problem)
+            self._inputs.check(variant)
             gpus = gpus_needed(variant, run.dtype, model.parameters, machine, device)
             check_runnable(variant, lock, run.rules, machine, plan.device, gpus)
             check_kernels(run)
@@ -253,13 +252,6 @@ def _seems_interpreted(variant: Variant, model: Source) -> bool:
 def _may_be_coarse(variant: Variant, device: str) -> bool:
     default = "float32" if device == "cpu" and not (variant.kind.remote or asks_for_interpreter(variant)) else None
     return variant.axes.get("dtype", default) != "float32" or bool(variant.axes.get("settings.autocast"))
-
-
-def _sources(spec: Spec, variant: Variant, sources: Sources) -> tuple[Source, Source, dict[str, Source]]:
-    subject = variant.side.subject
-    # Synthetic adapters follow the spec's own model, so an entry's quantised copy of it gets the same ones.
-    adapters = {name: sources.adapter(given, spec.subject.model) for name, given in subject.adapters.items()}
-    return sources.get(subject.model, "model"), sources.get(subject.tokenizer, "tokenizer"), adapters
 
 
 def _context(spec: Spec, variants: list[Variant]) -> int:

@@ -169,11 +169,10 @@ class LocalProcess:
         poll = self._resources.enter_context(plan.local_runtime.start(self._lock, program))
         self._session = EngineSession(mailbox, poll, self._log, plan.spec.file.timeout, run.device == "cpu")
         record = self._session.started()
-        if run.interpreted and record.outcome == "crashed" and record.code in ("", "killed"):
+        how = "with its GPU kernels interpreted" if run.interpreted else run.model.miniature and "on the miniature"
+        if how and record.outcome == "crashed" and record.code in ("", "killed"):
             # No adapter and no case has reached it yet, and it has never started like this for a user.
-            reason = (
-                f"it doesn't start with its GPU kernels interpreted, which may be this tool's doing: {record.reason}"
-            )
+            reason = f"it doesn't start {how}, which may be this tool's doing: {record.reason}"
             return Record("skipped", reason=reason, code="cpu_limit")
         return record
 

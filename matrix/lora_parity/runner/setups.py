@@ -22,6 +22,7 @@ from lora_parity.runner.plan import Plan, Run
 from lora_parity_harness.cpu.vllm_kernels import FAILURE_MARK
 from lora_parity_harness.model_files import model_config
 from lora_parity_harness.protocol import KEY_VARIABLE, OUT_OF_MEMORY_WORDS, Record, Setup, crash, out_of_memory
+from lora_parity_harness.shrinking import HEADS, HIDDEN, size_of
 
 VARIABLES = {
     "HF_HUB_OFFLINE": "1",
@@ -108,9 +109,12 @@ MOST_SECONDS = 3600
 def head_sizes(model: Path) -> list[int]:
     """Empty where the config doesn't say, and then every size is compiled."""
     config = model_config(str(model))
-    sizes = {size for name, size in config.items() if name.endswith("head_dim") and isinstance(size, int)}
-    if not config.get("head_dim") and config.get("hidden_size") and config.get("num_attention_heads"):
-        sizes.add(config["hidden_size"] // config["num_attention_heads"])
+    if config.get("qk_rope_head_dim"):
+        return [config["qk_rope_head_dim"] + config.get("qk_nope_head_dim", 0)]
+    named = (size for name, size in config.items() if name.endswith("head_dim") and not name.startswith("linear_"))
+    sizes = {size for size in named if isinstance(size, int)}
+    if not config.get("head_dim") and size_of(config, HIDDEN) and size_of(config, HEADS):
+        sizes.add(size_of(config, HIDDEN) // size_of(config, HEADS))
     return sorted(sizes)
 
 

@@ -59,7 +59,7 @@ class Spec:
     subject: Subject
     cases: list[Case]
     checks: list[str]
-    #: Default checks that would apply, but are too slow on the device.
+    #: Checks that would apply, but are too slow on the device or mean nothing on a miniature.
     left_out: list[str]
     reference: LoadedEntry | None
     matrix: list[LoadedEntry]
@@ -98,6 +98,7 @@ def load_spec(
     executor: str | None = None,
     jobs: int | str | None = None,
     cache_limit: str | None = None,
+    miniature: bool | None = None,
 ) -> Spec:
     """The keywords take the place of the spec's keys of those names. Raises InputError."""
     path = user_path(path)
@@ -105,7 +106,7 @@ def load_spec(
         raise InputError(f"{path}: there is no such spec file. `lora-parity init` writes one to start from.")
     document = read_yaml(path)
     given = {"device": device, "runtime": runtime, "executor": executor, "jobs": jobs, "cache_limit": cache_limit}
-    file = validate(document, given | {"checks": list(checks) or None})
+    file = validate(document, given | {"checks": list(checks) or None, "miniature": miniature})
     subject, notes = _with_own_tokenizer(_subject(document, file, (), None), file)
     reference = _side(document, file.reference, ("reference",), subject) if file.reference else None
     matrix = [_side(document, entry, ("matrix", index), subject) for index, entry in enumerate(file.matrix)]
@@ -120,13 +121,17 @@ def load_spec(
     settings = [side.subject.generation for side in ([reference] if reference else []) + matrix]
     every = read_cases(cases, file.cases, targets=bool(file.task) or "task" in file.checks, note=notes.append)
     chosen = _checks(document, file, settings or [subject.generation], every)
+    left_out = ["task"] if file.miniature and "task" in chosen else []
+    if chosen == left_out:
+        raise document.error(("checks",), "a miniature has random weights, so `task` can't be measured on it.")
+    chosen = [name for name in chosen if name not in left_out]
     try:
         task = make_task(file.task or TaskSection(), every) if "task" in chosen else None
     except ValueError as error:
         raise InputError(f"{cases}: {error}") from error
     stress = stress_cases(file.stress.cases.replace("auto", "all"))
     sampled = sample(every, file.max_cases)
-    return Spec(file, document, subject, sampled, chosen, [], reference, matrix, task, stress, notes)
+    return Spec(file, document, subject, sampled, chosen, left_out, reference, matrix, task, stress, notes)
 
 
 def _with_own_tokenizer(subject: Subject, file: SpecFile) -> tuple[Subject, list[str]]:

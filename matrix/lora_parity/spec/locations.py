@@ -87,7 +87,7 @@ def own_tokenizer(folder: Path) -> dict[str, bytes]:
 def folder_problem(folder: Path, kind: str) -> str | None:
     if kind == "tokenizer":
         return None if any(folder.glob("tokenizer*")) or any(folder.glob("vocab*")) else "has no tokenizer files"
-    config = folder / ("config.json" if kind == "model" else ADAPTER_CONFIG)
+    config = folder / (ADAPTER_CONFIG if kind == "adapter" else "config.json")
     if not config.is_file():
         return f"has no {config.name}"
     try:

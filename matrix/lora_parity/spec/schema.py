@@ -326,6 +326,7 @@ class SpecFile(Section):
     model: Text
     tokenizer: Text | None = None
     adapters: Adapters = {}
+    miniature: bool = False
     cases: Annotated[CasesSection, BeforeValidator(lambda v: {"path": v} if isinstance(v, str) else v)]
     max_cases: int = Field(256, ge=1)
     generation: Generation | None = None

@@ -1,5 +1,9 @@
 """Jobs that read a result folder: its matrix, one cell's evidence, and a folder that shows one cell's fault."""
 
+import functools
+import io
+import tarfile
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +42,29 @@ def repro(
     """Writes a folder that shows the cell's fault without this tool. `adapter` is for results from another machine."""
     target, given = (user_path(path) if path else None for path in (out, adapter))
     results = Results.read(user_path(folder))
-    return write_repro(results, cell, target, lambda side: _adapter_files(side, given, listener or LogListener()))
+    adapter_files = functools.partial(_adapter_files, given=given, listener=listener or LogListener())
+    with tempfile.TemporaryDirectory() as scratch:
+        return write_repro(results, cell, target, adapter_files, functools.partial(_miniature_files, Path(scratch)))
+
+
+def _made_for_miniature(kind: str, source: dict[str, Any]) -> Path:
+    folder = Cache.default().root / kind / Path(source["digest"]).name
+    if not folder.is_dir():
+        raise InputError(f"The miniature of {source['name']} is not in this machine's cache. Run the spec here first.")
+    return folder
+
+
+def _miniature_files(scratch: Path, cell: Cell) -> dict[str, Path]:
+    """With a large vocabulary the weights take 100 MB and the tokenizer 10, so one is left out and the other packed."""
+    from lora_parity.models import seeded
+
+    with tarfile.open(packed := scratch / "model.tar.gz", "w:gz", compresslevel=6) as archive:
+        for file in sorted(_made_for_miniature("miniatures", cell.sources["model"]).iterdir()):
+            if file.suffix != ".safetensors":
+                member = tarfile.TarInfo(file.name)
+                member.size = file.stat().st_size
+                archive.addfile(member, io.BytesIO(file.read_bytes()))
+    return {packed.name: packed, "seeded.py": Path(seeded.__file__)}
 
 
 def _adapter_files(cell: Cell, given: Path | None, listener: Listener) -> list[Path]:
@@ -46,6 +72,9 @@ def _adapter_files(cell: Cell, given: Path | None, listener: Listener) -> list[P
     wanted, model = cell.sources.get("adapter"), cell.sources.get("model", {})
     if wanted is None or wanted.get("revision"):
         return []
+    if model.get("miniature"):
+        files = list(_made_for_miniature("adapters", wanted).iterdir())
+        return [file for file in files if wanted.get("synthetic") or file.suffix != ".safetensors"]
     cache = Cache.default()
     sources = Sources(cache, listener)
     folder = cache.root / "adapters" / Path(wanted["digest"]).name

@@ -39,6 +39,7 @@ def subject_of(plan: Plan) -> dict[str, Any]:
         "settings": {"generation": reference.generation, "digest": digest(reference.generation)},
         "adapters": {name: source.digest for name, source in reference.adapters.items()},
         "checks": plan.spec.checks,
+        **({"miniature": model.miniature()} if model.miniature else {}),
     }
 
 

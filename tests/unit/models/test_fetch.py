@@ -38,7 +38,7 @@ def test_synthetic_adapters_fit_the_model_and_differ_only_in_their_feature(proje
     assert configs[1] == configs[0] | {"use_rslora": True}
 
 
-@pytest.mark.parametrize("kind", SYNTHETIC)
+@pytest.mark.parametrize("kind", [kind for kind in SYNTHETIC if "experts" not in kind])
 def test_every_synthetic_adapter_is_sound_and_unlike_plain(project, synthetic, kind):
     parts = {"q_proj": (32, 24), "v_proj": (16, 24), "down_proj": (24, 48), "post_attention_layernorm": (24,)}
     shapes = {f"model.layers.{layer}.{name}": shape for layer in range(2) for name, shape in parts.items()}

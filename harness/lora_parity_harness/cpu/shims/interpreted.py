@@ -92,6 +92,20 @@ def vllm_lora_blocks(_kernels: str | None) -> None:
     _replace("vllm.lora.ops.triton_ops.utils", "get_lora_op_configs", configs)
 
 
+def vllm_any_float16(_kernels: str | None) -> None:
+    """vLLM refuses float16 for families whose real weights overflow it, such as Gemma. A miniature's don't."""
+    from vllm.config import model
+
+    model._FLOAT16_NOT_SUPPORTED_MODELS.clear()
+
+
+def vllm_torch_rope(_kernels: str | None) -> None:
+    """vLLM's own rotary embedding in torch. Its CPU kernel takes whole heads, and latent attention rotates a part."""
+    from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+
+    RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
+
+
 def vllm_triton_attention(_kernels: str | None) -> None:
     """The CPU platform would take its own attention kernel, whichever is asked for. Tiles are those of an A100."""
     import torch
@@ -162,6 +176,8 @@ SHIMS = (
     triton_interpreter,
     vllm_gpu_lora,
     vllm_lora_blocks,
+    vllm_any_float16,
+    vllm_torch_rope,
     vllm_triton_attention,
     vllm_triton_experts,
     sglang_lora_blocks,

@@ -20,11 +20,13 @@ from lora_parity.reports.explanation import RecordJson
 from lora_parity.reports.exports import FolderEvidence, requirement_lines
 from lora_parity.reports.findings import cell_name
 from lora_parity.reports.markdown import escape
-from lora_parity.reports.sentences import boundary_statement, told
+from lora_parity.reports.sentences import boundary_statement, miniature_caveat, told
 from lora_parity.reports.tables import device_of, dtype_of, facts, grid
 from lora_parity.results.folder import CASES_FILE, EVIDENCE, STRESS_FILE, Results
 from lora_parity.results.model import Cell, Matrix
 from lora_parity.results.order import version_order
+from lora_parity.spec.document import read_text
+from lora_parity.spec.locations import ADAPTER_CONFIG
 
 
 @dataclass(frozen=True)
@@ -102,8 +104,13 @@ SIDES = ("reference", "candidate")
 
 
 def write_repro(
-    results: Results, name: str | None, out: Path | None, adapter_files: Callable[[Cell], list[Path]]
+    results: Results,
+    name: str | None,
+    out: Path | None,
+    adapter_files: Callable[[Cell], list[Path]],
+    miniature_files: Callable[[Cell], dict[str, Path]],
 ) -> dict[str, Any]:
+    """`miniature_files` gives all that it takes to make a cell's miniature anew, by each file's name in the folder."""
     matrix, cell = results.matrix, results.cell(name)
     reference = results.reference_of(cell)
     out = out or Path(f"repro-{cell.id}")
@@ -116,8 +123,13 @@ def write_repro(
         sides = [
             _side(name, side, calls, fault, FolderEvidence(results.folder), reference) for name, side, calls in pair
         ]
-        texts = _texts(matrix, fault, sides, limit)
     copies = {f"{s['folder']}/{file.name}": file for s in sides if s["adapter"] for file in adapter_files(s["cell"])}
+    if matrix.subject.get("miniature"):
+        copies |= miniature_files(cell)
+    if not limit and any(side["wrapper"] for side in sides):
+        copies["model_classes.py"] = HARNESS / "model_classes.py"
+    with results.checked():
+        texts = _texts(matrix, fault, sides, limit, copies)
     if not limit and any(side["cell"].shims for side in sides):
         copies |= {f"shims/{file.name}": file for file in HARNESS.glob("cpu/shims/*.py")}
     if not limit and any(side["kernels"] for side in sides):
@@ -193,6 +205,7 @@ def _side(
         | calls.get("variables", {}),
         "at_start": bool(start.pop("lora_paths", None)),
         "start": start,
+        "wrapper": calls.get("wrapper"),
         "request": calls.get("request"),
         "generate": calls.get("generate") or {},
         "settings": settings,
@@ -207,7 +220,9 @@ def _literal(value: Any) -> str:
     return repr(value)
 
 
-def _texts(matrix: Matrix, fault: Fault, sides: list[dict[str, Any]], limit: str | None) -> dict[str, str]:
+def _texts(
+    matrix: Matrix, fault: Fault, sides: list[dict[str, Any]], limit: str | None, copies: dict[str, Path]
+) -> dict[str, str]:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES),
         undefined=jinja2.StrictUndefined,
@@ -217,12 +232,14 @@ def _texts(matrix: Matrix, fault: Fault, sides: list[dict[str, Any]], limit: str
     )
     environment.filters.update(literal=_literal, line=printable, text=escape)
     shared = {"fault": fault, "action": check_type(fault.check).repro_action, "sides": sides, "limit": limit}
+    shared["miniature"] = matrix.subject.get("miniature")
+    config = copies.get(f"{sides[1]['folder']}/{ADAPTER_CONFIG}") if shared["miniature"] else None
 
     def render(template: str, **values: Any) -> str:
         return environment.get_template(f"{template}.j2").render(shared | values)
 
     texts = {
-        "BUG.md": render("BUG.md", **_story(matrix, fault, sides)),
+        "BUG.md": render("BUG.md", adapter_config=config and _set_keys(config), **_story(matrix, fault, sides)),
         "cases.json": "[\n" + ",\n".join(map(json.dumps, fault.cases)) + "\n]\n",
     }
     for side in sides:
@@ -232,6 +249,13 @@ def _texts(matrix: Matrix, fault: Fault, sides: list[dict[str, Any]], limit: str
         if not limit:
             texts[f"{name}.py"] = render(str(_engine(side["cell"]).repro_template), **side)
     return texts if limit else texts | {"compare.py": render("compare.py"), "run.sh": render("run.sh")}
+
+
+def _set_keys(config: Path) -> list[str]:
+    """A line for each key of an adapter's config that has a value. The base model's name may be a private path."""
+    found = json.loads(read_text(config))
+    shown = (key for key, value in found.items() if value not in (None, {}, []) and key != "base_model_name_or_path")
+    return [printable(f"{key}: {json.dumps(found[key])}") for key in shown]
 
 
 def _story(matrix: Matrix, fault: Fault, sides: list[dict[str, Any]]) -> dict[str, Any]:
@@ -255,5 +279,6 @@ def _story(matrix: Matrix, fault: Fault, sides: list[dict[str, Any]]) -> dict[st
             ["check", "status", "detail"], ([n, f.status, f.reason] for n, f in cell.checks.items()), "github", escape
         ),
         "stacks": grid(["", *SIDES], rows, "github", escape),
+        "caveat": "".join(miniature_caveat(matrix.subject)),
         "facts": facts(matrix, cells),
     }

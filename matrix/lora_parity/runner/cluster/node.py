@@ -61,7 +61,8 @@ def packed(cache: Cache, run: Run, root: Path) -> tuple[Run, list[FolderTransfer
             folder = given.folder()
             names = needed_files(sorted(file.name for file in folder.iterdir() if file.is_file()), kind)
             send(path, folder, (folder / name for name in names))
-        return dataclasses.replace(given, folder=functools.partial(Path, root, path))
+        folder_there = functools.partial(Path, root, path)
+        return dataclasses.replace(given, folder=folder_there, config=dict, miniature=given.miniature and dict)
 
     def file(path: Path) -> Path:
         along = run.code if path == run.script else [path]
