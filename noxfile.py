@@ -105,6 +105,14 @@ def tables(session: nox.Session) -> None:
         lora_parity(session, "run", str(spec), "--device=cpu", "--runtime=venv", "--out", scratch, *session.posargs)
         formats = [f"--format={kind}" for kind in ("markdown", "table", "csv", "badge")]
         lora_parity(session, "report", scratch, "--out", str(ROOT / "results" / name), "--keep=locks", *formats)
+    session.run("python", "scripts/architecture_table.py")
+
+
+@nox.session
+def architectures(session: nox.Session) -> None:
+    """Remake only results/architectures: nox -s architectures [-- --family qwen3.5 --release vllm==0.29.0]."""
+    install(session)
+    session.run("python", "scripts/architecture_table.py", *session.posargs)
 
 
 @nox.session
@@ -135,7 +143,7 @@ def embedded_model(session: nox.Session) -> None:
 
 @nox.session
 def bench_verdicts(session: nox.Session) -> None:
-    """Score verdicts and causes on injected faults and healthy pairs: nox -s bench_verdicts [-- --seed N]."""
+    """Score verdicts and causes on injected faults and healthy pairs: nox -s bench_verdicts [-- --model M]."""
     install(session)
     session.run("python", "benchmarks/verdicts", *session.posargs)
 

@@ -47,7 +47,7 @@ TRUTH = {
         "kasa": [AGREES, REFUSED, ("crashed", "feature_refused")],
     },
     "gemma/text-model": {"text_class": [AGREES] * 3},
-    "gemma/model": {"text_class": [MISNAMED] * 2},
+    "gemma/model": {"text_class": [AGREES, MISNAMED]},
     "moe/model": {"fused_experts": [AGREES]},
 }
 

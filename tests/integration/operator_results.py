@@ -2,7 +2,7 @@
 
 import torch
 
-from lora_parity_harness.cpu.shims import operators
+from lora_parity_harness.cpu.shims import delta_net, operators
 
 #: The example in the docstring of vLLM's moe_align_block_size, with the experts counted from 0.
 ROUTES = torch.tensor([[1, 2, 3], [0, 1, 3], [0, 2, 3], [0, 1, 2]])
@@ -57,5 +57,21 @@ def summing():
     assert total.tolist() == [[1, 2]]
 
 
-for check in (alignment, alignment_by_adapter, routing, summing):
+def gated_delta_rule():
+    """Against transformers' own, in two steps with the state carried over."""
+    from transformers.models.qwen3_next.modeling_qwen3_next import torch_recurrent_gated_delta_rule
+
+    torch.manual_seed(0)
+    query, key, value = torch.randn(9, 2, 8), torch.randn(9, 2, 8), torch.randn(9, 4, 6)
+    log_decay, beta, state = -torch.rand(9, 4), torch.rand(9, 4), torch.zeros(4, 6, 8)
+    given = query, key, value, log_decay, beta
+    found = [delta_net.delta_rule(*(part[own] for part in given), state) for own in (slice(5), slice(5, 9))]
+    whole = [part[None] for part in (query.repeat_interleave(2, 1), key.repeat_interleave(2, 1), *given[2:])]
+    expected, _ = torch_recurrent_gated_delta_rule(
+        *whole, initial_state=None, output_final_state=False, use_qk_l2norm_in_kernel=True
+    )
+    torch.testing.assert_close(torch.cat(found), expected[0])
+
+
+for check in (alignment, alignment_by_adapter, routing, summing, gated_delta_rule):
     check()

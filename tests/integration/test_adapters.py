@@ -46,7 +46,9 @@ def scores(found, cell, record):
 def test_each_adapter_gets_its_true_cause_and_no_healthy_one_a_warning(measured, model):
     found = measured(model)
     assert awkward.outcomes(found["cells"]) == awkward.TRUTH[model]
-    assert [cell["id"] for cell in found["cells"] if cell["risks"]] == []
+    # transformers applies an adapter of the text class, but the wrapper that engines serve would not.
+    risky = [cell["reference"] for cell in found["cells"] if cell["risks"]]
+    assert risky == [True] * (model == "gemma/model")
     warned = {line.split()[1].rstrip(":") for line in found["stderr"].splitlines() if line.startswith("Adapter ")}
     assert warned == {"llama/model": BROKEN, "gemma/model": {"text_class"}}.get(model, set())
 
@@ -56,7 +58,6 @@ def test_each_adapter_gets_its_true_cause_and_no_healthy_one_a_warning(measured,
     [
         ("llama", "extra_level", "base_model.model.model.language_model.layers", "base_model.model.model.layers", 1),
         ("llama", "no_prefix", "model", "base_model.model.model", 0),
-        ("gemma", "text_class", "base_model.model.model.layers", "base_model.model.model.language_model.layers", 1),
     ],
 )
 def test_wrong_keys_name_both_prefixes_and_the_sides_that_apply_nothing(measured, model, adapter, wrong, right, idle):
@@ -64,6 +65,11 @@ def test_wrong_keys_name_both_prefixes_and_the_sides_that_apply_nothing(measured
     assert {(cause["actual"], cause["expected"]) for cause in causes} == {(wrong, right)}
     sides = [["reference"], ["reference", *["candidate"] * idle], ["reference"]]
     assert [cause["sides"] for cause in causes] == sides[: len(causes)]
+
+
+def test_an_adapter_of_the_text_class_is_applied_by_transformers_and_not_by_the_wrapper(measured):
+    fields = measured("gemma/model")["cells"][1]["cause"]["fields"]
+    assert (fields["expected"], fields["sides"]) == ("base_model.model.model.language_model.layers", ["candidate"])
 
 
 @pytest.mark.parametrize(("model", "names"), [("llama/model", REWRITTEN), ("gemma/model", ["text_class"])])
@@ -74,7 +80,7 @@ def test_an_adapter_rewritten_as_advised_agrees_and_means_the_same(measured, job
     engines = list(awkward.ENGINES.values())[: len(cells_of(before, names[0])) - 1]
     after = job("run", awkward.write_spec(made / model, [f"{name}_mended" for name in names], engines))
     assert [cell["id"] for cell in after["cells"] if cell["status"] != "agree" or cell["risks"]] == []
-    for name in set(names) - {"text_class"}:
+    for name in names:
         meant = scores(before, cells_of(before, MEANT.get(name, name))[0], "adapter_scores")
         for cell in cells_of(after, f"{name}_mended"):
             assert scores(after, cell, "adapter_scores") == pytest.approx(meant, abs=5e-4), cell["id"]

@@ -100,7 +100,7 @@ class _Trials:
             "adapter_twice": 2,
         }
         likely = [k for k in predicted.values() if k and (k - 1) * (target.value - 1) > 0]
-        factor = self._search(target.value, likely, 0 if uncertain else MOST_SCALES)
+        factor = self._first_matching(likely) or (None if uncertain else self._search(target.value))
         if factor is None:
             return None
         fields: Fields = {"side": cell, "factor": factor}
@@ -108,17 +108,19 @@ class _Trials:
             fields["slips"] = slips
         return coded_cause("adapter_scaled", **fields)
 
-    def _search(self, target: float, likely: list[float], steps: int) -> float | None:
-        """The slope is not the scale once an adapter saturates, so the scale with that slope is found by secants.
-
-        Far into saturation several scales have one slope, so a `likely` one counts first if it leaves only noise.
-        """
-        config, anchor = self.evidence.comparison.left.adapter_config, self.anchor
-        for factor in dict.fromkeys(likely):
+    def _first_matching(self, factors: list[float]) -> float | None:
+        """Far into saturation several scales have one slope, so a likely one counts first if it leaves only noise."""
+        config = self.evidence.comparison.left.adapter_config
+        for factor in dict.fromkeys(factors):
             if (trial := self.evidence.trial(scaled(config, factor))) and self._matches(trial):
                 return round(factor, 2)
+        return None
+
+    def _search(self, target: float) -> float | None:
+        """The slope is not the scale once an adapter saturates, so the scale with that slope is found by secants."""
+        config, anchor = self.evidence.comparison.left.adapter_config, self.anchor
         slopes, matching = {0.0: 0.0, 1.0: 1.0}, []
-        for _ in range(steps):
+        for _ in range(MOST_SCALES):
             (k1, s1), (k2, s2) = sorted(slopes.items(), key=lambda pair: abs(pair[1] - target))[:2]
             factor = round(k1 + (target - s1) * (k2 - k1) / ((s2 - s1) or 1), 2)
             trial = self.evidence.trial(scaled(config, factor)) if 0 < factor < 100 and factor not in slopes else None

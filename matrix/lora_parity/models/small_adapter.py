@@ -21,8 +21,8 @@ from lora_parity.spec.locations import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from lora_parity_harness.model_files import EXPERT_COUNTS
 from lora_parity_harness.shrinking import HEAD_SIZE, HIDDEN, LAYERS, Needs, size_of
 
-#: The size of a module's update over that of its weights.
-STRENGTH = 0.15
+#: The size of a module's update over that of its weights: where many modules have one, and where only one has.
+STRENGTH, STRENGTH_ALONE = 0.15, 0.6
 #: The keys of an adapter's config whose names and patterns choose among modules.
 PATTERNS = ("target_modules", "exclude_modules", "rank_pattern", "alpha_pattern", "modules_to_save")
 DTYPES = {"F16": "float16", "BF16": "bfloat16"}
@@ -142,16 +142,16 @@ def write_adapter(outline: Mapping[str, Any], real: Path, layout: Layout, folder
     embeddings = [tensor for key, tensor in own.items() if key.partition(".")[0] in EMBEDDING_NAMES]
     if embeddings:
         own.setdefault("lm_head.weight", embeddings[0])
-    tensors = {}
-    for key, (shape, dtype, constant) in outline["tensors"].items():
-        if shapes.is_cut(key, bool(config.get("layer_replication"))):
-            continue
+    copies, tensors = bool(config.get("layer_replication")), {}
+    kept = {key: found for key, found in outline["tensors"].items() if not shapes.is_cut(key, copies)}
+    strength = max(STRENGTH, STRENGTH_ALONE / max(1, len(kept) / 2) ** 0.5)
+    for key, (shape, dtype, constant) in kept.items():
         tensor = {"dtype": DTYPES.get(dtype, "float32"), "mean": 0, "spread": layout.spread, "seed": plain(key)}
         matrix = MATRIX.fullmatch(key)
         if matrix and len(shape) == 2:
             tensor["shape"] = _matrix_shape(shapes, key, shape, matrix[2])
             if matrix[2] == "B":
-                tensor["spread"] = STRENGTH / (scale * rank**0.5)
+                tensor["spread"] = strength / (scale * rank**0.5)
         else:
             tensor |= _other_tensor(shapes, key, shape, config, own)
         tensors[key] = tensor | ({"mean": constant, "spread": 0} if constant else {})

@@ -43,7 +43,9 @@ class Inputs:
             if not self._lenient:
                 raise error
             self._listener.note(str(error))
-            self._unfit[model.text] = dataclasses.replace(outline, problem="the model can't be run here", local=False)
+            self._unfit[model.text] = dataclasses.replace(
+                outline, problem="only its --miniature can run here", local=False
+            )
         for variant in self._variants:
             self.of(variant)
 
@@ -76,7 +78,8 @@ class Inputs:
 
 def _why_unfit(plan: Plan, reference: Variant, model: Source) -> ParityError | None:
     """Only what is sure to fail: the weights alone are counted, and options may put them elsewhere."""
-    if not (reference.kind.training_library or reference.kind.serving) or not needs_weights(plan.spec.checks):
+    loads_it = reference.kind.training_library or reference.kind.serving
+    if not loads_it or not needs_weights(plan.spec.checks) or reference.under("options."):
         return None
     named = f"{reference.side.subject.model.where}: `{model.name}`"
     if model.local and not model.parameters and model.config().get("model_type"):
@@ -85,7 +88,7 @@ def _why_unfit(plan: Plan, reference: Variant, model: Source) -> ParityError | N
     memory = host_memory() * isinstance(plan.runtime, Runtime) if on_cpu else sum(alike(plan.runtime.machine))
     dtype = reference.axes.get("dtype", "float32" if on_cpu else "float16")
     needed = model.parameters * (4 if dtype == "float32" else 2)
-    if not memory or needed <= memory or reference.under("options.") or "settings.quantization" in reference.axes:
+    if not memory or needed <= memory or "settings.quantization" in reference.axes:
         return None
     if "quantization_config" in model.config() and model.parameters // 2 <= memory:
         return None

@@ -1,0 +1,86 @@
+"""Miniatures of full-size models, of which only a config and a tokenizer are here."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import awkward
+from lora_parity.core.resources import SPECS
+
+#: Qwen3-32B's sizes, and each projection's outputs and inputs there.
+CONFIG = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "torch_dtype": "bfloat16", "rope_theta": 1e6}
+CONFIG |= {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "vocab_size": 151936}
+CONFIG |= {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128, "bos_token_id": 1, "eos_token_id": 2}
+SIZES = {"q_proj": (8192, 5120), "k_proj": (1024, 5120), "v_proj": (1024, 5120), "o_proj": (5120, 8192)}
+ADAPTERS = {
+    "healthy": {},
+    "rslora": {"use_rslora": True},
+    "late": {"alpha_pattern": {"layers.9.self_attn.v_proj": 256}},
+}
+
+
+def verdicts(cells):
+    return [(cell["status"], (cell["cause"] or {}).get("code")) for cell in cells]
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory, job):
+    folder = tmp_path_factory.mktemp("large")
+    shutil.copytree(SPECS / "embedded/model", folder / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    (folder / "model/config.json").write_text(json.dumps(CONFIG))
+    tensors = {
+        f"base_model.model.model.layers.{layer}.self_attn.{name}.lora_{part}.weight": np.ones(shape, np.float16)
+        for layer in range(64)
+        for name, (outputs, inputs) in SIZES.items()
+        for part, shape in (("A", (8, inputs)), ("B", (outputs, 8)))
+    }
+    plain = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": 8, "lora_alpha": 16, "target_modules": list(SIZES)}
+    for name, config in ADAPTERS.items():
+        (adapter := folder / "adapters" / name).mkdir(parents=True)
+        (adapter / "adapter_config.json").write_text(json.dumps(plain | config))
+        save_file(tensors, adapter / "adapter_model.safetensors")
+    spec = awkward.write_spec(folder / "model", ADAPTERS, awkward.ENGINES.values(), checks=["base", "adapter"])
+    return job("run", spec, "--miniature")
+
+
+def test_a_32b_models_adapters_get_their_verdicts(large):
+    assert verdicts(large["cells"]) == [("agree", None)] * 7 + [("differs", "scaling_ignored")] * 2
+    assert large["subject"]["miniature"]["shrunk"]["num_hidden_layers"] == [64, 10]
+    assert "This is a miniature: a small Qwen3ForCausalLM" in large["markdown"]
+
+
+@pytest.fixture
+def repro(large, cache, tmp_path):
+    env = os.environ | {"LORA_PARITY_CACHE": str(cache), "UV_CACHE_DIR": str(cache / "uv")}
+    command = ["repro", large["out"], large["cells"][-2]["id"], "--out", tmp_path / "repro"]
+    subprocess.run([sys.executable, "-m", "lora_parity", *command], env=env, check=True)
+    return tmp_path / "repro", env
+
+
+def test_its_repro_is_small_and_states_the_architecture_and_the_adapters_config(repro):
+    folder, _ = repro
+    assert sum(file.stat().st_size for file in folder.rglob("*")) < 1e6
+    assert list(folder.rglob("*.safetensors")) == []
+    assert all(words in (folder / "BUG.md").read_text() for words in ("Qwen3ForCausalLM", "use_rslora: true"))
+
+
+@pytest.mark.extra
+def test_its_repro_shows_the_fault(repro):
+    folder, env = repro
+    done = subprocess.run(["sh", folder / "run.sh"], env=env, stdout=subprocess.PIPE, text=True, check=False)
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "The fault shows.")
+
+
+@pytest.mark.extra
+def test_a_hybrid_wrapper_runs_and_drops_an_adapter_of_its_text_class(job, with_peft, tmp_path):
+    with_peft(awkward.MAKER.with_name("family_configs.py"), tmp_path, "qwen3.5")
+    model, vllm = tmp_path / "qwen3.5/qwen3.5", awkward.ENGINES["vllm"]
+    found = job("run", awkward.write_spec(model, ["qkv_without_z", "text_class"], [vllm], miniature=True))
+    assert [cell["status"] for cell in found["cells"]] == ["agree", "agree", "agree", "differs"]
+    assert found["cells"][-1]["cause"]["fields"]["sides"] == ["candidate"]

@@ -1,0 +1,134 @@
+"""Whatever is wrong with an adapter's files is still wrong with its miniature, and nothing else is."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from lora_parity.models.inspection import inspect
+from lora_parity.models.miniature import Layout, write_model
+from lora_parity.models.small_adapter import needs_of, outline_of, write_adapter
+
+REAL = {"hidden_size": 48, "num_hidden_layers": 12, "num_experts": 16}
+PREFIX = "base_model.model.model."
+WEIGHTS = "adapter_model.safetensors"
+
+
+def shapes(hidden, keys, inner, layers, experts):
+    each = {
+        "self_attn.q_proj.weight": [hidden, hidden],
+        "self_attn.v_proj.weight": [keys, hidden],
+        "mlp.experts.gate_up_proj": [experts, 2 * inner, hidden],
+        "mlp.experts.down_proj": [experts, hidden, inner],
+    }
+    found = {f"model.layers.{at}.{name}": shape for at in range(layers) for name, shape in each.items()}
+    return found | {"model.embed_tokens.weight": [50, hidden]}
+
+
+def pairs(modules=(("self_attn.q_proj", 48, 48), ("self_attn.v_proj", 24, 48)), prefix=PREFIX, rank=3):
+    return {
+        f"{prefix}layers.{at}.{name}.lora_{part}.weight": np.full(shape, 0.123, np.float32)
+        for at in range(12)
+        for name, outputs, inputs in modules
+        for part, shape in (("A", (rank, inputs)), ("B", (outputs, rank)))
+    }
+
+
+@pytest.fixture
+def shrink(tmp_path):
+    """Gives what the adapter needs, its miniature's tensors, and the codes of the problems found in those."""
+
+    def call(tensors, **config):
+        (real := tmp_path / "real").mkdir()
+        (real / "adapter_config.json").write_text(json.dumps({"r": 3, "lora_alpha": 6} | config), "utf-8-sig")
+        save_file(tensors, real / WEIGHTS)
+        needs = needs_of(outline := outline_of(real), REAL)
+        layers, experts = max(2, needs.layers), max(4, needs.experts)
+        small = shapes(16, 8, 6, layers, experts)
+        layout = Layout(
+            {"hidden_size": 16},
+            "Model",
+            {"hidden_size": [48, 16], "num_experts": [16, experts]},
+            shapes(48, 24, 10, 12, 16),
+            small,
+            {key: {"shape": shape, "fill": 0} for key, shape in small.items()},
+        )
+        write_model(layout, real, tmp_path / "model")
+        write_adapter(outline, real, layout, made := tmp_path / "small")
+        assert (made / "adapter_config.json").read_bytes() == (real / "adapter_config.json").read_bytes()
+        problems = inspect(made, tmp_path / "model", None)["problems"]
+        return needs, load_file(made / WEIGHTS), [problem["code"] for problem in problems]
+
+    return call
+
+
+def test_a_healthy_adapter_keeps_its_odd_rank_and_none_of_its_values(shrink):
+    needs, tensors, problems = shrink(pairs())
+    assert (needs.layers, len(tensors), problems) == (1, 8, [])
+    assert tensors[f"{PREFIX}layers.1.self_attn.v_proj.lora_B.weight"].shape == (8, 3)
+    assert not any(np.float32(0.123) in values for values in tensors.values())
+
+
+@pytest.mark.parametrize(
+    ("config", "layers"),
+    [
+        ({"alpha_pattern": {"model.layers.10.self_attn.v_proj": 64}}, 11),
+        ({"alpha_pattern": {r"layers\.(9|1\d)\..*": 64}}, 10),
+        ({"alpha_pattern": {"v_proj": 64, "(": 1}}, 1),
+        ({"target_modules": r".*\.[0-6]\..*_proj"}, 8),
+        ({"layers_to_transform": [0, 1, 2]}, 4),
+        ({"layer_replication": [[0, 12]]}, 12),
+    ],
+)
+def test_it_reaches_the_layer_that_a_pattern_names(shrink, config, layers):
+    assert shrink(pairs(), **config)[0].layers == layers
+
+
+def test_a_module_that_one_late_layer_lacks_is_still_lacking(shrink):
+    _, tensors, _ = shrink({key: values for key, values in pairs().items() if "9.self_attn.v" not in key})
+    assert [key.split(".")[6] for key in tensors if ".9." in key] == ["q_proj"] * 2
+
+
+@pytest.mark.parametrize(
+    ("tensors", "code"),
+    [
+        (pairs(prefix="model."), "misnamed_keys"),
+        (pairs(prefix=f"{PREFIX}language_model."), "misnamed_keys"),
+        (pairs(prefix=f"{PREFIX}decoder."), "stray_keys"),
+        (pairs([("self_attn.v_proj", 48, 24)]), "adapter_shapes"),
+        (pairs([("self_attn.v_proj", 24, 49)]), "adapter_shapes"),
+        (pairs(rank=4), "adapter_shapes"),
+        (pairs() | {f"{PREFIX}layers.12.self_attn.q_proj.lora_A.weight": np.ones((3, 48))}, "stray_keys"),
+        (pairs() | {f"{PREFIX}layers.7.self_attn.q_proj.lora_A.weight": np.full((3, 48), np.inf)}, "adapter_nan"),
+        ({key: values * ("lora_A" in key) for key, values in pairs().items()}, "adapter_zero"),
+    ],
+)
+def test_a_fault_survives(shrink, tensors, code):
+    assert shrink(tensors)[2] == [code]
+
+
+def test_fused_experts_keep_their_rank_for_each_expert(shrink):
+    _, tensors, _ = shrink(pairs([("mlp.experts.base_layer", 20, 48), ("mlp.experts", 48, 10)], rank=3 * 16))
+    found = {key.partition(".experts.")[2]: values.shape for key, values in tensors.items()}
+    assert [found[f"{wrapper}lora_{part}.weight"] for wrapper in ("base_layer.", "") for part in "AB"] == [
+        (12, 16),
+        (12, 12),
+        (12, 6),
+        (16, 12),
+    ]
+
+
+@pytest.mark.parametrize(("lacking", "kept"), [(None, [0, 1, 2, 3]), (6, [0, 1, 2, 3, 4, 5])])
+def test_experts_are_cut_but_for_one_that_stands_out(shrink, lacking, kept):
+    needs, tensors, _ = shrink(pairs([(f"mlp.experts.{at}.up_proj", 10, 48) for at in range(16) if at != lacking]))
+    assert (sorted({int(key.split(".")[7]) for key in tensors}), needs.experts) == (kept, 7 if lacking else 1)
+    assert {values.shape for values in tensors.values()} == {(3, 16), (6, 3)}
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_saved_embedding_is_the_miniatures_own_unless_it_was_trained(shrink, tmp_path, trained):
+    key = f"{PREFIX}embed_tokens.{'' if trained else 'base_layer.'}weight"
+    _, tensors, _ = shrink(pairs() | {key: np.ones((52, 48))}, modules_to_save=["embed_tokens"] * trained)
+    own = load_file(tmp_path / "model/model.safetensors")["model.embed_tokens.weight"]
+    assert (tensors[key].shape, np.array_equal(tensors[key][:50], own)) == ((52, 16), not trained)
