@@ -51,7 +51,7 @@ FAMILIES = {
     "gpt2": ("GPT2LMHeadModel", {}),
     "mixtral": ("MixtralForCausalLM", {}),
     "qwen3-moe": ("Qwen3MoeForCausalLM", {"head_dim": 128, "norm_topk_prob": True}),
-    "gpt-oss": ("GptOssForCausalLM", {}),
+    "gpt-oss": ("GptOssForCausalLM", {"swiglu_limit": 7.0}),
     "deepseek-v3": ("DeepseekV3ForCausalLM", DEEPSEEK),
     "glm-4.5": ("Glm4MoeForCausalLM", {"head_dim": 128, "attention_bias": True}),
     "qwen3.5": ("Qwen3_5ForConditionalGeneration", qwen_wrapper([11, 11, 10], partial_rotary_factor=0.25)),

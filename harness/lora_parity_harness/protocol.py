@@ -33,7 +33,8 @@ CPU_LIMIT_WORDS = (
     r"InterpreterError|ShimError|triton/runtime/interpreter\.py.*line \d+ in |'_OpNamespace' '\w+' object has no attr"
     r"|with arguments from the 'CPU' backend|Found no NVIDIA driver|No CUDA GPUs are available|0 active drivers"
     r"|CPU kernel \w+ is not installed|kernel that the CPU build of vLLM leaves out|not support current device cpu"
-    r"|CPU GDN attention requires|No module named 'sgl_kernel|has no SGlang implementation"
+    r"|CPU GDN attention requires|No module named 'sgl_kernel"
+    r"|has no SGlang implementation|Prefill: torch_native|torch_native_backend\.py.*line \d+, in "
 )
 #: Holds a server's key, which is never written to a file.
 KEY_VARIABLE = "LORA_PARITY_API_KEY"

@@ -57,6 +57,11 @@ def summing():
     assert total.tolist() == [[1, 2]]
 
 
+def activation():
+    operators.swigluoai_and_mul(found := torch.zeros(1, 2), torch.tensor([[1.0, 2.0, 9.0, -9.0]]))
+    torch.testing.assert_close(found, torch.tensor([[3 * 0.845795, -6 * 6.999953]]))
+
+
 def gated_delta_rule():
     """Against transformers' own, in two steps with the state carried over."""
     from transformers.models.qwen3_next.modeling_qwen3_next import torch_recurrent_gated_delta_rule
@@ -73,5 +78,5 @@ def gated_delta_rule():
     torch.testing.assert_close(torch.cat(found), expected[0])
 
 
-for check in (alignment, alignment_by_adapter, routing, summing, gated_delta_rule):
+for check in (alignment, alignment_by_adapter, routing, summing, activation, gated_delta_rule):
     check()

@@ -52,6 +52,8 @@ CPU_ARGUMENTS = {
     "disable_cuda_graph": True,
     "disable_radix_cache": True,
     "disable_overlap_schedule": True,
+    # Otherwise sliding-window layers get only a share of the small cache, which may be less than one window.
+    "disable_hybrid_swa_memory": True,
     "mem_fraction_static": 0.8,
 }
 

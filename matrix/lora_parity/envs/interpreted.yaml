@@ -3,6 +3,7 @@
 #   dtypes    those that it can run in
 #   model_has the rule is only for a model whose config sets one of these keys, and which vLLM's CPU code can't run
 #   miniature the rule is only for a miniature
+#   skip      runs are skipped, unless their entry chooses an `attention`
 #   setting   the rule is only for an entry that has this one among its `settings`
 - package: vllm
   dtypes: [float16]
@@ -19,6 +20,11 @@
   model_has: &experts [num_experts, num_local_experts, n_routed_experts]
   shims: [vllm_triton_experts, vllm_topk_softmax, vllm_moe_align, vllm_moe_lora_align, vllm_moe_sum]
   reason: Tokens are routed to the experts by CUDA operators.
+
+- package: vllm
+  model_has: [swiglu_limit]
+  shims: [vllm_swiglu]
+  reason: gpt-oss's experts have an activation of their own, which is a CUDA operator.
 
 - package: vllm
   model_has: [kv_lora_rank]
@@ -46,3 +52,8 @@
   model_has: *experts
   shims: [sglang_moe_blocks, sglang_moe_lora_call, sglang_moe_align, sglang_moe_lora_align]
   reason: Tokens are routed to the experts by CUDA operators.
+
+- package: sglang
+  model_has: [kv_lora_rank, swiglu_limit, linear_num_value_heads]
+  skip: true
+  reason: SGLang's attention in torch has no latent attention, attention sinks or gated delta nets.

@@ -44,7 +44,7 @@ class Inputs:
                 raise error
             self._listener.note(str(error))
             self._unfit[model.text] = dataclasses.replace(
-                outline, problem="only its --miniature can run here", local=False
+                outline, problem="the model can be run here only with --miniature", local=False
             )
         for variant in self._variants:
             self.of(variant)

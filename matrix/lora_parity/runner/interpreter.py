@@ -67,6 +67,8 @@ def check_kernels(run: Run) -> None:
     if native and (reason := _needs_interpreter(variant, run.lock.pins[variant.package], run.model)):
         raise RunFailure("skipped", f"{reason} Without a GPU, it takes `kernels: triton`.")
     for rule in run.rules:
+        if rule.skip and "attention" not in run.settings:
+            raise RunFailure("skipped", f"this tool can't run it without a GPU. {rule.reason}")
         if rule.dtypes and run.dtype not in rule.dtypes:
             able = f"with `kernels: triton` it runs in {listed(rule.dtypes)}, not {run.dtype}"
             raise RunFailure("skipped", f"{able}. {rule.reason}")

@@ -13,6 +13,8 @@ import sys
 from pathlib import Path
 from typing import Any, Callable
 
+from . import operators
+
 #: Names the file to which each kernel's name is added as it is launched.
 LAUNCHES_VARIABLE = "TRITON_LAUNCHES"
 #: The most rows and columns of a block. Triton takes tensors of up to 2**20 values.
@@ -134,6 +136,13 @@ def vllm_triton_experts(_kernels: str | None) -> None:
     experts._supports_current_device = staticmethod(lambda: True)
 
 
+def vllm_swiglu(_kernels: str | None) -> None:
+    """vLLM calls this operator directly, and not through a function that could be replaced."""
+    import torch
+
+    torch.ops._C.swigluoai_and_mul = operators.swigluoai_and_mul
+
+
 def sglang_lora_blocks(_kernels: str | None) -> None:
     """Larger blocks for the chunked LoRA kernels, in place of those that SGLang looks up by the GPU's name."""
 
@@ -180,6 +189,7 @@ SHIMS = (
     vllm_torch_rope,
     vllm_triton_attention,
     vllm_triton_experts,
+    vllm_swiglu,
     sglang_lora_blocks,
     sglang_moe_blocks,
     sglang_moe_lora_call,

@@ -1,6 +1,6 @@
 """Stand-ins in torch for the CUDA operators around the engines' mixture-of-experts kernels, with the same arguments.
 
-They route tokens and add up results. Every product with weights stays in the engine's own kernels.
+They route tokens, activate and add up. Every product with weights stays in the engine's own kernels.
 """
 
 from __future__ import annotations
@@ -102,6 +102,12 @@ def moe_sum(input: Tensor, output: Tensor, topk_ids: Tensor = None, expert_map: 
     if topk_ids is not None:
         input = input.masked_fill(_local(topk_ids, expert_map).view(*topk_ids.shape, 1) < 0, 0)
     output.copy_(input.float().sum(1))
+
+
+def swigluoai_and_mul(output: Tensor, input: Tensor, alpha: float = 1.702, limit: float = 7.0) -> None:
+    """gpt-oss's activation, whose gates and values alternate."""
+    gate, up = input[..., ::2].float().clamp(max=limit), input[..., 1::2].float().clamp(-limit, limit)
+    output.copy_((up + 1) * gate * (alpha * gate).sigmoid())
 
 
 def sglang_align(topk_ids: Tensor, buckets: int, block_size: int, *outputs: Any) -> None:
