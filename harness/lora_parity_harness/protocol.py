@@ -35,6 +35,7 @@ CPU_LIMIT_WORDS = (
     r"|CPU kernel \w+ is not installed|kernel that the CPU build of vLLM leaves out|not support current device cpu"
     r"|CPU GDN attention requires|No module named 'sgl_kernel"
     r"|has no SGlang implementation|Prefill: torch_native|torch_native_backend\.py.*line \d+, in "
+    r"|No processor registered for architecture"
 )
 #: Holds a server's key, which is never written to a file.
 KEY_VARIABLE = "LORA_PARITY_API_KEY"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 from typing import Any
 
 from lora_parity_harness.engines import base
@@ -141,7 +142,12 @@ class Vllm(base.HasTokenizer):
         chosen = arguments(setup)
         variables = {name: os.environ[name] for name in ["VLLM_ATTENTION_BACKEND"] if name in os.environ}
         self.calls: dict[str, Any] = {"start": base.portable(chosen, setup), "variables": variables}
-        self.llm = vllm.LLM(**chosen)
+        try:
+            self.llm = vllm.LLM(**chosen)
+        except ValueError as error:
+            if said := re.search(r"LoRA is not supported for \w+|\w+ does not support LoRA", str(error)):
+                raise base.Refusal(f"vLLM refuses adapters for this architecture: {said[0]}") from error
+            raise
         self.setup = setup
         self.tokenizer = self.llm.get_tokenizer()
         base.check_tokenizer(setup, self.tokenizer)
