@@ -45,7 +45,7 @@ FAMILIES = {
     "mistral": ("MistralForCausalLM", {}),
     "qwen2.5": ("Qwen2ForCausalLM", {"num_key_value_heads": 8}),
     "qwen3": ("Qwen3ForCausalLM", {"hidden_size": 5120, "num_attention_heads": 64, "num_key_value_heads": 8}),
-    "gemma2": ("Gemma2ForCausalLM", {}),
+    "gemma2": ("Gemma2ForCausalLM", {"hidden_act": "gelu_pytorch_tanh"}),
     "gemma3": ("Gemma3ForCausalLM", {}),
     "phi3": ("Phi3ForCausalLM", {}),
     "gpt2": ("GPT2LMHeadModel", {}),

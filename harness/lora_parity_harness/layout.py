@@ -18,6 +18,7 @@ from safetensors import safe_open
 
 from lora_parity_harness import shrinking
 from lora_parity_harness.model_classes import whole_class
+from lora_parity_harness.model_files import flattened
 
 #: By the encoder's type: where transformers saves another name than the published checkpoints, and the engines, have.
 PUBLISHED_NAMES = dict.fromkeys(
@@ -35,7 +36,7 @@ def build(folder: Path, device: str, trust: bool) -> Any:
 
 def layers_for_every_kind(model: Any) -> int:
     """How many of the first layers it takes to have one of each kind."""
-    text = model.config.get_text_config().to_dict()
+    text = flattened(model.config.to_dict())
     count = shrinking.size_of(text, shrinking.LAYERS)
     stacks = (
         module
@@ -62,7 +63,7 @@ def shapes_of(model: Any) -> dict[str, list[int]]:
 
 def stored_tensors(model: Any, folder: Path) -> dict[str, Any]:
     """As a checkpoint has them: each one's shape, and the value that its class fills it with, if it has one."""
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, safe_serialization=True)
     old, new = PUBLISHED_NAMES.get(getattr(getattr(model.config, "vision_config", None), "model_type", ""), ("", ""))
     found = {}
     for file in folder.glob("*.safetensors"):

@@ -6,7 +6,7 @@ Layers and experts are only cut off at the end, never renumbered, so every name 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,7 +62,7 @@ class Needs:
     real_head_size: bool = False
 
 
-def size_of(config: Config, names: tuple[str, ...]) -> int:
+def size_of(config: Mapping[str, Any], names: tuple[str, ...]) -> int:
     return next((config[name] for name in names if _is_size(config.get(name))), 0)
 
 

@@ -1,6 +1,7 @@
 """A miniature's files, from the layout that the harness works out for it."""
 
 import json
+import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +9,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lora_parity.models.fetch import needed_files
 from lora_parity.models.names import plain
 from lora_parity.models.seeded import RECIPE, write_weights
 from lora_parity_harness.model_files import flattened
@@ -16,6 +16,11 @@ from lora_parity_harness.shrinking import HIDDEN, size_of
 
 #: Raise it when this module or `small_adapter.py` would write other weights.
 MINIATURE_VERSION = 1
+#: The rest of a user's folder may be private, and a miniature goes into bug reports.
+KEPT_FILES = re.compile(
+    r"(tokenizer|vocab|merges|added_tokens|special_tokens_map|chat_template|generation_config|tekken|\w*processor)"
+    r"(_config)?\.(json|txt|jinja)|.*\.(model|tiktoken)"
+)
 #: How far norms and biases lie from the value that their class starts them at.
 VECTOR_SPREAD = 0.1
 
@@ -62,9 +67,10 @@ def write_seeded(folder: Path, file: str, tensors: Mapping[str, Any]) -> None:
 def write_model(layout: Layout, real: Path, folder: Path) -> None:
     """It gets the real model's tokenizer, template, generation config and processor."""
     folder.mkdir()
-    for name in needed_files(sorted(file.name for file in real.iterdir() if file.is_file()), "tokenizer"):
-        # These describe the real weights, and a trainer's state tells of the user's data.
-        if not name.endswith((".index.json", "quant_config.json", "quantize_config.json", "trainer_state.json")):
-            shutil.copyfile(real / name, folder / name)
+    for file in real.iterdir():
+        if file.is_file() and (
+            KEPT_FILES.fullmatch(file.name) or (file.suffix == ".py" and "auto_map" in layout.config)
+        ):
+            shutil.copyfile(file, folder / file.name)
     (folder / "config.json").write_text(json.dumps(layout.config, indent=2), "utf-8")
     write_seeded(folder, "model.safetensors", layout.tensors)

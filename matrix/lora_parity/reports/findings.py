@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Callable
 
 from lora_parity.core.text import counted, listed, printable, short, some
-from lora_parity.reports.sentences import UNMEASURED, Statement, boundary_statement, statements
+from lora_parity.reports.sentences import UNMEASURED, Statement, boundary_statement, miniature_caveat, statements
 from lora_parity.reports.tables import device_of, dtype_of, grid
 from lora_parity.results.model import Apart, Cell, Matrix, Since
 from lora_parity.results.searches import CRASH, Change, CulpritGroup, Search, SearchBoundary, SearchResult
@@ -128,6 +128,8 @@ def assumptions(changes: list[Change]) -> list[str]:
 
 def findings(matrix: Matrix, of_matrix: Callable[[Matrix], list[Statement]] = statements) -> list[Statement]:
     own = search_statements(matrix) if isinstance(matrix, SearchResult) else of_matrix(matrix)
+    if isinstance(matrix, SearchResult):
+        own += map(Statement, miniature_caveat(matrix.subject))
     news = _changes_since(matrix.since, {cell.id: cell for cell in matrix.cells}) if matrix.since else []
     conflicts = [_conflict(cell) for cell in matrix.cells if cell.conflicts]
     return [*gaps(matrix), *news, *conflicts, *own, *(Statement(apart_sentence(apart)) for apart in matrix.apart)]

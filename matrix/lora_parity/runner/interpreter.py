@@ -16,9 +16,9 @@ from lora_parity.spec.variants import Variant
 FULL_SIZE, FEW_CASES = 50_000_000, 4
 TOO_SLOW = "in Triton's interpreter it takes long; name it in `checks` to have it anyway"
 #: For estimates: an engine's start; a pass with an adapter through one layer, and what each unit of width adds to that.
-START_SECONDS, LAYER_SECONDS, WIDTH_SECONDS = 20, 0.06, 0.0002
-#: About how many passes each of the checks takes that don't go through the cases.
-PASSES = {"batch": 45, "sampling": 100}
+START_SECONDS, LAYER_SECONDS, WIDTH_SECONDS = 40, 0.14, 0.00045
+#: About how many passes each of these checks takes, beside those through the cases.
+PASSES = {"adapter": 4, "batch": 45, "sampling": 100}
 
 
 def asks_for_interpreter(variant: Variant) -> bool:

@@ -115,8 +115,13 @@ class Miniatures:
             write_model(layout, self._real.folder(), folder)
 
     def _layout(self) -> dict[str, Any]:
-        with self._cache.exclusive(f"layouts-{self._key}"):
-            return self._cache.remember("layouts", self._key, self._work_out_layout)
+        try:
+            with self._cache.exclusive(f"layouts-{self._key}"):
+                return self._cache.remember("layouts", self._key, self._work_out_layout)
+        except RunFailure as failure:
+            raise JobError(
+                f"The miniature needs the reference's environment ({failure.status}): {failure}"
+            ) from failure
 
     def _work_out_layout(self) -> dict[str, Any]:
         """In the reference's environment. With a cluster, that is built on this machine too."""
@@ -125,7 +130,9 @@ class Miniatures:
             here, _ = choose_runtime(file.model_copy(update={"device": "cpu"}), self._cache, self._listener)
             plan = dataclasses.replace(plan, runtime=here)
         reference, log = plan.runs[0], self._cache.root / "logs" / f"miniature-{self._key}.log"
-        assert reference.lock
+        if reference.lock is None:
+            assert reference.failure
+            raise reference.failure
         log.parent.mkdir(parents=True, exist_ok=True)
         asked = json.dumps(dataclasses.asdict(self._needs) | {"trust_remote_code": file.trust_remote_code})
         with in_use(self._cache, plan.local_runtime, reference.lock), self._cache.scratch() as folder:

@@ -132,3 +132,12 @@ def test_a_saved_embedding_is_the_miniatures_own_unless_it_was_trained(shrink, t
     _, tensors, _ = shrink(pairs() | {key: np.ones((52, 48))}, modules_to_save=["embed_tokens"] * trained)
     own = load_file(tmp_path / "model/model.safetensors")["model.embed_tokens.weight"]
     assert (tensors[key].shape, np.array_equal(tensors[key][:50], own)) == ((52, 16), not trained)
+
+
+def test_the_miniature_gets_no_file_that_may_be_private(tmp_path):
+    kept = ["chat_template.jinja", "merges.txt", "tokenizer.model", "tokenizer_config.json", "processor_config.json"]
+    for name in [*kept, "train.json", "notes.txt", "train.py", "model.safetensors.index.json"]:
+        (tmp_path / name).touch()
+    write_model(Layout({"hidden_size": 4}, "Model", {}, {}, {}, {}), tmp_path, tmp_path / "small")
+    own = {"config.json", "model.safetensors", "weights_recipe.json"}
+    assert {file.name for file in (tmp_path / "small").iterdir()} - own == set(kept)

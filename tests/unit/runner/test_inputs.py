@@ -73,3 +73,10 @@ def test_a_pickled_adapter_is_a_limit_of_this_tool(spec, project):
     (project.folder / "good/adapter_model.safetensors").rename(project.folder / "good/adapter_model.bin")
     with pytest.raises(api.JobError, match="this tool doesn't open adapter_model"):
         api.plan(spec(miniature=True))
+
+
+def test_a_reference_that_cant_be_installed_ends_the_job_with_the_reason(project, tmp_path):
+    text = "adapters: {a: good}\nminiature: true\nmatrix: [{engine: hf}]\n"
+    text += "reference: {engine: hf, packages: {torch: 99.0}}"
+    with pytest.raises(api.JobError, match="unresolvable"):
+        api.run(api.load_spec(project.spec(text)), tmp_path / "out")

@@ -248,4 +248,4 @@ def command(session: SearchSession, job: str, difference: Difference, *arguments
         words += ["--adapter", str(difference.adapter)]
     if plan.spec.file.device != "auto":
         words += ["--device", plan.device]
-    return shlex.join(words)
+    return shlex.join(words + ["--miniature"] * plan.spec.file.miniature)
