@@ -29,6 +29,8 @@ RELEASES = ["vllm==0.34.0", "vllm==0.35.0", "vllm==0.36.0", "sglang==0.5.23", "s
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 #: It holds each layer's experts in one tensor, so no adapter can be on one of them alone.
 ONLY_FUSED = ("gpt_oss",)
+#: SGLang doesn't start if it is to make room for an adapter on its lm_head, so the other adapters would go unmeasured.
+NO_HEAD = ("gemma3_text",)
 INTRODUCTION = """\
 # Which engine applies an adapter to which architecture?
 
@@ -50,9 +52,11 @@ def write_families(folder, names):
 
 
 def write_spec(family, releases):
-    config, kinds = model_config(str(family / family.name)), ["plain", "lm_head"]
+    config, kinds = model_config(str(family / family.name)), ["plain"]
     if any(map(config.get, EXPERT_COUNTS)):
         kinds += ["fused_experts"] if config["model_type"] in ONLY_FUSED else ["experts", "fused_experts"]
+    elif config["model_type"] not in NO_HEAD:
+        kinds += ["lm_head"]
     own = {adapter.name: f"./adapters/{adapter.name}" for adapter in sorted(family.glob("adapters/*"))}
     pins = defaultdict(list)
     for engine, version in (release.split("==") for release in releases):
@@ -91,7 +95,7 @@ def measure(family):
 
 
 def overview(written, out):
-    rows, findings, labels = [], defaultdict(list), {}
+    rows, findings = [], {}
     for folder, matrix in written.items():
         family = Path(matrix.subject["model"]["name"]).name
         link = f"[{family}]({(folder / 'matrix.md').relative_to(out).as_posix()})"
@@ -100,20 +104,23 @@ def overview(written, out):
             for cell in (cell for cell in matrix.cells if cell.adapter == adapter):
                 known = cell.cause and cell.cause.kind != "unknown"
                 said = cell.cause.text if known else cell.reason
-                label = labels.setdefault(cell.label, cell.label)
-                row[label] = STATUS_MARKS[cell.status]
+                row[cell.label] = STATUS_MARKS[cell.status]
                 if cell.status != "agree":
-                    findings[cell.status, said].append(cell)
-                    row[label] += f" {1 + list(findings).index((cell.status, said))}"
+                    row[cell.label] += f" {findings.setdefault((cell.status, said), len(findings) + 1)}"
             rows.append(row)
     used = {STATUS_MARKS[cell.status] for matrix in written.values() for cell in matrix.cells}
     parts = [
         INTRODUCTION.format(**REFERENCE).rstrip(),
-        tabulate(rows, "keys", "github"),
+        tabulate(rows, "keys", "github", missingval=STATUS_MARKS["not_run"]),
         " · ".join(f"{mark} {words}" for mark, words in LEGEND.items() if mark in used),
-        "\n".join(f"{at}. {status}: {escape(said)}" for at, (status, said) in enumerate(findings, 1)),
+        "\n".join(f"{at}. {status}: {escape(said)}" for (status, said), at in findings.items()),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def publish(families, out):
+    written = api.report([family / "results" for family in families], out, keep="locks", formats=["markdown"])
+    (out / "README.md").write_text(overview(written, out), "utf-8")
 
 
 def main():
@@ -130,8 +137,7 @@ def main():
         if any(list(pool.map(measure, families))):
             sys.exit(1)
     if not (given.family or given.release):
-        written = api.report([family / "results" for family in families], given.out, keep="locks", formats=["markdown"])
-        (given.out / "README.md").write_text(overview(written, given.out), "utf-8")
+        publish(families, given.out)
 
 
 if __name__ == "__main__":

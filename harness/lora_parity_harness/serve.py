@@ -71,7 +71,9 @@ def failure(error: Exception, device: str = "") -> protocol.Record:
 
 
 def _judged(error: Exception) -> protocol.Record:
-    text = " ".join(str(error).split())[:400]
+    text = " ".join(str(error).split())
+    # An engine may list all that it takes before it names what it was given.
+    text = text if len(text) <= 400 else f"{text[:250]} ... {text[-145:]}"
     # These come first: a refusal is kept, and an engine may word a lack of memory or disk as one.
     if isinstance(error, MemoryError) or re.search(protocol.OUT_OF_MEMORY_WORDS, f"{type(error).__name__} {error}"):
         return protocol.out_of_memory(text)
