@@ -164,6 +164,13 @@ def bench_interpreter(session: nox.Session) -> None:
 
 
 @nox.session
+def bench_miniatures(session: nox.Session) -> None:
+    """Hold the verdicts on a miniature of SmolLM2 against those on the real model."""
+    install(session)
+    session.run("python", "benchmarks/miniatures.py")
+
+
+@nox.session
 def bench_scaling(session: nox.Session) -> None:
     """Measure the orchestrator's own time and memory for ten times the cases, and ten times the cells."""
     install(session, ".[dev]")

@@ -52,6 +52,8 @@ class EngineType:
     known_errors: Mapping[str, str] = field(default_factory=dict)
     #: The same for those that it gives for a LoRA feature without naming it, each with the keys of those it can be.
     feature_errors: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    #: The same for its warnings that it leaves out a module, which is the group `key`.
+    known_warnings: Mapping[str, str] = field(default_factory=dict)
     #: The template of its script in a `repro` folder.
     repro_template: str | None = None
 
@@ -59,6 +61,10 @@ class EngineType:
 # Slow Llama tokenizers need sentencepiece and protobuf, and chat templates need jinja2.
 _TOKENIZER = Packages("transformers", ("transformers>=4.31.0", "sentencepiece", "protobuf", "jinja2"))
 _VLLM_ERRORS = {"contains fused 3D MoE weights": "fused_experts"}
+_VLLM_WARNINGS = {
+    r"module \S+\.(?P<key>\w+) .* could not be wrapped by any LoRA layer": "module_unsupported",
+    r"Ignoring weights for disabled embedding modules .*\b(?P<key>lm_head)": "module_disabled",
+}
 _SGLANG_ERRORS: dict[str, Any] = {
     "known_errors": {
         # A bare KeyError, from joining q_proj, k_proj and v_proj into one module.
@@ -90,6 +96,7 @@ ENGINES = {
         serving=True,
         reads_sampling_defaults=False,
         known_errors=_VLLM_ERRORS,
+        known_warnings=_VLLM_WARNINGS,
         repro_template="vllm.py",
     ),
     "sglang": EngineType(

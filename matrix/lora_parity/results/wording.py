@@ -171,6 +171,16 @@ CAUSES = {
         "set enable_mixed_moe_lora_format to true in the entry's `options`",
         kind="feature_refused",
     ),
+    "module_unsupported": CauseType(
+        "{side} warns that it has no LoRA layer for this model's {key}, and leaves that part of the adapter out",
+        "use another release, or merge the adapter with peft's merge_and_unload() and serve that",
+        kind="feature_ignored",
+    ),
+    "module_disabled": CauseType(
+        "{side} warns that it leaves out the adapter on {key}, as it does by default",
+        "start vLLM with --enable-lora-embedding-modules, which rules out prompt logprobs for such an adapter",
+        kind="feature_ignored",
+    ),
     "not_invoked": CauseType(
         "the adapter acts only after its alora_invocation_tokens, so it does nothing to these cases in the reference",
         "use cases that have those tokens, with some text after them",

@@ -215,3 +215,25 @@ def test_a_feature_that_changes_nothing_is_the_cause_only_if_the_reference_may_l
 def test_ignoring_rank_pattern_is_tried_as_the_alphas_that_give_the_same_scale():
     (feature,) = features_of(config := PLAIN | {"rank_pattern": {"v_proj": 2}})
     assert (feature.without(config), feature.factors(config)) == ({"alpha_pattern": {"v_proj": 4}}, {"v_proj": 0.25})
+
+
+UNWRAPPED = "LoRA target module layers.1.qkv_proj (QKV) could not be wrapped by any LoRA layer implementation."
+DISABLED = "Ignoring weights for disabled embedding modules in LoRA adapter ID 2: lm_head. Enable them with ..."
+
+
+@pytest.mark.parametrize(
+    ("warning", "module", "code"),
+    [
+        (UNWRAPPED, "qkv_proj", "module_unsupported"),
+        (DISABLED, "lm_head", "module_disabled"),
+        (UNWRAPPED, "o_proj", "unknown"),
+    ],
+)
+def test_an_engines_warning_is_the_cause_only_if_the_adapter_is_on_that_module(warning, module, code):
+    model = Model(effect=2)
+    cell = model.run(scale=0.6)
+    warned = {**cell.records, "adapter_scores": dataclasses.replace(cell.records["adapter_scores"], warnings=[warning])}
+    comparison = model.against_reference(
+        dataclasses.replace(cell, records=warned, engine=ENGINES["vllm"], adapter_modules=[module])
+    )
+    assert diagnose(Evidence(comparison, climb(comparison, ["adapter"])))["adapter"].cause.code == code

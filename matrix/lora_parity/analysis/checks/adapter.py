@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterator
 
 from lora_parity.analysis import next_tokens
@@ -148,6 +149,17 @@ def cause(evidence: Evidence) -> Diagnosis | None:
     return (
         other_source(evidence, "adapter")
         or varies(evidence, "adapter")
+        or _admitted(evidence)
         or cause_by_trial(evidence)
         or repeated_token(evidence)
     )
+
+
+def _admitted(evidence: Evidence) -> Diagnosis | None:
+    """If the engine warns that it leaves out one of the adapter's modules."""
+    cell = evidence.comparison.right
+    for pattern, code in cell.engine.known_warnings.items():
+        for warning in cell.records["adapter_scores"].warnings:
+            if (found := re.search(pattern, warning)) and found["key"] in cell.adapter_modules:
+                return coded_cause(code, side=evidence.names[1], key=found["key"])
+    return None
