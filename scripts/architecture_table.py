@@ -30,7 +30,7 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 #: It holds each layer's experts in one tensor, so no adapter can be on one of them alone.
 ONLY_FUSED = ("gpt_oss",)
 #: SGLang doesn't start if it is to make room for an adapter on its lm_head, so the other adapters would go unmeasured.
-NO_HEAD = ("gemma3_text",)
+NO_HEAD = ("gemma3",)
 INTRODUCTION = """\
 # Which engine applies an adapter to which architecture?
 
@@ -55,7 +55,7 @@ def write_spec(family, releases):
     config, kinds = model_config(str(family / family.name)), ["plain"]
     if any(map(config.get, EXPERT_COUNTS)):
         kinds += ["fused_experts"] if config["model_type"] in ONLY_FUSED else ["experts", "fused_experts"]
-    elif config["model_type"] not in NO_HEAD:
+    elif family.name not in NO_HEAD:
         kinds += ["lm_head"]
     own = {adapter.name: f"./adapters/{adapter.name}" for adapter in sorted(family.glob("adapters/*"))}
     pins = defaultdict(list)

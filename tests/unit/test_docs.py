@@ -1,4 +1,6 @@
+import json
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -16,7 +18,10 @@ def test_every_link_leads_somewhere(page):
             assert anchor in [re.sub(r"[^\w-]", "", title.lower().replace(" ", "-")) for title in headings], anchor
 
 
-def test_the_readme_shows_the_published_table():
-    assert (ROOT / "results/lora-features/table.md").read_text("utf-8").strip() in (ROOT / "README.md").read_text(
-        "utf-8"
-    )
+def test_the_readme_counts_the_published_families_that_agree():
+    results = [json.loads(path.read_bytes()) for path in ROOT.glob("results/architectures/**/matrix.json")]
+    plain = [cell for found in results for cell in found["cells"] if cell["adapter"] == "plain"]
+    agree = Counter(cell["label"] for cell in plain if cell["status"] == "agree")
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert f"Miniatures of {len(results)} families" in readme
+    assert re.search(rf"agrees in {agree['vllm 0.36.0']};.*\| agrees in {agree['sglang 1.0.1']};", readme)
