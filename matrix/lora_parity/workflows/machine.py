@@ -19,7 +19,7 @@ from lora_parity_harness.probe import nvidia_smi, visible_rows
 def doctor(*, listener: Listener | None = None) -> dict[str, Any]:
     """What this machine can run. Each entry of `can` is `{"ok": bool, "detail": text}`."""
     cache = Cache.default()
-    host = host_machine(cache)
+    host = host_machine()
     try:
         found = bool(Index(cache).releases("peft", current=True))
         can = {"index": (found, "it answers" if found else "it answers, but has no peft")}

@@ -144,7 +144,7 @@ def test_added_tokens_are_told_and_are_no_fault(project):
 
 def test_on_arm_what_has_no_wheel_is_skipped_and_a_conflict_stays_one(project, monkeypatch):
     host = runtimes.host_machine
-    monkeypatch.setattr(runtimes, "host_machine", lambda cache: dataclasses.replace(host(cache), arch="aarch64"))
+    monkeypatch.setattr(runtimes, "host_machine", lambda: dataclasses.replace(host(), arch="aarch64"))
     entries = "[{engine: hf, packages: {linux-only: '1.0'}}, {engine: vllm, packages: {vllm: 1.0.0, torch: 2.1.0}}]"
     cells = plan(load_spec(project.spec(f"reference: {{engine: hf}}\nmatrix: {entries}")))["cells"]
     assert [cell["status"] for cell in cells] == ["planned", "skipped", "unresolvable"]

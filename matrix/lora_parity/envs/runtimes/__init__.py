@@ -17,7 +17,7 @@ def choose_runtime(
 ) -> tuple[Runtime, str]:
     """With the device. `pythons` are those that the spec names: `auto` passes over a runtime that lacks one."""
     sweep(cache)
-    host = host_machine(cache)
+    host = host_machine()
     device = file.device if file.device != "auto" else "cuda" if host.gpus else "cpu"
     options = RuntimeOptions(device == "cuda" and bool(host.gpus), refresh, file.base_image, file.cuda_image)
     rows = list(RUNTIMES.values()) if file.runtime == "auto" else [RUNTIMES[file.runtime]]

@@ -53,11 +53,10 @@ class Machine:
         return processor | ({"gpus": self.gpus} if device == "cuda" else {})
 
 
-def host_machine(cache: Cache) -> Machine:
-    with cache.scratch() as folder:
-        output = folder / "machine.json"
-        subprocess.run([sys.executable, "-I", os.fspath(HARNESS / "probe.py"), output], check=True)
-        return Machine(**json.loads(output.read_text("utf-8")))
+def host_machine() -> Machine:
+    """It writes no file, so that a full disk is met where it can be named."""
+    probe = [sys.executable, "-I", os.fspath(HARNESS / "probe.py"), "/dev/stdout"]
+    return Machine(**json.loads(subprocess.check_output(probe)))
 
 
 #: A started program's exit code; None while it runs.
