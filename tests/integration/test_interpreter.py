@@ -92,6 +92,7 @@ def edited(file, old, new):
         kept.replace(file)
 
 
+@pytest.mark.extra
 def test_a_wrong_stride_in_a_lora_kernel_differs(run, cache):
     assert verdicts(run("llama", ["plain"], entry("vllm", "0.32.0"))) == [("agree", None)]
     strides = "offset_k[:, None] * cur_lora_d2_stride", "offset_k[:, None] * cur_lora_d1_stride"
