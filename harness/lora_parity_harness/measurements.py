@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import importlib.util
+import os
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, cast
 
 from lora_parity_harness.engines.base import Engine, Lacking, Prompt, Server
 from lora_parity_harness.model_files import file_ids
-from lora_parity_harness.protocol import Item, Request, Setup
-from lora_parity_harness.variations import changed, decoy
+from lora_parity_harness.protocol import ONLY_PART, Item, Request, Setup
+from lora_parity_harness.shimmed import SETUP_VARIABLE
+from lora_parity_harness.tracing import trace
+from lora_parity_harness.variations import changed, decoy, only_part
 
 #: The prompts that only keep the engine busy are cut to this many tokens.
 STUB = 2
@@ -94,8 +100,21 @@ def scoring_groups(sequences: list[list[int]]) -> Iterator[list[list[int]]]:
         yield group
 
 
+def _with_part(engine: Engine, setup: Setup, request: Request) -> Iterator[Item]:
+    """There are many parts, each as large as the adapter, so none is kept."""
+    if not importlib.util.find_spec("safetensors"):
+        raise Lacking("taking an adapter apart needs safetensors")
+    with only_part(str(request.adapter), **request.changes[ONLY_PART]) as folder:
+        yield from measure(engine, setup, dataclasses.replace(request, adapter=folder, changes={}))
+        if getattr(engine, "slots", 0):
+            cast(Server, engine).unload(folder)
+
+
 def measure(engine: Engine, setup: Setup, request: Request) -> Iterator[Item]:
     adapter, settings = request.adapter, request.generation
+    if ONLY_PART in request.changes:
+        yield from _with_part(engine, setup, request)
+        return
     if adapter and request.changes:
         adapter = changed(adapter, request.changes)
     if reason := getattr(engine, "lacks", {}).get(request.measurement):
@@ -131,6 +150,8 @@ def measure(engine: Engine, setup: Setup, request: Request) -> Iterator[Item]:
             yield {"ids": value["ids"], "counts": counts.most_common()}
         elif request.measurement == "choose":
             yield choose(engine, **value)
+        elif request.measurement == "trace":
+            yield trace(Path(os.environ[SETUP_VARIABLE]).parent, engine.score, **value)
         else:
             item = engine.generate(value, settings)
             yield {"text": engine.decode(item["ids"]), **item}

@@ -15,7 +15,7 @@ TOKENS_ALONG = {rf"{_LAYER}(base_layer\.|modules_to_save\.|lora_B\.)?weight$": 0
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
-def _read(folder: str, name: str) -> dict[str, Any]:
+def json_in(folder: str, name: str) -> dict[str, Any]:
     try:
         # A constant such as NaN has no place in a record.
         content = json.loads(Path(folder, name).read_bytes(), parse_constant=str)
@@ -25,7 +25,7 @@ def _read(folder: str, name: str) -> dict[str, Any]:
 
 
 def stored_config(model: str) -> dict[str, Any]:
-    return _read(model, "config.json")
+    return json_in(model, "config.json")
 
 
 def flattened(config: dict[str, Any]) -> dict[str, Any]:
@@ -52,7 +52,7 @@ def token_count(shapes: dict[str, Any]) -> int | None:
 
 
 def model_facts(model: str) -> dict[str, Any]:
-    defaults = _read(model, "generation_config.json")
+    defaults = json_in(model, "generation_config.json")
     return {
         "positions": positions(model),
         "generation_defaults": {

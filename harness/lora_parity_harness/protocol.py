@@ -19,6 +19,8 @@ RECORD_FORMAT = 1
 TOP_TOKENS = 5
 #: In a request's `changes`, a key that starts so has a pattern for tensors to leave out.
 WITHOUT_TENSORS = "without_tensors_"
+#: There, this key leaves only the updates with one `name`, and perhaps one `layer` or `expert`, times a `gain`.
+ONLY_PART = "only_part"
 TRACEBACK_CHARACTERS = 6000
 #: The most threads of an engine on the CPU.
 MOST_THREADS = 8
@@ -40,7 +42,7 @@ CPU_LIMIT_WORDS = (
 #: Holds a server's key, which is never written to a file.
 KEY_VARIABLE = "LORA_PARITY_API_KEY"
 
-Measurement = Literal["tokenize", "score", "next", "generate", "decode", "batch", "sample", "choose"]
+Measurement = Literal["tokenize", "score", "next", "generate", "decode", "batch", "sample", "choose", "trace"]
 Outcome = Literal["ok", "unsupported", "skipped", "crashed", "timeout"]
 FailureCode = Literal["", "out_of_memory", "killed", "full_disk", "cpu_limit"]
 Item = dict[str, Any]
@@ -92,13 +94,14 @@ class Request:
     batch: `prompts` as ids, a `long` one that fills a block of any prefix cache, and the size of the `crowd`
     sample: `ids`, the number of `draws`, and which `part` of all the draws they are
     choose: a `prompt` or chat messages, and the `choices` that may follow
+    trace: `ids`, and the `positions` among them at which to note each block's output
     """
 
     measurement: Measurement
     inputs: list[Any]
     adapter: str | None = None
     generation: dict[str, Any] = field(default_factory=dict)
-    #: Keys of the adapter's config to replace, in a copy of it. See also WITHOUT_TENSORS.
+    #: Keys of the adapter's config to replace, in a copy of it. See also WITHOUT_TENSORS and ONLY_PART.
     changes: dict[str, Any] = field(default_factory=dict)
 
 
@@ -115,6 +118,8 @@ class Record:
     batch: for each way of sending prompts that the engine has, pairs of generated items: alone, and in that way
     sample: the `ids`, and `counts` of the next token, as [id, count] pairs
     choose: the `logprobs` of the choices, and the likeliest one's `text`
+    trace: the `ids`, their `logprobs`, and `points` in the order in which they ran. Each is a layer, a kind of block,
+        a norm's name, and a short projection of the output at each position
 
     A logprob that is not a finite number is null.
     """

@@ -1,4 +1,4 @@
-"""Prepares each process of an engine: puts the shims in place, and lists the packages that it loads.
+"""Prepares each process of an engine: puts the shims in place, lists what it loads, and lets it be traced.
 
 As a program, it runs an engine's own: python -m lora_parity_harness.shimmed MODULE ARGUMENT...
 """
@@ -18,6 +18,7 @@ from pathlib import Path
 
 from lora_parity_harness.cpu import shims
 from lora_parity_harness.protocol import Setup, fields_in
+from lora_parity_harness.tracing import watch
 
 #: How a worker's list in the mailbox is named.
 WORKER_LISTS = "loaded-"
@@ -72,7 +73,8 @@ SETUP_VARIABLE = "LORA_PARITY_SETUP"
 def prepare_worker() -> None:
     """For each process that the harness or an engine starts. A spawned one imports the main module again."""
     setup = Path(os.environ[SETUP_VARIABLE])
-    threading.Thread(target=keep_listing, args=[setup.parent], daemon=True).start()
+    for task in (keep_listing, watch):
+        threading.Thread(target=task, args=[setup.parent], daemon=True).start()
     chosen = Setup(**fields_in(setup))
     shims.apply(chosen.shims, chosen.kernels)
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import re
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from lora_parity_harness.module_places import place_of
 from lora_parity_harness.protocol import WITHOUT_TENSORS
 
 CONFIG = "adapter_config.json"
@@ -40,6 +43,23 @@ def _changed(adapter: str, changes: str) -> str:
             (folder / weights.name).symlink_to(weights)
     (folder / CONFIG).write_text(json.dumps(config), "utf-8")
     return str(folder)
+
+
+@contextlib.contextmanager
+def only_part(adapter: str, gain: float, **wanted: Any) -> Iterator[str]:
+    """With zeros for every other B, so any engine that takes the whole takes it too. It lasts only for the block."""
+    from safetensors.torch import save_file
+
+    tensors = _tensors(adapter)
+    for key in tensors:
+        if re.search(r"\.lora_(embedding_)?B", key):
+            place = place_of(key)
+            kept = place and all(getattr(place, name) == value for name, value in wanted.items())
+            tensors[key] = tensors[key] * (gain if kept else 0)
+    with tempfile.TemporaryDirectory(prefix="adapter-") as folder:
+        save_file({key: tensor.clone().contiguous() for key, tensor in tensors.items()}, Path(folder, WEIGHTS))
+        Path(folder, CONFIG).write_text(json.dumps(config_of(adapter)), "utf-8")
+        yield folder
 
 
 def decoy(adapter: str, number: int) -> str:

@@ -136,7 +136,8 @@ class Judge:
         side, with_adapter = comparison.right, adapter is not None and bool(able)
         if status_of(side, findings)[0] != "agree":
             return None
-        if side.interpreted and (with_adapter or side.asked_for_kernels) and "lora" not in " ".join(side.kernels()):
+        needs_kernel = side.interpreted and not side.merged and (with_adapter or side.asked_for_kernels)
+        if needs_kernel and "lora" not in " ".join(side.kernels()):
             return coded_finding("inconclusive", "no_lora_kernel")
         if adapter is None or not able:
             return None

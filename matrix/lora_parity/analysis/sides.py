@@ -10,6 +10,7 @@ from typing import Any
 from lora_parity.core.checks import CHECKS, STRESS, stressed
 from lora_parity.core.engines import ENGINES, EngineType
 from lora_parity.results.model import Diagnosis
+from lora_parity_harness.module_places import ModulePlace
 from lora_parity_harness.protocol import Item, Record
 
 
@@ -33,6 +34,14 @@ class Side:
     most_cases: int | None = None
     #: Whether the spec itself asks for its GPU kernels to be interpreted.
     asked_for_kernels: bool = False
+    #: Each module that the adapter has a low-rank update for.
+    adapter_places: Sequence[ModulePlace] = ()
+    #: What a look at its merged checkpoint found. None unless one stands for the model with the adapter.
+    export_problems: Sequence[Diagnosis] | None = None
+
+    @property
+    def merged(self) -> bool:
+        return self.export_problems is not None
 
     def first(self, count: int) -> Side:
         """With only so many of the spec's cases."""

@@ -9,6 +9,7 @@ from typing import Any, cast
 from lora_parity.analysis.comparison import Comparison
 from lora_parity.analysis.evidence import Evidence, effect_size, feature_cause, is_unlike_file, variation
 from lora_parity.analysis.logprobs import DEFAULTS
+from lora_parity.analysis.merged import export_cause, is_risk
 from lora_parity.analysis.sides import Side
 from lora_parity.core.checks import CHECKS, STRESS
 from lora_parity.core.features import FEATURES, features_of
@@ -144,6 +145,11 @@ def diagnose(evidence: Evidence) -> dict[str, Finding]:
 
 
 def cause_of(evidence: Evidence, check: str) -> Diagnosis | None:
+    cause = _cause_of(evidence, check)
+    return cause if evidence.findings[check].status == "agree" else export_cause(evidence, check, cause)
+
+
+def _cause_of(evidence: Evidence, check: str) -> Diagnosis | None:
     finding = evidence.findings[check]
     if finding.status == "agree":
         return coded_cause("near_tie") if finding.figures.get("near_ties") else None
@@ -191,6 +197,8 @@ def _of_refusal(side: Side, check: str) -> Diagnosis | None:
     for feature in features_of(config):
         if feature in meant or words.intersection(feature.refusal_words):
             return feature_cause("refused", [feature], config)
+    if found := re.search(r"unexpected keyword argument '(\w+)'", said):
+        return coded_cause("config_key", key=found[1]) if found[1] in config else None
     return None
 
 
@@ -205,7 +213,8 @@ def risks(evidence: Evidence) -> list[Risk]:
     """`evidence` has the findings with their causes."""
     comparison, findings = evidence.comparison, evidence.findings
     named = [finding.cause.code for finding in findings.values() if finding.cause]
-    found = [Risk(None, "adapter", p.text, p) for p in comparison.right.adapter_problems if p.code not in named]
+    problems = [*comparison.right.adapter_problems, *filter(is_risk, comparison.right.export_problems or ())]
+    found = [Risk(None, "adapter", problem.text, problem) for problem in problems if problem.code not in named]
     found += [
         _risk(case, check, finding, _of_stress(evidence, case, check, finding))
         for case, check, finding in under_stress(comparison, findings)

@@ -17,7 +17,7 @@ from lora_parity.cli.output import note, show_log
 FULL_DISK = "The disk is full. Free some, as `lora-parity cache prune --all` does; the same command then resumes."
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for name in "init plan build run bisect isolate report explain repro doctor schema base_image".split():  # noqa: SIM905
+for name in "init plan build run fix bisect isolate report explain repro doctor schema base_image".split():  # noqa: SIM905
     app.command()(getattr(commands, name))
 cache = typer.Typer(rich_markup_mode=None, callback=commands.cache, invoke_without_command=True)
 cache.command()(commands.prune)

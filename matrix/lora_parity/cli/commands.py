@@ -109,6 +109,38 @@ def run(
         raise typer.Exit(1)
 
 
+def fix(
+    context: typer.Context,
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="A new folder for the repaired adapter.")],
+    spec: options.SpecPath = options.DEFAULT_SPEC,
+    adapter: Annotated[str | None, typer.Option(help="The one to repair, if the spec has several.")] = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Write a merged checkpoint, and no adapter.")] = False,
+    device: options.Device = None,
+    gpus: options.Gpus = None,
+    runtime: options.Runtime = None,
+    jobs: options.Jobs = None,
+    executor: options.Executor = None,
+    cache_limit: options.CacheLimit = None,
+    miniature: options.Miniature = False,
+    refresh: options.Refresh = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Rewrite an adapter so that the spec's engines apply it rightly, and prove that they do.
+
+    Example: lora-parity fix matrix.yaml --adapter router --out router-fixed
+    """
+    from lora_parity import api
+    from lora_parity.api import text
+
+    loaded, results = api.load_spec(spec, **_overrides(context)), options.default_out(spec, "fix")
+    found = api.fix(loaded, out, adapter=adapter, merge=merge, results=results, refresh=refresh, listener=Progress())
+    if found["results"]:
+        note(f"The proof's results are in {results}")
+    show(found, text.fix_text, as_json=as_json)
+    if not found["proved"]:
+        raise typer.Exit(api.JobError.exit_code)
+
+
 def bisect(
     context: typer.Context,
     package: Annotated[str, typer.Option(help="The package whose history is searched.")],

@@ -74,7 +74,11 @@ _SGLANG_ERRORS: dict[str, Any] = {
     "feature_errors": {
         r"index \d+ is out of range|list index out of range": ("layer_replication",),
         "Sizes of tensors must match|does not match weight shape": ("rank_pattern", "use_bdlora"),
-        "too many indices for tensor of dimension 1": ("kasa_config", "modules_to_save", "base_bias"),
+        "too many indices for tensor of dimension 1|Cannot find target module name for [\\w.]+norm": (
+            "kasa_config",
+            "modules_to_save",
+            "base_bias",
+        ),
     },
 }
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from lora_parity_harness.protocol import WITHOUT_TENSORS
 
@@ -31,6 +31,8 @@ class Feature:
     can_merge: bool = True
     #: The code of the cause, if it can leave a healthy adapter without effect on some cases.
     idle_cause: str = ""
+    #: How `fix` gets it into an engine that lacks it. Empty if it can't.
+    repair: Literal["rewrite", "merge", ""] = ""
 
 
 def has_scale(config: Config) -> bool:
@@ -129,6 +131,7 @@ FEATURES = {
         ("rslora", "use_rslora"),
         {"use_rslora": True},
         lambda config: {"": config["r"] ** -0.5},
+        repair="rewrite",
     ),
     "alpha_pattern": Feature(
         "alpha_pattern",
@@ -138,6 +141,7 @@ FEATURES = {
         lambda config: {
             module: config["lora_alpha"] / own for module, own in _pattern(config, "alpha_pattern").items()
         },
+        repair="rewrite",
     ),
     "rank_pattern": Feature(
         "rank_pattern",
@@ -145,25 +149,42 @@ FEATURES = {
         ("rank_pattern",),
         {"rank_pattern": {"v_proj": RANK // 4, "down_proj": RANK // 4}},
         _rank_factors,
+        repair="rewrite",
     ),
-    "dora": Feature("DoRA (use_dora)", _turned_off("use_dora"), ("dora", "use_dora"), {"use_dora": True}),
-    "bias": Feature("lora_bias", _turned_off("lora_bias"), ("lora_bias", "bias"), {"lora_bias": True}, can_merge=False),
+    "dora": Feature(
+        "DoRA (use_dora)", _turned_off("use_dora"), ("dora", "use_dora"), {"use_dora": True}, repair="merge"
+    ),
+    "bias": Feature(
+        "lora_bias",
+        _turned_off("lora_bias"),
+        ("lora_bias", "bias"),
+        {"lora_bias": True},
+        can_merge=False,
+        repair="merge",
+    ),
     "modules_to_save": Feature(
-        "modules_to_save", _without_saved_modules, ("modules_to_save",), {"modules_to_save": [SAVED_MODULE]}
+        "modules_to_save",
+        _without_saved_modules,
+        ("modules_to_save",),
+        {"modules_to_save": [SAVED_MODULE]},
+        repair="merge",
     ),
-    "embeddings": Feature("LoRA on embed_tokens or lm_head", _without_embeddings, EMBEDDINGS, {}),
-    "base_bias": Feature("trained biases of the model (bias)", _without_base_bias, ("bias",)),
+    "embeddings": Feature("LoRA on embed_tokens or lm_head", _without_embeddings, EMBEDDINGS, {}, repair="rewrite"),
+    "base_bias": Feature("trained biases of the model (bias)", _without_base_bias, ("bias",), repair="merge"),
     "init_lora_weights": Feature(
         "an init_lora_weights that changes the model's own weights, such as PiSSA",
         _without_init,
         ("init_lora_weights",),
+        repair="rewrite",
     ),
-    "trainable_token_indices": _plain("trainable_token_indices", "trainable_tokens_delta", "token_adapter"),
+    "trainable_token_indices": _plain(
+        "trainable_token_indices", "trainable_tokens_delta", "token_adapter", repair="merge"
+    ),
     "layer_replication": _plain("layer_replication", can_merge=False),
-    "target_parameters": _plain("target_parameters", "experts"),
+    "target_parameters": _plain("target_parameters", "experts", repair="rewrite"),
     "use_bdlora": _plain("use_bdlora", "diagonal"),
     "kasa_config": _plain("kasa_config", "kasa", "lora_diag"),
-    "ensure_weight_tying": _plain("ensure_weight_tying"),
+    "ensure_weight_tying": _plain("ensure_weight_tying", repair="merge"),
     "alora_invocation_tokens": _plain("alora_invocation_tokens", "alora", can_merge=False, idle_cause="not_invoked"),
     "arrow_config": _plain("arrow_config", "arrow", can_merge=False),
     "use_qalora": _plain("use_qalora", "qalora", can_merge=False),

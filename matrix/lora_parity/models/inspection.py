@@ -9,29 +9,30 @@ from typing import Any
 import numpy as np
 
 from lora_parity.core.text import first_difference
-from lora_parity.models.names import PEFT_PREFIX, TRAINING_WRAPPERS, plain
+from lora_parity.models.names import last_part, loaded_name, plain
 from lora_parity.models.tensors import Tensor, tensors_in
 from lora_parity.results.model import Diagnosis
 from lora_parity.results.wording import coded_cause
 from lora_parity.spec.document import read_text
 from lora_parity.spec.locations import ADAPTER_WEIGHTS
 from lora_parity_harness.model_files import model_config, token_count
+from lora_parity_harness.module_places import layer_of, place_of
 
 #: Raise it when `inspect` would find something else, since what it finds is cached.
-INSPECTION_VERSION = 5
+INSPECTION_VERSION = 6
 LORA_KEY = re.compile(r"(?:base_model\.model\.)?(.+?)\.lora_(embedding_)?([AB])(?:\.weight)?")
 
 
 def inspect(adapter: Path, model: Path | None, model_id: str | None) -> dict[str, Any]:
-    """Its `config`, `modules`, `problems` and `notes`. `model_id` is the model's name, if it is from the hub."""
+    """Its `config`, `modules`, `places`, `problems` and `notes`. `model_id` is the model's name on the hub."""
     config = json.loads(read_text(adapter / "adapter_config.json"), parse_constant=str)
     zero = [coded_cause("alpha_zero")] * (config.get("lora_alpha") == 0 and not config.get("alpha_pattern"))
     problems = [*zero, *_in_weights(adapter, config, model), *_another_model(config, model_id)]
+    keys = sorted(_shapes(adapter))
     return {
         "config": config,
-        "modules": sorted(
-            {found[1].rpartition(".")[2] for found in map(LORA_KEY.fullmatch, _shapes(adapter)) if found}
-        ),
+        "modules": sorted({last_part(found[1]) for found in map(LORA_KEY.fullmatch, keys) if found}),
+        "places": list(dict.fromkeys(filter(None, map(place_of, keys)))),
         "problems": [problem.to_json() for problem in problems],
         "notes": list(_added_tokens(adapter, model)),
     }
@@ -115,11 +116,10 @@ def _keys(
     strays, misnamed = [], []
     for key, found in matrices.items():
         module = re.sub(r"(\.base_layer)+$", "", found[1])
-        number = re.search(r"\.(\d+)\.", module)
-        copied = number and int(number[1]) < layers
+        copied = layer_of(module) in range(layers)
         if (stored := modules.get(plain(re.sub(r"\.\d+\.", ".0.", module, count=1) if copied else module))) is None:
             strays.append(key)
-        elif not copied and (right := _loaded_name(module, stored, wrapped=wrapped)) != key[: found.start(1)] + module:
+        elif not copied and (right := loaded_name(module, stored, wrapped=wrapped)) != key[: found.start(1)] + module:
             misnamed.append((key[: found.start(1)] + module, right))
     if strays:
         yield coded_cause("stray_keys", count=len(strays), total=len(matrices), key=strays[0])
@@ -136,14 +136,6 @@ def _replicates(config: Mapping[str, Any]) -> bool:
     return isinstance(spans, list) and all(
         isinstance(span, list) and list(map(type, span)) == [int, int] for span in spans
     )
-
-
-def _loaded_name(module: str, stored: str, *, wrapped: bool) -> str:
-    """With peft's prefix. Where transformers' releases differ in it, the adapter's own spelling is taken on trust."""
-    own = ".".join(part for part in module.split(".") if part not in TRAINING_WRAPPERS)
-    if "language_model" in stored and "language_model" not in own and plain(stored) != "lm_head":
-        return PEFT_PREFIX + stored.replace("language_model.model.", "model.language_model.")
-    return PEFT_PREFIX + (stored if stored.startswith("model.") and not wrapped else own)
 
 
 def _fit(

@@ -2,13 +2,15 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from lora_parity.models.names import EMBEDDING_NAMES, EXPERT, NOT_FOR_TEXT, last_part, layer_of
+from lora_parity.models.names import EMBEDDING_NAMES, last_part
 from lora_parity.models.tensors import Tensor, tensors_in
 from lora_parity_harness.model_files import model_config
+from lora_parity_harness.module_places import EXPERT, NOT_FOR_TEXT, layer_of
 from lora_parity_harness.shrinking import LAYERS, size_of
 
 #: They choose among experts or weigh them, and adapters leave them alone.
@@ -47,13 +49,20 @@ class ExpertStack:
     #: One of their weights.
     weight: Tensor
 
+    @property
+    def module_sizes(self) -> list[tuple[int, int]]:
+        """The outputs and inputs of one expert's gate, up and down projections."""
+        return [(self.inner, self.hidden), (self.inner, self.hidden), (self.hidden, self.inner)]
+
 
 class TextModules:
-    def __init__(self, folder: Path) -> None:
-        self._config = config = model_config(str(folder))
+    def __init__(self, folder: Path, shapes: Mapping[str, list[int]] | None = None) -> None:
+        """With `shapes`, the folder needs only a config, and no weight can be read."""
+        self.config = config = model_config(str(folder))
+        tensors = {key: Tensor(folder, key, shape, "F32") for key, shape in (shapes or {}).items()}
         renamings = LOADED | (LOADED_IN_WRAPPER if "vision_config" in config else {})
         self.weights: dict[str, Tensor] = {}
-        for key, tensor in tensors_in(folder.glob("*.safetensors")).items():
+        for key, tensor in (tensors or tensors_in(folder.glob("*.safetensors"))).items():
             for stored, loaded in renamings.items():
                 key = re.sub(stored, loaded, key)
             # Layers beyond the last predict further tokens, and are not loaded.
@@ -62,7 +71,7 @@ class TextModules:
                 self.weights[key] = tensor
 
     def _in_layers(self, dimensions: int) -> list[Module]:
-        inputs_first = self._config.get("model_type") in CONV1D
+        inputs_first = self.config.get("model_type") in CONV1D
         return [
             Module(key.removesuffix(".weight"), tensor, inputs_first)
             for key, tensor in self.weights.items()
@@ -107,7 +116,7 @@ class TextModules:
         for key, tensor in self.weights.items():
             if ".experts." in key and "bias" not in key:
                 layers[key.partition(".experts.")[0]][key] = tensor
-        hidden, stacks = self._config.get("hidden_size", 1), []
+        hidden, stacks = self.config.get("hidden_size", 1), []
         for name, tensors in layers.items():
             smallest = min(tensors.values(), key=lambda tensor: tensor.shape[-1] * tensor.shape[-2])
             numbers = {found[1] for found in map(EXPERT.search, tensors) if found}

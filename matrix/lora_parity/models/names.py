@@ -1,16 +1,11 @@
 """The names of modules, which differ between a checkpoint, the loaded model and an adapter."""
 
-import re
-
 PEFT_PREFIX = "base_model.model."
 #: Checkpoints and loaded models differ in these parts of a name.
 WRAPPERS = {"model", "transformer", "language_model", "gpt_neox", "vision_model"}
 #: torch.compile, DDP, FSDP and activation checkpointing put these into names.
 TRAINING_WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_model"}
 EMBEDDING_NAMES = ("embed_tokens", "wte", "word_embeddings", "embed_in")
-#: The parts of a checkpoint that text never passes through: encoders, and layers that predict further tokens.
-NOT_FOR_TEXT = re.compile(r"(^|\.)(visual|vision_tower|vision_model|audio_tower|multi_modal_projector|mtp)\.")
-EXPERT = re.compile(r"\.experts\.(\d+)\.")
 
 
 def plain(module: str) -> str:
@@ -22,6 +17,9 @@ def last_part(module: str) -> str:
     return module.rpartition(".")[2]
 
 
-def layer_of(module: str) -> int | None:
-    number = re.search(r"\.(\d+)\.", module)
-    return int(number[1]) if number else None
+def loaded_name(module: str, stored: str, *, wrapped: bool) -> str:
+    """With peft's prefix. Where transformers' releases differ in it, the adapter's own spelling is taken on trust."""
+    own = ".".join(part for part in module.split(".") if part not in TRAINING_WRAPPERS)
+    if "language_model" in stored and "language_model" not in own and plain(stored) != "lm_head":
+        return PEFT_PREFIX + stored.replace("language_model.model.", "model.language_model.")
+    return PEFT_PREFIX + (stored if stored.startswith("model.") and not wrapped else own)

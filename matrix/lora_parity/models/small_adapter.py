@@ -14,11 +14,12 @@ import numpy as np
 
 from lora_parity.core.features import FEATURES, Config, has_scale
 from lora_parity.models.miniature import VECTOR_SPREAD, Layout, write_seeded
-from lora_parity.models.names import EMBEDDING_NAMES, EXPERT, NOT_FOR_TEXT, layer_of, plain
+from lora_parity.models.names import EMBEDDING_NAMES, plain
 from lora_parity.models.tensors import Tensor, tensors_in
 from lora_parity.spec.document import read_text
 from lora_parity.spec.locations import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from lora_parity_harness.model_files import EXPERT_COUNTS
+from lora_parity_harness.module_places import EXPERT, NOT_FOR_TEXT, layer_of
 from lora_parity_harness.shrinking import HEAD_SIZE, HIDDEN, LAYERS, Needs, size_of
 
 #: The size of a module's update over that of its weights: where many modules have one, and where only one has.

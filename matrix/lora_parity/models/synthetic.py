@@ -11,9 +11,10 @@ from safetensors.numpy import save_file
 
 from lora_parity.core.features import ALPHA, FEATURES, RANK, SAVED_MODULE
 from lora_parity.models.modules import ExpertStack, Module, TextModules
-from lora_parity.models.names import EMBEDDING_NAMES, PEFT_PREFIX, last_part, layer_of
+from lora_parity.models.names import EMBEDDING_NAMES, PEFT_PREFIX, last_part
 from lora_parity.models.tensors import Array, Tensor
 from lora_parity.spec.load import Synthetic
+from lora_parity_harness.module_places import layer_of
 
 #: The size of a layer's update over that of its weights. Logprobs move by several times bfloat16's noise.
 STRENGTH = 0.06

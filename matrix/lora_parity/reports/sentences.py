@@ -7,6 +7,7 @@ from typing import Any
 
 from lora_parity.core.checks import check_type
 from lora_parity.core.text import counted, listed, short, some
+from lora_parity.reports.places import beginning
 from lora_parity.reports.tables import INTERPRETED, name_of
 from lora_parity.results.model import CELL_STATUSES, Boundary, Cell, Diagnosis, Matrix, Pair, Risk
 from lora_parity.results.searches import CRASH
@@ -163,6 +164,7 @@ def _of_runs(runs: list[list[Cell]]) -> Statement:
         check = cell.failed_checks[0]
         if not (cell.reference or cell.checks[check].adapter_is_idle):
             more = _cause(check, [name for name, f in cell.checks.items() if f.status == "agree"], cell, cell.cause)
+        more = beginning(cell.checks[check].figures) + more
         for case, output in list(cell.checks[check].figures.get("own_output", {}).items())[:1]:
             more += f" From its own ids, it answers {case} with {output[:80]!r}."
     return Statement(runs_claim(runs), cell.reason, more)

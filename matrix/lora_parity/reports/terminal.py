@@ -9,6 +9,7 @@ from typing import Any
 from lora_parity.core.checks import check_type
 from lora_parity.core.text import counted, gigabytes, printable, some
 from lora_parity.reports.findings import findings, search_commands, search_tables
+from lora_parity.reports.places import beginning, depth_lines, module_lines
 from lora_parity.reports.sentences import (
     MOST_NAMED,
     Statement,
@@ -46,6 +47,7 @@ def explanation_text(found: dict[str, Any]) -> str:
     parts = [
         _lines([*head, *_cause(cell.get("cause")), *miniature_caveat(found)]),
         _section("The ladder (intervals are 99%, over cases)", _ladder(cell["checks"])),
+        *(part for finding in cell["checks"].values() for part in _places(finding)),
         _section("The crash", (found["traceback"] or "").splitlines()),
         *(_case(worst) for worst in found["worst_cases"]),
         _section("Latent risks", risks),
@@ -73,6 +75,14 @@ def _cause(cause: dict[str, str] | None) -> list[str]:
     if not cause:
         return []
     return [f"Diagnosis: {cause['text']}", *([f"Try this: {cause['advice']}"] if cause["advice"] else [])]
+
+
+def _places(finding: dict[str, Any]) -> list[str]:
+    title = "Each block's relative error on the worst case (* is more than rounding)"
+    return [
+        _section("The adapter's modules, each scored alone", module_lines(finding)),
+        _section(title, [*depth_lines(finding), *filter(None, [beginning(finding).strip()])]),
+    ]
 
 
 def _risk(risk: dict[str, Any]) -> list[str]:
@@ -194,7 +204,8 @@ def _of_runs(runs: list[list[Cell]]) -> Statement:
         # Where a check differs, the table has the figures. Else the reason holds what the engine said.
         same = all(other.reason == cell.reason for own in runs for other in own)
         detail = f"{detail}; {cause.text}" if same and cell.status != "differs" else cause.text
-    return Statement(runs_claim(runs), detail, try_this(cause))
+    places = {"".join(beginning(found.figures) for found in c.checks.values()) for own in runs for c in own}
+    return Statement(runs_claim(runs), detail, try_this(cause) or (places.pop() if len(places) == 1 else ""))
 
 
 def _risks(cells: list[Cell]) -> list[Statement]:

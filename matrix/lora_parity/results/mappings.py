@@ -35,6 +35,7 @@ class SourceKeys(_Digest):
     synthetic: NotRequired[str]
     seed: NotRequired[Annotated[int, Field(ge=0, lt=2**32)]]
     miniature: NotRequired[bool]
+    merged: NotRequired[bool]
 
 
 class MiniatureKeys(_Open):
@@ -98,6 +99,22 @@ class ToleranceKeys(_Open):
     source: str
 
 
+class ModulesKeys(_Open):
+    applied: list[str]
+    ignored: list[str]
+    wrong: list[str]
+
+
+class BlockKeys(_Open):
+    layer: int | None
+    module: str
+
+
+class DepthKeys(BlockKeys):
+    error: float
+    limit: float
+
+
 #: The figures that hold only numbers and names, by type. `--redact` keeps them, and docs/checks.md explains them.
 _PUBLIC_FIGURES: dict[Any, str] = {
     float: "mean_abs max_abs top1 kl slope effect reference_effect effect_mean_abs p_value total_variation "
@@ -110,6 +127,9 @@ _PUBLIC_FIGURES: dict[Any, str] = {
     str | None: "worst_case",
     bool: "lacking",
     ToleranceKeys: "tolerance",
+    ModulesKeys: "modules",
+    BlockKeys: "first_divergence",
+    list[DepthKeys]: "depth",
 }
 PUBLIC_FIGURES = {name: kind for kind, names in _PUBLIC_FIGURES.items() for name in names.split()}
 
@@ -174,6 +194,12 @@ class PublicFields(_Open, total=False):
     untie: str
     padded_rank: int
     config: dict[str, Any]
+    #: The adapter's modules, by what an engine does with them.
+    applied: list[str]
+    ignored: list[str]
+    wrong: list[str]
+    #: How far an export's weights are from the right ones, over the size of the update.
+    error: float
 
 
 class Fields(PublicFields, total=False):
@@ -184,3 +210,5 @@ class Fields(PublicFields, total=False):
     other_token: int
     stops: list[int]
     settings: str
+    #: The one that repairs the adapter.
+    command: str

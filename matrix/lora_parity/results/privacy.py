@@ -8,11 +8,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
 from lora_parity.core.cache import digest
+from lora_parity.results.causes import CAUSES
 from lora_parity.results.json_object import JsonObject
 from lora_parity.results.mappings import PUBLIC_FIGURES, PublicFields, ReferenceKeys, SubjectKeys
 from lora_parity.results.model import Boundary, Cell, Diagnosis, Finding, Matrix, Risk
 from lora_parity.results.searches import SearchBoundary, SearchResult
-from lora_parity.results.wording import CAUSES, LEFT_OUT, REASONS, coded_cause, reason_text
+from lora_parity.results.wording import LEFT_OUT, REASONS, coded_cause, reason_text
 
 T = TypeVar("T")
 

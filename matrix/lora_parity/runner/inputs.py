@@ -14,10 +14,22 @@ from lora_parity.runner.devices import alike, host_memory
 from lora_parity.runner.miniatures import Miniatures
 from lora_parity.runner.plan import Plan
 from lora_parity.spec.load import Spec, Synthetic
-from lora_parity.spec.locations import Location
+from lora_parity.spec.locations import Location, folder_problem
 from lora_parity.spec.variants import Variant
 
 MINIATURE = "With --miniature, a small random model of its architecture is run, for which no weights are needed."
+
+
+class NeedsMiniature(ParityError):
+    """The model can be run here only as a miniature. It is always one of the two below."""
+
+
+class NoWeights(InputError, NeedsMiniature):
+    pass
+
+
+class TooLarge(JobError, NeedsMiniature):
+    pass
 
 
 class Inputs:
@@ -48,16 +60,29 @@ class Inputs:
             )
         for variant in self._variants:
             self.of(variant)
+            self.merged(variant)
 
     def of(self, variant: Variant) -> tuple[Source, Source, dict[str, Source]]:
         subject = variant.side.subject
         adapters = {name: self._adapter(given) for name, given in subject.adapters.items()}
         return self._model(subject.model), self._sources.get(subject.tokenizer, "tokenizer"), adapters
 
+    def merged(self, variant: Variant) -> dict[str, tuple[Source, Source]]:
+        """Each checkpoint is run with its own tokenizer, unless it has none or the entry names one."""
+        subject, found = variant.side.subject, {}
+        for name, given in subject.merged.items():
+            model = self._sources.get(given, "config" if self._miniatures and not given.small else "model")
+            if self._miniatures and given.small:
+                model = dataclasses.replace(model, miniature=self._miniatures.model.miniature)
+            lacking = given.folder and folder_problem(given.folder, "tokenizer")
+            tokenizer = subject.tokenizer if lacking or variant.side.entry.tokenizer else given
+            found[name] = model, self._sources.get(tokenizer, "tokenizer")
+        return found
+
     def check(self, variant: Variant) -> None:
         """Raises RunFailure if they can't be had."""
         model, tokenizer, adapters = self.of(variant)
-        for source in (model, tokenizer, *adapters.values()):
+        for source in (model, tokenizer, *adapters.values(), *(own for own, _ in self.merged(variant).values())):
             if source.problem:
                 raise RunFailure("not_run", source.problem)
         if self._miniatures:
@@ -83,7 +108,7 @@ def _why_unfit(plan: Plan, reference: Variant, model: Source) -> ParityError | N
         return None
     named = f"{reference.side.subject.model.where}: `{model.name}`"
     if model.local and not model.parameters and model.config().get("model_type"):
-        return InputError(f"{named} holds no weights. {MINIATURE}")
+        return NoWeights(f"{named} holds no weights. {MINIATURE}")
     on_cpu = plan.device == "cpu"
     memory = host_memory() * isinstance(plan.runtime, Runtime) if on_cpu else sum(alike(plan.runtime.machine))
     dtype = reference.axes.get("dtype", "float32" if on_cpu else "float16")
@@ -92,7 +117,7 @@ def _why_unfit(plan: Plan, reference: Variant, model: Source) -> ParityError | N
         return None
     if "quantization_config" in model.config() and model.parameters // 2 <= memory:
         return None
-    return JobError(
+    return TooLarge(
         f"{named} won't fit: its weights take about {gigabytes(needed)} in {dtype}, and "
         f"{'this machine has' if on_cpu else 'the GPUs have'} {gigabytes(memory)} of memory. {MINIATURE}"
     )

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import heapq
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,10 @@ class CellRecorder:
         self.records: Records = {}
         #: The same, without their keys.
         self._plain: dict[str, Record] = {}
+
+    def go_on_with(self, recorder: Recorder) -> None:
+        """That of a merged checkpoint, which is asked for no adapter."""
+        self._recorder, self._adapter = recorder, None
 
     def _take(self, wanted: RecordRequest) -> Record:
         if wanted.name not in self.records:
@@ -184,6 +188,8 @@ class Measurer:
     listener: Listener
     #: The reference's first run fills it.
     scripts: Scripts = field(default_factory=dict)
+    #: It is given the reference's outcome and another run's, while that run's engine can still be asked.
+    before_ending: Callable[[RunOutcome, RunOutcome, Recorder], None] | None = None
 
     @contextlib.contextmanager
     def recording(
@@ -211,29 +217,50 @@ class Measurer:
 
             yield Recorder(run, key, store, worker.ask, repeat, claim), log
 
-    def carry_out(self, run: Run, scope: Scope, *, repeat: int = 0, dry: bool = False) -> RunOutcome:
+    def carry_out(
+        self, run: Run, scope: Scope, *, repeat: int = 0, dry: bool = False, against: RunOutcome | None = None
+    ) -> RunOutcome:
         """Each repeat has records of its own, from an engine of its own."""
         if run.failure or run.lock is None:
             return RunOutcome(run, scope, run.failure)
         with self.recording(run, repeat=repeat, dry=dry, purpose="noise" if run.rerun else "") as (recorder, log):
-            outcome = RunOutcome(run, scope, log=log)
+            outcome, waiting = RunOutcome(run, scope, log=log), []
             try:
                 for adapter in scope.adapters:
                     cell = CellRecorder(self.plan, run, recorder, adapter)
                     outcome.cells[adapter] = cell.records
                     if run is self.plan.runs[0] and adapter not in self.scripts:
                         self.scripts[adapter] = cell.write_script()
-                    if isinstance(script := self.scripts.get(adapter), Script):
+                    if isinstance(script := self.scripts.get(adapter), Script) and adapter in run.merged:
+                        cell.replay(script, ["base"] if "base_scores" in records_for(scope.checks) else [])
+                        waiting.append((run.of_merged(str(adapter)), cell, script))
+                    elif isinstance(script, Script):
                         cell.replay(script, scope.checks)
                         if run is self.plan.runs[0]:
                             scores = {
                                 name: cell.records[name].record.items for name in NEXT_TOKENS.keys() & cell.records
                             }
                             self.scripts[adapter] = dataclasses.replace(script, scores={**script.scores, **scores})
+                if against and self.before_ending and recorder.asked:
+                    self.before_ending(against, outcome, recorder)
             except RunFailure as failure:
                 outcome.failure = failure
         outcome.executed = recorder.asked
+        for merged, cell, script in [] if outcome.failure else waiting:
+            self._with_merged(merged, cell, script, outcome, repeat=repeat, dry=dry)
         return outcome
+
+    def _with_merged(
+        self, run: Run, cell: CellRecorder, script: Script, outcome: RunOutcome, *, repeat: int, dry: bool
+    ) -> None:
+        """The base model's scores are there already. All else is the merged checkpoint's, in an engine of its own."""
+        with self.recording(run, repeat=repeat, dry=dry) as (recorder, outcome.log):
+            cell.go_on_with(recorder)
+            try:
+                cell.replay(script, outcome.scope.checks)
+            except RunFailure as failure:
+                outcome.failure = failure
+        outcome.executed |= recorder.asked
 
 
 def in_order(runs: list[Run]) -> list[Run]:
@@ -265,7 +292,7 @@ def execute(measurer: Measurer) -> list[RunOutcome]:
 
     def carry_out(run: Run) -> RunOutcome:
         began = time.monotonic()
-        outcome = measurer.carry_out(run, scope)
+        outcome = measurer.carry_out(run, scope, against=None if run is first else reference)
         measurer.listener.note(f"{run.label}: {_ending(outcome, time.monotonic() - began)}")
         return outcome
 

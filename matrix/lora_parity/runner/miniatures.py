@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from lora_parity.core.cache import digest
+from lora_parity.core.cache import Cache, digest
 from lora_parity.core.errors import JobError, RunFailure
 from lora_parity.core.events import Listener
 from lora_parity.core.resources import LAYOUT_MAKER, harness_digest
@@ -19,7 +19,7 @@ from lora_parity.models.fetch import Source, Sources
 from lora_parity.runner.devices import parallel_ways
 from lora_parity.runner.plan import Plan
 from lora_parity.runner.setups import build_environment, launch, run_to_end
-from lora_parity.spec.load import Spec, Synthetic
+from lora_parity.spec.load import Spec, Subject, Synthetic
 from lora_parity.spec.locations import Location
 from lora_parity.spec.variants import Variant
 from lora_parity_harness.model_files import flattened, stored_config
@@ -44,7 +44,7 @@ class Miniatures:
         if real.problem:
             self.model = real
             return
-        own = [given for given in self._subject.adapters.values() if isinstance(given, Location)]
+        own = [given for given in self._real_adapters(self._subject).values() if isinstance(given, Location)]
         ways = max(map(parallel_ways, variants))
         wanted = [Needs(width=math.ceil(ways / HEAD_COUNT)), *(needs_of(self._outline(a), real.config()) for a in own)]
         most = {name: max(getattr(needs, name) for needs in wanted) for name in ("layers", "experts", "width")}
@@ -54,6 +54,13 @@ class Miniatures:
         folder = functools.partial(cache.made, "miniatures", self._key, self._write_model)
         config = functools.cache(lambda: flattened(self._estimate()["config"]))
         self.model = Source(real.name, self._key, folder, real.revision, config=config, miniature=self._facts)
+
+    def _real_adapters(self, subject: Subject) -> dict[str, Location | Synthetic]:
+        """For each that is small already, the spec's own, which it was made from."""
+        return {
+            name: self._spec.subject.adapters[name] if isinstance(given, Location) and given.small else given
+            for name, given in sorted((subject.adapters | subject.merged).items())
+        }
 
     def _outline(self, adapter: Location) -> dict[str, Any]:
         from lora_parity.models.miniature import MINIATURE_VERSION
@@ -72,6 +79,8 @@ class Miniatures:
         real = self._sources.get(given, "adapter")
         if real.problem or self.model.problem:
             return real
+        if given.small:
+            return dataclasses.replace(real, miniature=dict)
 
         def write(folder: Path) -> None:
             from lora_parity.models.miniature import Layout
@@ -84,10 +93,10 @@ class Miniatures:
 
     def check(self, variant: Variant) -> None:
         """Raises RunFailure if what sets this run apart lies in weights, which a miniature doesn't have."""
-        own = variant.side.subject
+        own, shared = (_texts(s.model, *self._real_adapters(s).values()) for s in (variant.side.subject, self._subject))
         if variant.kind.remote:
             raise RunFailure("skipped", "a running server has the real model, and the reference only a miniature")
-        if _texts(own.model, *own.adapters.values()) != _texts(self._subject.model, *self._subject.adapters.values()):
+        if own != shared:
             raise RunFailure("skipped", "it has a model or an adapter of its own, whose weights no miniature has")
         if (method := variant.axes.get("settings.quantization")) not in (None, "none", "bitsandbytes"):
             raise RunFailure("skipped", f"a miniature is not quantised, so it can't be run with {method}")
@@ -149,6 +158,12 @@ class Miniatures:
                     f"any engine: {problem}\nIts log is {log}"
                 )
             return dict(json.loads((folder / "layout.json").read_bytes()))
+
+
+def real_shapes(cache: Cache, miniature: Source) -> dict[str, list[int]]:
+    """Of the tensors of the model that it stands for."""
+    miniature.folder()
+    return dict(cache.read("layouts", miniature.digest)["real"])
 
 
 def _texts(*given: Location | Synthetic) -> list[object]:

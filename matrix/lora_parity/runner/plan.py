@@ -1,7 +1,7 @@
 """A plan and its runs: each with its lock and settings, or with the reason why it can't happen."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -40,6 +40,17 @@ class Run:
     interpreted: bool = False
     #: Where that would take too long for all the cases, how many of the first it takes.
     most_cases: int | None = None
+    #: For each of the spec's adapters that is not among its own, the merged checkpoint and that one's tokenizer.
+    merged: dict[str, tuple[Source, Source]] = field(default_factory=dict)
+
+    def of_merged(self, adapter: str) -> "Run":
+        """The same run with that checkpoint for its model."""
+        model, tokenizer = self.merged[adapter]
+        label = f"{self.label}, on the merged checkpoint"
+        return replace(self, label=label, model=model, tokenizer=tokenizer, adapters={}, merged={})
+
+    def source_of(self, adapter: str) -> Source:
+        return self.merged[adapter][0] if adapter in self.merged else self.adapters[adapter]
 
     @property
     def options(self) -> dict[str, Any]:

@@ -190,6 +190,7 @@ class Planner:
         dtype = default if variant.kind.remote and dtype == "auto" else dtype
         light = variant.kind.remote or (variant.kind.training_library and not needs_weights(plan.spec.checks))
         run = Run(variant, label, device, dtype, not light, model, tokenizer, adapters, None, [], None)
+        run = dataclasses.replace(run, merged=self._inputs.merged(variant))
         try:
             lock = find_lock() if find_lock else self._own_lock(variant, label)
             lock = dataclasses.replace(lock, origins=self.wheels.origins)

@@ -39,6 +39,8 @@ class Subject:
     tokenizer: Location
     adapters: dict[str, Location | Synthetic]
     generation: dict[str, Any]
+    #: The checkpoints that stand for the model with one of the spec's adapters, which is then not among `adapters`.
+    merged: dict[str, Location] = dataclasses.field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,7 @@ def load_spec(
     subjects = [subject, *(side.subject for side in filter(None, [reference, *matrix]))]
     adapters = (given for found in subjects for given in found.adapters.values() if isinstance(given, Location))
     notes += dict.fromkeys(given.note for given in adapters if given.note)
+    notes += [_no_adapters(document, side) for side in matrix if _has_empty_adapters(side) and subject.adapters]
     cases = beside(path, file.cases.path)
     if not os.path.isfile(cases):
         raise document.error(("cases",), not_found(cases, file.cases.path, "file"))
@@ -132,6 +135,21 @@ def load_spec(
     stress = stress_cases(file.stress.cases.replace("auto", "all"))
     sampled = sample(every, file.max_cases)
     return Spec(file, document, subject, sampled, chosen, left_out, reference, matrix, task, stress, notes)
+
+
+def _has_empty_adapters(side: LoadedEntry) -> bool:
+    return "adapters" in side.entry.model_fields_set and not side.entry.adapters
+
+
+def _no_adapters(document: Document, side: LoadedEntry) -> str:
+    """With a model of its own, the entry would apply the adapter to what is likely an export that has it already."""
+    told = (
+        "`adapters: {}` takes no adapter away. For a checkpoint that has it merged in, "
+        "write `adapters: {NAME: {merged: FOLDER}}`"
+    )
+    if side.entry.model:
+        raise document.error((*side.place, "adapters"), f"{told} in place of `model`.")
+    return f"{document.where((*side.place, 'adapters'))}: {told}."
 
 
 def _with_own_tokenizer(subject: Subject, file: SpecFile) -> tuple[Subject, list[str]]:
@@ -153,12 +171,18 @@ def _subject(document: Document, given: SpecFile | Entry, place: KeyPath, outer:
         return locate(document.path, text, document.where((*place, *key)), kind)
 
     def adapter(name: str, value: AdapterSection) -> Location | Synthetic:
-        if outer and name not in outer.adapters:
-            raise document.error((*place, "adapters", name), unknown("adapter", name, outer.adapters))
         if value.synthetic:
             return Synthetic(value.synthetic, value.seed)
         return located(str(value.path), "adapter", "adapters", name)
 
+    for name, value in given.adapters.items():
+        if outer and name not in outer.adapters:
+            raise document.error((*place, "adapters", name), unknown("adapter", name, outer.adapters))
+        if value.merged and (place[:1] != ("matrix",) or getattr(given, "url", None)):
+            cause = "`merged` is for an entry of `matrix` that starts its own engine. The reference loads the adapter."
+            raise document.error((*place, "adapters", name), cause)
+    merged = {n: located(own.merged, "model", "adapters", n) for n, own in given.adapters.items() if own.merged}
+    own = {name: adapter(name, value) for name, value in given.adapters.items() if name not in merged}
     model = outer.model if outer and not given.model else located(str(given.model), "model", "model")
     if given.tokenizer:
         tokenizer = located(given.tokenizer, "tokenizer", "tokenizer")
@@ -167,8 +191,9 @@ def _subject(document: Document, given: SpecFile | Entry, place: KeyPath, outer:
     return Subject(
         model,
         tokenizer,
-        (outer.adapters if outer else {}) | {name: adapter(name, value) for name, value in given.adapters.items()},
+        {name: value for name, value in (outer.adapters if outer else {}).items() if name not in merged} | own,
         (outer.generation if outer else DEFAULT_GENERATION) | (given.generation.settings() if given.generation else {}),
+        merged,
     )
 
 

@@ -161,16 +161,19 @@ class Section(BaseModel):
 
 
 class AdapterSection(Section):
-    """A folder or hub id, which is written as plain text; or a synthetic adapter."""
+    """A folder or hub id, which is written as plain text; a synthetic adapter; or in an entry, a merged checkpoint."""
 
     path: Text | None = None
     synthetic: Annotated[str, _one_of("synthetic adapter", SYNTHETIC)] | None = None
     seed: int = Field(0, ge=0, lt=2**32)
+    merged: Text | None = None
 
     @model_validator(mode="after")
     def _one_source(self) -> AdapterSection:
-        if (self.path is None) == (self.synthetic is None):
-            raise ValueError("an adapter is a folder, a hub id, or `{synthetic: KIND}`.")
+        if [self.path, self.synthetic, self.merged].count(None) != 2:
+            raise ValueError(
+                "an adapter is a folder, a hub id, or `{synthetic: KIND}`; in an entry also `{merged: DIR}`."
+            )
         return self
 
 

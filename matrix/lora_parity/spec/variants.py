@@ -107,7 +107,8 @@ def _overrides(side: LoadedEntry) -> dict[str, Any]:
     given["engines"] = sorted(set(entry.engine)) if len(set(entry.engine)) > 1 else None
     given |= {key: getattr(entry, key) or None for key in ("url", "served_as", "indexes", "wheels")}
     for name, adapter in entry.adapters.items():
-        given[f"adapters.{name}"] = adapter.path or f"synthetic {adapter.synthetic} {adapter.seed}"
+        made = f"merged {adapter.merged}" if adapter.merged else f"synthetic {adapter.synthetic} {adapter.seed}"
+        given[f"adapters.{name}"] = adapter.path or made
     for name, value in (entry.generation.settings() if entry.generation else {}).items():
         given[f"generation.{name}"] = value
     return {name: value for name, value in given.items() if value is not None}

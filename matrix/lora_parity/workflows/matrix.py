@@ -13,6 +13,7 @@ from lora_parity.analysis.boundaries import AxisPoint, find_boundaries, find_gro
 from lora_parity.analysis.comparison import Comparison
 from lora_parity.analysis.excerpts import outputs, profile
 from lora_parity.analysis.judge import Verdict
+from lora_parity.analysis.locating import locate
 from lora_parity.analysis.script import Script
 from lora_parity.analysis.sides import Side
 from lora_parity.analysis.verdict import between, climb, status_of
@@ -25,7 +26,9 @@ from lora_parity.runner.measurer import RunOutcome
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.setups import head_sizes, log_tail
 from lora_parity.spec.versions import brief
+from lora_parity.workflows.inspecting import with_fix_command
 from lora_parity.workflows.judging import Judging
+from lora_parity.workflows.locating import located
 
 
 def subject_of(plan: Plan) -> dict[str, Any]:
@@ -46,7 +49,7 @@ def subject_of(plan: Plan) -> dict[str, Any]:
 def cell_id(plan: Plan, subject: dict[str, Any], run: Run, adapter: str | None) -> str:
     """Other adapters and the choice of checks are no part of it, so adding one renames no cell."""
     shared = [subject[part]["digest"] for part in ("model", "tokenizer", "cases", "settings")]
-    own = [run.variant.identity, adapter, run.adapters[adapter].digest if adapter else None]
+    own = [run.variant.identity, adapter, run.source_of(adapter).digest if adapter else None]
     version = brief(run.variant.pins.get(run.variant.package, ""))
     readable = "-".join(filter(None, [PurePath(run.variant.engine).stem, version, adapter]))
     safe = re.sub(r"[^A-Za-z0-9._-]+", "_", readable)[:60]
@@ -78,12 +81,11 @@ def packages_of(run: Run) -> dict[str, str]:
 
 
 def sources_of(run: Run, adapter: str | None) -> dict[str, dict[str, Any]]:
-    sources = {
-        "model": run.model,
-        "tokenizer": run.tokenizer,
-        **({"adapter": run.adapters[adapter]} if adapter else {}),
-    }
-    return {kind: source.to_json() for kind, source in sources.items()}
+    sources = {"model": run.model.to_json(), "tokenizer": run.tokenizer.to_json()}
+    if adapter and adapter in run.merged:
+        model, tokenizer = run.merged[adapter]
+        return sources | {"tokenizer": tokenizer.to_json(), "adapter": model.to_json() | {"merged": True}}
+    return sources | ({"adapter": run.adapters[adapter].to_json()} if adapter else {})
 
 
 def setup_of(run: Run, *, started: bool) -> dict[str, Any]:
@@ -122,7 +124,7 @@ B = TypeVar("B", bound=Boundary)
 def merge(judging: Judging, outcomes: list[RunOutcome]) -> tuple[Matrix, EvidenceTexts]:
     """The matrix with the boundaries along its axes, and the text of each file under evidence/."""
     plan = judging.plan
-    matrix, files, sides = judge_cells(judging, outcomes)
+    matrix, files, sides = judge_cells(judging, outcomes, with_places=True)
     locks = [outcome.run.lock for outcome in outcomes for _ in outcome.scope.adapters]
     points = [
         AxisPoint(cell, lock.pins if cell.lock else {})
@@ -160,7 +162,9 @@ def _with_cause(judging: Judging, boundary: B, labels: Mapping[str, str], sides:
     return dataclasses.replace(boundary, cause=cause)
 
 
-def judge_cells(judging: Judging, outcomes: list[RunOutcome]) -> tuple[Matrix, EvidenceTexts, dict[str, Side]]:
+def judge_cells(
+    judging: Judging, outcomes: list[RunOutcome], *, with_places: bool = False
+) -> tuple[Matrix, EvidenceTexts, dict[str, Side]]:
     """The matrix with cells alone, its files, and each cell's records. The first outcome is the reference's."""
     plan = judging.plan
     subject = subject_of(plan)
@@ -174,9 +178,14 @@ def judge_cells(judging: Judging, outcomes: list[RunOutcome]) -> tuple[Matrix, E
         for adapter in outcome.scope.adapters
         for side in [references[adapter] if outcome is outcomes[0] else judging.side(outcome, adapter)]
     ]
+    verdicts = [_verdict(judging, *entry) for entry in compared]
+    if with_places:
+        pairs = zip(compared, verdicts, strict=True)
+        placed = located(judging, [(o, name, locate(c, verdict.findings, name)) for (o, name, c), verdict in pairs])
+        verdicts = [dataclasses.replace(verdict, findings=own) for verdict, own in zip(verdicts, placed, strict=True)]
     cells, sides = [], {}
-    for outcome, adapter, comparison in compared:
-        cell = _cell(judging, subject, outcome, adapter, comparison)
+    for (outcome, adapter, comparison), verdict in zip(compared, verdicts, strict=True):
+        cell = _cell(judging, subject, outcome, adapter, comparison, verdict)
         cells.append(dataclasses.replace(cell, evidence=_evidence(outcome, adapter, files)))
         sides[cell.id] = comparison.right
     scripts = judging.scripts.values()
@@ -204,13 +213,21 @@ def tally(judging: Judging, outcomes: Iterable[RunOutcome]) -> dict[str, int]:
     return {"executed": executed.count(True), "cached": executed.count(False)}
 
 
-def _cell(
-    judging: Judging, subject: dict[str, Any], outcome: RunOutcome, adapter: str | None, comparison: Comparison
-) -> Cell:
-    plan, run, side = judging.plan, outcome.run, comparison.right
+def _verdict(judging: Judging, outcome: RunOutcome, adapter: str | None, comparison: Comparison) -> Verdict:
     findings = climb(comparison, outcome.scope.checks)
-    verdict: Verdict = judging.settled(lambda: judging.judge.verdict(comparison, findings, adapter))
-    findings, script = verdict.findings, judging.scripts[adapter]
+    return judging.settled(lambda: judging.judge.verdict(comparison, findings, adapter))
+
+
+def _cell(
+    judging: Judging,
+    subject: dict[str, Any],
+    outcome: RunOutcome,
+    adapter: str | None,
+    comparison: Comparison,
+    verdict: Verdict,
+) -> Cell:
+    plan, run, side, script = judging.plan, outcome.run, comparison.right, judging.scripts[adapter]
+    findings = {name: with_fix_command(plan, run, adapter, found) for name, found in verdict.findings.items()}
     if outcome.failure:
         status, reason = str(outcome.failure.status), outcome.failure.reason
     elif side is not comparison.left and not isinstance(script, Script):

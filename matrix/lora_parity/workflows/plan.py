@@ -12,7 +12,7 @@ from lora_parity.runner.local import disk_needed
 from lora_parity.runner.measurer import Measurer, pending
 from lora_parity.runner.planner import make_plan
 from lora_parity.spec.load import Spec
-from lora_parity.workflows.judging import warn_of_problems
+from lora_parity.workflows.inspecting import warn_of_problems
 from lora_parity.workflows.matrix import planned_cell, subject_of
 
 

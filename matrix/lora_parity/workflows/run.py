@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 
 from lora_parity.core.cache import Cache, digest
 from lora_parity.core.errors import InputError
@@ -14,7 +15,9 @@ from lora_parity.runner import open_executor
 from lora_parity.runner.measurer import Measurer, execute, shard_of
 from lora_parity.runner.planner import make_plan
 from lora_parity.spec.load import Spec
-from lora_parity.workflows.judging import Judging, warn_of_problems
+from lora_parity.workflows.inspecting import warn_of_problems
+from lora_parity.workflows.judging import Judging
+from lora_parity.workflows.locating import ask_ahead
 from lora_parity.workflows.matrix import merge
 
 
@@ -37,7 +40,7 @@ def run(
         whole = make_plan(spec, cache, executor, listener, refresh=refresh)
         plan = shard_of(whole, *shard)
         warn_of_problems(plan, listener)
-        measurer = Measurer(plan, executor, listener)
+        measurer = Measurer(plan, executor, listener, before_ending=functools.partial(ask_ahead, plan))
         outcomes = execute(measurer)
         with contextlib.closing(Judging(measurer)) as judging:
             matrix, evidence = merge(judging, outcomes)

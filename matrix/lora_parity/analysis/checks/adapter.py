@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from lora_parity.analysis import next_tokens
 from lora_parity.analysis.calibration import slope
@@ -39,6 +39,10 @@ def requests(replay: Replay) -> Iterator[RecordRequest]:
 
 
 def effects(side: Side) -> list[Item]:
+    return differences(side.items("adapter_scores"), side.items("base_scores"))
+
+
+def differences(with_adapter: Sequence[Item], without_adapter: Sequence[Item]) -> list[Item]:
     """Items whose logprobs are those with the adapter minus those without."""
     return [
         with_
@@ -48,7 +52,7 @@ def effects(side: Side) -> list[Item]:
                 for a, b in zip(with_["logprobs"], without["logprobs"], strict=False)
             ]
         }
-        for with_, without in zip(side.items("adapter_scores"), side.items("base_scores"), strict=True)
+        for with_, without in zip(with_adapter, without_adapter, strict=True)
     ]
 
 
@@ -147,7 +151,7 @@ def cause(evidence: Evidence) -> Diagnosis | None:
     if any(idle):
         return coded_cause("adapter_ignored", side=names[-1])
     return (
-        other_source(evidence, "adapter")
+        (None if right.merged and not left.merged else other_source(evidence, "adapter"))
         or varies(evidence, "adapter")
         or _admitted(evidence)
         or cause_by_trial(evidence)

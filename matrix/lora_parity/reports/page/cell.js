@@ -40,6 +40,16 @@ function ladder(checks) {
   return section("The ladder", list(null, rows, "list ladder"));
 }
 
+function places({ modules, depth, first_divergence: first }) {
+  const rows = Object.entries(modules ?? {}).filter(([, names]) => names?.length > 0);
+  const start = first && `The difference begins in ${first.layer === null ? "the" : `layer ${first.layer}'s`} ${first.module}. `;
+  return [
+    rows.length > 0 && section("The adapter's modules", list(null, rows.map(([how, names]) => [how, [names].flat().join(", ")]))),
+    depth?.length > 0 &&
+      section("Error by depth", depthPlot(depth), hint(`${start || ""}Solid: each block's relative error on the worst case. Dashed: the most that rounding explains.`)),
+  ];
+}
+
 function sideBySide({ check, case: name, reference, cell }) {
   const texts = [[...reference], [...cell]];
   let same = 0;
@@ -91,9 +101,10 @@ function cellView(cell) {
     own.profile &&
       section(
         `Δ by position, ${own.profile.check === "base" ? "without" : "with"} the adapter`,
-        plot(own.profile, measured.tolerance),
+        positionPlot(own.profile, measured.tolerance),
         hint("Solid: the mean over the cases. Dashed: the largest. Shaded: noise, up to the dotted tolerances of the two."),
       ),
+    Object.values(own.checks).map(places),
     own.outputs.length > 0 && section("Outputs", own.outputs.map(sideBySide)),
     own.risks.length > 0 && section("Latent risks", make("ul", {}, own.risks.map((risk) => make("li", {}, risk)))),
     lockDifference(cell, own),

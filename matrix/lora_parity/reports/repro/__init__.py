@@ -113,6 +113,10 @@ def write_repro(
     """`miniature_files` gives all that it takes to make a cell's miniature anew, by each file's name in the folder."""
     matrix, cell = results.matrix, results.cell(name)
     reference = results.reference_of(cell)
+    if cell.sources.get("adapter", {}).get("merged"):
+        raise InputError(
+            f"{cell.id} was run on a merged checkpoint, which no repro can hold. `explain` has its evidence."
+        )
     out = out or Path(f"repro-{cell.id}")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists already. Remove it, or choose another --out.")

@@ -81,6 +81,7 @@ def packed(cache: Cache, run: Run, root: Path) -> tuple[Run, list[FolderTransfer
         adapters={
             n: source(given, "adapter", needed=run.weights or bool(run.url)) for n, given in run.adapters.items()
         },
+        merged={},
     )
     return moved, transfers
 

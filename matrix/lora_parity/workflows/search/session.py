@@ -27,7 +27,8 @@ from lora_parity.runner.worker import Executor
 from lora_parity.spec.cases import stress_cases
 from lora_parity.spec.load import Spec
 from lora_parity.spec.variants import Variant, is_excluded, multiply
-from lora_parity.workflows.judging import Judging, warn_of_problems
+from lora_parity.workflows.inspecting import warn_of_problems
+from lora_parity.workflows.judging import Judging
 from lora_parity.workflows.matrix import cell_id, judge_cells, subject_of, tally, with_causes
 from lora_parity_harness.protocol import Record
 
