@@ -105,6 +105,7 @@ def tables(session: nox.Session) -> None:
         lora_parity(session, "run", str(spec), "--device=cpu", "--runtime=venv", "--out", scratch, *session.posargs)
         formats = [f"--format={kind}" for kind in ("markdown", "table", "csv", "badge")]
         lora_parity(session, "report", scratch, "--out", str(ROOT / "results" / name), "--keep=locks", *formats)
+    session.run("python", "scripts/repair_table.py")
     session.run("python", "scripts/architecture_table.py")
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from huggingface_hub.errors import LocalEntryNotFoundError
 from tabulate import tabulate
 
+import places
 from awkward import AGREES
 from catalogue import BASELINES, BF16, F16, F32, FAULTS, HEALTHY
 from measure import measure, measure_awkward
@@ -91,13 +92,26 @@ def report_awkward(cells):
             print(f"- {name}: {found}, where the truth is {truth}")
 
 
+def report_places(model, seed, out):
+    (out := out / "places").mkdir(parents=True, exist_ok=True)
+    faults = places.planted(MODELS[model].folder(out), seed)
+    results = measure(model, [fault.trial for fault in faults], seed, out, checks=["base", "adapter"])
+    places.report(faults, [result.cell for result in results])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=SEED, help="chooses the cases and the weak adapter")
     parser.add_argument("--model", choices=MODELS, default="smollm2", help="the one to inject the faults into")
     parser.add_argument("--only", default="", help="a regular expression for `name dtype cases`, or `awkward`")
     parser.add_argument("--out", type=Path, default=Path("results/scratch/bench-verdicts"))
+    parser.add_argument("--places", action="store_true", help="score where faults are placed, and not the verdicts")
     given = parser.parse_args()
+    if given.places:
+        if given.model == "distilgpt2":
+            parser.error("--places needs a model whose blocks are named like Llama's")
+        report_places(given.model, given.seed, given.out.resolve())
+        return
     trials = [t for t in HEALTHY + FAULTS if re.search(given.only, f"{t.name} {t.dtype} {t.cases}")]
     trials = list(filter(MODELS[given.model].takes, trials))
     with_awkward = given.model == "smollm2" and re.search(given.only, "awkward")

@@ -48,9 +48,10 @@ def injector(folder):
 
 def _entry(pin, dtype, inject="", **given):
     entry = {"engine": "hf", "dtype": dtype, "packages": CURRENT, "env": THREADS, **given}
-    if entry["engine"] == "hf":
+    if entry["engine"] == "hf" or inject:
         entry["packages"] = entry["packages"] | {"injected-faults": pin}
-        entry["env"] = THREADS | {"EMULATE_HALF": "1"} | ({"INJECT": inject} if inject else {})
+        entry["env"] = THREADS | ({"EMULATE_HALF": "1"} if entry["engine"] == "hf" else {})
+        entry["env"] |= {"INJECT": inject} if inject else {}
     return entry
 
 
@@ -71,9 +72,13 @@ def measure_awkward(folder):
             yield from zip(names, truth, found[adapter], strict=False)
 
 
-def _run(folder, pin, model, cases, trials):
+def _run(folder, pin, model, cases, trials, more):
     adapters = {"weak": "./weak", "trained": str(model.trained or "./strong")}
-    names = [name for name in adapters if name == "trained" or cases != "beams"]
+    names = [
+        name
+        for name in adapters
+        if any(name in trial.adapters for trial in trials) and (name == "trained" or cases != "beams")
+    ]
     spec = {
         "model": model.source if isinstance(model.source, str) else "./model",
         "adapters": {name: adapters[name] for name in names},
@@ -83,7 +88,7 @@ def _run(folder, pin, model, cases, trials):
         "reference": _entry(pin, "float32"),
         "matrix": [_entry(pin, trial.dtype, trial.inject, **trial.entry) for trial in trials],
     }
-    (folder / f"{cases}.yaml").write_text(json.dumps(spec, indent=1))
+    (folder / f"{cases}.yaml").write_text(json.dumps(spec | more, indent=1))
     cells = _cells(folder / f"{cases}.yaml", folder / cases)
     references, *runs = (cells[at : at + len(names)] for at in range(0, len(cells), len(names)))
     return [
@@ -94,7 +99,8 @@ def _run(folder, pin, model, cases, trials):
     ]
 
 
-def measure(name, trials, seed, out):
+def measure(name, trials, seed, out, **more):
+    """`more` are further keys of the specs."""
     model, folder = MODELS[name], out / f"{name}-seed-{seed}"
     folder.mkdir(parents=True, exist_ok=True)
     files = model.folder(folder)
@@ -109,6 +115,6 @@ def measure(name, trials, seed, out):
     with ThreadPoolExecutor(SIDE_BY_SIDE) as pool:
         return [
             result
-            for results in pool.map(lambda spec: _run(folder, pin, model, *spec), specs.items())
+            for results in pool.map(lambda spec: _run(folder, pin, model, *spec, more), specs.items())
             for result in results
         ]

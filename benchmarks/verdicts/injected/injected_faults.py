@@ -1,4 +1,4 @@
-"""Alters the real transformers and peft under the harness's `hf` engine, as the variable INJECT says.
+"""Alters the real transformers and peft under the harness, or one block of any engine, as the variable INJECT says.
 
 It is installed only in the benchmark's environments, where its .pth file loads it.
 """
@@ -51,7 +51,10 @@ def altered(Transformers):
 
         def _adapted(self, folder):
             model = super()._adapted(folder)
-            for layer in model.modules():
+            for name, layer in model.named_modules():
+                parts = name.split(".")
+                if NAME == "drop" and {parts[-1], ".".join(parts[-4:-2] + parts[-1:])} & set(ARGUMENT.split()):
+                    layer.scaling["default"] = 0
                 if hasattr(layer, "lora_A") and NAME == "scale":
                     layer.scaling["default"] *= float(ARGUMENT)
                 if hasattr(layer, "lora_A") and NAME == "dropout":
@@ -106,12 +109,41 @@ def altered(Transformers):
 def start(setup):
     from lora_parity_harness.engines import hf
 
-    if os.environ.get("EMULATE_HALF"):
-        emulate_half()
+    emulate_half()
     return altered(hf.Transformers)(setup)
 
 
-if NAME or os.environ.get("EMULATE_HALF"):
+def plant_in_block():
+    """In whichever process a model is first called, it makes each channel of one module's output larger or smaller."""
+    import torch
+
+    end, strength = ARGUMENT.split()
+
+    def alter(_module, _arguments, output):
+        first, *rest = output if isinstance(output, tuple) else [output]
+        signs = torch.randint(2, first.shape[-1:], generator=torch.Generator().manual_seed(0)) * 2 - 1
+        first = first * (1 + float(strength) * signs).to(first.dtype)
+        return (first, *rest) if isinstance(output, tuple) else first
+
+    def discover(root, _arguments):
+        if not hasattr(root, "planted"):
+            for name, module in root.named_modules():
+                if name.endswith(end) and not hasattr(module, "planted"):
+                    module.register_forward_hook(alter)
+                module.planted = True
+
+    torch.nn.modules.module.register_module_forward_pre_hook(discover)
+
+
+if NAME == "block":
+    from lora_parity_harness.cpu import shims
+
+    def apply_and_plant(*arguments, apply=shims.apply):
+        apply(*arguments)
+        plant_in_block()
+
+    shims.apply = apply_and_plant
+if os.environ.get("EMULATE_HALF"):
     from lora_parity_harness import engines
 
     engines.start = start

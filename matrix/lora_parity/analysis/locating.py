@@ -98,7 +98,9 @@ def locate(
 
 
 def _cause(known: Diagnosis | None, modules: Mapping[str, list[str]]) -> Diagnosis | None:
-    uneven = modules["ignored"] or (modules["wrong"] and modules["applied"])
+    # A trial has proved a scale of the whole adapter, which only a module without any effect can outweigh.
+    scaled = known and known.code == "adapter_scaled"
+    uneven = modules["ignored"] or (modules["wrong"] and modules["applied"] and not scaled)
     if not uneven or (known and known.code not in VAGUE):
         return known
     fields: Fields = {"side": "candidate"}
@@ -175,7 +177,7 @@ class _Locator:
             reference |= {
                 part: found.items for part, found in zip(finer, answers[len(finer) :], strict=True) if found.ok
             }
-        return {"modules": parts.listing(judged())}
+        return {"modules": parts.listing(found)} if (found := judged()) else {}
 
     def _same_in_every_layer(self) -> bool:
         """Whether a trial has proved a cause, and the config names no layer in which that could act differently."""

@@ -77,7 +77,8 @@ def treatments(
     found: dict[AdapterPart, Treatment] = {}
     for part in (part for part in cell if part in reference and part != NOTHING):
         expected, actual = (Distance.between(side[part], side[NOTHING]) for side in (reference, cell))
-        gap = Distance.between(*(differences(side[part], side[NOTHING]) for side in (reference, cell)))
+        effects = [differences(side[part], side[NOTHING]) for side in (reference, cell)]
+        gap = Distance.between(*effects)
         # An effect is the difference of two scores, and carries the noise of both.
         noise = 2 * tolerance.mean_for(gap.tokens)
         allowed = max(noise, expected.mean_abs * (LEAST_ERROR if in_float32 else LEAST_HALF_ERROR))
@@ -87,9 +88,17 @@ def treatments(
             found[part] = "ignored"
         elif gap.mean_abs > allowed and same_start:
             found[part] = "wrong"
-        elif gap.mean_abs <= allowed and gap.mean_abs < expected.mean_abs / 2:
+        elif gap.mean_abs <= allowed and gap.mean_abs < expected.mean_abs / 2 and _has_its_scale(*effects):
             found[part] = "applied"
     return found
+
+
+def _has_its_scale(expected: Sequence[Item], actual: Sequence[Item]) -> bool:
+    """Noise can hide a wrong scale in the distance, but averages out of the slope."""
+    pairs = [
+        pair for a, b in zip(expected, actual, strict=True) for pair in zip(a["logprobs"], b["logprobs"], strict=True)
+    ]
+    return bool(abs(sum(a * b for a, b in pairs) / sum(a * a for a, _ in pairs) - 1) < LEAST_HALF_ERROR)
 
 
 def listing(found: Mapping[AdapterPart, Treatment]) -> dict[str, list[str]]:

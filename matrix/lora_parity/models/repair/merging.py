@@ -144,7 +144,9 @@ class MergedModel:
         """If the module has none, the config's flag gives one to all of its kind."""
         if f"{module}.bias" not in self._keys:
             flag = next((flag for flag, names in BIAS_FLAGS.items() if last_part(module) in names), "")
-            if flattened(self.config).get(flag) is not False:
+            config = flattened(self.config)
+            # Llama has both flags, though its older configs don't name them.
+            if not flag or config.get(flag, None if config.get("model_type") != "llama" else False) is not False:
                 raise Unrepairable(f"the model's {last_part(module)} has no bias to merge lora_bias into")
             self._set(**{flag: True})
             for place, key in list(self._keys.items()):

@@ -1,0 +1,59 @@
+"""Repairs each adapter that fails somewhere in results/lora-features, and marks in its table what is proved."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from tabulate import tabulate
+
+from lora_parity import api
+from lora_parity.core.resources import SPECS
+from lora_parity.reports.markdown import escape
+from lora_parity.reports.tables import LEGEND, STATUS_MARKS, heading, name_of
+
+FOLDER = Path(__file__).resolve().parent.parent / "results/lora-features"
+MARKS = (
+    "**fix**: `lora-parity fix` rewrites the adapter, and this run then agrees. **merge**: no exact rewrite exists, "
+    "and this run agrees with what `fix --merge` writes."
+)
+
+
+def repaired(spec, adapter):
+    """How it is repaired, and the cells of the proof."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for merge in (False, True):
+            found = api.fix(spec, Path(scratch, "new"), adapter=adapter, merge=merge)
+            print(adapter, "proved" if found["proved"] else " ".join(found["left"]), file=sys.stderr)
+            if found["cells"]:
+                return "merge" if merge else "fix", found["cells"]
+    return "", []
+
+
+def same_run(cell, proof):
+    """A proof's runs also have the new files among their axes."""
+    axes = {name: value for name, value in proof["axes"].items() if not name.startswith("adapters.")}
+    return (cell.engine, cell.axes) == (proof["engine"], axes)
+
+
+def main():
+    matrix, spec = api.read_results(FOLDER), api.load_spec(SPECS / "lora-features.yaml", device="cpu", runtime="venv")
+    failing = dict.fromkeys(cell.adapter for cell in matrix.cells if cell.status != "agree")
+    proofs = {adapter: repaired(spec, adapter) for adapter in failing}
+    rows, left = {}, []
+    for cell in matrix.cells:
+        row = rows.setdefault(cell.label, {"run": escape(name_of(cell.label, cell.reference))})
+        row[cell.adapter] = STATUS_MARKS[cell.status]
+        if cell.status != "agree":
+            how, cells = proofs[cell.adapter]
+            proof = next((own for own in cells if same_run(cell, own)), {"status": "", "reason": "it has no repair"})
+            row[cell.adapter] += f" {how}" if proof["status"] == "agree" else ""
+            said = f"- Not repaired: {cell.adapter} in {cell.label}. With `{how}`: {escape(proof['reason'])}"
+            left += [said] * (proof["status"] != "agree")
+    used = {STATUS_MARKS[cell.status] for cell in matrix.cells}
+    legend = " · ".join(f"{mark} {words}" for mark, words in LEGEND.items() if mark in used)
+    parts = [tabulate(rows.values(), "keys", "github"), legend, MARKS, "\n".join(left), escape(heading(matrix))]
+    (FOLDER / "table.md").write_text("\n\n".join(filter(None, parts)) + "\n", "utf-8")
+
+
+if __name__ == "__main__":
+    main()
