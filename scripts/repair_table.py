@@ -1,9 +1,11 @@
 """Repairs each adapter that fails somewhere in results/lora-features, and marks in its table what is proved."""
 
+import json
 import sys
 import tempfile
 from pathlib import Path
 
+import yaml
 from tabulate import tabulate
 
 from lora_parity import api
@@ -18,9 +20,17 @@ MARKS = (
 )
 
 
-def repaired(spec, adapter):
-    """How it is repaired, and the cells of the proof."""
+def entry_of(cell):
+    return {"engine": cell.engine, "packages": {axis.partition(".")[2]: pin for axis, pin in cell.axes.items()}}
+
+
+def repaired(adapter, failing):
+    """How it is repaired, and the cells of the proof in the runs where it fails."""
+    whole = yaml.safe_load((SPECS / "lora-features.yaml").read_bytes())
+    own = {"cases": str(SPECS / whole["cases"]), "matrix": [entry_of(c) for c in failing if c.adapter == adapter]}
     with tempfile.TemporaryDirectory() as scratch:
+        (path := Path(scratch, "spec.yaml")).write_text(json.dumps(whole | own))
+        spec = api.load_spec(path, device="cpu", runtime="venv")
         for merge in (False, True):
             found = api.fix(spec, Path(scratch, "new"), adapter=adapter, merge=merge)
             print(adapter, "proved" if found["proved"] else " ".join(found["left"]), file=sys.stderr)
@@ -36,9 +46,9 @@ def same_run(cell, proof):
 
 
 def main():
-    matrix, spec = api.read_results(FOLDER), api.load_spec(SPECS / "lora-features.yaml", device="cpu", runtime="venv")
-    failing = dict.fromkeys(cell.adapter for cell in matrix.cells if cell.status != "agree")
-    proofs = {adapter: repaired(spec, adapter) for adapter in failing}
+    matrix = api.read_results(FOLDER)
+    failing = [cell for cell in matrix.cells if cell.status != "agree"]
+    proofs = {adapter: repaired(adapter, failing) for adapter in dict.fromkeys(cell.adapter for cell in failing)}
     rows, left = {}, []
     for cell in matrix.cells:
         row = rows.setdefault(cell.label, {"run": escape(name_of(cell.label, cell.reference))})

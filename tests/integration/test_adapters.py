@@ -70,6 +70,21 @@ def test_wrong_keys_name_both_prefixes_and_the_sides_that_apply_nothing(measured
 def test_an_adapter_of_the_text_class_is_applied_by_transformers_and_not_by_the_wrapper(measured):
     fields = measured("gemma/model")["cells"][1]["cause"]["fields"]
     assert (fields["expected"], fields["sides"]) == ("base_model.model.model.language_model.layers", ["candidate"])
+    assert measured("gemma/model")["cells"][1]["checks"]["adapter"]["modules"]["ignored"] == ["q_proj", "v_proj"]
+
+
+@pytest.mark.parametrize(
+    ("adapter", "engine", "block", "ending"),
+    [
+        ("rslora", 2, {"layer": 0, "module": "attention"}, "--out=rslora-fixed`"),
+        ("saved_head", 2, {"layer": None, "module": "head"}, "--merge`"),
+        ("trained_tokens", 2, {"layer": None, "module": "embedding"}, "--merge`"),
+        ("no_prefix", 1, {"layer": 0, "module": "attention"}, "--out=no_prefix-fixed`"),
+    ],
+)
+def test_a_difference_is_placed_and_its_advice_ends_with_the_repair(measured, adapter, engine, block, ending):
+    cell = cells_of(measured("llama/model"), adapter)[engine]
+    assert (cell["checks"]["adapter"]["first_divergence"], cell["cause"]["advice"].endswith(ending)) == (block, True)
 
 
 @pytest.mark.parametrize(("model", "names"), [("llama/model", REWRITTEN), ("gemma/model", ["text_class"])])
@@ -86,6 +101,7 @@ def test_an_adapter_rewritten_as_advised_agrees_and_means_the_same(measured, job
             assert scores(after, cell, "adapter_scores") == pytest.approx(meant, abs=5e-4), cell["id"]
 
 
+@pytest.mark.extra
 def test_a_model_merged_as_advised_scores_like_the_adapter(measured, job, made, with_peft):
     before, folder = measured("llama/model"), made / "llama"
     advised = {name: cells_of(before, name)[1]["cause"]["advice"] for name in MERGED}
