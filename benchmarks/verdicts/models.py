@@ -31,7 +31,7 @@ class Model:
     chats: bool = True
 
     def takes(self, trial):
-        return not re.search(self.without, trial.name)
+        return not re.search(self.without, f"{trial.name} {trial.dtype}")
 
     def folder(self, scratch):
         if isinstance(self.source, str):
@@ -60,8 +60,11 @@ def _miniature(model_type, architecture, **more):
 
 MODELS = {
     "smollm2": Model("HuggingFaceTB/SmolLM2-135M-Instruct", trained=SPECS / "ticket-router/adapter"),
-    # It has no rotary positions, no first token of its own and no chat template, and SGLang has no LoRA for it.
-    "distilgpt2": Model("distilbert/distilgpt2", f"{NEED_AN_ENDING}|rope|BOS|template|SGLang", chats=False),
+    # It has no rotary positions, no first token of its own and no chat template, and neither engine has LoRA for it.
+    # With eager attention in float16, transformers 4.57.6 really gives it NaN in padded rows, so that pair is not healthy.
+    "distilgpt2": Model(
+        "distilbert/distilgpt2", f"{NEED_AN_ENDING}|rope|BOS|template|SGLang|vLLM|4.57.6, eager float16", chats=False
+    ),
     "qwen3": _miniature("qwen3", "Qwen3ForCausalLM", hidden_size=5120, num_attention_heads=64, num_key_value_heads=8),
     "phi3": _miniature("phi3", "Phi3ForCausalLM"),
 }

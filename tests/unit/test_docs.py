@@ -1,9 +1,12 @@
 import json
 import re
+import runpy
 from collections import Counter
 from pathlib import Path
 
 import pytest
+
+from lora_parity.results.known import KNOWN_FILE
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -25,3 +28,8 @@ def test_the_readme_counts_the_published_families_that_agree():
     readme = (ROOT / "README.md").read_text("utf-8")
     assert f"Miniatures of {len(results)} families" in readme
     assert re.search(rf"agrees in {agree['vllm 0.36.0']};.*\| agrees in {agree['sglang 1.0.1']};", readme)
+
+
+def test_the_faults_that_ship_with_the_tool_are_those_of_the_published_tables():
+    gathered = runpy.run_path(ROOT / "scripts/known_faults.py")["gathered"]()
+    assert json.loads(KNOWN_FILE.read_bytes()) == gathered

@@ -51,10 +51,20 @@ def other_settings(evidence: Evidence) -> Diagnosis | None:
     return coded_cause("other_settings", settings=told)
 
 
+def _has_nan(item: Item) -> bool:
+    """An item of `batch` has pairs of items under each of its keys."""
+    inner = (
+        ()
+        if "ids" in item or "logprobs" in item
+        else (own for pairs in item.values() for pair in pairs for own in pair)
+    )
+    return any(None in own.get("logprobs", ()) for own in (item, *inner) if isinstance(own, dict))
+
+
 def not_a_number(evidence: Evidence, check: str) -> Diagnosis | None:
     for side, name in zip(evidence.sides[::-1], evidence.names[::-1], strict=True):
         records = [record for record in CHECKS[check].records if side.has(record)]
-        if any(None in item.get("logprobs", ()) for record in records for item in side.items(record)):
+        if any(_has_nan(item) for record in records for item in side.items(record)):
             return coded_cause("overflow" if side.precision == "float16" else "nan", side=name)
     return None
 

@@ -13,6 +13,7 @@ from lora_parity.spec.validation import json_schema
 from lora_parity.workflows.bisect import bisect
 from lora_parity.workflows.build import build
 from lora_parity.workflows.cache import list_cache, prune_cache
+from lora_parity.workflows.check import check
 from lora_parity.workflows.explain import explain, read_results, repro
 from lora_parity.workflows.fix import fix
 from lora_parity.workflows.init import init
@@ -24,7 +25,7 @@ from lora_parity.workflows.run import run
 
 __all__ = [
     "Boundary", "Cell", "HubError", "InputError", "JobError", "Listener", "LogListener", "Matrix", "ParityError",
-    "SearchResult", "Spec", "base_image", "bisect", "build", "doctor", "explain", "fix", "init", "isolate",
+    "SearchResult", "Spec", "base_image", "bisect", "build", "check", "doctor", "explain", "fix", "init", "isolate",
     "json_schema", "list_cache", "load_spec", "plan", "prune_cache", "read_results", "report", "repro", "run",
     "sentences", "use_gpus",
 ]  # fmt: skip

@@ -1,6 +1,7 @@
 """What the API returns, as the command line prints it. The wording may change from release to release."""
 
 from lora_parity.core.text import printable
+from lora_parity.reports.checking import check_text, quick_text
 from lora_parity.reports.repairs import fix_text
 from lora_parity.reports.terminal import (
     build_text,
@@ -13,6 +14,6 @@ from lora_parity.reports.terminal import (
 )
 
 __all__ = [
-    "build_text", "cache_text", "doctor_text", "explanation_text", "fix_text", "plan_text", "printable",
-    "repro_text", "terminal_report",
+    "build_text", "cache_text", "check_text", "doctor_text", "explanation_text", "fix_text", "plan_text", "printable",
+    "quick_text", "repro_text", "terminal_report",
 ]  # fmt: skip

@@ -11,13 +11,15 @@ from typing import Annotated
 import typer
 
 from lora_parity import __version__
-from lora_parity.cli import commands
+from lora_parity.cli import adapter_commands, commands
 from lora_parity.cli.output import note, show_log
 
 FULL_DISK = "The disk is full. Free some, as `lora-parity cache prune --all` does; the same command then resumes."
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for name in "init plan build run fix bisect isolate report explain repro doctor schema base_image".split():  # noqa: SIM905
+app.command()(adapter_commands.check)
+app.command()(adapter_commands.fix)
+for name in "init plan build run bisect isolate report explain repro doctor schema base_image".split():  # noqa: SIM905
     app.command()(getattr(commands, name))
 cache = typer.Typer(rich_markup_mode=None, callback=commands.cache, invoke_without_command=True)
 cache.command()(commands.prune)

@@ -2,18 +2,12 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from lora_parity.cli import options
 from lora_parity.cli.output import Progress, note, print_json, show, show_matrix
-
-
-def _overrides(context: typer.Context) -> dict[str, Any]:
-    """The flags that take the place of a spec's keys."""
-    given = {name: context.params.get(name) for name in ("device", "runtime", "jobs", "executor", "cache_limit")}
-    return given | {"miniature": context.params.get("miniature") or None}
 
 
 def plan(
@@ -34,7 +28,7 @@ def plan(
     from lora_parity import api
     from lora_parity.api import text
 
-    loaded = api.load_spec(spec, **_overrides(context))
+    loaded = api.load_spec(spec, **options.overrides(context))
     show(api.plan(loaded, refresh=refresh, listener=Progress()), text.plan_text, as_json=as_json)
 
 
@@ -54,7 +48,7 @@ def build(
     from lora_parity import api
     from lora_parity.api import text
 
-    found = api.build(api.load_spec(spec, **_overrides(context)), refresh=refresh, listener=Progress())
+    found = api.build(api.load_spec(spec, **options.overrides(context)), refresh=refresh, listener=Progress())
     show(found, text.build_text, as_json=as_json)
     statuses = [run["status"] for run in found["runs"]]
     if statuses[0] != "built" or {"build_failed", "not_run"} & set(statuses):
@@ -92,7 +86,7 @@ def run(
     folder = out or options.default_out(spec, *[f"{part[0]}-of-{part[1]}"] * (part[1] > 1))
 
     def run_spec(path: Path) -> tuple[api.Matrix, list[str]]:
-        loaded = api.load_spec(path, **_overrides(context))
+        loaded = api.load_spec(path, **options.overrides(context))
         return api.run(
             loaded, folder, shard=part, refresh=refresh, offline=offline, listener=Progress()
         ), loaded.servers
@@ -107,38 +101,6 @@ def run(
     show_matrix(matrix, folder, as_json=as_json, servers=servers)
     if strict and matrix.fails:
         raise typer.Exit(1)
-
-
-def fix(
-    context: typer.Context,
-    out: Annotated[Path, typer.Option(metavar="FOLDER", help="A new folder for the repaired adapter.")],
-    spec: options.SpecPath = options.DEFAULT_SPEC,
-    adapter: Annotated[str | None, typer.Option(help="The one to repair, if the spec has several.")] = None,
-    merge: Annotated[bool, typer.Option("--merge", help="Write a merged checkpoint, and no adapter.")] = False,
-    device: options.Device = None,
-    gpus: options.Gpus = None,
-    runtime: options.Runtime = None,
-    jobs: options.Jobs = None,
-    executor: options.Executor = None,
-    cache_limit: options.CacheLimit = None,
-    miniature: options.Miniature = False,
-    refresh: options.Refresh = False,
-    as_json: options.AsJson = False,
-) -> None:
-    """Rewrite an adapter so that the spec's engines apply it rightly, and prove that they do.
-
-    Example: lora-parity fix matrix.yaml --adapter router --out router-fixed
-    """
-    from lora_parity import api
-    from lora_parity.api import text
-
-    loaded, results = api.load_spec(spec, **_overrides(context)), options.default_out(spec, "fix")
-    found = api.fix(loaded, out, adapter=adapter, merge=merge, results=results, refresh=refresh, listener=Progress())
-    if found["results"]:
-        note(f"The proof's results are in {results}")
-    show(found, text.fix_text, as_json=as_json)
-    if not found["proved"]:
-        raise typer.Exit(api.JobError.exit_code)
 
 
 def bisect(
@@ -175,7 +137,7 @@ def bisect(
     from lora_parity import api
 
     out = out or options.default_out(spec, "bisect")
-    loaded = api.load_spec(spec, checks=check or (), **_overrides(context))
+    loaded = api.load_spec(spec, checks=check or (), **options.overrides(context))
     result = api.bisect(
         loaded,
         out,
@@ -196,7 +158,7 @@ def bisect(
 
 def isolate(
     context: typer.Context,
-    good: Annotated[Path, typer.Option(help="The packages that gave the right answers: pip freeze, uv.lock, ...")],
+    good: Annotated[Path, typer.Option(help="What gave the right answers: pip freeze, uv.lock, a Python, an image")],
     bad: Annotated[Path, typer.Option(help="The packages that give other answers.")],
     spec: options.SpecPath = options.DEFAULT_SPEC,
     no_bisect: Annotated[bool, typer.Option("--no-bisect", help="Don't narrow the culprits to releases.")] = False,
@@ -221,7 +183,7 @@ def isolate(
     from lora_parity import api
 
     out = out or options.default_out(spec, "isolate")
-    loaded = api.load_spec(spec, checks=check or (), **_overrides(context))
+    loaded = api.load_spec(spec, checks=check or (), **options.overrides(context))
     result = api.isolate(
         loaded,
         out,

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -58,3 +58,9 @@ def is_crash(on: str) -> bool:
     if on not in ("answers", "crash"):
         raise api.InputError(f"--on: `{on}` is not a symptom. Give `answers` or `crash`.")
     return on == "crash"
+
+
+def overrides(context: typer.Context) -> dict[str, Any]:
+    """The flags that take the place of a spec's keys."""
+    given = {name: context.params.get(name) for name in ("device", "runtime", "jobs", "executor", "cache_limit")}
+    return given | {"miniature": context.params.get("miniature") or None}

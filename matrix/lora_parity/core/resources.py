@@ -18,6 +18,8 @@ HARNESS = Path(protocol.__file__).resolve().parent
 SERVER = f"{HARNESS.name}.serve"
 KERNEL_BUILDER = f"{HARNESS.name}.cpu.vllm_kernels"
 LAYOUT_MAKER = f"{HARNESS.name}.layout"
+#: And the one that lists what an environment has.
+LISTER = f"{HARNESS.name}.installed"
 
 
 @functools.cache

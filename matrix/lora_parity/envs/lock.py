@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from packaging.version import Version
 
 from lora_parity.core.cache import Cache, digest
 from lora_parity.envs.quirks import quirks
+from lora_parity.spec.environments import Environment
 from lora_parity.spec.versions import requirement, wheel_parts
 
 
@@ -80,6 +82,22 @@ def in_layer(layer: str, pins: dict[str, str]) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
+class Installation:
+    """What was found in an environment of the user's."""
+
+    environment: Environment
+    #: The interpreter in it. For an image, also its id and its own PYTHONPATH.
+    python: str
+    image: str = ""
+    python_path: str = ""
+    #: It changes with the interpreter, the image, and an edit to the engine or to an editable install.
+    fingerprint: str = ""
+    #: Whether its packages came with their bytecode.
+    compiled: bool = False
+    machine: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Lock:
     target: Target
     pins: dict[str, str]
@@ -87,10 +105,13 @@ class Lock:
     torch_packages: list[str]
     #: `git+URL@commit` for each pin that is a commit.
     origins: dict[str, str] = field(default_factory=dict)
+    #: Where it was not resolved, but read from an environment that exists.
+    existing: Installation | None = None
 
     @cached_property
     def digest(self) -> str:
-        return digest(self.target.python, self.target.platform, self.pins, *self.target.wheels)
+        own = [self.existing.fingerprint] if self.existing else self.target.wheels
+        return digest(self.target.python, self.target.platform, self.pins, *own)
 
     def text(self) -> str:
         header = f"# Python {self.target.python} on {self.target.platform or 'the host'}. Install with --no-deps."
@@ -119,12 +140,13 @@ class Lock:
         return Lock(self.target, pins, torch.torch_packages, self.origins | donor.origins)
 
     def layers(self) -> list[Layer]:
-        """Heaviest first."""
+        """Those that have to be built, heaviest first."""
         torch = {name: self.pins[name] for name in self.torch_packages}
         others = {name: pin for name, pin in self.pins.items() if name not in torch}
         engine = in_layer("engine", others)
         rest = {name: pin for name, pin in others.items() if name not in engine}
-        return [layer for layer in (Layer("torch", torch), Layer("engine", engine), Layer("rest", rest)) if layer.pins]
+        layers = () if self.existing else (Layer("torch", torch), Layer("engine", engine), Layer("rest", rest))
+        return [layer for layer in layers if layer.pins]
 
     @property
     def cuda(self) -> str | None:

@@ -15,6 +15,7 @@ from lora_parity.models.repair.outline import ModelOutline
 from lora_parity.models.tensors import FLOATS, Array, Computed, Tensor
 from lora_parity.results.model import Diagnosis
 from lora_parity.results.wording import coded_cause
+from lora_parity.spec.locations import chat_template
 from lora_parity_harness.model_files import json_in, model_config
 
 #: Raise it when `inspect_export` would find something else, since what it finds is cached.
@@ -29,7 +30,7 @@ SAME_SCALE = 0.02
 def inspect_export(export: Path, model: Path, adapter: Path, tokenizers: tuple[Path, Path]) -> list[Diagnosis]:
     """`tokenizers` are the reference's and the export's."""
     found = []
-    if (template := _template(tokenizers[0])) and template != _template(tokenizers[1]):
+    if (template := chat_template(tokenizers[0])) and template != chat_template(tokenizers[1]):
         found.append(coded_cause("merge_template"))
     if lost := sorted(_stop_tokens(model) - _stop_tokens(export)):
         found.append(coded_cause("merge_stop_token", stops=lost))
@@ -45,13 +46,6 @@ def inspect_export(export: Path, model: Path, adapter: Path, tokenizers: tuple[P
             found.append(coded_cause("merge_head_tied"))
         found += _in_weights(list(_samples(right, stored)))
     return found
-
-
-def _template(folder: Path) -> Any:
-    file = folder / "chat_template.jinja"
-    text = file.read_text("utf-8", "replace") if file.is_file() else None
-    text = text or json_in(str(folder), "tokenizer_config.json").get("chat_template")
-    return text.strip() if isinstance(text, str) else text
 
 
 def _stop_tokens(folder: Path) -> set[int]:

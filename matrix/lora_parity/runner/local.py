@@ -35,7 +35,7 @@ AT_MOST = {"torch": 8e9, "engine": 6e9, "rest": 2e9}
 def _missing(plan: Plan, runs: Iterable[Run]) -> list[tuple[str, Layer]]:
     """Each layer that is not here yet, once, with its Python."""
     locks = {run.lock.digest: run.lock for run in runs if run.lock}.values()
-    found = ((lock.target.python, layer) for lock in locks for layer in plan.runtime.missing(lock))
+    found = ((lock.target.python, layer) for lock in locks for layer in plan.runtime_of(lock).missing(lock))
     return list({(python, *sorted(layer.pins.items())): (python, layer) for python, layer in found}.values())
 
 
@@ -132,7 +132,7 @@ class LocalExecutor:
                 for run in coming:
                     if run.lock and not self._closed:
                         with in_use(plan.cache, plan.local_runtime, run.lock):
-                            if plan.runtime.missing(run.lock):
+                            if plan.runtime_of(run.lock).missing(run.lock):
                                 build_environment(plan, run, run.lock, Path(os.devnull), self._listener)
 
         if ahead:

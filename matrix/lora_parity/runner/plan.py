@@ -1,9 +1,10 @@
 """A plan and its runs: each with its lock and settings, or with the reason why it can't happen."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, cast
 
 from lora_parity.core.cache import Cache
 from lora_parity.core.engines import is_script
@@ -11,7 +12,8 @@ from lora_parity.core.errors import RunFailure
 from lora_parity.envs.index import Index
 from lora_parity.envs.lock import Lock
 from lora_parity.envs.quirks import Rule
-from lora_parity.envs.runtimes.base import Runtime, RuntimeFacts
+from lora_parity.envs.runtimes.base import Launch, Poll, Runtime, RuntimeFacts
+from lora_parity.envs.runtimes.existing import ExistingRuntime
 from lora_parity.models.fetch import Source
 from lora_parity.spec.load import Spec
 from lora_parity.spec.variants import Variant
@@ -130,6 +132,14 @@ class Plan:
         assert isinstance(self.runtime, Runtime)
         return self.runtime
 
+    def runtime_of(self, lock: Lock | None) -> RuntimeFacts:
+        """The plan's own, unless the lock is that of an environment which exists."""
+        existing = lock and lock.existing
+        return ExistingRuntime(self.cache, existing, self.local_runtime.running) if existing else self.runtime
+
+    def start(self, lock: Lock, launch: Launch) -> AbstractContextManager[Poll]:
+        return cast(Runtime, self.runtime_of(lock)).start(lock, launch)
+
     @property
     def adapters(self) -> list[str | None]:
         """One for each cell of a run."""
@@ -139,7 +149,7 @@ class Plan:
 def run_name(variant: Variant) -> str:
     """The engine, with its package's version where the entry pins it."""
     package = variant.package
-    version = brief(variant.pins[package]) if package in variant.pins else None
+    version = brief(variant.pins[package]) if package in variant.pins else variant.installed
     if is_script(variant.engine):
         return " ".join(filter(None, [PurePath(variant.engine).name, version and f"on {package}", version]))
     return " ".join(filter(None, [variant.kind.label or variant.engine, version]))

@@ -19,6 +19,7 @@ from lora_parity.envs.resolve import LockRequest, Resolver, for_cuda
 from lora_parity.envs.wheels import PackageSources
 from lora_parity.models.fetch import Source
 from lora_parity.runner.devices import check_gpu, check_runnable, default_dtype, gpus_needed
+from lora_parity.runner.existing import existing_locks
 from lora_parity.runner.inputs import Inputs
 from lora_parity.runner.interpreter import asks_for_interpreter, check_kernels, most_cases, rules_of, takes_interpreter
 from lora_parity.runner.plan import Plan, Run, labels
@@ -98,6 +99,7 @@ class Planner:
             listener.note(note)
         cache, index, refresh = package_sources.cache, package_sources.index, package_sources.refresh
         self._inputs = Inputs(spec, variants, cache, listener, refresh=refresh, lenient=lenient)
+        self._existing = existing_locks(spec, variants, cache)
         runtime, device = executor.settle({variant.axes["python"] for variant in variants if "python" in variant.axes})
         self._neighbours = Neighbours()
         self.wheels = package_sources.wheels
@@ -159,6 +161,7 @@ class Planner:
 
     def add_all(self, variants: list[Variant]) -> None:
         """Those whose locks can't depend on each other's are resolved side by side."""
+        variants = list(map(self._with_version, variants))
         named = list(zip(variants, labels(variants), strict=True))
         waves: dict[int, list[tuple[Variant, str]]] = {}
         for variant, label in named:
@@ -167,7 +170,13 @@ class Planner:
         runs = {id(run.variant): run for wave in done for run in wave}
         self.plan.runs.extend(runs[id(variant)] for variant in variants)
 
+    def _with_version(self, variant: Variant) -> Variant:
+        lock = variant.environment and self._existing[variant.environment, variant.package]
+        return dataclasses.replace(variant, installed=lock.pins[variant.package]) if lock else variant
+
     def _own_lock(self, variant: Variant, label: str) -> Lock:
+        if variant.environment:
+            return self._existing[variant.environment, variant.package]
         request, targets, machine = self.request(variant), self.targets(variant), self.plan.runtime.machine
         try:
             return self.lock(variant, request, targets, label, self._neighbours.lock_near(variant))
@@ -194,13 +203,14 @@ class Planner:
         try:
             lock = find_lock() if find_lock else self._own_lock(variant, label)
             lock = dataclasses.replace(lock, origins=self.wheels.origins)
-            self._neighbours.resolved(variant, lock)
+            if not lock.existing:
+                self._neighbours.resolved(variant, lock)
             run = self._with_kernels(dataclasses.replace(run, lock=lock), lock.pins[variant.package])
             self._inputs.check(variant)
             gpus = gpus_needed(variant, run.dtype, model.parameters, machine, device)
             check_runnable(variant, lock, run.rules, machine, plan.device, gpus)
             check_kernels(run)
-            plan.runtime.base(lock.target.python)
+            plan.runtime_of(lock).base(lock.target.python)
         except RunFailure as error:
             return dataclasses.replace(run, failure=_with_hardware(error, variant, plan))
         return run

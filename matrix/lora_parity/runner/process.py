@@ -166,7 +166,7 @@ class LocalProcess:
         )
         program = dataclasses.replace(program, gpu=bool(count), gpus=gpus, network=bool(run.url))
         self._resources.enter_context(beating(mailbox))
-        poll = self._resources.enter_context(plan.local_runtime.start(self._lock, program))
+        poll = self._resources.enter_context(plan.start(self._lock, program))
         self._session = EngineSession(mailbox, poll, self._log, plan.spec.file.timeout, run.device == "cpu")
         record = self._session.started()
         how = "with its GPU kernels interpreted" if run.interpreted else run.model.miniature and "on the miniature"

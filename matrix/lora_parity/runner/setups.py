@@ -9,6 +9,8 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from packaging.version import Version
+
 from lora_parity.core.cache import digest
 from lora_parity.core.errors import JobError, RunFailure
 from lora_parity.core.events import Listener
@@ -71,7 +73,7 @@ def launch(
 def run_to_end(plan: Plan, lock: Lock, program: Launch, seconds: float) -> str | None:
     """Why it failed, if it did."""
     deadline = time.monotonic() + seconds
-    with plan.local_runtime.start(lock, program) as poll:
+    with plan.start(lock, program) as poll:
         while (code := poll()) is None:
             if time.monotonic() > deadline:
                 return f"it did not finish in {seconds:g} seconds"
@@ -120,11 +122,12 @@ def head_sizes(model: Path) -> list[int]:
 
 def kernels(plan: Plan, lock: Lock, model: Path, log: Path, listener: Listener) -> Path:
     """vLLM's CPU kernels, compiled once for each release, torch, base and head size."""
-    version, sizes = lock.pins["vllm"], head_sizes(model)
+    version, sizes, runtime = lock.pins["vllm"], head_sizes(model), plan.runtime_of(lock)
+    version = Version(version).public if lock.existing else version
 
     def compile_to(library: Path) -> None:
-        if not plan.runtime.machine.compiler:
-            where = RUNTIMES[plan.runtime.name].system
+        if not runtime.machine.compiler:
+            where = "its environment" if lock.existing else RUNTIMES[runtime.name].system
             raise RunFailure(
                 "skipped", f"vLLM on the CPU needs g++ 12 or later for its kernels, and {where} has no g++"
             )
@@ -133,6 +136,8 @@ def kernels(plan: Plan, lock: Lock, model: Path, log: Path, listener: Listener) 
             try:
                 plan.index.download_sdist("vllm", version, sdist)
             except JobError as error:
+                if lock.existing and isinstance(error, NoSourceArchive):
+                    raise RunFailure("skipped", f"without a GPU, it needs kernels from its source: {error}") from error
                 raise RunFailure(
                     "build_failed" if isinstance(error, NoSourceArchive) else "not_run", str(error)
                 ) from error
@@ -142,7 +147,7 @@ def kernels(plan: Plan, lock: Lock, model: Path, log: Path, listener: Listener) 
                 raise build_failure(f"vLLM's CPU kernels: {problem}")
             shutil.move(output, library)
 
-    key = digest(lock.pins["torch"], plan.runtime.base(lock.target.python), sizes, harness_digest(KERNEL_BUILDER))
+    key = digest(lock.pins["torch"], runtime.base(lock.target.python), sizes, harness_digest(KERNEL_BUILDER))
     return plan.cache.made("kernels", f"vllm-{version}-{key}.so", compile_to)
 
 
@@ -151,8 +156,9 @@ PROXIES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY",
 
 
 def build_environment(plan: Plan, run: Run, lock: Lock, log: Path, listener: Listener) -> None:
-    with listener.step(f"{run.label}: building the environment") as update:
-        plan.local_runtime.build(lock, log, update)
+    if not lock.existing:
+        with listener.step(f"{run.label}: building the environment") as update:
+            plan.local_runtime.build(lock, log, update)
 
 
 def prepare(plan: Plan, run: Run, lock: Lock, log: Path, listener: Listener) -> Setup:

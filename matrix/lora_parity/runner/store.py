@@ -110,7 +110,7 @@ def run_key(plan: Plan, run: Run, lock: Lock) -> str:
     """All that can change what a started engine answers: no name, path or tolerance."""
     return digest(
         lock.digest,
-        plan.runtime.base(lock.target.python),
+        plan.runtime_of(lock).base(lock.target.python),
         plan.runtime.machine.hardware(plan.device),
         harness_digest(SERVER, run.variant.kind.module, *[KERNEL_BUILDER] * run.needs_kernels),
         [

@@ -16,6 +16,7 @@ from lora_parity.core.errors import InputError, unknown
 from lora_parity.core.files import PathArgument, user_path
 from lora_parity.spec.cases import Case, Stress, Task, make_task, read_cases, sample, stress_cases
 from lora_parity.spec.document import Document, KeyPath, read_yaml
+from lora_parity.spec.environments import Environment, environment_at
 from lora_parity.spec.locations import Location, beside, locate, not_found, own_tokenizer
 from lora_parity.spec.schema import AdapterSection, Entry, SpecFile, TaskSection
 from lora_parity.spec.validation import validate
@@ -52,6 +53,8 @@ class LoadedEntry:
     subject: Subject
     #: The engines and the options' values that are files, each with its path.
     files: dict[str, Path]
+    #: By their values on the axis `environment`.
+    environments: dict[str, Environment] = dataclasses.field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -215,7 +218,10 @@ def _side(document: Document, entry: Entry, place: KeyPath, outer: Subject) -> L
         if name not in entry.packages:
             cause = f"`force` takes packages that this entry pins: {unknown('package', name, entry.packages)}"
             raise document.error((*place, "force"), cause)
-    return LoadedEntry(entry, place, _subject(document, entry, place, outer), _files(document, entry, place))
+    given, where = (section.given for section in entry.environment), document.where((*place, "environment"))
+    environments = {text: environment_at(kind, text, document.path.parent, where) for kind, text in given}
+    subject = _subject(document, entry, place, outer)
+    return LoadedEntry(entry, place, subject, _files(document, entry, place), environments)
 
 
 def _files(document: Document, entry: Entry, place: KeyPath) -> dict[str, Path]:

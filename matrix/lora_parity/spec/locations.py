@@ -5,9 +5,11 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from lora_parity.core.errors import InputError, nearest
 from lora_parity.spec.document import read_text
+from lora_parity_harness.model_files import json_in
 
 ADAPTER_CONFIG = "adapter_config.json"
 #: The settings, three ways to hold the vocabulary, and what else can come with them.
@@ -102,3 +104,10 @@ def folder_problem(folder: Path, kind: str) -> str | None:
     if kind == "adapter" and not any((folder / name).is_file() for name in ADAPTER_WEIGHTS):
         return f"has neither {' nor '.join(ADAPTER_WEIGHTS)}"
     return None
+
+
+def chat_template(folder: Path) -> Any:
+    file = folder / "chat_template.jinja"
+    text = file.read_text("utf-8", "replace") if file.is_file() else None
+    text = text or json_in(str(folder), "tokenizer_config.json").get("chat_template")
+    return text.strip() if isinstance(text, str) else text

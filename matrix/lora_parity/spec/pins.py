@@ -66,6 +66,12 @@ def read_pins(path: Path) -> PinFile:
     return reader.finish()
 
 
+def pins_of_environment(path: Path, packages: dict[str, str]) -> PinFile:
+    reader = _Reader(PinFile(path))
+    reader.json_list(json.dumps([{"name": name, "version": version} for name, version in packages.items()]))
+    return reader.finish()
+
+
 def _applies(marker: str) -> bool:
     try:
         return Marker(marker).evaluate({"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix"})

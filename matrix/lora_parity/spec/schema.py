@@ -223,6 +223,25 @@ class SettingsSection(Section):
     batch_size: Axis[Annotated[int, Field(ge=1, le=32)]] = []
 
 
+class EnvironmentSection(Section):
+    """One that exists already: an interpreter, a Docker image or a .sif file."""
+
+    python: Text | None = None
+    image: Annotated[str, _matching(r"\w[\w.:/@-]*", "an image's name")] | None = None
+    apptainer: Text | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> EnvironmentSection:
+        if len(self.model_fields_set) != 1:
+            raise ValueError("an environment is `{python: PATH}`, `{image: NAME}` or `{apptainer: FILE}`.")
+        return self
+
+    @property
+    def given(self) -> tuple[str, str]:
+        """Its key and its value."""
+        return next((kind, text) for kind, text in self if text)
+
+
 class Axes(Section):
     """What an `exclude` rule can name."""
 
@@ -236,10 +255,12 @@ class Axes(Section):
     settings: SettingsSection | None = None
     options: dict[EngineName, dict[str, Axis[Any]]] = {}
     env: dict[VariableName, Axis[str]] = {}
+    environment: Axis[EnvironmentSection] = []
 
     def named(self) -> dict[str, list[Any]]:
         """Each axis that is given, but for the engine, under the name that results use."""
         axes: dict[str, list[Any]] = {"python": self.python, "cuda": self.cuda, "dtype": self.dtype}
+        axes["environment"] = [section.given[1] for section in self.environment]
         axes |= {f"packages.{name}": values for name, values in self.packages.items()}
         axes |= {f"settings.{name}": values for name, values in self.settings or ()}
         for engine, options in self.options.items():
@@ -260,6 +281,13 @@ class Entry(Axes):
     url: Address | None = None
     api_key_variable: VariableName | None = None
     served_as: dict[Text, Text] = {}
+
+    @model_validator(mode="after")
+    def _installs_nothing(self) -> Entry:
+        for key in ("packages", "python", "cuda", "force", "indexes", "wheels", "url") if self.environment else ():
+            if getattr(self, key):
+                raise ValueError(f"`{key}` can't go with `environment`, which is used as it is.")
+        return self
 
     @model_validator(mode="after")
     def _server(self) -> Entry:

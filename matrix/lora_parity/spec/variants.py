@@ -13,6 +13,7 @@ from packaging.specifiers import SpecifierSet
 
 from lora_parity.core.engines import EngineType, engine_type, families, family
 from lora_parity.spec.document import MOST_CELLS
+from lora_parity.spec.environments import Environment
 from lora_parity.spec.load import LoadedEntry, Spec
 from lora_parity.spec.schema import Axes
 from lora_parity.spec.versions import GIT, is_range, same_value
@@ -27,6 +28,12 @@ class Variant:
     engine: str
     #: One value for each axis that the entry gives, and its overrides.
     axes: dict[str, Any]
+    #: In an environment that exists, the version of its engine's package, once that is known.
+    installed: str | None = None
+
+    @property
+    def environment(self) -> Environment | None:
+        return self.side.environments.get(self.axes.get("environment", ""))
 
     @property
     def kind(self) -> EngineType:

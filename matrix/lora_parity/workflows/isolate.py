@@ -13,14 +13,16 @@ from lora_parity.core.files import PathArgument, user_path
 from lora_parity.envs.history import History, commits_between, releases_between
 from lora_parity.envs.lock import Lock, commit_time
 from lora_parity.envs.mixing import MixedLocks
+from lora_parity.envs.runtimes.existing import look_into
 from lora_parity.envs.wheels import PackageSources
 from lora_parity.results import searches
 from lora_parity.results.folder import EVIDENCE, check_writable, lock_path
 from lora_parity.results.searches import Change, Probe, Search, SearchBoundary, SearchResult
 from lora_parity.runner import open_executor
 from lora_parity.runner.plan import Run
+from lora_parity.spec.environments import environment_meant
 from lora_parity.spec.load import Spec
-from lora_parity.spec.pins import PinFile, read_pins
+from lora_parity.spec.pins import PinFile, pins_of_environment, read_pins
 from lora_parity.spec.variants import Variant
 from lora_parity.spec.versions import GIT, git_parts, requirement
 from lora_parity.workflows.search.history import HistorySearch, RerunCommand, blame
@@ -107,7 +109,7 @@ def isolate(
     With `narrow`, each culprit's releases are searched for every boundary.
     """
     out, good, bad, listener = user_path(out), user_path(good), user_path(bad), listener or LogListener()
-    files = read_pins(good), read_pins(bad)
+    files = _pins(good, "--good"), _pins(bad, "--bad")
     notes = [note for file in files for note in file.notes]
     for note in notes:
         listener.note(note)
@@ -122,6 +124,13 @@ def isolate(
         return _search(
             session, MixedRuns(session, variant, *files), out, (good, bad), notes, narrow=narrow, crash=crash
         )
+
+
+def _pins(given: Path, flag: str) -> PinFile:
+    """Of an environment, only the list is taken. The environments between the two have to be built anyway."""
+    if (environment := environment_meant(str(given), flag)) is None:
+        return read_pins(given)
+    return pins_of_environment(given, look_into(Cache.default(), environment).pins)
 
 
 def _search(

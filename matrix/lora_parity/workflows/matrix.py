@@ -50,7 +50,7 @@ def cell_id(plan: Plan, subject: dict[str, Any], run: Run, adapter: str | None) 
     """Other adapters and the choice of checks are no part of it, so adding one renames no cell."""
     shared = [subject[part]["digest"] for part in ("model", "tokenizer", "cases", "settings")]
     own = [run.variant.identity, adapter, run.source_of(adapter).digest if adapter else None]
-    version = brief(run.variant.pins.get(run.variant.package, ""))
+    version = brief(run.variant.pins.get(run.variant.package, run.variant.installed or ""))
     readable = "-".join(filter(None, [PurePath(run.variant.engine).stem, version, adapter]))
     safe = re.sub(r"[^A-Za-z0-9._-]+", "_", readable)[:60]
     return f"{safe}-{digest(shared, plan.runs[0].variant.identity, own)[:8]}"
@@ -105,7 +105,7 @@ def settings_of(plan: Plan, run: Run) -> dict[str, Any]:
         "dtype": run.dtype,
         "device": run.device,
         "cuda": run.lock.cuda if run.lock and run.device == "cuda" else None,
-        "runtime": plan.runtime.name,
+        "runtime": plan.runtime_of(run.lock).name,
         "python": run.lock.target.python if run.lock and not run.url else run.variant.axes.get("python"),
         "generation": run.generation,
         "settings": run.variant.under("settings."),

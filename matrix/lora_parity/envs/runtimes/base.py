@@ -136,6 +136,22 @@ class Launch:
     #: Whether it must reach a server outside.
     network: bool = False
 
+    def mounts(self) -> list[tuple[Path, Path, bool]]:
+        """For a container: each path, its source, and whether it is read-only.
+
+        A hub snapshot is a folder of links, so what they point to comes along.
+        """
+        sources: dict[Path, Path] = {}
+        for path in self.readable:
+            sources[path] = path.resolve()
+            for link in filter(Path.is_symlink, path.iterdir() if path.is_dir() else ()):
+                target = Path(os.path.normpath(path / os.readlink(link)))
+                if link.exists() and target.parent != path:
+                    sources[target] = link.resolve()
+        return [(*pair, True) for pair in sources.items()] + [
+            (path, path, False) for path in (*self.writable, self.log)
+        ]
+
 
 @dataclass(frozen=True)
 class RuntimeOptions:

@@ -33,16 +33,7 @@ def connect() -> docker.DockerClient:
 
 
 def mounts(launch: Launch) -> list[Mount]:
-    """Each path at its own place. A hub snapshot is a folder of links, so what they point to comes along."""
-    sources: dict[Path, Path] = {}
-    for path in launch.readable:
-        sources[path] = path.resolve()
-        for link in filter(Path.is_symlink, path.iterdir() if path.is_dir() else ()):
-            target = Path(os.path.normpath(path / os.readlink(link)))
-            if link.exists() and target.parent != path:
-                sources[target] = link.resolve()
-    readable = [Mount(str(target), str(source), "bind", read_only=True) for target, source in sources.items()]
-    return readable + [Mount(str(path), str(path), "bind") for path in (*launch.writable, launch.log)]
+    return [Mount(str(target), str(source), "bind", read_only=only) for target, source, only in launch.mounts()]
 
 
 def gpu_requests(gpus: Sequence[Gpu] = ()) -> list[DeviceRequest]:

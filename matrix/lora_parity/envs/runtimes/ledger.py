@@ -34,6 +34,9 @@ class StoredEnvironment:
 
 
 def environment_key(runtime: RuntimeFacts, lock: Lock) -> str:
+    """That of a user's environment stays when it is upgraded, so that nightly images don't fill the cache."""
+    if lock.existing:
+        return digest(lock.existing.environment.kind, lock.existing.environment.target)
     return digest(lock.digest, runtime.base(lock.target.python))
 
 
@@ -67,6 +70,9 @@ def entries(cache: Cache) -> list[StoredEnvironment]:
 @contextlib.contextmanager
 def in_use(cache: Cache, runtime: Runtime, lock: Lock) -> Iterator[None]:
     """Enter it before building. Nothing of the environment is evicted until the block ends."""
+    if lock.existing:
+        yield
+        return
     key, parts = environment_key(runtime, lock), runtime.parts(lock)
 
     def note() -> None:

@@ -2,14 +2,11 @@
 
 import contextlib
 import csv
-import json
 import os
-import signal
 import subprocess
 import sys
-import tempfile
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -22,16 +19,8 @@ from lora_parity.core.events import Listener, Update
 from lora_parity.core.files import remove, remove_drafts
 from lora_parity.envs.index import PYTHONS
 from lora_parity.envs.lock import Layer, Lock
-from lora_parity.envs.runtimes.base import (
-    STARTED,
-    Launch,
-    Machine,
-    Poll,
-    RunningPrograms,
-    RuntimeOptions,
-    append,
-    build_failure,
-)
+from lora_parity.envs.runtimes.base import Launch, Machine, Poll, RunningPrograms, RuntimeOptions, append, build_failure
+from lora_parity.envs.runtimes.processes import host_process
 from lora_parity.envs.uv import Uv, UvError
 
 
@@ -87,12 +76,6 @@ def share_bytecode(cache: Cache, lock: Lock, prefix: Path, site: Path, interpret
             link.parent.mkdir(parents=True, exist_ok=True)
             with contextlib.suppress(FileExistsError):
                 link.symlink_to(shared)
-
-
-#: The host's variables that a run sees: those that find compilers, drivers and GPUs.
-PASSED_ON = ("LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_VISIBLE_DEVICES", "CC", "CXX")
-#: Not the empty text: vLLM takes that to mean that Ray will hand it a GPU later.
-NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1"}
 
 
 class VenvRuntime:
@@ -201,36 +184,7 @@ class VenvRuntime:
         if prefix := launch.env.get("PYTHONPYCACHEPREFIX"):
             python = Path(self._interpreter(lock.target.python)["path"])
             share_bytecode(self._cache, lock, Path(prefix), self._site(lock), python)
-        return self.running.counting(self._process(lock, launch))
-
-    @contextlib.contextmanager
-    def _process(self, lock: Lock, launch: Launch) -> Iterator[Poll]:
-        programs = self._folder(lock) / "bin"
-        # Not under the cache: the engines put Unix sockets here, whose paths must be short.
-        with (
-            tempfile.TemporaryDirectory(prefix="lp-", ignore_cleanup_errors=True) as temporary,
-            launch.log.open("ab") as log,
-            self._cache.claim(STARTED) as claim,
-        ):
-            env = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
-            env |= {"PATH": f"{programs}{os.pathsep}{os.environ.get('PATH', os.defpath)}", "TMPDIR": temporary}
-            process = subprocess.Popen(
-                [programs / "python", "-m", launch.module, *launch.arguments],
-                env=env | launch.env | _gpu_variables(launch),
-                cwd=temporary,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-            try:
-                claim.write_text(json.dumps({"session": process.pid, "folder": os.path.realpath(temporary)}))
-                yield process.poll
-            finally:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
-                claim.unlink()
+        return self.running.counting(host_process(self._cache, self._folder(lock) / "bin/python", launch))
 
     @staticmethod
     def end_leftover(noted: Mapping[str, Any]) -> bool:
@@ -260,14 +214,6 @@ class VenvRuntime:
     @staticmethod
     def bytes_outside(parts: Mapping[str, str]) -> int:
         return 0
-
-
-def _gpu_variables(launch: Launch) -> dict[str, str]:
-    if not launch.gpu:
-        return NO_GPU
-    # Not by UUID: older vLLM releases read numbers from it. This order makes them nvidia-smi's.
-    chosen = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.index for gpu in launch.gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-    return chosen if launch.gpus else {}
 
 
 def _layer_key(lock: Lock, layer: Layer) -> str:

@@ -60,6 +60,9 @@ def varied(spec: Spec, package_sources: PackageSources, listener: Listener, pack
     variants = [variant for variant in variants if not is_excluded(spec, variant)] or variants
     own = [v for v in variants if not ENGINES[v.family].training_library and v.package in packages]
     chosen = (own or variants)[0]
+    if chosen.environment:
+        listener.note(f"{spec.document.where(side.place)}: a search builds environments, so `environment` is left out.")
+        chosen = Variant(side, chosen.engine, {axis: v for axis, v in chosen.axes.items() if axis != "environment"})
     for axis, value in {"engine": chosen.engine, **chosen.axes}.items():
         values = {repr(variant.engine if axis == "engine" else variant.axes.get(axis, value)) for variant in variants}
         if len(values) > 1 and axis.removeprefix("packages.") not in packages:
