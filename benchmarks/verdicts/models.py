@@ -61,7 +61,7 @@ def _miniature(model_type, architecture, **more):
 MODELS = {
     "smollm2": Model("HuggingFaceTB/SmolLM2-135M-Instruct", trained=SPECS / "ticket-router/adapter"),
     # It has no rotary positions, no first token of its own and no chat template, and neither engine has LoRA for it.
-    # With eager attention in float16, transformers 4.57.6 really gives it NaN in padded rows, so that pair is not healthy.
+    # With eager attention in float16, transformers 4.57.6 gives it NaN in padded rows, so that pair is not healthy.
     "distilgpt2": Model(
         "distilbert/distilgpt2", f"{NEED_AN_ENDING}|rope|BOS|template|SGLang|vLLM|4.57.6, eager float16", chats=False
     ),

@@ -7,8 +7,9 @@ import pytest
 
 from lora_parity.analysis.checks.task import Matcher
 from lora_parity.analysis.comparison import Comparison
+from lora_parity.analysis.evidence import Evidence
 from lora_parity.analysis.statistics import sign_test
-from lora_parity.analysis.verdict import between, climb, status_of
+from lora_parity.analysis.verdict import between, climb, diagnose, status_of
 from lora_parity.spec.cases import Case, Task
 from lora_parity_harness.protocol import Record
 from support.records import CASES, against_healthy, batch, output, scores, side
@@ -135,3 +136,8 @@ def test_without_expected_answers_task_compares_them_with_the_references():
 def test_a_choice_between_near_ties_raises_no_doubt(other, status):
     left, right = {"logprobs": [-1.0, other], "text": "yes"}, {"logprobs": [-1.1, -1.0], "text": "no"}
     assert task([left], [right], dtype="bfloat16").status == status
+
+
+def test_nan_in_a_padded_row_is_named():
+    comparison = against_healthy(side(batch=batch(together=output([0, 0]) | {"logprobs": [None, None]})))
+    assert diagnose(Evidence(comparison, climb(comparison, ["batch"])))["batch"].cause.kind == "nan"
