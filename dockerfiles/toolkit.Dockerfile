@@ -3,6 +3,8 @@
 ARG PARENT
 ARG TOOLKIT
 FROM ${TOOLKIT} AS toolkit
+# It holds a driver's library, which would hide the host's own.
+RUN rm -rf /usr/local/cuda/compat
 FROM ${PARENT}
 COPY --from=toolkit /usr/local/cuda/ /usr/local/cuda/
 ENV CUDA_HOME=/usr/local/cuda

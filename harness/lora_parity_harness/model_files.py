@@ -78,3 +78,10 @@ def file_ids(folder: str, prompt: Any) -> list[int] | None:
     """A second opinion on a prompt's ids, from tokenizer.json alone. None for chat messages, or if it can't be read."""
     tokenizer = _load(folder)
     return list(tokenizer.encode(prompt).ids) if tokenizer is not None and isinstance(prompt, str) else None
+
+
+def longrope_length(config: dict[str, Any]) -> int | None:
+    """For a model with LongRoPE, the length from which it takes its long factors."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    is_long = isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) in ("longrope", "su")
+    return {**rope, **config}.get("original_max_position_embeddings") if is_long else None

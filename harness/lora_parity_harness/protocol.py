@@ -78,6 +78,8 @@ class Setup:
     interpreted: bool = False
     #: The CUDA that torch must be built for, where the spec names one.
     cuda: str | None = None
+    #: The share of its GPU's memory that is free, where another program has some of it.
+    free_share: float | None = None
     #: The file with the user's own engine.
     script: str | None = None
     #: A running server's address, and its name for each folder in `adapters`.

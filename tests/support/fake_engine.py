@@ -34,6 +34,12 @@ class Fake:
             raise ImportError("this release is broken")
         if os.environ.get("FAKE") == "memory":
             raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        if os.environ.get("FAKE") == "child":
+            print("(EngineCore pid=7) ERROR 01-01 [core.py:9] ValueError: no kernel image", flush=True)
+            raise RuntimeError("Engine core initialization failed. See root cause above.")
+        if os.environ.get("FAKE") == "one-rank" and len(setup.adapters) > 1:
+            raise AssertionError
+        print(f"INFO [cuda.py:527] Using FLASH_ATTN attention backend out of [FLASHINFER]; free: {setup.free_share}")
         print("variables:", *sorted(os.environ))
         print("GPUs:", os.environ.get("CUDA_VISIBLE_DEVICES"))
         if setup.engine != "hf":

@@ -39,6 +39,8 @@ RELEASES = [
     ("vllm", "1.1.0", "2024-04-02", ["torch==2.5.0", "transformers==5.1.0"]),
     ("vllm", "1.2.0", "2024-05-02", ["torch==2.5.0", "transformers==5.1.0"]),
     ("flashinfer-python", "1.0", "2023-01-01", []),
+    ("sglang", "0.4.6", "2024-03-02", ["torch==2.5.0", "transformers==5.0.1"]),
+    ("bitsandbytes", "1.0", "2023-01-01", []),
     ("sglang", "1.0.0", "2024-03-02", ["torch==2.5.0", "transformers==5.0.1"]),
     # For searches. lib 1.3 can't be installed, and 1.6 needs the next helper.
     *(
@@ -64,6 +66,7 @@ CU129 = [
     ("only-here", "1.0", None, []),
 ]
 CU130 = [("torch", "2.5.0+cu130", None, ["nvidia-cuda-runtime==13.0.0"]), ("nvidia-cuda-runtime", "13.0.0", None, [])]
+CU118 = [("torch", "2.5.0+cu118", None, ["nvidia-cuda-runtime==11.8.0"]), ("nvidia-cuda-runtime", "11.8.0", None, [])]
 #: On no index's page.
 LONE = ("vllm", "1.1.0+cu130", None, ["torch==2.5.0", "transformers==5.1.0"])
 #: The others' wheels are pure. `compiled` also lists a source archive.
@@ -124,7 +127,13 @@ def pages(root, releases):
 @contextlib.contextmanager
 def serving():
     """It has a `url`, `pages`, the paths `asked` for, `errors` to send first, and `failing` or `slow` paths."""
-    served = pages("simple", RELEASES) | pages("cu129", CU129) | pages("cu130", CU130) | pages("hidden", [LONE])
+    served = (
+        pages("simple", RELEASES)
+        | pages("cu129", CU129)
+        | pages("cu130", CU130)
+        | pages("cu118", CU118)
+        | pages("hidden", [LONE])
+    )
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):

@@ -90,9 +90,11 @@ def arguments(setup: Setup) -> dict[str, Any]:
     )
     chosen.update(base.config_changes(setup, *rope))
     quantization = base.quantization_method(setup)
-    if quantization == "bitsandbytes":
+    if quantization == "bitsandbytes" and not model_config(setup.model).get("quantization_config"):
         compute = {} if setup.dtype == "auto" else {"bnb_4bit_compute_dtype": getattr(torch, setup.dtype)}
-        chosen["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, **compute)
+        # As vLLM and SGLang quantise. transformers' own default is FP4.
+        as_served = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+        chosen["quantization_config"] = transformers.BitsAndBytesConfig(**as_served, **compute)
     # A quantised model can't be moved. A run sees only the GPUs that it was given, and spreads its layers over them.
     if setup.device == "cuda" and (quantization or torch.cuda.device_count() > 1):
         chosen["device_map"] = "auto"

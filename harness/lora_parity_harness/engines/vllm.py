@@ -8,18 +8,22 @@ import re
 from typing import Any
 
 from lora_parity_harness.engines import base
+from lora_parity_harness.model_files import longrope_length, model_config
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
 from lora_parity_harness.variations import config_of, tensor_shapes
 
 #: The ranks that LoRA can be set up for, each with the first release that takes it.
 RANKS = {8: "0", 16: "0", 32: "0", 64: "0", 128: "0.5.5", 256: "0.5.5", 320: "0.8", 512: "0.8"}
-ATTENTIONS = {
-    "flash_attention": "FLASH_ATTN",
-    "flashinfer": "FLASHINFER",
-    "sdpa": "TORCH_SDPA",
-    "triton": "TRITON_ATTN",
-    "xformers": "XFORMERS",
+#: For each backend, its name from each release on. None where it is gone.
+ATTENTIONS: dict[str, dict[str, str | None]] = {
+    "flash_attention": {"0": "FLASH_ATTN"},
+    "flashinfer": {"0": "FLASHINFER"},
+    "sdpa": {"0": "TORCH_SDPA", "0.12": None},
+    "triton": {"0.8.2": "TRITON_ATTN_VLLM_V1", "0.11": "TRITON_ATTN"},
+    "xformers": {"0": "XFORMERS", "0.12": None},
 }
+#: Of a GPU's memory, what its own context and other programs' growth may take.
+SPARE_SHARE = 0.08
 SETTINGS = (
     "attention",
     "tensor_parallel",
@@ -40,6 +44,11 @@ def arguments(setup: Setup) -> dict[str, Any]:
         "trust_remote_code": setup.trust_remote_code,
         "max_model_len": base.context_limit(setup),
     }
+    if setup.device == "cuda" and longrope_length(model_config(setup.model)):
+        # vLLM chooses between LongRoPE's factors by this length, so it stays what a user gets.
+        del chosen["max_model_len"]
+    if setup.free_share:
+        chosen["gpu_memory_utilization"] = round(setup.free_share - SPARE_SHARE, 2)
     if setup.dtype != "auto":
         chosen["dtype"] = setup.dtype
     if setup.adapters:
@@ -75,13 +84,22 @@ def expert_layout(setup: Setup, folder: str) -> dict[str, bool]:
     return {"is_3d_lora_weight": True} if fused else {}
 
 
+def _attentions(device: str) -> dict[str, str]:
+    """Those that this release has. TORCH_SDPA was never for a GPU."""
+    latest = {
+        name: next((own for since, own in reversed(names.items()) if base.at_least("vllm", since)), None)
+        for name, names in ATTENTIONS.items()
+    }
+    return {name: own for name, own in latest.items() if own and (name != "sdpa" or device == "cpu")}
+
+
 def _settings(setup: Setup) -> dict[str, Any]:
     given = base.checked_settings(setup, SETTINGS, "vLLM")
     names = {"tensor_parallel": "tensor_parallel_size", "eager": "enforce_eager"}
     chosen = {own: given[name] for name, own in names.items() if name in given}
     if "attention" in given:
         base.require("vllm", "0.4.1", "choosing an attention backend")
-        backend = base.attention_name(given["attention"], ATTENTIONS, "vLLM")
+        backend = base.attention_name(given["attention"], _attentions(setup.device), "vLLM")
         if base.at_least("vllm", "0.13"):
             chosen["attention_backend"] = backend
         else:
@@ -148,7 +166,7 @@ class Vllm(base.HasTokenizer):
             if said := re.search(r"LoRA is not supported for \w+|\w+ does not support LoRA", str(error)):
                 raise base.Refusal(f"vLLM refuses adapters for this architecture: {said[0]}") from error
             raise
-        self.setup = setup
+        self.setup, self.own_length = setup, "max_model_len" not in chosen
         self.tokenizer = self.llm.get_tokenizer()
         base.check_tokenizer(setup, self.tokenizer)
         # One call takes an adapter for each prompt from 0.5.0, and the cache can be emptied from 0.7.0.
@@ -203,6 +221,8 @@ class Vllm(base.HasTokenizer):
         self.loras[folder] = request
 
     def _run(self, prompts: list[base.Prompt], **settings: Any) -> Any:
+        if self.own_length and max(len(ids) for ids, _ in prompts) >= self.llm.llm_engine.model_config.max_model_len:
+            raise base.Lacking("the prompt is longer than the max_model_len that vLLM gives this model by default")
         loras = [self._lora(folder) for _, folder in prompts]
         self.calls["generate"] = settings
         call = {

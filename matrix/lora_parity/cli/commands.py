@@ -280,15 +280,22 @@ def init(
     show({"spec": spec}, lambda _: words, as_json=as_json)
 
 
-def doctor(as_json: options.AsJson = False) -> None:
+def doctor(
+    spec: Annotated[
+        Path | None, typer.Argument(metavar="[SPEC]", help="Also say which of its runs can be made.")
+    ] = None,
+    pull: Annotated[bool, typer.Option("--pull", help="Pull Docker's base image if it is not here.")] = False,
+    as_json: options.AsJson = False,
+) -> None:
     """Show what this machine can run.
 
-    Example: lora-parity doctor
+    Example: lora-parity doctor matrix.yaml
     """
     from lora_parity import api
     from lora_parity.api import text
 
-    show(api.doctor(listener=Progress()), text.doctor_text, as_json=as_json)
+    loaded = api.load_spec(spec) if spec else None
+    show(api.doctor(loaded, pull=pull, listener=Progress()), text.doctor_text, as_json=as_json)
 
 
 def cache(context: typer.Context, as_json: options.AsJson = False) -> None:

@@ -30,6 +30,8 @@ class Cache:
     root: Path
     #: Whether what it lacks may not be fetched.
     offline: bool = False
+    #: Whether Docker images may be pulled.
+    pulls: bool = True
 
     @classmethod
     def default(cls, *, offline: bool = False) -> Cache:

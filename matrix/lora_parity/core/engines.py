@@ -54,13 +54,21 @@ class EngineType:
     feature_errors: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: The same for its warnings that it leaves out a module, which is the group `key`.
     known_warnings: Mapping[str, str] = field(default_factory=dict)
+    #: A pattern for the line of its log that names the attention backend which it really takes.
+    attention_line: str = ""
+    #: Whether it loads Mistral's consolidated weights where a model has those too.
+    prefers_consolidated: bool = False
     #: The template of its script in a `repro` folder.
     repro_template: str | None = None
 
 
 # Slow Llama tokenizers need sentencepiece and protobuf, and chat templates need jinja2.
 _TOKENIZER = Packages("transformers", ("transformers>=4.31.0", "sentencepiece", "protobuf", "jinja2"))
-_VLLM_ERRORS = {"contains fused 3D MoE weights": "fused_experts"}
+_VLLM: dict[str, Any] = {
+    "known_errors": {"contains fused 3D MoE weights": "fused_experts"},
+    "attention_line": r"(?:cuda|selector)\.py:\d+\] Using (?!backend)(?:\w+Enum\.)?(.+?)(?: attention)? backend",
+    "prefers_consolidated": True,
+}
 _VLLM_WARNINGS = {
     r"module \S+\.(?P<key>\w+) .* could not be wrapped by any LoRA layer": "module_unsupported",
     r"Ignoring weights for disabled embedding modules .*\b(?P<key>lm_head)": "module_disabled",
@@ -99,9 +107,9 @@ ENGINES = {
         Packages("vllm", ("vllm>=0.3.2",), cuda_wheels=("vllm",)),
         serving=True,
         reads_sampling_defaults=False,
-        known_errors=_VLLM_ERRORS,
         known_warnings=_VLLM_WARNINGS,
         repro_template="vllm.py",
+        **_VLLM,
     ),
     "sglang": EngineType(
         f"{_HARNESS}.sglang",
@@ -111,9 +119,7 @@ ENGINES = {
         repro_template="sglang.py",
         **_SGLANG_ERRORS,
     ),
-    "vllm-server": EngineType(
-        f"{_HARNESS}.vllm_server", "vllm", serving=True, own_process=True, known_errors=_VLLM_ERRORS
-    ),
+    "vllm-server": EngineType(f"{_HARNESS}.vllm_server", "vllm", serving=True, own_process=True, **_VLLM),
     "sglang-server": EngineType(
         f"{_HARNESS}.sglang_server", "sglang", serving=True, own_process=True, **_SGLANG_ERRORS
     ),

@@ -1,4 +1,4 @@
-"""Reads quirks.yaml and interpreted.yaml."""
+"""Reads quirks.yaml, interpreted.yaml and gpu.yaml."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from packaging.specifiers import SpecifierSet
 from lora_parity.core.cache import digest
 from lora_parity.core.engines import families
 
-FILES = ("quirks.yaml", "interpreted.yaml")
+FILES = ("quirks.yaml", "interpreted.yaml", "gpu.yaml")
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,9 @@ class Rule:
     model_has: Sequence[str] = ()
     miniature: bool = False
     setting: str = ""
+    capability: str = ""
+    one_adapter: bool = False
+    plugin: str = ""
 
     def applies(self, versions: Mapping[str, str | None], device: str) -> bool:
         """A version of None is one that is not known yet."""
@@ -55,19 +58,21 @@ class Quirks:
     digest: str
     #: The rules for `kernels: triton`, which needs nothing of what the others skip a release for.
     interpreted: Sequence[Rule] = ()
+    on_gpu: Sequence[Rule] = ()
 
     def applying(self, versions: Mapping[str, str | None], device: str, interpreted: bool = False) -> list[Rule]:
         rules = [*(rule for rule in self.rules if not rule.skip), *self.interpreted] if interpreted else self.rules
-        return [rule for rule in rules if rule.applies(versions, device)]
+        return [rule for rule in (*rules, *self.on_gpu) if rule.applies(versions, device)]
 
 
 @functools.cache
 def quirks() -> Quirks:
-    data, more = (yaml.safe_load(Path(__file__).with_name(name).read_bytes()) for name in FILES)
+    data, more, on_gpu = (yaml.safe_load(Path(__file__).with_name(name).read_bytes()) for name in FILES)
     engines = {name: {key: value for key, value in vars(own).items() if value} for name, own in families().items()}
     rules = [Rule(**rule) for rule in data["rules"]]
     return Quirks(
         **(data | {"rules": rules}),
         digest=digest(data | {"engines": engines}),
         interpreted=[Rule(**rule) for rule in more],
+        on_gpu=[Rule(**rule, device="cuda") for rule in on_gpu],
     )

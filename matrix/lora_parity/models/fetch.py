@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -13,11 +13,11 @@ from typing import Any
 from lora_parity.core.cache import Cache, digest
 from lora_parity.core.errors import HubRefused, HubUnreachable, InputError, http_status, not_fetched
 from lora_parity.core.events import Listener
+from lora_parity.models.file_lists import CONSOLIDATED, needed_files, weight_files
 from lora_parity.spec.load import Synthetic
-from lora_parity.spec.locations import ADAPTER_WEIGHTS, Location, folder_problem
+from lora_parity.spec.locations import Location, folder_problem
 from lora_parity_harness.model_files import model_config
 
-SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
 #: Raise it when `synthetic.py` would write other weights.
 SYNTHETIC_VERSION = 3
 #: These types of model get the same weights as from version 2, so their adapters keep their digests.
@@ -52,23 +52,23 @@ class Source:
         return {"name": self.name, "revision": self.revision, "digest": self.digest, **recipe, **small}
 
 
-def needed_files(names: list[str], kind: str) -> list[str]:
-    """Of a folder's files, those that are read for a model, tokenizer, adapter, or a model's `config` alone."""
-    if kind == "adapter":
-        return [name for name in names if name in ("adapter_config.json", *ADAPTER_WEIGHTS)]
-    top = [name for name in names if "/" not in name]
-    small = [name for name in top if any(fnmatch(name, pattern) for pattern in SMALL_FILES)]
-    if kind in ("tokenizer", "config"):
-        return small
-    weights = (
-        [name for name in top if fnmatch(name, pattern)] for pattern in ("model*.safetensors", "*.safetensors", "*.bin")
-    )
-    return small + next(filter(None, weights), [])
+def _bytes_each(config: Mapping[str, Any]) -> int:
+    """Checkpoints mostly have two bytes a parameter."""
+    return 4 if "float32" in (config.get("dtype"), config.get("torch_dtype")) else 2
 
 
 class Sources:
-    def __init__(self, cache: Cache, listener: Listener, *, refresh: bool = False, lenient: bool = False) -> None:
-        self._lenient = lenient
+    def __init__(
+        self,
+        cache: Cache,
+        listener: Listener,
+        *,
+        refresh: bool = False,
+        lenient: bool = False,
+        consolidated: bool = False,
+    ) -> None:
+        """Only with `consolidated` is a model's second copy of its weights fetched."""
+        self._lenient, self._consolidated = lenient, consolidated
         self._cache = cache
         self._listener = listener
         self._refresh = refresh
@@ -105,10 +105,7 @@ class Sources:
         names = sorted(file for file in os.listdir(folder) if (folder / file).is_file())
         content = digest({file: self._hash(folder / file) for file in needed_files(names, kind)})
         config = functools.cache(lambda: model_config(str(folder)))
-        weights = set(needed_files(names, "model")).difference(needed_files(names, "config"))
-        # Checkpoints mostly have two bytes a parameter.
-        each = 4 if "float32" in (config().get("dtype"), config().get("torch_dtype")) else 2
-        parameters = sum((folder / file).stat().st_size for file in weights) // each
+        parameters = sum((folder / file).stat().st_size for file in weight_files(names)) // _bytes_each(config())
         if self._cache.read("folders", content) != str(folder):
             # Results name no path, so this is how `repro` finds it again.
             self._cache.write("folders", content, str(folder))
@@ -139,8 +136,13 @@ class Sources:
             self._check_online(location)
             with _hub_errors(location) as hub:
                 info = hub.model_info(repository, revision=revision or None)
+                # The hub counts only the parameters in safetensors files.
+                if not info.safetensors and kind != "adapter":
+                    info = hub.model_info(repository, revision=info.sha, files_metadata=True)
+            sizes = {file.rfilename: file.size or 0 for file in info.siblings}
+            weights = sum(sizes[name] for name in weight_files([name for name in sizes if "/" not in name]))
             parameters = info.safetensors.total if info.safetensors else 0
-            return {"commit": info.sha, "files": [file.rfilename for file in info.siblings], "parameters": parameters}
+            return {"commit": info.sha, "files": list(sizes), "parameters": parameters, "bytes": weights}
 
         again = self._refresh and not any(text == location.text for text, _ in self._found)
         try:
@@ -167,12 +169,14 @@ class Sources:
 
         @functools.cache
         def download() -> Path:
-            folder = fetch(needed_files(info["files"], kind))
+            files, own = needed_files(info["files"], kind), weight_files(info["files"])
+            folder = fetch([n for n in files if self._consolidated or n in own or not fnmatch(n, CONSOLIDATED)])
             if problem := folder_problem(folder, kind):
                 raise InputError(f"{location.where}: the {kind} {repository} {problem}.")
             return folder
 
-        return Source(repository, digest(info["commit"]), download, info["commit"], info["parameters"], config=config)
+        parameters = info["parameters"] or (info.get("bytes", 0) and info["bytes"] // _bytes_each(config()))
+        return Source(repository, digest(info["commit"]), download, info["commit"], parameters, config=config)
 
 
 @contextmanager

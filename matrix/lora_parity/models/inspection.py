@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from lora_parity.core.text import first_difference
+from lora_parity.models.file_lists import safetensors_of
 from lora_parity.models.names import last_part, loaded_name, plain
 from lora_parity.models.tensors import Tensor, tensors_in
 from lora_parity.results.model import Diagnosis
@@ -76,7 +77,7 @@ def _in_weights(adapter: Path, config: Mapping[str, Any], model: Path | None) ->
     if not matrices and str(config.get("peft_type", "LORA")).upper() == "LORA":
         yield coded_cause("foreign_keys", key=next(iter(tensors)))
     try:
-        weights = tensors_in(model.glob("*.safetensors")) if model else {}
+        weights = tensors_in(safetensors_of(model)) if model else {}
     except ValueError:
         return
     if weights:

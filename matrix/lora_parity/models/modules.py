@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from lora_parity.models.file_lists import safetensors_of
 from lora_parity.models.names import EMBEDDING_NAMES, last_part
 from lora_parity.models.tensors import Tensor, tensors_in
 from lora_parity_harness.model_files import model_config
@@ -62,7 +63,7 @@ class TextModules:
         tensors = {key: Tensor(folder, key, shape, "F32") for key, shape in (shapes or {}).items()}
         renamings = LOADED | (LOADED_IN_WRAPPER if "vision_config" in config else {})
         self.weights: dict[str, Tensor] = {}
-        for key, tensor in (tensors or tensors_in(folder.glob("*.safetensors"))).items():
+        for key, tensor in (tensors or tensors_in(safetensors_of(folder))).items():
             for stored, loaded in renamings.items():
                 key = re.sub(stored, loaded, key)
             # Layers beyond the last predict further tokens, and are not loaded.

@@ -271,7 +271,8 @@ def build_text(found: dict[str, Any]) -> str:
 
 def doctor_text(found: dict[str, Any]) -> str:
     machine, cache = found["machine"], found["cache"]
-    rows = [[name, "yes" if part["ok"] else "no", part["detail"]] for name, part in found["can"].items()]
+    parts = [*found["can"].items(), *found.get("runs", {}).items()]
+    rows = [[name, "yes" if part["ok"] else "no", part["detail"]] for name, part in parts]
     return (
         f"lora-parity {found['tool']} on {machine['system']} {machine['arch']}, {machine['cpu']}\n\n"
         f"{grid(['part', 'usable', 'detail'], rows)}\n\n"

@@ -3,13 +3,12 @@
 import math
 import os
 
-from packaging.version import Version
-
 from lora_parity.core.engines import ENGINES, engine_type
 from lora_parity.core.errors import RunFailure
 from lora_parity.envs.lock import Lock
-from lora_parity.envs.quirks import Rule, quirks
+from lora_parity.envs.quirks import Rule
 from lora_parity.envs.runtimes.base import Machine
+from lora_parity.runner.gpu_needs import old_driver
 from lora_parity.spec.variants import Variant
 
 #: Bytes of memory that a parameter takes, with room to work in.
@@ -41,11 +40,8 @@ def check_gpu(variant: Variant, machine: Machine, device: str) -> None:
 
 def check_runnable(variant: Variant, lock: Lock, rules: list[Rule], machine: Machine, device: str, gpus: int) -> None:
     check_gpu(variant, machine, device)
-    if device == "cuda" and lock.cuda and machine.gpus:
-        driver, major = machine.gpus[0]["driver"], Version(lock.cuda).major
-        least = max((least for since, least in quirks().drivers.items() if since <= major), default=0)
-        if driver[:1].isdigit() and int(driver.split(".")[0]) < least:
-            raise _lacks(f"CUDA {lock.cuda} needs NVIDIA driver {least} or later, and this is {driver}")
+    if device == "cuda" and (reason := old_driver(lock.cuda, machine)):
+        raise _lacks(reason)
     available = len(alike(machine)) if device == "cuda" else 0
     if gpus > max(available, 1):
         raise _lacks(f"it needs {gpus} GPUs of one kind, and {available or 'none'} can be used here")
@@ -58,7 +54,9 @@ def check_runnable(variant: Variant, lock: Lock, rules: list[Rule], machine: Mac
 
 def alike(machine: Machine) -> list[int]:
     """The bytes of memory of each GPU of the first one's kind. Only those are used, so that records are comparable."""
-    return [gpu["memory_mib"] * 2**20 for gpu in machine.gpus if gpu["name"] == machine.gpus[0]["name"]]
+    sizes = [gpu["memory_mib"] * 2**20 for gpu in machine.gpus if gpu["name"] == machine.gpus[0]["name"]]
+    # A process can use only one slice of a GPU that MIG divides.
+    return sizes[:1] if sizes and " MIG " in machine.gpus[0]["name"] else sizes
 
 
 def parallel_ways(variant: Variant, device: str = "cuda") -> int:

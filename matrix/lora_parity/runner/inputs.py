@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from lora_parity.core.cache import Cache
 from lora_parity.core.checks import needs_weights
@@ -39,12 +40,17 @@ class Inputs:
         self, spec: Spec, variants: Sequence[Variant], cache: Cache, listener: Listener, *, refresh: bool, lenient: bool
     ) -> None:
         self._spec, self._variants, self._listener, self._lenient = spec, variants, listener, lenient
-        self._sources = Sources(cache, listener, refresh=refresh, lenient=lenient)
+        consolidated = any(variant.kind.prefers_consolidated for variant in variants)
+        self._sources = Sources(cache, listener, refresh=refresh, lenient=lenient, consolidated=consolidated)
         self._miniatures: Miniatures | None = None
         #: In a lenient plan, what stands for a model that can't be run here.
         self._unfit: dict[str, Source] = {}
         for variant in variants:
             self._sources.get(variant.side.subject.model, "config")
+
+    def config(self) -> dict[str, Any]:
+        """That of the reference's real model."""
+        return self._sources.get(self._variants[0].side.subject.model, "config").config()
 
     def settle(self, plan: Callable[[], Plan]) -> None:
         spec, reference = self._spec, self._variants[0]

@@ -53,8 +53,13 @@ def rules_of(variant: Variant, version: str, model: Source, device: str, *, inte
         for rule in quirks().applying({variant.package: version}, device, interpreted)
         if (not rule.model_has or _has(model, rule.model_has))
         and (not rule.miniature or model.miniature)
-        and (not rule.setting or f"settings.{rule.setting}" in variant.axes)
+        and (not rule.setting or _has_setting(variant, rule.setting))
     ]
+
+
+def _has_setting(variant: Variant, setting: str) -> bool:
+    """`setting` is a name, or `name=value`."""
+    return any(setting in (name, f"{name}={value}") for name, value in variant.under("settings.").items())
 
 
 def check_kernels(run: Run) -> None:

@@ -23,7 +23,7 @@ from lora_parity.runner.interpreter import TOO_SLOW, left_out
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.scheduler import ResourceRequest
 from lora_parity.runner.store import Measured, Recorder, Store, run_key
-from lora_parity.runner.worker import Executor, Worker
+from lora_parity.runner.worker import Executor, Worker, WorkerForEachAdapter
 from lora_parity.spec.cases import Case, long_text, varied_texts
 from lora_parity_harness.protocol import Record, Request
 
@@ -117,7 +117,11 @@ class CellRecorder:
             for ids in _ids(self._tokenize(stressed(case.id, "prompt_ids"), [case]))
         }
         fitting = {name: length for name, length in stress.long.items() if positions is None or length < positions}
-        for ids in _ids(self._aside("ids of the long text", [long_text()]).record) if fitting else []:
+        for ids in (
+            _ids(self._aside("ids of the long text", [long_text(max(fitting.values(), default=0))]).record)
+            if fitting
+            else []
+        ):
             found |= {name: ids[:length] for name, length in fitting.items()}
         return found
 
@@ -204,10 +208,13 @@ class Measurer:
         if dry:
             yield Recorder(run, key, store, lambda _request, _what: Record("skipped"), repeat, lambda: None), log
             return
-        process = self.executor.process(plan, run, log)
-        worker = Worker(
-            run.label, process, self.executor.scheduler, ResourceRequest.of(plan, run), self.listener, run.interpreted
-        )
+
+        def worker_for(own: Run) -> Worker:
+            process, needed = self.executor.process(plan, own, log), ResourceRequest.of(plan, own)
+            return Worker(own.label, process, self.executor.scheduler, needed, self.listener, own.interpreted)
+
+        apart = len(run.adapters) > 1 and any(rule.one_adapter for rule in run.rules)
+        worker = WorkerForEachAdapter(run, worker_for) if apart else worker_for(run)
         with contextlib.ExitStack() as held, contextlib.closing(worker):
 
             def claim() -> None:

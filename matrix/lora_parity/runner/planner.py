@@ -20,11 +20,12 @@ from lora_parity.envs.wheels import PackageSources
 from lora_parity.models.fetch import Source
 from lora_parity.runner.devices import check_gpu, check_runnable, default_dtype, gpus_needed
 from lora_parity.runner.existing import existing_locks
+from lora_parity.runner.gpu_needs import builds_for, check_needs, check_wheels, half_dtype, old_driver
 from lora_parity.runner.inputs import Inputs
 from lora_parity.runner.interpreter import asks_for_interpreter, check_kernels, most_cases, rules_of, takes_interpreter
 from lora_parity.runner.plan import Plan, Run, labels
 from lora_parity.runner.worker import Executor
-from lora_parity.spec.cases import LONG_TEXT_TOKENS
+from lora_parity.spec.cases import LONG_TEXT_TOKENS, past_the_models_limits
 from lora_parity.spec.load import Spec
 from lora_parity.spec.variants import Variant, expand
 from lora_parity.spec.versions import GIT, with_cuda
@@ -106,6 +107,11 @@ class Planner:
         self.resolver = Resolver(cache, index, listener, refresh=refresh)
         self._pythons = python_choices(index, runtime.pythons(), [{}, *(variant.pins for variant in variants)])[0]
         spec = spec.on(device)
+        if spec.stress.long and needs_weights(spec.checks):
+            spec = dataclasses.replace(spec, stress=past_the_models_limits(spec.stress, self._inputs.config()))
+        #: The identities of the variants that the driver is too old for, and that run on the CPU.
+        self._moved_to_cpu: set[str] = set()
+        self._listener = listener
         self.plan = Plan(spec, cache, index, runtime, device, _context(spec, variants), False, [])
         self._inputs.settle(lambda: self.plan)
         self._interpreted = {
@@ -121,6 +127,7 @@ class Planner:
 
     def _device(self, variant: Variant) -> str:
         on_cpu = variant.kind.remote or (asks_for_interpreter(variant) and "cuda" not in variant.axes)
+        on_cpu = on_cpu or variant.identity in self._moved_to_cpu
         return "cpu" if on_cpu else "cuda" if "cuda" in variant.axes else self.plan.device
 
     def request(self, variant: Variant) -> LockRequest:
@@ -178,6 +185,7 @@ class Planner:
         if variant.environment:
             return self._existing[variant.environment, variant.package]
         request, targets, machine = self.request(variant), self.targets(variant), self.plan.runtime.machine
+        check_wheels(request, targets[0])
         try:
             return self.lock(variant, request, targets, label, self._neighbours.lock_near(variant))
         except RunFailure as failure:
@@ -195,6 +203,7 @@ class Planner:
         plan, machine, device = self.plan, self.plan.runtime.machine, self._device(variant)
         model, tokenizer, adapters = self._inputs.of(variant)
         default = default_dtype(variant.engine, variant.side is plan.spec.reference, model.parameters, machine, device)
+        default = half_dtype(model.config()) if default == "float16" else default
         dtype = variant.axes.get("dtype", default)
         dtype = default if variant.kind.remote and dtype == "auto" else dtype
         light = variant.kind.remote or (variant.kind.training_library and not needs_weights(plan.spec.checks))
@@ -202,18 +211,48 @@ class Planner:
         run = dataclasses.replace(run, merged=self._inputs.merged(variant))
         try:
             lock = find_lock() if find_lock else self._own_lock(variant, label)
+            if device == "cuda" and not find_lock and (why := old_driver(lock.cuda, machine)):
+                lock = self._for_driver(variant, label, lock, why)
+            if self._device(variant) != device:
+                return self._run(variant, label)
             lock = dataclasses.replace(lock, origins=self.wheels.origins)
             if not lock.existing:
                 self._neighbours.resolved(variant, lock)
             run = self._with_kernels(dataclasses.replace(run, lock=lock), lock.pins[variant.package])
             self._inputs.check(variant)
             gpus = gpus_needed(variant, run.dtype, model.parameters, machine, device)
-            check_runnable(variant, lock, run.rules, machine, plan.device, gpus)
+            check_runnable(
+                variant,
+                lock,
+                run.rules,
+                machine,
+                "cpu" if variant.identity in self._moved_to_cpu else plan.device,
+                gpus,
+            )
+            check_needs(run, machine, plan.runtime_of(lock))
             check_kernels(run)
             plan.runtime_of(lock).base(lock.target.python)
         except RunFailure as error:
             return dataclasses.replace(run, failure=_with_hardware(error, variant, plan))
         return run
+
+    def _for_driver(self, variant: Variant, label: str, lock: Lock, why: str) -> Lock:
+        """A build that the driver can run. If there is none, and the spec leaves the device open, it takes the CPU."""
+        if "cuda" in variant.axes:
+            return lock
+        for cuda in [] if lock.existing else builds_for(self.plan.runtime.machine):
+            try:
+                found = for_cuda(self.resolver, self.request(variant), lock, cuda, label)
+            except RunFailure as failure:
+                if failure.status == "unresolvable":
+                    continue
+                break
+            self._listener.note(f"{label}: {why}, so it takes the build for CUDA {cuda}.")
+            return found
+        if self.plan.spec.file.device == "auto":
+            self._listener.note(f"{label}: {why}. No other build can be had, so it runs on the CPU.")
+            self._moved_to_cpu.add(variant.identity)
+        return lock
 
     def _with_kernels(self, run: Run, version: str) -> Run:
         """With the rules, the dtype and the number of cases that go with its kind of kernels."""
@@ -270,5 +309,7 @@ def _context(spec: Spec, variants: list[Variant]) -> int:
     cases = [*(spec.task or spec).cases, *spec.stress.cases]
     longest = max(len(json.dumps([case.prompt, case.choices], ensure_ascii=False).encode()) for case in cases)
     tokens = longest + TEMPLATE_TOKENS + max(variant.side.subject.generation["max_new_tokens"] for variant in variants)
-    tokens = max(tokens, LONG_TEXT_TOKENS if spec.stress.long else 0)
+    tokens = max(
+        tokens, LONG_TEXT_TOKENS if spec.stress.long else 0, *(length + 1 for length in spec.stress.long.values())
+    )
     return max(1024, 1 << int(tokens - 1).bit_length())

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +16,15 @@ from lora_parity.envs.runtimes.base import Poll, append
 from lora_parity.envs.runtimes.ledger import in_use, trim
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.scheduler import Host, ResourceRequest, allotted
-from lora_parity.runner.setups import launch, log_tail, prepare, readable_paths, server_variables, why_ended
+from lora_parity.runner.setups import (
+    launch,
+    log_tail,
+    prepare,
+    readable_paths,
+    server_variables,
+    why_ended,
+    with_root_cause,
+)
 from lora_parity_harness.protocol import (
     TRACEBACK_CHARACTERS,
     Mailbox,
@@ -49,6 +58,10 @@ def _size(file: Path) -> int:
     return file.stat().st_size if file.exists() else 0
 
 
+#: Bytes of a log that hold all of one start, or of one request.
+LONG_TAIL = 1 << 20
+
+
 class EngineSession:
     """A conversation with one started engine. If that dies or falls silent, the record says so."""
 
@@ -74,9 +87,10 @@ class EngineSession:
         """The log gets the engine's own time, which ends as it writes its answer."""
         began = time.time()
         record = self._answer(on_progress)
-        if self._on_cpu and record.outcome == "crashed" and record.code != "out_of_memory":
+        if record.outcome == "crashed" and record.code != "out_of_memory":
             # The true error can be in the output of another of the engine's processes.
-            record = cpu_limit(log_tail(self._log).rpartition("\n--- ")[2]) or record
+            limit = self._on_cpu and cpu_limit(log_tail(self._log).rpartition("\n--- ")[2])
+            record = limit or with_root_cause(record, log_tail(self._log, LONG_TAIL).rpartition("\n--- ")[2])
         if record.ok:
             written = self._mailbox.record(self._asked).stat().st_mtime
             at = datetime.fromtimestamp(written, timezone.utc).isoformat(timespec="milliseconds")
@@ -128,6 +142,8 @@ class LocalProcess:
         self._variables: dict[str, str] = {}
         self._setup: Setup | None = None
         self._session: EngineSession | None = None
+        #: What only its log says of the engine.
+        self._loaded: dict[str, str] = {}
 
     def prepare(self) -> None:
         plan, run = self._plan, self._run
@@ -153,7 +169,8 @@ class LocalProcess:
         count = ResourceRequest.of(plan, run).gpus
         gpus = self._resources.enter_context(allotted(plan.cache, count, self._listener)) if count else []
         mailbox = Mailbox(self._resources.enter_context(plan.cache.scratch()))
-        post(mailbox.setup, setup)
+        shares = [gpu.free_share for gpu in gpus if gpu.free_share]
+        post(mailbox.setup, dataclasses.replace(setup, free_share=min(shares, default=None)))
         program = launch(
             plan,
             self._lock,
@@ -169,6 +186,9 @@ class LocalProcess:
         poll = self._resources.enter_context(plan.start(self._lock, program))
         self._session = EngineSession(mailbox, poll, self._log, plan.spec.file.timeout, run.device == "cpu")
         record = self._session.started()
+        if run.device == "cuda" and (pattern := run.variant.kind.attention_line):
+            names = re.findall(pattern, log_tail(self._log, LONG_TAIL))
+            self._loaded = {"attention": names[-1]} if names else {}
         how = "with its GPU kernels interpreted" if run.interpreted else run.model.miniature and "on the miniature"
         if how and record.outcome == "crashed" and record.code in ("", "killed"):
             # No adapter and no case has reached it yet, and it has never started like this for a user.
@@ -181,7 +201,8 @@ class LocalProcess:
         if request.adapter is not None:
             request = dataclasses.replace(request, adapter=str(self._run.adapters[request.adapter].folder()))
         append(self._log, f"--- {what}")
-        return self._session.ask(request, on_progress)
+        record = self._session.ask(request, on_progress)
+        return dataclasses.replace(record, loaded=record.loaded | self._loaded) if record.ok else record
 
     def stop(self) -> None:
         self._session = None

@@ -118,8 +118,8 @@ class Scheduler:
                 self._changed.notify_all()
 
 
-#: A desktop takes about this much of a GPU.
-IDLE_MIB = 1024
+#: A GPU with less in use is idle. One that drives a desktop has more, and is taken up to this share of its memory.
+IDLE_MIB, DESKTOP_SHARE = 512, 0.3
 #: How long memory may stay in use: the last run's takes a moment to come free.
 PATIENCE_SECONDS = 30.0
 PAUSE_SECONDS = 1.0
@@ -127,11 +127,8 @@ PAUSE_SECONDS = 1.0
 
 @contextlib.contextmanager
 def allotted(cache: Cache, count: int, listener: Listener) -> Iterator[list[Gpu]]:
-    """Waits for other invocations of this tool, but not for other programs. Empty for a MIG slice, which is ours."""
+    """Waits for other invocations of this tool, but not for other programs."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible and visible.startswith("MIG-"):
-        yield []
-        return
     deadline, told = time.monotonic() + PATIENCE_SECONDS, False
     while True:
         with contextlib.ExitStack() as held:
@@ -157,15 +154,17 @@ def _take(
     rows = visible_rows(nvidia_smi("memory.used"), visible)
     free: list[Gpu] = []
     ours, busy = 0, []
-    for index, uuid, name, _, used in rows:
+    # Idle ones come first, in their own order.
+    for index, uuid, name, *memory in sorted(rows, key=lambda row: row[4].isdigit() and int(row[4]) > IDLE_MIB):
+        total, used = (int(mib) if mib.isdigit() else 0 for mib in memory)
         if len(free) == count or name != rows[0][2]:
             continue
         with contextlib.ExitStack() as trying:
-            if not trying.enter_context(cache.if_free(uuid)):
+            if not trying.enter_context(cache.if_free(uuid.replace("/", "-"))):
                 ours += 1
-            elif used.isdigit() and int(used) > IDLE_MIB:
+            elif used > max(2 * IDLE_MIB, DESKTOP_SHARE * total):
                 busy.append(index)
             else:
-                free.append(Gpu(index, uuid))
+                free.append(Gpu(index, uuid, 1 - used / total if total and used > IDLE_MIB else None))
                 held.push(trying.pop_all())
     return free, ours, busy

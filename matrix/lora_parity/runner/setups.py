@@ -1,6 +1,7 @@
 """Fetches and builds all that a run needs, and starts the harness's programs with it."""
 
 import dataclasses
+import itertools
 import os
 import re
 import shutil
@@ -23,7 +24,15 @@ from lora_parity.envs.runtimes.ledger import environment_key, home_of
 from lora_parity.runner.plan import Plan, Run
 from lora_parity_harness.cpu.vllm_kernels import FAILURE_MARK
 from lora_parity_harness.model_files import model_config
-from lora_parity_harness.protocol import KEY_VARIABLE, OUT_OF_MEMORY_WORDS, Record, Setup, crash, out_of_memory
+from lora_parity_harness.protocol import (
+    KEY_VARIABLE,
+    OUT_OF_MEMORY_WORDS,
+    TRACEBACK_CHARACTERS,
+    Record,
+    Setup,
+    crash,
+    out_of_memory,
+)
 from lora_parity_harness.shrinking import HEADS, HIDDEN, size_of
 
 VARIABLES = {
@@ -81,9 +90,9 @@ def run_to_end(plan: Plan, lock: Lock, program: Launch, seconds: float) -> str |
     return why_ended(code, log_tail(program.log)).reason if code else None
 
 
-def log_tail(log: Path) -> str:
+def log_tail(log: Path, size: int = LOG_TAIL_BYTES) -> str:
     with log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - LOG_TAIL_BYTES))
+        file.seek(max(0, log.stat().st_size - size))
         return file.read().decode("utf-8", "replace")
 
 
@@ -103,6 +112,27 @@ def why_ended(code: int, output: str) -> Record:
     error = " ".join([name or str(code), *(line.partition(": ")[0] for line in errors[-1:])])
     record = crash(f"the process {how}" + (f" after {errors[-1]}" if errors else hint), error)
     return dataclasses.replace(record, code=record.code or "killed") if number == signal.SIGKILL else record
+
+
+#: How an engine says that one of its other processes has died, without saying why.
+RELAYED = re.compile(
+    r"Engine core initialization failed|EngineDeadError|EngineCore encountered an issue"
+    r"|WorkerProc (initialization )?failed"
+    r"|Engine process failed to start|Background loop has errored|scheduler died|Initialization failed|EOFError"
+)
+#: An exception's line, after whatever a process puts before each line of its output.
+ERROR_LINE = re.compile(r"(?:^|[\])] +)((?:\w+\.)*(\w*(?:Error|Exception))(?:: .*)?)$", re.MULTILINE)
+
+
+def with_root_cause(record: Record, output: str) -> Record:
+    """Where the record only relays another process's death: the last error that was printed before that was noticed."""
+    errors = list(itertools.takewhile(lambda line: not RELAYED.search(line[1]), ERROR_LINE.finditer(output)))
+    if not (errors and RELAYED.search(record.reason)):
+        return record
+    found = errors[-1]
+    said = found[1][:400]
+    better = out_of_memory(said) if re.search(OUT_OF_MEMORY_WORDS, said) else crash(said, found[2])
+    return dataclasses.replace(better, traceback=output[: found.end()][-TRACEBACK_CHARACTERS:])
 
 
 MOST_SECONDS = 3600

@@ -157,3 +157,23 @@ class Worker:
             if not record.ok:
                 raise StepFailed(record.outcome)
         return record
+
+
+class WorkerForEachAdapter:
+    """For an engine in which one adapter can fail the others. Only one of its engines is alive at a time."""
+
+    def __init__(self, run: Run, make: Callable[[Run], Worker]) -> None:
+        self._run, self._make = run, make
+        self._workers: dict[str | None, Worker] = {}
+
+    def close(self, but: Worker | None = None) -> None:
+        for worker in self._workers.values():
+            if worker is not but:
+                worker.close()
+
+    def ask(self, request: Request, what: str) -> Record:
+        if (name := request.adapter) not in self._workers:
+            adapters = {name: self._run.adapters[name]} if name else {}
+            self._workers[name] = self._make(dataclasses.replace(self._run, adapters=adapters))
+        self.close(but=self._workers[name])
+        return self._workers[name].ask(request, what)

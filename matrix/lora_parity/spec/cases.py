@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import math
 import random
 import re
 import string
@@ -18,6 +19,7 @@ from lora_parity.core.text import some
 from lora_parity.spec.prompts import PROMPTS, CasePrompt, Row, answer_text, nonempty_text, prompt_of
 from lora_parity.spec.rows import Cells, column, loads, read_rows
 from lora_parity.spec.schema import CasesSection, TaskSection
+from lora_parity_harness.model_files import longrope_length
 
 #: Where training data has its target.
 TARGETS = ("output", "completion", "response", "label")
@@ -139,6 +141,8 @@ def sample(cases: list[Case], most: int) -> list[Case]:
 
 #: Room for the long text. No common tokenizer makes more tokens than this of its words.
 LONG_TEXT_TOKENS = 2000
+#: A case goes this many tokens past a model's own limit, if that is at most the second.
+PAST_LIMIT, LONGEST_LIMIT = 128, 8192
 
 
 @dataclass(frozen=True)
@@ -158,10 +162,23 @@ def varied_texts() -> list[str]:
     return list(_builtin()["varied"])
 
 
-def long_text() -> str:
+def long_text(tokens: int = 0) -> str:
     """It has as many words as the longest case has tokens, and its second half repeats what came far earlier."""
-    words = "\n".join(2 * varied_texts()).split(" ")
-    return " ".join(words[: max(_builtin()["long"].values())])
+    count = max(tokens, *_builtin()["long"].values())
+    return " ".join("\n".join((2 + count // 500) * varied_texts()).split(" ")[:count])
+
+
+def past_the_models_limits(stress: Stress, config: dict[str, Any]) -> Stress:
+    """With a long case past its sliding window, and one past the length at which LongRoPE changes its factors."""
+    window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
+    limits = {"past-the-window": window, "past-the-original-length": longrope_length(config)}
+    longest = max(stress.long.values(), default=math.inf)
+    more = {
+        name: limit + PAST_LIMIT
+        for name, limit in limits.items()
+        if isinstance(limit, int) and longest < limit + PAST_LIMIT and limit <= LONGEST_LIMIT
+    }
+    return Stress(stress.cases, stress.long | more)
 
 
 def stress_cases(which: str) -> Stress:

@@ -12,7 +12,8 @@ from lora_parity.core.errors import InputError, unknown
 from lora_parity.core.events import Listener, LogListener
 from lora_parity.core.features import SYNTHETIC
 from lora_parity.core.files import PathArgument, user_path
-from lora_parity.models.fetch import Sources, needed_files
+from lora_parity.models.fetch import Sources
+from lora_parity.models.file_lists import needed_files
 from lora_parity.reports.explanation import explanation
 from lora_parity.reports.repro import write_repro
 from lora_parity.results.folder import Results

@@ -54,7 +54,9 @@ class ReferenceRuns:
 
     def has_float32(self) -> bool:
         plan, reference = self._plan, self._plan.runs[0]
-        fits = float32_fits(reference.variant.engine, reference.model.parameters, plan.runtime.machine, plan.device)
+        fits = float32_fits(
+            reference.variant.engine, reference.model.parameters, plan.runtime.machine, reference.device
+        )
         return fits and all("float32" in rule.dtypes for rule in reference.rules if rule.dtypes)
 
     def scores(self, wanted: Wanted) -> RunOutcome:

@@ -244,7 +244,7 @@ def _cell(
     unmeasured = [name for name, finding in findings.items() if finding.status in ("not_run", "unsupported")]
     return Cell(
         **planned_cell(plan, subject, run, adapter),
-        hardware=plan.runtime.machine.hardware("cpu" if run.interpreted else plan.device),
+        hardware=plan.runtime.machine.hardware(plan.device if run.url else run.device),
         shims=run.shims,
         date=max((record.date for record in side.records.values()), default=None),
         status=status,

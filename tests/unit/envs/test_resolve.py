@@ -143,4 +143,6 @@ def test_a_dependency_is_built_from_source_only_if_no_python_has_its_wheel(cache
 
 
 def test_the_quirks_name_exactly_the_shims_that_the_harness_has():
-    assert {shim for rule in (*quirks().rules, *quirks().interpreted) for shim in rule.shims} == set(SHIMS)
+    assert {shim for rule in (*quirks().rules, *quirks().interpreted, *quirks().on_gpu) for shim in rule.shims} == set(
+        SHIMS
+    )

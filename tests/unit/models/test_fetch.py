@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -8,7 +9,8 @@ from safetensors.numpy import load_file, save_file
 from lora_parity.core.errors import InputError
 from lora_parity.core.events import LogListener
 from lora_parity.core.features import SYNTHETIC
-from lora_parity.models.fetch import Sources, needed_files
+from lora_parity.models.fetch import Sources
+from lora_parity.models.file_lists import needed_files
 from lora_parity.models.inspection import inspect
 from lora_parity.spec.load import Synthetic
 from lora_parity.spec.locations import Location
@@ -57,7 +59,40 @@ def test_a_model_without_projections_gets_no_synthetic_adapter(synthetic):
         synthetic("plain")
 
 
-def test_only_one_copy_of_the_weights_is_fetched():
+def test_a_model_is_its_best_weights_and_those_that_vllm_prefers():
     names = ["config.json", "consolidated.safetensors", "model.safetensors", "pytorch_model.bin", "onnx/config.json"]
-    assert needed_files(names, "model") == ["config.json", "model.safetensors"]
+    assert needed_files(names, "model") == ["config.json", "model.safetensors", "consolidated.safetensors"]
     assert needed_files(names, "tokenizer") == ["config.json"]
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """It has a model with these files, each of a million bytes. Returns the names of those that were fetched."""
+
+    def serve(*names):
+        files = [SimpleNamespace(rfilename=name, size=10**6) for name in ("config.json", *names)]
+        monkeypatch.setattr(
+            "huggingface_hub.model_info", lambda *_, **__: SimpleNamespace(sha="abc", safetensors=None, siblings=files)
+        )
+        monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: None)
+        monkeypatch.setattr(
+            "huggingface_hub.hf_hub_download", lambda _, name, **__: fetched.append(name) or tmp_path / name
+        )
+        (tmp_path / "config.json").write_text('{"torch_dtype": "float32"}')
+        return fetched
+
+    fetched = []
+    return serve
+
+
+def test_a_model_in_bin_files_has_its_parameters_counted(hub, cache):
+    hub("pytorch_model-1.bin", "pytorch_model-2.bin", "onnx/model.bin")
+    assert Sources(cache, LogListener()).get(Location("org/model", ""), "model").parameters == 500_000
+
+
+@pytest.mark.parametrize("wanted", [False, True])
+def test_consolidated_weights_are_fetched_only_for_an_engine_that_prefers_them(hub, cache, wanted):
+    fetched = hub("model.safetensors", "consolidated.safetensors")
+    model = Sources(cache, LogListener(), consolidated=wanted).get(Location("org/model", ""), "model")
+    model.folder()
+    assert ("consolidated.safetensors" in fetched, model.parameters) == (wanted, 250_000)

@@ -44,7 +44,13 @@ def test_a_run_that_cannot_happen_here_says_why(machine, device, axes, status, r
 def test_vllm_on_the_cpu_is_skipped_without_a_compiler(cache, project):
     runtime = SimpleNamespace(name="venv", machine=dataclasses.replace(CPU, compiler=False), base=str)
     with pytest.raises(RunFailure, match=r"this machine has no g\+\+") as raised:
-        kernels(SimpleNamespace(cache=cache, runtime=runtime), LOCK, project.folder / "model", None, LogListener())
+        kernels(
+            SimpleNamespace(cache=cache, runtime_of=lambda _: runtime),
+            LOCK,
+            project.folder / "model",
+            None,
+            LogListener(),
+        )
     assert raised.value.status == "skipped"
 
 

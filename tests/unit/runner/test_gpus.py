@@ -4,10 +4,12 @@ import pytest
 
 from lora_parity.core.errors import RunFailure
 from lora_parity.core.events import LogListener
-from lora_parity.envs.runtimes.base import Gpu
+from lora_parity.envs.runtimes.base import Gpu, Launch
 from lora_parity.envs.runtimes.containers import gpu_requests
+from lora_parity.envs.runtimes.processes import _gpu_variables
 from lora_parity.runner import scheduler
 from lora_parity.runner.scheduler import allotted
+from lora_parity_harness.probe import facts
 from support.gpus import plant_gpus
 
 
@@ -42,3 +44,28 @@ def test_a_run_with_too_few_free_gpus_of_one_kind_is_skipped(take):
 
 def test_a_container_gets_its_gpus_by_uuid():
     assert gpu_requests([Gpu("1", "GPU-111")])[0]["DeviceIDs"] == ["GPU-111"]
+
+
+def test_a_desktops_gpu_is_taken_when_no_idle_one_is_left(take, tmp_path, monkeypatch):
+    plant_gpus(tmp_path, monkeypatch, [3000, 0])
+    with take(1) as idle, take(1) as desktop:
+        assert (idle, desktop) == ([Gpu("1", "GPU-111")], [Gpu("0", "GPU-000", 0.875)])
+
+
+MIG = """GPU 0: Some GPU (UUID: GPU-000)
+  MIG 3g.20gb     Device  0: (UUID: MIG-aaa)
+  MIG 1g.5gb+me   Device  1: (UUID: MIG-bbb)
+"""
+
+
+@pytest.mark.parametrize(
+    ("visible", "uuid", "name", "mib"), [("0", "MIG-aaa", "3g.20gb", 19_000), ("MIG-bbb", "MIG-bbb", "1g.5gb+me", 4750)]
+)
+def test_a_mig_slice_has_its_own_name_and_memory(take, tmp_path, monkeypatch, visible, uuid, name, mib):
+    plant_gpus(tmp_path, monkeypatch, ["[Insufficient Permissions]"], listing=MIG)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert facts()["gpus"] == [
+        {"name": f"Some GPU MIG {name}", "memory_mib": mib, "driver": "580.1", "capability": "8.6"}
+    ]
+    with take(1) as given:
+        assert _gpu_variables(Launch("", [], tmp_path, gpu=True, gpus=given))["CUDA_VISIBLE_DEVICES"] == uuid

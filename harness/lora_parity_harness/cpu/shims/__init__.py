@@ -8,9 +8,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 
-from . import delta_net, interpreted, native, operators
+from . import delta_net, interpreted, native, network, operators
 
 SHIMS = {shim.__name__: shim for shim in (*native.SHIMS, *interpreted.SHIMS, delta_net.vllm_delta_net)}
+SHIMS[network.vllm_loopback.__name__] = network.vllm_loopback
 SHIMS |= {name: functools.partial(interpreted.stand_in, *place) for name, place in operators.STAND_INS.items()}
 
 

@@ -117,6 +117,8 @@ class Gpu:
 
     index: str
     uuid: str
+    #: Of its memory, where another program has some.
+    free_share: float | None = None
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,8 @@ class DockerRuntime:
         with _failing_as("skipped", "Docker failed"):
             if found := image_id(self._client, name):
                 return found
+        if not self._cache.pulls:
+            raise RunFailure("skipped", f"the image {name} is not here yet. A run pulls it, as does `doctor --pull`")
         failed = None if self._refresh else self._cache.read("failed-pulls", digest(name))
         if not self._cache.offline and (failed is None or time.time() - failed > PULL_RETRY_SECONDS):
             try:

@@ -55,6 +55,7 @@ def host_process(cache: Cache, python: Path, launch: Launch, wrapper: Wrapper | 
 def _gpu_variables(launch: Launch) -> dict[str, str]:
     if not launch.gpu:
         return NO_GPU
-    # Not by UUID: older vLLM releases read numbers from it. This order makes them nvidia-smi's.
-    chosen = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.index for gpu in launch.gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    # Only a MIG slice goes by UUID: older vLLM releases read numbers from it. This order makes them nvidia-smi's.
+    names = (gpu.uuid if gpu.uuid.startswith("MIG-") else gpu.index for gpu in launch.gpus)
+    chosen = {"CUDA_VISIBLE_DEVICES": ",".join(names), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     return chosen if launch.gpus else {}

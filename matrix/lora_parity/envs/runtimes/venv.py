@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import os
+import shutil
 import subprocess
 import sys
 from collections import defaultdict
@@ -19,6 +20,7 @@ from lora_parity.core.events import Listener, Update
 from lora_parity.core.files import remove, remove_drafts
 from lora_parity.envs.index import PYTHONS
 from lora_parity.envs.lock import Layer, Lock
+from lora_parity.envs.quirks import quirks
 from lora_parity.envs.runtimes.base import Launch, Machine, Poll, RunningPrograms, RuntimeOptions, append, build_failure
 from lora_parity.envs.runtimes.processes import host_process
 from lora_parity.envs.uv import Uv, UvError
@@ -130,6 +132,20 @@ class VenvRuntime:
         known = {"path": path, "version": version, "modified": os.stat(path).st_mtime_ns}
         self._cache.write("interpreters", python, known)
         return known
+
+    def lacking_tools(self, lock: Lock) -> str | None:
+        """On a GPU, the engines compile kernels as they start, with the host's programs."""
+        python, interpreter = lock.target.python, Path(self._interpreter(lock.target.python)["path"])
+        if not any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang"])):
+            return "Triton needs a C compiler, and this machine has none. Install gcc, or use `--runtime docker`"
+        if not any(interpreter.parents[1].glob(f"include/python{python}*/Python.h")):
+            return f"Triton needs Python.h. Install python{python}-dev, or use `--runtime docker`"
+        homes = (os.environ.get(name, "/usr/local/cuda") for name in ("CUDA_HOME", "CUDA_PATH"))
+        has_nvcc = shutil.which("nvcc") or any(Path(home, "bin/nvcc").exists() for home in homes)
+        needing = lock.pins.keys() & set(quirks().needs_nvcc)
+        if needing and not has_nvcc and "nvidia-cuda-nvcc" not in lock.pins:
+            return f"{min(needing)} needs nvcc. Set CUDA_HOME to a CUDA toolkit, or use `--runtime docker`"
+        return None
 
     def _key(self, lock: Lock) -> str:
         return digest(lock.digest, self._interpreter(lock.target.python))

@@ -9,7 +9,7 @@ import numpy as np
 
 from lora_parity.core.features import features_of
 from lora_parity.core.text import listed
-from lora_parity.models.fetch import needed_files
+from lora_parity.models.file_lists import safetensors_of
 from lora_parity.models.modules import CONV1D
 from lora_parity.models.names import EMBEDDING_NAMES, last_part, plain
 from lora_parity.models.repair.adapter import FUSED, LoraAdapter, LowRankUpdate, Unrepairable, parameter_of
@@ -34,9 +34,8 @@ def place_in_model(key: str) -> str:
 
 
 def checkpoint_of(model: Path) -> dict[str, Tensor]:
-    names = needed_files(sorted(file.name for file in model.iterdir()), "model")
     try:
-        return tensors_in(model / name for name in names if name.endswith(".safetensors"))
+        return tensors_in(safetensors_of(model))
     except ValueError as error:
         raise Unrepairable(f"the model's {error}") from error
 

@@ -20,7 +20,8 @@ from lora_parity.envs.lock import commit_time, wheel_of
 from lora_parity.envs.runtimes import choose_runtime
 from lora_parity.envs.runtimes.base import Machine, Runtime
 from lora_parity.envs.runtimes.ledger import entries
-from lora_parity.models.fetch import Source, needed_files
+from lora_parity.models.fetch import Source
+from lora_parity.models.file_lists import needed_files
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.process import LocalProcess
 from lora_parity.spec.load import Spec
