@@ -160,6 +160,13 @@ def bench(session: nox.Session) -> None:
 
 
 @nox.session
+def bench_check(session: nox.Session) -> None:
+    """Time `check` beside a bare script: nox -s bench_check -- PYTHON, which has a vLLM that ignores alpha_pattern."""
+    install(session)
+    session.run("python", "benchmarks/check.py", *session.posargs)
+
+
+@nox.session
 def bench_interpreter(session: nox.Session) -> None:
     """Time the engines' GPU kernels in Triton's interpreter: nox -s bench_interpreter [-- MODEL]."""
     install(session)

@@ -94,6 +94,13 @@ def answer(engine: Engine, setup: protocol.Setup, request: protocol.Request, pro
     return items
 
 
+def asked(setup: protocol.Setup, file: Path) -> dict[str, Any]:
+    """What it takes to send the request again, beside what the record and its cell hold."""
+    request = protocol.fields_in(file)
+    inputs = request["inputs"] if request["measurement"] == "batch" else []
+    return {"context": setup.context, "generation": request["generation"], "inputs": inputs}
+
+
 def end_when_orphaned(heartbeat: Path) -> None:
     """Frees the GPU if the orchestrator was killed before it could stop this process and its workers."""
     last, missed = None, 0
@@ -144,7 +151,8 @@ def serve(mailbox: protocol.Mailbox) -> None:
             )
         except Exception as error:
             record = failure(error, setup.device)
-        protocol.post(mailbox.record(number), dataclasses.replace(record, calls=getattr(engine, "calls", {})))
+        calls = {**getattr(engine, "calls", {}), "asked": asked(setup, mailbox.request(number))}
+        protocol.post(mailbox.record(number), dataclasses.replace(record, calls=calls))
 
 
 if __name__ == "__main__":

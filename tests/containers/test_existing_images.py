@@ -1,6 +1,7 @@
 """An image that the tool didn't make: it has an entry point, no pip, and its engine where SGLang's images do."""
 
 import io
+import subprocess
 import sys
 import tarfile
 
@@ -58,3 +59,18 @@ def test_the_users_own_code_runs_in_docker(run_spec, project):
     (project.folder / "mine.py").write_text(OWN_CODE)
     cell = run_spec("runtime: docker\nstress: none\nchecks: [greedy]\nmatrix: [{engine: ./mine.py}]").cells[1]
     assert (cell.settings["runtime"], cell.status) == ("docker", "agree")
+
+
+@pytest.mark.extra
+def test_the_same_image_runs_in_apptainer(client, run_spec, project, tmp_path, monkeypatch):
+    """It needs the program apptainer on PATH, such as conda-forge's."""
+    project.adapter("lora", r=1, lora_alpha=16)
+    (tmp_path / "image.tar").write_bytes(b"".join(build(client, tmp_path / "image", "1.1.0").save(named=True)))
+    monkeypatch.setenv("APPTAINER_CACHEDIR", str(tmp_path / "apptainer"))
+    source = f"docker-archive://{tmp_path}/image.tar"
+    subprocess.run(
+        ["apptainer", "build", "--mksquashfs-args=-noI -noD -noF", project.folder / "a.sif", source], check=True
+    )
+    entry = "{engine: vllm, environment: {apptainer: a.sif}, env: {VALUE: 'a,b'}}"
+    cell = run_spec(f"runtime: venv\nstress: none\nadapters: {{a: lora}}\nmatrix: [{entry}]").cells[1]
+    assert (cell.label, cell.settings["runtime"], cell.status) == ("vllm 1.1.0", "Apptainer", "differs")

@@ -9,6 +9,8 @@ import sys
 import pytest
 import yaml
 
+from lora_parity import api
+from lora_parity.core.resources import SPECS
 from support import adapters
 
 MODEL = "model: ./embedded/model"
@@ -216,3 +218,11 @@ def test_vllms_beams_side_with_the_older_transformers(smollm2, job, specs):
     assert matrix["cells"][2]["checks"]["generation"]["differing"] == ["ticket-11", "ticket-12"]
     assert matrix["cells"][2]["cause"]["kind"] == "beam_scoring"
     assert len(matrix["cells"][0]["checks"]["batch"]["ways"]) == 6
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("name", ["gpu-matrix.yaml", "gpu-check.yaml"])
+def test_the_default_index_has_every_build_that_a_ready_spec_asks_for(cache, monkeypatch, name):
+    monkeypatch.setenv("LORA_PARITY_CACHE", str(cache))
+    cells = api.plan(api.load_spec(SPECS / name, runtime="venv"))["cells"]
+    assert [cell["label"] for cell in cells if not cell["lock"]] == []

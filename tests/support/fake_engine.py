@@ -115,7 +115,8 @@ class Fake:
         }
 
     def generate_together(self, prompts, settings):
-        return [self.generate(ids, settings) for ids, _ in prompts]
+        padded = os.environ.get("FAKE") == "padding" and len(prompts) > 1
+        return [self.generate(ids + [0] * padded, settings) for ids, _ in prompts]
 
     def sample(self, ids, settings, draws):
         return [draw % settings.get("top_k", 8) for draw in range(draws)]

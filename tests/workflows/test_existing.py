@@ -61,7 +61,7 @@ def test_a_list_is_an_axis_and_the_reference_can_have_one(run_spec, project, pyt
     [
         ("engine: sglang, environment: {python: my venv}", "`my venv` has no sglang"),
         ("engine: hf, environment: {python: my venv}", "has no peft"),
-        ("engine: vllm, environment: {python: old}", "no Python 3.9 or later that this tool can run: SyntaxError"),
+        ("engine: vllm, environment: {python: old}", "takes Python 3.9 or later: SyntaxError"),
         ("engine: vllm, environment: {python: absent}", "is not there"),
         ("engine: vllm, environment: {python: cases.jsonl}", "is not a program"),
         ("engine: vllm, environment: {python: my venv, image: x}", "an environment is"),

@@ -2,6 +2,12 @@
 
 import ast
 import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from uv import find_uv_bin
 
 from support.fixtures import REFERENCE
 from support.matrices import HOSTILE
@@ -27,3 +33,29 @@ def test_it_has_both_locks_one_case_the_adapter_and_scripts_in_which_text_stays_
     project.adapter("good", shift=3.0)
     code, _, error = command("repro", "out", "--out=other")
     assert (code, "Give its folder with --adapter" in error) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "check"),
+    [
+        (
+            "checks: [sampling]\ngeneration: {do_sample: true}\nmatrix: [{engine: hf, generation: {top_k: 2}}]",
+            "sampling",
+        ),
+        (
+            "checks: [task]\ngeneration: {num_beams: 2}\nmatrix: [{engine: hf, env: {FAULTS: generation if True}}]",
+            "task",
+        ),
+        ("checks: [batch]\nmatrix: [{engine: hf, env: {FAKE: padding}}]", "batch"),
+    ],
+)
+def test_the_longer_checks_go_through_a_copy_of_the_harness_and_show_their_fault(
+    command, project, tmp_path, text, check
+):
+    command("run", project.spec(f"{REFERENCE}stress: none\n{text}"), "--out=out")
+    found = json.loads(command("repro", "out", "--out=repro", "--json")[1])
+    assert (found["check"], found["limit"]) == (check, None)
+    env = os.environ | {"MODEL": str(project.folder / "model")}
+    env["PATH"] = f"{Path(find_uv_bin()).parent}{os.pathsep}{env['PATH']}"
+    done = subprocess.run(["sh", tmp_path / "repro/run.sh"], env=env, stdout=subprocess.PIPE, text=True, check=False)
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "The fault shows.")

@@ -40,8 +40,8 @@ class CheckType:
     #: Whether its record can be shown case by case, and the key of its items that has text worth quoting.
     by_case: bool = True
     text_key: str | None = None
-    #: What a `repro` script has the engine do. Without one, the check takes more than a short script.
-    repro_action: Literal["tokenize", "score", "generate", "decode"] | None = None
+    #: What a `repro` script has the engine do. Without one, there are no scripts.
+    repro_action: Literal["tokenize", "score", "generate", "decode", "batch", "sample", "task"] | None = None
 
     @property
     def can_see_adapter(self) -> bool:
@@ -95,7 +95,9 @@ CHECKS = {
         text_key="text",
         repro_action="decode",
     ),
-    "batch": CheckType(f"{_CHECKS}.batch", ("scored_twice", "batch"), held_to_itself=True, many_requests=True),
+    "batch": CheckType(
+        f"{_CHECKS}.batch", ("scored_twice", "batch"), held_to_itself=True, many_requests=True, repro_action="batch"
+    ),
     "sampling": CheckType(
         f"{_CHECKS}.sampling",
         ("samples",),
@@ -105,6 +107,7 @@ CHECKS = {
         slow_on_cpu=True,
         many_requests=True,
         by_case=False,
+        repro_action="sample",
     ),
     "task": CheckType(
         f"{_CHECKS}.task",
@@ -112,6 +115,7 @@ CHECKS = {
         follows=("tokens", "base", "adapter", "greedy", "generation", "text"),
         default_with="answers",
         many_requests=True,
+        repro_action="task",
     ),
 }
 #: Stands for a check in results from a later release.

@@ -15,6 +15,7 @@ from lora_parity.core.events import Listener
 from lora_parity.core.runtimes import RUNTIMES
 from lora_parity.core.text import gigabytes
 from lora_parity.envs.lock import Layer
+from lora_parity.envs.quirks import quirks
 from lora_parity.envs.runtimes import choose_runtime
 from lora_parity.envs.runtimes.base import Runtime
 from lora_parity.envs.runtimes.ledger import environment_bytes, in_use, trim
@@ -26,8 +27,10 @@ from lora_parity.runner.setups import build_environment
 from lora_parity.spec.schema import SpecFile
 from lora_parity_harness.protocol import MOST_THREADS
 
-#: An unpacked wheel's size over the wheel's, for torch and its CUDA libraries.
-UNPACKED = 1.9
+#: The size of unpacked wheels over their own, as measured for vLLM 0.31.0 with all that it needs on a GPU.
+UNPACKED = 2.1
+#: A guess at NVIDIA's image and at the toolkit that is copied out of it, for each CUDA.
+TOOLKIT_BYTES = 14 * 10**9
 #: More bytes than any layer of that name has been seen to take.
 AT_MOST = {"torch": 8e9, "engine": 6e9, "rest": 2e9}
 
@@ -41,6 +44,7 @@ def _missing(plan: Plan, runs: Iterable[Run]) -> list[tuple[str, Layer]]:
 
 def disk_needed(plan: Plan, runs: Iterable[Run]) -> int:
     """Each wheel is unpacked once; a runtime may also hold a copy of each layer."""
+    runs = list(runs)
     wheels = [(python, *pin) for python, layer in _missing(plan, runs) for pin in layer.pins.items()]
     plan.index.prefetch(name for _, name, _ in wheels)
 
@@ -49,7 +53,12 @@ def disk_needed(plan: Plan, runs: Iterable[Run]) -> int:
         return (release.wheel_size(python) or 0) if release else 0
 
     copies = wheels if RUNTIMES[plan.runtime.name].copies_layers else []
-    return int(UNPACKED * sum(size(*wheel) for wheel in (*set(wheels), *copies)))
+    toolkits = {
+        run.lock.cuda
+        for run in runs
+        if copies and run.lock and run.lock.pins.keys() & set(quirks().needs_nvcc) and _missing(plan, [run])
+    }
+    return int(UNPACKED * sum(size(*wheel) for wheel in (*set(wheels), *copies))) + TOOLKIT_BYTES * len(toolkits)
 
 
 def check_fits(plan: Plan, pending: Callable[[], list[Run]]) -> None:

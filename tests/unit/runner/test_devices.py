@@ -13,6 +13,7 @@ from lora_parity.envs.runtimes import docker
 from lora_parity.envs.runtimes.base import Launch, Machine
 from lora_parity.envs.runtimes.containers import gpu_requests, mounts
 from lora_parity.runner.devices import check_runnable, default_dtype, gpus_needed
+from lora_parity.runner.local import TOOLKIT_BYTES, disk_needed
 from lora_parity.runner.setups import head_sizes, kernels
 from lora_parity.spec.variants import Variant
 from lora_parity_harness.probe import visible_gpus
@@ -127,3 +128,12 @@ def test_a_snapshots_links_are_mounted_with_it_read_only(tmp_path):
 @pytest.mark.parametrize(("glibc", "tag"), [("2.36", "2_36"), ("2.30", "2_28"), ("2.43", "2_40")])
 def test_the_platform_is_one_that_uv_knows(glibc, tag):
     assert dataclasses.replace(CPU, glibc=glibc).platform == f"x86_64-manylinux_{tag}"
+
+
+def test_the_disk_estimate_has_room_for_the_toolkit_of_each_cuda():
+    index = SimpleNamespace(prefetch=list, release=lambda *_: SimpleNamespace(wheel_size=lambda _: 1000))
+    plan = SimpleNamespace(index=index, runtime=SimpleNamespace(name="docker"))
+    plan.runtime_of = lambda _: SimpleNamespace(missing=Lock.layers)
+    with_nvcc = dataclasses.replace(LOCK, pins=PINS | {"flashinfer-python": "1"})
+    sizes = [disk_needed(plan, [SimpleNamespace(lock=lock)]) for lock in (LOCK, with_nvcc)]
+    assert sizes == [12_600, 16_800 + TOOLKIT_BYTES]

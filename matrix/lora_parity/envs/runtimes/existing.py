@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import shutil
 import site
 import time
@@ -93,7 +94,7 @@ def _in_apptainer(
     mounts = [mount(*entry) for entry in (*launch.mounts(), (Path(temporary), Path(temporary), False))]
     variables = [f"{name}={value}" for name, value in env.items() if name != "PYTHONPATH"]
     script = 'PYTHONPATH="$0${PYTHONPATH:+:$PYTHONPATH}" exec env "$@"'
-    flags = ["--cleanenv", "--no-home", *["--nv"] * launch.gpu, *mounts]
+    flags = ["--cleanenv", "--no-home", "--no-privs", *["--nv"] * launch.gpu, *mounts]
     return [
         "apptainer",
         "exec",
@@ -123,7 +124,8 @@ def _listing(cache: Cache, found: Installation) -> dict[str, Any]:
             return {"error": str(error)}
         if output.exists():
             return dict(json.loads(output.read_bytes()))
-        return {"error": (log.read_text("utf-8", "replace").strip().splitlines() or ["it said nothing"])[-1][-200:]}
+        said = re.sub(r"\x1b\[\d*m", "", log.read_text("utf-8", "replace")).strip().splitlines()
+        return {"error": said[-1][-200:] if said else "it said nothing"}
 
 
 def _image(environment: Environment) -> Installation:
@@ -180,7 +182,7 @@ def look_into(cache: Cache, environment: Environment, wanted: Sequence[str] = ()
             usable = usable[-1:]
             break
     if not usable:
-        raise environment.error(f"has no Python {LEAST_PYTHON} or later that this tool can run: {errors[0]}")
+        raise environment.error(f"could not be looked into, which takes Python {LEAST_PYTHON} or later: {errors[0]}")
     found, listing = usable[0]
     machine = Machine(**listing["machine"])
     if Version(machine.python) < LEAST_PYTHON:

@@ -4,99 +4,28 @@ import json
 import re
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from lora_parity.core.checks import check_type, stressed
+from lora_parity.core.checks import check_type
 from lora_parity.core.engines import ENGINES, OWN_CODE, EngineType
 from lora_parity.core.errors import InputError
 from lora_parity.core.files import atomically
 from lora_parity.core.resources import HARNESS
 from lora_parity.core.text import printable
-from lora_parity.reports.explanation import RecordJson
 from lora_parity.reports.exports import FolderEvidence, requirement_lines
 from lora_parity.reports.findings import cell_name
 from lora_parity.reports.markdown import escape
+from lora_parity.reports.repro.fault import REPLAYED, Fault, find_fault
 from lora_parity.reports.sentences import boundary_statement, miniature_caveat, told
 from lora_parity.reports.tables import device_of, dtype_of, facts, grid
-from lora_parity.results.folder import CASES_FILE, EVIDENCE, STRESS_FILE, Results
+from lora_parity.results.folder import Results
 from lora_parity.results.model import Cell, Matrix
 from lora_parity.results.order import version_order
 from lora_parity.spec.document import read_text
 from lora_parity.spec.locations import ADAPTER_CONFIG
-
-
-@dataclass(frozen=True)
-class Fault:
-    check: str
-    #: Each with its `id`, its `prompt` where that is known, and the `ids` that both sides are given.
-    cases: list[dict[str, Any]]
-    #: For the reference and for the cell, what its engine was called with.
-    calls: list[dict[str, Any]]
-    tolerance: dict[str, float]
-    #: False if the fault shows only in a statistic over all cases, which the scripts don't compute.
-    shows: bool
-
-
-def find_fault(results: Results, reference: Cell, cell: Cell) -> Fault:
-    unmeasured = [name for name, found in cell.checks.items() if found.status in ("not_run", "unsupported")]
-    failing = cell.failed_checks or (unmeasured if cell.status in ("crashed", "timeout", "unsupported") else [])
-    if not failing:
-        raise InputError(f"The cell {cell.id} has the status {cell.status}, so there is no fault to reproduce.")
-    check = failing[0]
-    figures = cell.checks[check].figures
-    stress = figures.get("stress_case")
-
-    def record(side: Cell, name: str) -> RecordJson:
-        path = side.evidence.get(stressed(stress, name) if stress else name)
-        return results.json(path) if path else {"items": []}
-
-    if not any(path.endswith(".json") for path in reference.evidence.values()):
-        raise InputError(f"{results.folder} holds no records. Give the folder that the run wrote.")
-    if stress:
-        cases = [{"id": stress, "prompt": results.json(f"{EVIDENCE}/{STRESS_FILE}").get(stress)}]
-    else:
-        cases = [{"id": case["id"], "prompt": case["prompt"]} for case in results.json(f"{EVIDENCE}/{CASES_FILE}")]
-    cases = [
-        c | {"prompt": c["prompt"]["messages"], "tools": c["prompt"]["tools"]} if isinstance(c["prompt"], dict) else c
-        for c in cases
-    ]
-    left, right = (record(side, check_type(check).records[-1]) for side in (reference, cell))
-    prompts = record(reference, "prompt_ids")["items"] or record(reference, "base_scores")["items"]
-    given = [item["ids"] for item in (left["items"] if check_type(check).repro_action == "score" else prompts)]
-    if check == "text":
-        answers = record(reference, "greedy")["items"] or [{"ids": []}] * len(given)
-        given = [ids + answer["ids"] for ids, answer in zip(given, answers, strict=True)]
-    cases = [case | {"ids": ids} for case, ids in zip(cases, given, strict=False)]
-    tolerance = {name: figures["tolerance"].get(name, 0) for name in ("mean_abs", "max_abs") if "tolerance" in figures}
-    chosen = (
-        _fewest(cases, figures, left["items"], right["items"], tolerance) if check_type(check).repro_action else None
-    )
-    if chosen is None and (not right["items"] or cell.checks[check].adapter_is_idle):
-        chosen = cases[:1]
-    calls = [left.get("calls", {}), right.get("calls", {})]
-    return Fault(check, chosen or cases, calls, tolerance, chosen is not None)
-
-
-def _fewest(
-    cases: list[dict[str, Any]], figures: dict[str, Any], left: list[Any], right: list[Any], limits: dict[str, float]
-) -> list[dict[str, Any]] | None:
-    """One case is enough: if the mean over all is too large, so is some case's own."""
-    if differing := [case for case in cases if case["id"] in figures.get("differing", ())]:
-        return [min(differing, key=lambda case: len(case["ids"]))]
-
-    def excess(a: Any, b: Any) -> float:
-        pairs = zip(a.get("logprobs", ()), b.get("logprobs", ()), strict=False)
-        gaps = [float("inf") if None in pair else abs(pair[0] - pair[1]) for pair in pairs] or [0.0]
-        return max(sum(gaps) / len(gaps) - limits["mean_abs"], max(gaps) - limits["max_abs"])
-
-    scored = [(excess(a, b), case) for case, a, b in zip(cases, left, right, strict=False) if limits]
-    worst = max(scored, key=lambda pair: pair[0], default=None)
-    return [worst[1]] if worst and worst[0] > 0 else None
-
 
 TEMPLATES = Path(__file__).parent / "templates"
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "DO_NOT_TRACK": "1"}
@@ -136,6 +65,8 @@ def write_repro(
         texts = _texts(matrix, fault, sides, limit, copies)
     if not limit and any(side["cell"].shims for side in sides):
         copies |= {f"shims/{file.name}": file for file in HARNESS.glob("cpu/shims/*.py")}
+    if not limit and any(_is_replayed(side["cell"], fault) for side in sides):
+        copies |= {file.relative_to(HARNESS.parent).as_posix(): file for file in HARNESS.rglob("*.py")}
     if not limit and any(side["kernels"] for side in sides):
         copies |= {
             "vllm_kernels.py": HARNESS / "cpu/vllm_kernels.py",
@@ -146,7 +77,7 @@ def write_repro(
         for path, text in texts.items():
             (draft / path).write_text(text, "utf-8", "backslashreplace")
         for path, file in copies.items():
-            (draft / path).parent.mkdir(exist_ok=True)
+            (draft / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, draft / path)
     cases = [case["id"] for case in fault.cases]
     found = {"folder": str(out), "cell": cell.id, "check": fault.check, "cases": cases, "limit": limit}
@@ -158,20 +89,24 @@ def _engine(cell: Cell) -> EngineType:
     return ENGINES.get(cell.engine, OWN_CODE)
 
 
+def _is_replayed(cell: Cell, fault: Fault) -> bool:
+    return _engine(cell).own_process or check_type(fault.check).repro_action in REPLAYED
+
+
 def _limit(fault: Fault, cells: list[Cell]) -> str | None:
     """Why there can be no scripts."""
     unknown = [
         cell
         for cell, calls in zip(cells, fault.calls, strict=True)
-        if "start" not in calls
-        and (_engine(cell).serving or check_type(fault.check).repro_action in ("score", "generate"))
+        if ("asked" if _is_replayed(cell, fault) else "start") not in calls
+        and (_engine(cell).serving or check_type(fault.check).repro_action not in ("tokenize", "decode"))
     ]
-    if others := [cell.engine for cell in cells if not _engine(cell).repro_template]:
-        why = f"they are written for transformers, vLLM and SGLang as libraries, not for {others[0]}"
+    if others := [cell.engine for cell in cells if not (_engine(cell).repro_template or _engine(cell).own_process)]:
+        why = f"they are written for transformers, vLLM, SGLang and their servers, not for {others[0]}"
     elif not check_type(fault.check).repro_action:
         why = f"`{fault.check}` takes more than a short script"
     elif unknown:
-        why = f"{unknown[0].label} ended before it could say how it was started"
+        why = f"{unknown[0].label} left no record of how it was started"
     elif not fault.shows:
         why = "the fault shows only in statistics over all cases; a run in float32 would show it in one"
     else:
@@ -186,7 +121,8 @@ def _side(
     pins = files.pins(cell)
     python = re.fullmatch(r"3\.[0-9]+", cell.settings["python"] or "")
     build = re.search(r"\+(cu[0-9]+)$", pins.get("torch", ""))
-    release = pins.get(cell.engine, "")
+    engine, asked = _engine(cell), calls.get("asked", {})
+    release = pins.get(engine.packages if isinstance(engine.packages, str) and engine.serving else cell.engine, "")
     kernels = "head_sizes" in cell.setup and re.fullmatch(r"[0-9][\w.]*", release, re.ASCII)
     adapter = cell.sources.get("adapter") if check_type(fault.check).uses_adapter else None
     own_adapter = cell.sources.get("adapter") != reference.sources.get("adapter")
@@ -213,6 +149,20 @@ def _side(
         "request": calls.get("request"),
         "generate": calls.get("generate") or {},
         "settings": settings,
+        "template": "replayed.py" if _is_replayed(cell, fault) else engine.repro_template,
+        "own_process": engine.own_process,
+        "generation": asked.get("generation", {}),
+        "harness_setup": {
+            "engine": cell.engine,
+            "module": engine.module,
+            "own_process": engine.own_process,
+            "context": asked.get("context"),
+            "settings": {name: value for name, value in settings.items() if name != "kernels"},
+            "shims": cell.shims,
+            "interpreted": cell.interpreted,
+            "trust_remote_code": bool(start.get("trust_remote_code")),
+            **{name: cell.settings[name] for name in ("device", "dtype", "options")},
+        },
         "tokenizer": fast | ({"trust_remote_code": True} if start.get("trust_remote_code") else {}),
     }
 
@@ -239,7 +189,7 @@ def _texts(
     shared["miniature"] = matrix.subject.get("miniature")
     config = copies.get(f"{sides[1]['folder']}/{ADAPTER_CONFIG}") if shared["miniature"] else None
 
-    def render(template: str, **values: Any) -> str:
+    def render(template: str, /, **values: Any) -> str:
         return environment.get_template(f"{template}.j2").render(shared | values)
 
     texts = {
@@ -251,7 +201,7 @@ def _texts(
         texts[f"{name}.txt"] = f"# Python {side['python']}. Install with --no-deps.\n{requirement_lines(side['pins'])}"
         texts[f"{name}.Dockerfile"] = render("Dockerfile", **side)
         if not limit:
-            texts[f"{name}.py"] = render(str(_engine(side["cell"]).repro_template), **side)
+            texts[f"{name}.py"] = render(side["template"], **side)
     return texts if limit else texts | {"compare.py": render("compare.py"), "run.sh": render("run.sh")}
 
 
