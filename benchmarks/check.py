@@ -1,6 +1,6 @@
 """Times `check` in an environment that exists, beside a bare script that scores the same tokens: check.py PYTHON
 
-PYTHON must have a vLLM before 0.32.0. The bare script is the two that `repro` writes, with every case, one after the other.
+PYTHON must have a vLLM before 0.32.0. The bare script is the two that `repro` writes, with every case.
 """
 
 import json
