@@ -25,7 +25,7 @@ def entry_of(cell):
 
 
 def repaired(adapter, failing):
-    """How it is repaired, and the cells of the proof in the runs where it fails."""
+    """How it is repaired, and what `fix` finds in the runs where it fails."""
     whole = yaml.safe_load((SPECS / "lora-features.yaml").read_bytes())
     own = {"cases": str(SPECS / whole["cases"]), "matrix": [entry_of(c) for c in failing if c.adapter == adapter]}
     with tempfile.TemporaryDirectory() as scratch:
@@ -35,13 +35,13 @@ def repaired(adapter, failing):
             found = api.fix(spec, Path(scratch, "new"), adapter=adapter, merge=merge)
             print(adapter, "proved" if found["proved"] else " ".join(found["left"]), file=sys.stderr)
             if found["cells"]:
-                return "merge" if merge else "fix", found["cells"]
-    return "", []
+                return "merge" if merge else "fix", found
+    return "", {"cells": [], "options": {}}
 
 
 def same_run(cell, proof):
-    """A proof's runs also have the new files among their axes."""
-    axes = {name: value for name, value in proof["axes"].items() if not name.startswith("adapters.")}
+    """A proof's runs also have the new files among their axes, and the options that those need."""
+    axes = {name: value for name, value in proof["axes"].items() if not name.startswith(("adapters.", "options."))}
     return (cell.engine, cell.axes) == (proof["engine"], axes)
 
 
@@ -54,14 +54,18 @@ def main():
         row = rows.setdefault(cell.label, {"run": escape(name_of(cell.label, cell.reference))})
         row[cell.adapter] = STATUS_MARKS[cell.status]
         if cell.status != "agree":
-            how, cells = proofs[cell.adapter]
-            proof = next((own for own in cells if same_run(cell, own)), {"status": "", "reason": "it has no repair"})
+            how, found = proofs[cell.adapter]
+            same = (own for own in found["cells"] if same_run(cell, own))
+            proof = next(same, {"status": "", "reason": "it has no repair"})
             row[cell.adapter] += f" {how}" if proof["status"] == "agree" else ""
             said = f"- Not repaired: {cell.adapter} in {cell.label}. With `{how}`: {escape(proof['reason'])}"
             left += [said] * (proof["status"] != "agree")
+            for name, value in found["options"].get(cell.engine, {}).items():
+                left.append(f"- For {cell.adapter}, {cell.engine} is started with `{name}: {value}`, as `fix` advises.")
     used = {STATUS_MARKS[cell.status] for cell in matrix.cells}
     legend = " · ".join(f"{mark} {words}" for mark, words in LEGEND.items() if mark in used)
-    parts = [tabulate(rows.values(), "keys", "github"), legend, MARKS, "\n".join(left), escape(heading(matrix))]
+    notes = "\n".join(dict.fromkeys(left))
+    parts = [tabulate(rows.values(), "keys", "github"), legend, MARKS, notes, escape(heading(matrix))]
     (FOLDER / "table.md").write_text("\n\n".join(filter(None, parts)) + "\n", "utf-8")
 
 

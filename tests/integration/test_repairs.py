@@ -101,3 +101,10 @@ def test_a_right_merge_agrees_and_each_fault_gets_its_cause(job, with_peft, tmp_
     spec = awkward.write_spec(tmp_path / "spec", [], entries, generation={"max_new_tokens": 16})
     spec.write_text(json.dumps(json.loads(spec.read_text()) | more))
     assert awkward.outcomes(job("run", spec)["cells"])["a"][1:] == [EXPORTS[name] for name in names]
+
+
+@pytest.mark.extra
+def test_biases_in_the_mlp_are_proved_in_sglang_with_the_option_that_it_needs(fix, made):
+    spec = awkward.write_spec(made / "llama/model", [], [awkward.ENGINES["sglang"]])
+    spec.write_text(json.dumps(json.loads(spec.read_text()) | {"adapters": {"bias": {"synthetic": "bias"}}}))
+    assert fix(spec, "--merge")["options"]["sglang"] == {"model_impl": "transformers"}

@@ -58,6 +58,8 @@ class EngineType:
     attention_line: str = ""
     #: Whether it loads Mistral's consolidated weights where a model has those too.
     prefers_consolidated: bool = False
+    #: For a model type and a flag in its config that the engine's own code ignores, the options that make it count.
+    options_for_flags: Mapping[tuple[str, str], Mapping[str, str]] = field(default_factory=dict)
     #: The template of its script in a `repro` folder.
     repro_template: str | None = None
 
@@ -73,7 +75,8 @@ _VLLM_WARNINGS = {
     r"module \S+\.(?P<key>\w+) .* could not be wrapped by any LoRA layer": "module_unsupported",
     r"Ignoring weights for disabled embedding modules .*\b(?P<key>lm_head)": "module_disabled",
 }
-_SGLANG_ERRORS: dict[str, Any] = {
+_SGLANG: dict[str, Any] = {
+    "options_for_flags": {("llama", "mlp_bias"): {"model_impl": "transformers"}},
     "known_errors": {
         # A bare KeyError, from joining q_proj, k_proj and v_proj into one module.
         r": '[\w.]+\.(?P<key>[kv]_proj)\.lora_[AB]\.weight'": "missing_partner",
@@ -117,12 +120,10 @@ ENGINES = {
         serving=True,
         reads_sampling_defaults=False,
         repro_template="sglang.py",
-        **_SGLANG_ERRORS,
+        **_SGLANG,
     ),
     "vllm-server": EngineType(f"{_HARNESS}.vllm_server", "vllm", serving=True, own_process=True, **_VLLM),
-    "sglang-server": EngineType(
-        f"{_HARNESS}.sglang_server", "sglang", serving=True, own_process=True, **_SGLANG_ERRORS
-    ),
+    "sglang-server": EngineType(f"{_HARNESS}.sglang_server", "sglang", serving=True, own_process=True, **_SGLANG),
     # It needs a tokenizer to spell the ids that a server gives.
     "openai": EngineType(f"{_HARNESS}.openai", _TOKENIZER, memory=_GIB // 2, remote=True, may_lack_logprobs=True),
 }

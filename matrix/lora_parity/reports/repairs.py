@@ -55,6 +55,9 @@ def fix_text(found: dict[str, Any]) -> str:
     ending = ["Proved: with the new files, every run agrees with the reference on the original."]
     if not found["proved"]:
         ending = ["Not proved, so don't rely on the new files. What is left:", *(f"- {line}" for line in found["left"])]
+    for engine, options in found["options"].items():
+        given = ", ".join(f"{name}={value}" for name, value in options.items())
+        ending.append(f"Start {engine} with the option {given}, or it silently runs these files wrongly.")
     if found["keys_mended_in_reference"]:
         ending.append("peft applies nothing under a wrong key, so the reference had the original with its keys mended.")
     if found["miniature"]:

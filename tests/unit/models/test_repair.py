@@ -164,6 +164,16 @@ def test_a_merge_has_magnitudes_biases_and_saved_modules_in_float32(tmp_path):
     assert config_of(new, "config.json") == config_of(model, "config.json") | changed
 
 
+@pytest.mark.parametrize(
+    ("module", "engines"), [("self_attn.v_proj", []), ("mlp.up_proj", ["sglang", "sglang-server"])]
+)
+def test_only_biases_in_the_mlp_need_an_option(tmp_path, model, module, engines):
+    sizes = lora.linear_modules()[name := f"model.layers.0.{module}"]
+    more = {f"{lora.PREFIX}{name}.lora_B.bias": np.ones(sizes[0], np.float32)}
+    old = lora.write_adapter(tmp_path / "old", {name: sizes}, {"lora_bias": True}, more=more)
+    assert merge(old, model, model).options == {engine: {"model_impl": "transformers"} for engine in engines}
+
+
 def test_a_tensor_that_has_no_place_is_never_dropped_from_a_merge(tmp_path, model):
     old = lora.write_adapter(tmp_path / "old", QV, {}, more={f"{lora.PREFIX}score.weight": np.ones(3, np.float32)})
     with pytest.raises(Unrepairable, match=r"no place in the model for score\.weight"):

@@ -3,9 +3,10 @@
 import contextlib
 import shutil
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from lora_parity.core.engines import ENGINES
 from lora_parity.core.text import listed
 from lora_parity.models.miniature import KEPT_FILES
 from lora_parity.models.repair.adapter import ChangeFields, LoraAdapter, Unrepairable, read_adapter
@@ -24,6 +25,8 @@ class Repair:
     write_weights: Callable[[Path], None]
     #: They are copied. Of two with one name, the later counts.
     files: list[Path]
+    #: For each engine that needs some, the options without which it would run these files wrongly.
+    options: dict[str, dict[str, str]] = field(default_factory=dict)
 
     def write(self, folder: Path) -> None:
         self.write_weights(folder)
@@ -59,7 +62,13 @@ def merge(folder: Path, model: Path, tokenizer: Path) -> Repair:
     # A template file that is left from the model would take the place of the tokenizer's own.
     files: Iterable[Path] = (file for file in _kept(model) if file.name not in TOKENIZER_FILES)
     files = [*files, *model.glob("*.py"), *(f for f in _kept(tokenizer) if f.name != "generation_config.json")]
-    return Repair([*adapter.changes, {"kind": "merge", "untied": merged.untied}], merged.write, files)
+    options = {
+        engine: dict(needed)
+        for engine, row in ENGINES.items()
+        for (model_type, flag), needed in row.options_for_flags.items()
+        if merged.config.get("model_type") == model_type and merged.config.get(flag)
+    }
+    return Repair([*adapter.changes, {"kind": "merge", "untied": merged.untied}], merged.write, files, options)
 
 
 def possible_changes(adapter: Path, model: Path) -> list[str]:

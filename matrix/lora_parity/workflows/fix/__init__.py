@@ -47,7 +47,8 @@ def fix(
     name = _chosen(spec, adapter)
     check_folder(folder, spec, user_path(results) if results else None)
     found: dict[str, Any] = {"format": FORMAT, "proved": False, "adapter": name, "folder": None, "results": None}
-    found |= {"miniature": False, "keys_mended_in_reference": False, "changes": [], "cells": [], "left": []}
+    found |= {"miniature": False, "keys_mended_in_reference": False, "changes": [], "options": {}}
+    found |= {"cells": [], "left": []}
     spec, reference = _planned(with_only(spec, name), cache, listener, refresh=refresh)
     with cache.scratch() as scratch:
         try:
@@ -62,9 +63,8 @@ def fix(
             (scratch / "small").mkdir()
             small.write(scratch / "small")
             new = dataclasses.replace(new, folder=scratch / "small", small=True)
-        matrix = run(
-            proof_of(spec, name, original, new, merge=merge), results or scratch / "results", listener=listener
-        )
+        proof = proof_of(spec, name, original, new, real.options, merge=merge)
+        matrix = run(proof, results or scratch / "results", listener=listener)
     left = left_by(matrix, servers=len(spec.servers))
     if small and _kinds(small) != _kinds(real):
         left.append("The miniature's adapter needed other changes than the real one, so it proves nothing of those.")
@@ -75,6 +75,7 @@ def fix(
         "miniature": bool(reference.model.miniature),
         "keys_mended_in_reference": original is not None,
         "changes": real.changes,
+        "options": real.options,
         "cells": [cell.to_json() for cell in matrix.cells],
         "left": left,
     }

@@ -24,17 +24,24 @@ def with_only(spec: Spec, name: str) -> Spec:
     )
 
 
-def proof_of(spec: Spec, name: str, original: Location | None, new: Location, *, merge: bool) -> Spec:
-    """The reference's own stack is among the engines, which shows that the meaning in peft is the same."""
+def proof_of(
+    spec: Spec, name: str, original: Location | None, new: Location, needed: dict[str, dict[str, str]], *, merge: bool
+) -> Spec:
+    """The reference's own stack is among the engines, which shows that the meaning in peft is the same.
+
+    Each engine gets the options that it has in `needed`, except where its entry sets them.
+    """
     assert spec.reference
     section = AdapterSection.model_validate({"merged" if merge else "path": new.text})
 
     def with_new(side: LoadedEntry) -> LoadedEntry:
         merged = dataclasses.replace(side.subject, adapters={}, merged={name: new})
         subject = merged if merge else _given(side, name, new).subject
-        return dataclasses.replace(
-            side, subject=subject, entry=side.entry.model_copy(update={"adapters": {name: section}})
-        )
+        options = dict(side.entry.options)
+        for engine in needed.keys() & side.entry.engine:
+            options[engine] = {key: [value] for key, value in needed[engine].items()} | options.get(engine, {})
+        entry = side.entry.model_copy(update={"adapters": {name: section}, "options": options})
+        return dataclasses.replace(side, subject=subject, entry=entry)
 
     return dataclasses.replace(
         spec,
