@@ -50,6 +50,8 @@ def bare_script(folder, python):
 
 
 def main(python):
+    # With it, the bare script would compile every module at each start.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
 
