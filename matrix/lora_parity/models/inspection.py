@@ -160,6 +160,5 @@ def _fit(
                 misfits.append((key, tensor.shape, shape))
     if misfits:
         key, own, layer = misfits[0]
-        yield coded_cause(
-            "adapter_shapes", count=len(misfits), key=key, shape=own, layer_shape=layer, rank=str(config.get("r"))
-        )
+        given = f'"{r}", which is text and not a number' if isinstance(r := config.get("r"), str) else str(r)
+        yield coded_cause("adapter_shapes", count=len(misfits), key=key, shape=own, layer_shape=layer, rank=given)

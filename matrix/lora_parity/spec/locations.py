@@ -96,9 +96,9 @@ def folder_problem(folder: Path, kind: str) -> str | None:
         return f"has no {config.name}"
     try:
         if not isinstance(content := json.loads(read_text(config)), dict):
-            return f"has a {config.name} that is not a JSON object"
+            return f"has a file {config.name} that is not a JSON object"
     except (ValueError, RecursionError) as error:
-        return f"has a {config.name} that is not valid JSON: {error}"
+        return f"has a file {config.name} that is not valid JSON: {error}"
     if kind == "adapter" and (task := content.get("task_type")) not in (None, "CAUSAL_LM"):
         return f"is for the task {task}, but this tool runs only a language model's own head, so it can't judge it"
     if kind == "adapter" and not any((folder / name).is_file() for name in ADAPTER_WEIGHTS):

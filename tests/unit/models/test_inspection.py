@@ -52,6 +52,7 @@ def look(tmp_path):
         ({"module": MODULE.replace("0", "31")}, "adapter_keys", "2 of the adapter's 2"),
         ({"a": np.ones((2, 7), np.float32)}, "adapter_shapes", "is [2, 7], for a layer of [4, 6]"),
         ({"r": 8}, "adapter_shapes", "r=8"),
+        ({"r": "2"}, "adapter_shapes", 'r="2", which is text and not a number'),
         ({"base_model_name_or_path": "maker/Small"}, "another_model", "trained on maker/Small,"),
     ],
 )
