@@ -25,7 +25,7 @@ def follow(advice, source, target):
     """Writes the adapter as it is after each of the steps in the advice."""
     shutil.copytree(source, target)
     tensors, config = load_file(source / WEIGHTS), json.loads((source / "adapter_config.json").read_text())
-    if found := re.search("replace `(.+)` at the start of the keys with `(.+)`", advice):
+    if found := re.search("replace `(.+?)` at the start of the keys with `(.+?)`", advice):
         tensors = {re.sub(f"^{re.escape(found[1])}", found[2], key): value for key, value in tensors.items()}
     for factor, module in re.findall(r"by ([\d.]+) in (\w+)", advice):
         tensors |= {key: value * float(factor) for key, value in tensors.items() if f"{module}.lora_B" in key}
