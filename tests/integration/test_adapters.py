@@ -87,6 +87,7 @@ def test_a_difference_is_placed_and_its_advice_ends_with_the_repair(measured, ad
     assert (cell["checks"]["adapter"]["first_divergence"], cell["cause"]["advice"].endswith(ending)) == (block, True)
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize(("model", "names"), [("llama/model", REWRITTEN), ("gemma/model", ["text_class"])])
 def test_an_adapter_rewritten_as_advised_agrees_and_means_the_same(measured, job, made, model, names):
     before, adapters = measured(model), (made / model).with_name("adapters")

@@ -90,7 +90,8 @@ def test_an_adapter_of_a_model_without_weights_is_rewritten_and_proved_on_the_mi
     assert (found["kinds"], found["miniature"], found["keys_mended_in_reference"]) == (["keys"], True, False)
 
 
-@pytest.mark.parametrize("names", [["right", "twice"], extra(list(EXPORTS))], ids=len)
+@pytest.mark.extra
+@pytest.mark.parametrize("names", [["right", "twice"], list(EXPORTS)], ids=len)
 def test_a_right_merge_agrees_and_each_fault_gets_its_cause(job, with_peft, tmp_path, names):
     model = SPECS / "embedded/model"
     with_peft(adapters.__file__.replace("adapters.py", "exports.py"), model, adapters.SOURCE, tmp_path)

@@ -25,6 +25,7 @@ def test_a_tokenizer_change_is_found_without_torch(smollm2, job, tmp_path):
     assert all("torch" not in cell["packages"] for cell in found["cells"])
 
 
+@pytest.mark.extra
 def test_the_commit_that_planted_a_fault_in_peft(job, specs, tmp_path):
     Index(Cache(tmp_path / "cache")).download_sdist("peft", "0.4.0", tmp_path / "peft.tar.gz")
     with tarfile.open(tmp_path / "peft.tar.gz") as archive:
