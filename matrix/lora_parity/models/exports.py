@@ -41,7 +41,8 @@ def inspect_export(export: Path, model: Path, adapter: Path, tokenizers: tuple[P
         had_head = any(place_in_model(key) == HEAD for key in checkpoint_of(model))
         lacks_head = stored and HEAD not in stored and (tied is False or had_head)
         found += [coded_cause("merge_head_lost")] if lacks_head else []
-        right = MergedModel(read_adapter(adapter, ModelOutline.of(model)), model)
+        outline = ModelOutline.of(model)
+        right = MergedModel(read_adapter(adapter, outline), model, outline)
         if right.untied and not lacks_head and (tied or HEAD not in stored):
             found.append(coded_cause("merge_head_tied"))
         found += _in_weights(list(_samples(right, stored)))

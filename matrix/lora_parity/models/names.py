@@ -17,9 +17,13 @@ def last_part(module: str) -> str:
     return module.rpartition(".")[2]
 
 
+def unwrapped(module: str) -> str:
+    return ".".join(part for part in module.split(".") if part not in TRAINING_WRAPPERS)
+
+
 def loaded_name(module: str, stored: str, *, wrapped: bool) -> str:
     """With peft's prefix. Where transformers' releases differ in it, the adapter's own spelling is taken on trust."""
-    own = ".".join(part for part in module.split(".") if part not in TRAINING_WRAPPERS)
+    own = unwrapped(module)
     if "language_model" in stored and "language_model" not in own and plain(stored) != "lm_head":
         return PEFT_PREFIX + stored.replace("language_model.model.", "model.language_model.")
     return PEFT_PREFIX + (stored if stored.startswith("model.") and not wrapped else own)

@@ -13,7 +13,7 @@ import yaml
 from packaging.requirements import InvalidRequirement, Requirement
 
 from lora_parity.core.cache import Cache
-from lora_parity.core.engines import ENGINES, families, serving_packages
+from lora_parity.core.engines import ENGINES, families, family, serving_packages
 from lora_parity.core.errors import HubError, InputError, unknown
 from lora_parity.core.events import Listener, LogListener
 from lora_parity.core.features import FEATURES, features_of
@@ -183,8 +183,7 @@ def _asked(text: str) -> tuple[str, str]:
 
 
 def _package(engine: str) -> str:
-    shared = ENGINES[engine].packages
-    return families()[shared if isinstance(shared, str) else engine].package
+    return families()[family(engine, ())].package
 
 
 def _active() -> Environment:

@@ -43,10 +43,10 @@ def checkpoint_of(model: Path) -> dict[str, Tensor]:
 class MergedModel:
     """Raises Unrepairable unless each of the adapter's tensors has its place."""
 
-    def __init__(self, adapter: LoraAdapter, model: Path) -> None:
+    def __init__(self, adapter: LoraAdapter, model: Path, outline: ModelOutline) -> None:
         if lacking := [feature.name for feature in features_of(adapter.config) if not feature.repair]:
             raise Unrepairable(f"this tool can't merge {listed(lacking)}")
-        outline, self.config = ModelOutline.of(model), stored_config(str(model))
+        self.config = stored_config(str(model))
         self.original = checkpoint_of(model)
         if "quantization_config" in flattened(self.config) or not self.original:
             raise Unrepairable("this tool merges only into unquantised weights in safetensors files")

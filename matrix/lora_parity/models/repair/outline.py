@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from lora_parity.models.modules import ExpertStack, Module, TextModules
-from lora_parity.models.names import TRAINING_WRAPPERS, last_part, loaded_name, plain
+from lora_parity.models.names import last_part, loaded_name, plain, unwrapped
 from lora_parity_harness.module_places import layer_of
 
 #: An expert's gate, up and down projections, in the spellings that checkpoints have.
@@ -45,7 +45,7 @@ class ModelOutline:
 
     def right_name(self, module: str) -> str:
         """The start of a key that peft and the engines take for this module of an adapter."""
-        own = ".".join(part for part in module.split(".") if part not in TRAINING_WRAPPERS)
+        own = unwrapped(module)
         start = _start(own)
         return loaded_name(start, self._starts.get(plain(start), start), wrapped=self.wrapped) + own[len(start) :]
 

@@ -57,8 +57,9 @@ def rewrite(folder: Path, model: ModelOutline, *, only_for_peft: bool = False) -
 
 def merge(folder: Path, model: Path, tokenizer: Path) -> Repair:
     """Raises Unrepairable."""
-    adapter = read_adapter(folder, ModelOutline.of(model))
-    merged = MergedModel(adapter, model)
+    outline = ModelOutline.of(model)
+    adapter = read_adapter(folder, outline)
+    merged = MergedModel(adapter, model, outline)
     # A template file that is left from the model would take the place of the tokenizer's own.
     files: Iterable[Path] = (file for file in _kept(model) if file.name not in TOKENIZER_FILES)
     files = [*files, *model.glob("*.py"), *(f for f in _kept(tokenizer) if f.name != "generation_config.json")]
