@@ -6,11 +6,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from lora_parity.analysis import logprobs, statistics
+from lora_parity.analysis.score_table import ScoreTable, common
 from lora_parity.analysis.sides import Side
 from lora_parity.analysis.statistics import Estimate
 from lora_parity.core.checks import AGAIN, VARIED, stressed
-from lora_parity_harness.protocol import Item
 
 #: A side, and the name of a record of its scores.
 Scores = tuple[Side, str]
@@ -18,27 +20,22 @@ Scores = tuple[Side, str]
 SATURATED = -0.2
 
 
-def aligned(*scores: Scores) -> list[tuple[Item, ...]]:
-    """The items that all have, of the script and then of the varied texts."""
-    found = list(zip(*(side.items(name) for side, name in scores), strict=False))
+def aligned(*scores: Scores) -> list[ScoreTable]:
+    """Each with the rows that all have, of the script and then of the varied texts."""
+    found = common(*(side.scores(name) for side, name in scores))
     if all(side.has(VARIED[name]) for side, name in scores):
-        found += zip(*(side.items(VARIED[name]) for side, name in scores), strict=False)
+        varied = common(*(side.scores(VARIED[name]) for side, name in scores))
+        found = [table.followed_by(more) for table, more in zip(found, varied, strict=True)]
     return found
 
 
 def share(of: tuple[Scores, Scores], within: tuple[Scores, Scores]) -> Estimate | None:
     """Each change is its first scores minus its second. 1 means that `within` holds all of `of`."""
-    items = aligned(*of, *within)
-    return statistics.ratio(
-        [
-            [
-                ((c - d) * (a - b), (a - b) ** 2)
-                for a, b, c, d in zip(*(item["logprobs"][start:] for item in case), strict=False)
-                if None not in (a, b, c, d) and a < SATURATED
-            ]
-            for case, start in zip(items, logprobs.new_from(case[0] for case in items), strict=True)
-        ]
-    )
+    tables = aligned(*of, *within)
+    a, b, c, d = (table.logprobs for table in tables)
+    product = (c - d) * (a - b)
+    counted = tables[0].is_new & ~np.isnan(product) & (a < SATURATED)
+    return statistics.ratio(tables[0].cases[counted], product[counted], (a - b)[counted] ** 2)
 
 
 def slope(clean: Side, left: Side, right: Side) -> Estimate | None:
@@ -129,17 +126,14 @@ class Calibration:
         anchor, rerun = self.anchor, self.reruns.get(dtype)
         if anchor is None or not anchor.has(scores, "base_scores", AGAIN):
             return None
-        again = [{"logprobs": item["logprobs"]} for item in anchor.items(AGAIN)]
-        first = [
-            {"logprobs": whole["logprobs"][: len(part["logprobs"])]}
-            for whole, part in zip(anchor.items("base_scores"), again, strict=False)
-        ]
-        distances = [logprobs.Distance.between(first, again)]
+        first, again = common(anchor.scores("base_scores"), anchor.scores(AGAIN))[0], anchor.scores(AGAIN)
+        # Without ids, the positions that several cases share count too.
+        distances = [logprobs.Distance.of(dataclasses.replace(first, ids=(b"",) * len(first.ids)), again)]
         if dtype != "float32":
             if rerun is None or not rerun.has(scores):
                 return None
             names = [name for name in (scores, VARIED.get(scores, "")) if anchor.has(name) and rerun.has(name)]
-            distances += [logprobs.Distance.between(anchor.items(name), rerun.items(name)) for name in names]
+            distances += [logprobs.Distance.of(anchor.scores(name), rerun.scores(name)) for name in names]
             if self.exact and not any(distance.max_abs for distance in distances[1:]):
                 # The user's own code may not heed the dtype.
                 return None

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from lora_parity.analysis.calibration import Calibration
 from lora_parity.analysis.logprobs import Distance, Flips, Paired, Tolerance
+from lora_parity.analysis.score_table import ScoreTable
 from lora_parity.analysis.sides import Side
 from lora_parity.results.mappings import ScoreKind
 from lora_parity.results.model import Finding
@@ -43,6 +44,9 @@ class Comparison:
         """Each case's id, and its item on either side."""
         return list(zip(self.cases, self.left.items(name), self.right.items(name), strict=True))
 
+    def scores(self, name: str) -> tuple[ScoreTable, ScoreTable]:
+        return self.left.scores(name), self.right.scores(name)
+
     def flips(self, paired: Sequence[Paired]) -> Flips:
         """The user's own code and a running server may give no logprobs. With beams, nobody does."""
         sides = self.left, self.right
@@ -52,7 +56,7 @@ class Comparison:
 
     def distance(self, scores: str, kind: ScoreKind) -> Finding:
         """By the distance of one record alone."""
-        return Distance.of(self.paired(scores)).finding(self.tolerance(scores), kind)
+        return Distance.of(*self.scores(scores), self.cases).finding(self.tolerance(scores), kind)
 
     def stress(self, case: str) -> Comparison:
         left, right = self.left.stress(case), self.right.stress(case)

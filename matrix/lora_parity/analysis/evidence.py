@@ -153,7 +153,7 @@ def is_unlike_file(item: Item) -> bool:
 
 
 def effect_size(side: Side) -> float:
-    return Distance.between(side.items("adapter_scores"), side.items("base_scores")).mean_abs
+    return Distance.of(side.scores("adapter_scores"), side.scores("base_scores")).mean_abs
 
 
 def reference_drops(comparison: Comparison) -> Diagnosis | None:

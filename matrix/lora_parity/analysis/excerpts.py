@@ -1,8 +1,9 @@
 """The little of two sides' records that a cell keeps, so that a report can show it without them."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping
+
+import numpy as np
 
 from lora_parity.analysis.comparison import Comparison
 from lora_parity.core.checks import CHECKS
@@ -30,16 +31,14 @@ def profile(comparison: Comparison, findings: Mapping[str, Finding]) -> Profile 
     if not known or comparison.left is comparison.right:
         return None
     check = next((name for name in known if findings[name].status == "differs"), known[-1])
-    paired = _seen_by(comparison, findings[check]).paired(CHECKS[check].records[-1])
-    step = math.ceil(max(len(left["logprobs"]) for _, left, _ in paired) / MOST_POINTS) or 1
-    gaps: dict[int, list[float]] = defaultdict(list)
-    for _, left, right in paired:
-        for at, (a, b) in enumerate(zip(left["logprobs"], right["logprobs"], strict=False)):
-            if a is not None and b is not None:
-                gaps[at // step].append(abs(a - b))
-    spans = [gaps.get(at, [0.0]) for at in range(max(gaps, default=-1) + 1)]
-    means, largest = [_brief(sum(span) / len(span)) for span in spans], [_brief(max(span)) for span in spans]
-    return Profile(check, step, means, largest) if spans else None
+    left, right = _seen_by(comparison, findings[check]).scores(CHECKS[check].records[-1])
+    step = math.ceil(left.lengths.max() / MOST_POINTS) or 1
+    apart = left.minus(right)
+    finite = ~np.isnan(apart.logprobs)
+    gaps, points = np.abs(apart.logprobs[finite]), apart.positions[finite] // step
+    spans = [gaps[points == at] for at in range(points.max(initial=-1) + 1)]
+    means = [_brief(span.sum() / max(len(span), 1)) for span in spans]
+    return Profile(check, step, means, [_brief(span.max(initial=0)) for span in spans]) if spans else None
 
 
 def _brief(value: float) -> float:
@@ -53,8 +52,9 @@ def outputs(comparison: Comparison, findings: Mapping[str, Finding]) -> list[Out
     found: dict[str, Output] = {}
     for check in [check for check in known if findings[check].figures.get("differing")] or answered:
         differing = findings[check].figures.get("differing")
-        paired = _seen_by(comparison, findings[check]).paired(CHECKS[check].records[-1])
-        for case, left, right in [entry for entry in paired if entry[0] in differing] if differing else paired[:1]:
+        seen, name = _seen_by(comparison, findings[check]), CHECKS[check].records[-1]
+        for at in [at for at, case in enumerate(seen.cases) if case in differing] if differing else [0]:
+            case, left, right = seen.cases[at], seen.left.records[name].items[at], seen.right.records[name].items[at]
             texts = [item.get(str(CHECKS[check].text_key), "") for item in (left, right)]
             start = max(0, first_difference(*texts) - CHARACTERS // 2) if differing else 0
             cut = (

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from lora_parity.analysis import statistics
-from lora_parity.analysis.statistics import rounded
+from lora_parity.analysis.score_table import ScoreTable, common
+from lora_parity.analysis.statistics import Array, rounded
 from lora_parity.core.text import first_difference
 from lora_parity.results.mappings import Fields, ScoreKind
 from lora_parity.results.model import Finding
@@ -48,59 +50,45 @@ LEAST_TOKENS = 32
 Paired = tuple[str, Item, Item]
 
 
-def new_from(items: Iterable[Item]) -> Iterator[int]:
-    """For each scored item, the first position that no earlier one has too.
-
-    Cases with one template repeat its rounding errors exactly, which must not count as evidence more than once.
-    """
-    tree: dict[int, Any] = {}
-    for item in items:
-        node, shared = tree, 0
-        for token in item["ids"] if len(item.get("ids", ())) > len(item["logprobs"]) else ():
-            shared += token in node
-            node = node.setdefault(token, {})
-        yield max(shared - 1, 0)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Distance:
-    #: Each case's differences, at the positions that count.
-    gaps: list[list[float]]
+    #: The differences at the positions that count, and the number of each one's case.
+    gaps: Array
+    cases: Array
     max_abs: float
     #: Positions where either side has no finite logprob.
     broken: int
     worst_case: str | None
 
     @classmethod
-    def of(cls, paired: Sequence[Paired]) -> Distance:
-        gaps, broken, largest, worst = [], 0, 0.0, None
-        for (case, left, right), start in zip(paired, new_from(left for _, left, _ in paired), strict=True):
-            both = enumerate(zip(left["logprobs"], right["logprobs"], strict=False))
-            own = [(at, abs(a - b)) for at, (a, b) in both if a is not None and b is not None]
-            broken += max(len(left["logprobs"]), len(right["logprobs"])) - len(own)
-            gaps.append([gap for at, gap in own if at >= start])
-            if (most := max((gap for _, gap in own), default=0)) > largest:
-                largest, worst = most, case
-        return cls(gaps, largest, broken, worst)
+    def of(cls, left: ScoreTable, right: ScoreTable, names: Sequence[str] = ()) -> Distance:
+        """Over as many cases as both have. `names` are their ids."""
+        one, other = common(left, right)
+        gaps, cases, count = np.abs(one.logprobs - other.logprobs), one.cases, len(one.lengths)
+        finite = ~np.isnan(gaps)
+        broken = np.maximum(left.lengths[:count], right.lengths[:count]).sum() - finite.sum()
+        largest = float(gaps[finite].max(initial=0))
+        worst = names[cases[np.nanargmax(gaps)]] if largest and names else None
+        counted = finite & one.is_new
+        return cls(gaps[counted], cases[counted], largest, int(broken), worst)
 
     @classmethod
     def between(cls, left: Sequence[Item], right: Sequence[Item]) -> Distance:
-        """Over as many items as both have."""
-        return cls.of([("", a, b) for a, b in zip(left, right, strict=False)])
+        return cls.of(ScoreTable.of(left), ScoreTable.of(right))
 
     @property
     def tokens(self) -> int:
-        return sum(map(len, self.gaps))
+        return len(self.gaps)
 
     @property
     def mean_abs(self) -> float:
-        return sum(map(sum, self.gaps)) / self.tokens if self.tokens else 0.0
+        return float(self.gaps.mean()) if self.tokens else 0.0
 
     def exceeds(self, tolerance: Tolerance) -> bool:
         return bool(self.broken) or self.mean_abs > tolerance.mean_for(self.tokens) or self.max_abs > tolerance.max_abs
 
     def figures(self, tolerance: Tolerance) -> dict[str, Any]:
-        mean = statistics.mean(self.gaps)
+        mean = statistics.mean(self.cases, self.gaps)
         return (mean.figures("mean_abs") if mean else {"mean_abs": 0.0}) | {
             "max_abs": rounded(self.max_abs),
             "tokens": self.tokens,
@@ -125,22 +113,28 @@ class Distance:
         return Finding("agree", figures=figures)
 
 
-def _divergence(left: dict[int, float], right: dict[int, float]) -> float:
-    """KL over the tokens that both lists hold, with all others as one. It can only be less than the true KL."""
-    pairs = [(math.exp(logprob), math.exp(right[token])) for token, logprob in left.items() if token in right]
-    pairs.append((1 - sum(p for p, _ in pairs), 1 - sum(q for _, q in pairs)))
-    # Logprobs are kept to seven places, so a smaller rest is not known.
-    return max(0.0, sum(p * math.log(p / max(q, 1e-7)) for p, q in pairs if p > 1e-7))
+#: Logprobs are kept to seven places, so a smaller probability is not known.
+LEAST_KNOWN = 1e-7
 
 
-def top_figures(paired: Sequence[Paired]) -> dict[str, Any]:
+def _divergences(left: ScoreTable, right: ScoreTable) -> Array:
+    """Each row's KL over the tokens that both lists hold, with all others as one. It can't exceed the true KL."""
+    rated = left.top_as_rated_by(right)
+    shared = ~np.isnan(rated)
+    own = (np.where(shared, np.exp(logprobs), 0) for logprobs in (left.top_logprobs, rated))
+    p, q = (np.column_stack([each, 1 - each.sum(axis=1)]) for each in own)
+    terms = p * np.log(np.maximum(p, LEAST_KNOWN) / np.maximum(q, LEAST_KNOWN))
+    return np.maximum(0, terms.sum(axis=1, where=p > LEAST_KNOWN))
+
+
+def top_figures(left: ScoreTable, right: ScoreTable) -> dict[str, Any]:
     """How often the likeliest token is the same, and a KL estimate from the top tokens."""
-    tops = [
-        [(a, b) for a, b in zip(left.get("top", [])[start:], right.get("top", [])[start:], strict=False) if a and b]
-        for (_, left, right), start in zip(paired, new_from(left for _, left, _ in paired), strict=True)
-    ]
-    top1 = statistics.mean([[a[0][0] == b[0][0] for a, b in case] for case in tops])
-    kl = statistics.mean([[_divergence(dict(a), dict(b)) for a, b in case] for case in tops])
+    left, right = common(left, right)
+    counted = left.is_new & left.has_top & right.has_top
+    top1, kl = (
+        statistics.mean(left.cases[counted], values[counted])
+        for values in (left.top_ids[:, 0] == right.top_ids[:, 0], _divergences(left, right))
+    )
     return top1.figures("top1") | kl.figures("kl") if top1 and kl else {}
 
 
@@ -185,11 +179,15 @@ class Flips:
     #: The ids of the cases that part at a near-tie.
     ties: list[str]
     #: For each side, whether it chooses by scores that no record holds, as with a penalty or beams.
+    #: It is looked into only if some case differs.
     steered: list[bool]
 
     @classmethod
     def of(cls, paired: Sequence[Paired], margin: float, *, blind: bool = False) -> Flips:
         paired = [(case, left, _with_ids_of(left, right)) for case, left, right in paired]
+        differing = [(case, left, right) for case, left, right in paired if left["ids"] != right["ids"]]
+        if not differing:
+            return cls(paired, [], [], [False, False])
         sides = [left for _, left, _ in paired], [right for _, _, right in paired]
         steered = [overrules(items) or not all("top" in item for item in items) for items in sides]
 
@@ -198,7 +196,6 @@ class Flips:
             one_sided = not all(steered) and (overruled(left, at) or overruled(right, at))
             return not one_sided and is_near_tie(left, right, margin, blind=blind)
 
-        differing = [(case, left, right) for case, left, right in paired if left["ids"] != right["ids"]]
         ties = [case for case, left, right in differing if is_tie(left, right)]
         return cls(paired, [entry for entry in differing if entry[0] not in ties], ties, steered)
 
@@ -215,15 +212,16 @@ class Flips:
 
         With `rivals`, also of the other top tokens, which show a change where the chosen one is all but certain.
         """
-        compared = []
-        for case, a, b in self.paired:
+        left, right = [], []
+        for _, a, b in self.paired:
             end = first_difference(a["ids"], b["ids"]) if "logprobs" in a and "logprobs" in b else 0
             pairs = [(a["logprobs"][at], b["logprobs"][at]) for at in range(end)]
             for at in range(end if rivals else 0):
                 others = dict(b["top"][at])
                 pairs += [(v, others[token]) for token, v in a["top"][at] if token in others and token != a["ids"][at]]
-            compared.append((case, {"logprobs": [x for x, _ in pairs]}, {"logprobs": [y for _, y in pairs]}))
-        return Distance.of(compared)
+            left.append({"logprobs": [x for x, _ in pairs]})
+            right.append({"logprobs": [y for _, y in pairs]})
+        return Distance.of(ScoreTable.of(left), ScoreTable.of(right), [case for case, _, _ in self.paired])
 
     def lengths(self) -> tuple[int, int]:
         """How many of the changed answers are longer on the right, and how many shorter."""

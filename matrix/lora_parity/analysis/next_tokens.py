@@ -1,11 +1,13 @@
 """A second way to score, which doesn't trust an engine's prompt logprobs: as the next token of each prefix."""
 
-import heapq
 from collections.abc import Iterable, Iterator
 from statistics import fmean
 
+import numpy as np
+
 from lora_parity.analysis.evidence import Evidence
 from lora_parity.analysis.logprobs import DEFAULTS
+from lora_parity.analysis.score_table import ScoreTable, common
 from lora_parity.analysis.script import RecordRequest, Replay, Turn
 from lora_parity.core.checks import NEXT_TOKENS
 from lora_parity.results.model import Diagnosis
@@ -39,16 +41,15 @@ def requests(replay: Replay, scores: str, turn: Turn) -> Iterator[RecordRequest]
     reference, own = replay.script.scores.get(scores), replay.records.get(scores)
     if not (reference and own) or replay.calibrates:
         return
-    gaps = (
-        (_gap(expected, found), case, at)
-        for case, (left, right) in enumerate(zip(reference, own.items, strict=False))
-        for at, (expected, found) in enumerate(zip(left.get("top", ()), right.get("top", ()), strict=False))
-        if expected and found
-    )
-    # Cases with one template share their first prefixes.
-    worst = heapq.nlargest(PREFIXES * len(reference), gaps)
-    if worst and worst[0][0] > DEFAULTS["float32"].max_abs:
-        prefixes = dict.fromkeys(tuple(reference[case]["ids"][: at + 1]) for _, case, at in worst)
+    left, right = common(ScoreTable.of(reference), ScoreTable.of(own.items))
+    rows = np.flatnonzero(left.has_top & right.has_top)
+    gaps = np.fmax.reduce(np.abs(left.top_logprobs - left.top_as_rated_by(right))[rows], axis=1)
+    gaps[np.isnan(gaps)] = np.inf
+    if gaps.max(initial=0) > DEFAULTS["float32"].max_abs:
+        # Cases with one template share their first prefixes.
+        worst = rows[np.argsort(gaps, kind="stable")[::-1][: PREFIXES * len(reference)]]
+        places = zip(left.cases[worst], left.positions[worst], strict=True)
+        prefixes = dict.fromkeys(tuple(reference[case]["ids"][: at + 1]) for case, at in places)
         yield RecordRequest(NEXT_TOKENS[scores], "next", list(map(list, prefixes))[:PREFIXES], turn)
 
 

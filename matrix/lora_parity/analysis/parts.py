@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from lora_parity.analysis.checks.adapter import differences
 from lora_parity.analysis.logprobs import Distance, Tolerance
+from lora_parity.analysis.score_table import ScoreTable
 from lora_parity.results.model import NO_EFFECT
 from lora_parity_harness.module_places import ModulePlace
 from lora_parity_harness.protocol import ONLY_PART, Item, Request
@@ -77,8 +77,8 @@ def treatments(
     found: dict[AdapterPart, Treatment] = {}
     for part in (part for part in cell if part in reference and part != NOTHING):
         expected, actual = (Distance.between(side[part], side[NOTHING]) for side in (reference, cell))
-        effects = [differences(side[part], side[NOTHING]) for side in (reference, cell)]
-        gap = Distance.between(*effects)
+        effects = [ScoreTable.of(side[part]).minus(ScoreTable.of(side[NOTHING])) for side in (reference, cell)]
+        gap = Distance.of(effects[0], effects[1])
         # An effect is the difference of two scores, and carries the noise of both.
         noise = 2 * tolerance.mean_for(gap.tokens)
         allowed = max(noise, expected.mean_abs * (LEAST_ERROR if in_float32 else LEAST_HALF_ERROR))
@@ -93,12 +93,11 @@ def treatments(
     return found
 
 
-def _has_its_scale(expected: Sequence[Item], actual: Sequence[Item]) -> bool:
+def _has_its_scale(expected: ScoreTable, actual: ScoreTable) -> bool:
     """Noise can hide a wrong scale in the distance, but averages out of the slope."""
-    pairs = [
-        pair for a, b in zip(expected, actual, strict=True) for pair in zip(a["logprobs"], b["logprobs"], strict=True)
-    ]
-    return bool(abs(sum(a * b for a, b in pairs) / sum(a * a for a, _ in pairs) - 1) < LEAST_HALF_ERROR)
+    return bool(
+        abs(expected.logprobs @ actual.logprobs / (expected.logprobs @ expected.logprobs) - 1) < LEAST_HALF_ERROR
+    )
 
 
 def listing(found: Mapping[AdapterPart, Treatment]) -> dict[str, list[str]]:

@@ -4,6 +4,7 @@ import enum
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from lora_parity.core.checks import VARIED, stressed
@@ -33,7 +34,7 @@ class Script:
         """With only so many of the cases and of the varied texts, and no stress case."""
         return Script(self.prompts[:count], self.outputs[:count], self.varied[:count], {}, self.scores)
 
-    @property
+    @cached_property
     def sequences(self) -> list[list[int]]:
         return [
             ids + (output or {}).get("ids", []) for ids, output in itertools.zip_longest(self.prompts, self.outputs)

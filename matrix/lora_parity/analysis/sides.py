@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from lora_parity.analysis.score_table import ScoreTable
 from lora_parity.core.checks import CHECKS, STRESS, stressed
 from lora_parity.core.engines import ENGINES, EngineType
 from lora_parity.results.model import Diagnosis
@@ -57,6 +58,9 @@ class Side:
 
     def items(self, name: str) -> list[Item]:
         return list(self.records[name].items)
+
+    def scores(self, name: str) -> ScoreTable:
+        return ScoreTable.of(self.records[name].items)
 
     @property
     def loaded(self) -> dict[str, Any]:

@@ -8,6 +8,9 @@ from typing import Any
 
 import numpy as np
 
+#: One of numpy's.
+Array = Any
+
 RESAMPLES = 2000
 #: In percent.
 CONFIDENCE = 99
@@ -36,23 +39,26 @@ def _resamples(groups: int) -> Any:
     return np.random.RandomState(0).multinomial(groups, [1 / groups] * groups, RESAMPLES).astype(float)
 
 
-def ratio(cases: Sequence[Sequence[tuple[float, float]]]) -> Estimate | None:
-    """The sum of all numerators over that of all denominators, with a bootstrap interval over the cases."""
-    cases = [case for case in cases if case]
-    parts = 1 if len(cases) >= LEAST_GROUPS else 2 * LEAST_GROUPS // max(len(cases), 1)
-    groups = [part for case in cases for part in np.array_split(np.array(case), parts) if len(part)]
-    sums = np.array([group.sum(axis=0) for group in groups]).reshape(-1, 2)
-    above, below = sums.sum(axis=0)
-    if not below:
+def ratio(cases: Array, numerators: Array, denominators: Array) -> Estimate | None:
+    """The sum of all numerators over that of all denominators, with a bootstrap interval over the cases.
+
+    `cases` has the number of each term's case, in rising order.
+    """
+    if not (below := denominators.sum()):
         return None
-    drawn = _resamples(len(sums)) @ sums
+    starts = np.flatnonzero(np.diff(cases, prepend=-1))
+    if len(starts) < LEAST_GROUPS:
+        terms = np.split(np.arange(len(cases)), starts[1:])
+        stretches = (np.array_split(own, 2 * LEAST_GROUPS // len(terms)) for own in terms)
+        starts = np.array([stretch[0] for own in stretches for stretch in own if len(stretch)])
+    drawn = _resamples(len(starts)) @ np.add.reduceat(np.stack([numerators, denominators], axis=1), starts)
     values = np.sort(drawn[drawn[:, 1] > 0, 0] / drawn[drawn[:, 1] > 0, 1])
     tail = int(len(values) * (100 - CONFIDENCE) / 200)
-    return Estimate(float(above / below), float(values[tail]), float(values[-1 - tail]), sum(map(len, cases)))
+    return Estimate(float(numerators.sum() / below), float(values[tail]), float(values[-1 - tail]), len(cases))
 
 
-def mean(cases: Sequence[Sequence[float]]) -> Estimate | None:
-    return ratio([[(value, 1.0) for value in case] for case in cases])
+def mean(cases: Array, values: Array) -> Estimate | None:
+    return ratio(cases, values, np.ones(len(values)))
 
 
 def sign_test(one_way: int, other_way: int) -> float:

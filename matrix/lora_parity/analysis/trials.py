@@ -40,7 +40,8 @@ def _common_part(anchor: Side, cell: Side) -> Side:
 
 
 def _distance(one: Side, other: Side, others: str = SCORES) -> Distance:
-    return Distance.of([("", a, b) for a, b in aligned((one, SCORES), (other, others))])
+    left, right = aligned((one, SCORES), (other, others))
+    return Distance.of(left, right)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -27,6 +27,22 @@ def _sealed(rest: str) -> str:
     return HEAD.format(hashlib.sha256(rest.encode()).hexdigest()) + rest
 
 
+#: The items end the record, on a line of their own, so that the rest can be read without them. JSON has no other use
+#: for a line break.
+ITEMS = ',\n"items": '
+
+
+def _json(record: Record, items: Iterable[str]) -> str:
+    """`items` has the JSON of each part of its items."""
+    rest = {name: value for name, value in vars(record).items() if name != "items"}
+    return f"{json.dumps(rest)[:-1]}{ITEMS}[{', '.join(part[1:-1] for part in items)}]}}"
+
+
+def as_json(record: Record) -> str:
+    items = record.items
+    return _json(record, items.texts() if isinstance(items, StoredItems) else [json.dumps(items)])
+
+
 @dataclass(frozen=True)
 class Store:
     cache: Cache
@@ -34,61 +50,79 @@ class Store:
     def _path(self, key: str) -> Path:
         return self.cache.root / "records" / f"{key}.json"
 
-    def get(self, key: str) -> Record | None:
-        """None also for one that is damaged, or from a later release, so that it is measured again."""
+    def read(self, key: str) -> tuple[Record, str] | None:
+        """A record without its items, and their JSON.
+
+        None also for one that is damaged, or from a later release, so that it is measured again.
+        """
         try:
             text = self._path(key).read_text("utf-8")
-            rest = text[HEAD_LENGTH:]
-            record = Record(**json.loads("{" + rest)) if text == _sealed(rest) else None
+            rest, _, items = text[HEAD_LENGTH:-1].partition(ITEMS)
+            record = Record(**json.loads(f"{{{rest}}}")) if text == _sealed(text[HEAD_LENGTH:]) else None
         except (OSError, ValueError, TypeError):
             return None
-        return record if record and record.format == RECORD_FORMAT else None
+        if record is None or record.format != RECORD_FORMAT:
+            return None
+        # The first release wrote all on one line.
+        return (record, items) if items else _split(record)
+
+    def get(self, key: str) -> Record | None:
+        found = self.read(key)
+        return found and dataclasses.replace(found[0], items=json.loads(found[1]))
 
     def put(self, key: str, record: Record) -> None:
         """Keeps answers and refusals. A crash or a timeout may not happen again, so it is not kept."""
         if record.outcome in ("ok", "unsupported"):
-            write_text(self._path(key), _sealed(json.dumps(vars(record))[1:]))
+            write_text(self._path(key), _sealed(as_json(record)[1:]))
 
 
-#: A measurement of no more tokens than this is not worth reading twice.
-SMALL = 512
-#: Measurements in memory at once: both kinds of scores, of two sides and of the reference in two more dtypes.
-HELD = 8
+def _split(record: Record) -> tuple[Record, str]:
+    return dataclasses.replace(record, items=[]), json.dumps(record.items)
 
 
+#: A measurement whose JSON has no more characters than this is not worth reading twice.
+SMALL = 10_000
+#: Measurements in memory at once: the reference's, which each cell is held against, and as many of that cell's.
+HELD = 10
+
+
+@dataclass(frozen=True)
 class StoredItems(Sequence[Item]):
     """A large measurement's items stay on disk, so that a job holds only those that it is comparing."""
 
-    def __init__(self, store: Store, shards: Sequence[str], length: int) -> None:
-        self.store = store
-        self.shards = shards
-        self._length = length
+    store: Store
+    #: The keys of the stored records that hold them.
+    shards: tuple[str, ...]
+    length: int
+    #: Of their text, since records that were removed come back under the same keys.
+    text_hash: int
 
     def __len__(self) -> int:
-        return self._length
+        return self.length
 
     def __getitem__(self, at: Any) -> Any:
-        return _read(self)[at]
+        return json.loads(next(self.texts()))[0] if at == 0 else _read(self)[at]
 
     def __iter__(self) -> Iterator[Item]:
         return iter(_read(self))
 
+    def texts(self) -> Iterator[str]:
+        for key in self.shards:
+            if (found := self.store.read(key)) is None:
+                where = self.store.cache.root
+                raise JobError(
+                    f"A record in {where} was removed or damaged during the job. Run it again to replace it."
+                )
+            yield found[1]
+
+
+def _parsed(texts: Iterable[str]) -> list[Item]:
+    return [item for text in texts for item in json.loads(text)]
+
 
 @functools.lru_cache(maxsize=HELD)
 def _read(stored: StoredItems) -> list[Item]:
-    items: list[Item] = []
-    for key in stored.shards:
-        if (record := stored.store.get(key)) is None:
-            where = stored.store.cache.root
-            raise JobError(f"A record in {where} was removed or damaged during the job. Run it again to replace it.")
-        items += record.items
-    return items
-
-
-def left_in(store: Store, shards: Sequence[str], items: list[Item]) -> Sequence[Item]:
-    """The same items. `shards` are the keys of the stored records that hold them."""
-    small = sum(len(item.get("ids", ())) for item in items) <= SMALL
-    return items if small else StoredItems(store, shards, len(items))
+    return _parsed(stored.texts())
 
 
 #: Inputs to a stored record. An interruption loses at most one shard.
@@ -143,7 +177,7 @@ class Recorder:
         self.asked = False
 
     def measure(self, request: Request, what: str) -> Measured:
-        keys, shards = [], []
+        keys, shards, texts = [], [], []
         total = len(request.inputs)
         for start in range(0, total, SHARD):
             part = dataclasses.replace(request, inputs=request.inputs[start : start + SHARD])
@@ -151,15 +185,16 @@ class Recorder:
             name = part.adapter if self._run.url else None
             key = digest(self._key, adapter, name, part.measurement, part.generation, part.changes, part.inputs)
             title = what if total <= SHARD else f"{what}, from case {start + 1} of {total}"
-            record = self._store.get(key) or self._unstored.get(key) or self._make(key, part, title)
+            record, text = self._store.read(key) or _split(self._unstored.get(key) or self._make(key, part, title))
             if not record.ok:
                 return Measured(key, record)
             keys.append(key)
             shards.append(record)
-        items = [item for shard in shards for item in shard.items]
+            texts.append(text)
+        held = self._run.url or sum(map(len, texts)) <= SMALL
         whole = dataclasses.replace(
             shards[-1],
-            items=items if self._run.url else left_in(self._store, keys, items),
+            items=_parsed(texts) if held else StoredItems(self._store, tuple(keys), total, hash(tuple(texts))),
             warnings=list(dict.fromkeys(warning for shard in shards for warning in shard.warnings)),
             pieces={token: text for shard in shards for token, text in shard.pieces.items()},
         )

@@ -25,6 +25,7 @@ from lora_parity.results.wording import coded_cause
 from lora_parity.runner.measurer import RunOutcome
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.setups import head_sizes, log_tail
+from lora_parity.runner.store import as_json
 from lora_parity.spec.versions import brief
 from lora_parity.workflows.inspecting import with_fix_command
 from lora_parity.workflows.judging import Judging
@@ -178,7 +179,10 @@ def judge_cells(
         for adapter in outcome.scope.adapters
         for side in [references[adapter] if outcome is outcomes[0] else judging.side(outcome, adapter)]
     ]
-    verdicts = [_verdict(judging, *entry) for entry in compared]
+    # One adapter after another, so that the reference's records of it are read once.
+    by_adapter = sorted(range(len(compared)), key=lambda at: list(references).index(compared[at][1]))
+    judged = {at: _verdict(judging, *compared[at]) for at in by_adapter}
+    verdicts = [judged[at] for at in range(len(compared))]
     if with_places:
         pairs = zip(compared, verdicts, strict=True)
         placed = located(judging, [(o, name, locate(c, verdict.findings, name)) for (o, name, c), verdict in pairs])
@@ -275,5 +279,5 @@ def _evidence(outcome: RunOutcome, adapter: str | None, files: EvidenceTexts) ->
         files[paths["log"]] = functools.partial(log_tail, outcome.log)
     for name, measured in outcome.cells.get(adapter, {}).items():
         paths[name] = f"records/{measured.key}.json"
-        files[paths[name]] = functools.partial(json.dumps, vars(measured.record), default=list)
+        files[paths[name]] = functools.partial(as_json, measured.record)
     return {name: f"{EVIDENCE}/{path}" for name, path in paths.items()}

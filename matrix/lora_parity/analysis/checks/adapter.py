@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from lora_parity.analysis import next_tokens
 from lora_parity.analysis.calibration import slope
@@ -18,6 +18,7 @@ from lora_parity.analysis.evidence import (
     varies,
 )
 from lora_parity.analysis.logprobs import Distance, Tolerance, top_figures
+from lora_parity.analysis.score_table import ScoreTable
 from lora_parity.analysis.script import RecordRequest, Replay, Turn
 from lora_parity.analysis.sides import Side
 from lora_parity.analysis.statistics import Estimate, rounded
@@ -26,7 +27,6 @@ from lora_parity.core.features import features_of
 from lora_parity.results.mappings import Fields
 from lora_parity.results.model import NO_EFFECT, Diagnosis, Finding
 from lora_parity.results.wording import coded_cause, coded_finding
-from lora_parity_harness.protocol import Item
 
 #: Two sides agree only if the slope's interval lies within these, and so rules out a scale of 0.8 or 1.25.
 RULED_OUT = (0.85, 1.18)
@@ -38,22 +38,8 @@ def requests(replay: Replay) -> Iterator[RecordRequest]:
     yield from replay.on_stress_cases("adapter_scores", "score")
 
 
-def effects(side: Side) -> list[Item]:
-    return differences(side.items("adapter_scores"), side.items("base_scores"))
-
-
-def differences(with_adapter: Sequence[Item], without_adapter: Sequence[Item]) -> list[Item]:
-    """Items whose logprobs are those with the adapter minus those without."""
-    return [
-        with_
-        | {
-            "logprobs": [
-                None if a is None or b is None else a - b
-                for a, b in zip(with_["logprobs"], without["logprobs"], strict=False)
-            ]
-        }
-        for with_, without in zip(with_adapter, without_adapter, strict=True)
-    ]
+def effects(side: Side) -> ScoreTable:
+    return side.scores("adapter_scores").minus(side.scores("base_scores"))
 
 
 def slope_of(comparison: Comparison) -> Estimate | None:
@@ -65,10 +51,10 @@ def slope_of(comparison: Comparison) -> Estimate | None:
 
 def compare(comparison: Comparison) -> Finding:
     """Whether the two sides differ from each other. Two adapters that both do nothing don't."""
-    tolerance, paired = comparison.tolerance(), comparison.paired("adapter_scores")
-    gap = Distance.between(effects(comparison.left), effects(comparison.right))
+    tolerance, scores = comparison.tolerance(), comparison.scores("adapter_scores")
+    gap = Distance.of(effects(comparison.left), effects(comparison.right))
     sizes = effect_size(comparison.left), effect_size(comparison.right)
-    figures = top_figures(paired) | {
+    figures = top_figures(*scores) | {
         "effect": rounded(sizes[1]),
         "reference_effect": rounded(sizes[0]),
         "effect_mean_abs": rounded(gap.mean_abs),
@@ -77,7 +63,7 @@ def compare(comparison: Comparison) -> Finding:
     band = min(healthy) - tolerance.slope, max(healthy) + tolerance.slope
     if found := slope_of(comparison):
         figures |= found.figures("slope") | {"slope_tokens": found.count, "slope_band": list(map(rounded, band))}
-    finding = Distance.of(paired).finding(tolerance, "adapter", figures)
+    finding = Distance.of(*scores, comparison.cases).finding(tolerance, "adapter", figures)
     if not gap.broken and min(sizes) < NO_EFFECT <= max(sizes) / 2:
         code = "no_effect" if sizes[1] < NO_EFFECT else "no_effect_in_reference"
         return coded_finding("differs", code, finding.figures, effect=sizes[1], reference_effect=sizes[0])

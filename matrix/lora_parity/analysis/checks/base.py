@@ -30,9 +30,9 @@ def requests(replay: Replay) -> Iterator[RecordRequest]:
 
 
 def check(comparison: Comparison) -> Finding:
-    paired = comparison.paired("base_scores")
-    distance = Distance.of(paired)
-    finding = distance.finding(comparison.tolerance("base_scores"), "base", top_figures(paired))
+    scores = comparison.scores("base_scores")
+    distance = Distance.of(*scores, comparison.cases)
+    finding = distance.finding(comparison.tolerance("base_scores"), "base", top_figures(*scores))
     if dtypes := _wrong_dtype(comparison):
         return coded_finding("differs", "dtype", finding.figures, **dtypes, **finding.fields)
     if finding.status == "agree" and distance.max_abs and distance.tokens < LEAST_TOKENS and not comparison.in_float32:

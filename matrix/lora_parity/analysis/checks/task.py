@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
+import numpy as np
+
 from lora_parity.analysis import statistics
 from lora_parity.analysis.comparison import Comparison
 from lora_parity.analysis.evidence import other_settings
@@ -108,7 +110,7 @@ def check(comparison: Comparison) -> Finding:
     marks = [[matcher.is_right(item["text"], right) for item in (a, b)] for (_, right), a, b in rows if right]
     lost, gained = marks.count([True, False]), marks.count([False, True])
     fields: Fields = {"count": len(changed), "total": len(rows)}
-    if change := statistics.mean([[b - a] for a, b in marks]):
+    if change := statistics.mean(np.arange(len(marks)), np.array([b - a for a, b in marks])):
         before, after = (sum(pair[side] for pair in marks) / len(marks) for side in (0, 1))
         p_value = sign_test(lost, gained)
         figures |= {"accuracy": rounded(after), "reference_accuracy": rounded(before), "lost": lost, "gained": gained}
