@@ -1,5 +1,6 @@
 """The command line: the only place that prints or exits. Commands import the API late, to keep --help quick."""
 
+import atexit
 import errno
 import gc
 import io
@@ -49,6 +50,7 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     # Records are many small lists without cycles, and the statistics are too small for a pool of threads.
     gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Like Ctrl-C, so that engines and containers are stopped on the way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)

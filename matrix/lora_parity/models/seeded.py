@@ -11,7 +11,6 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401 - it gives NumPy bfloat16
 import numpy as np
 from safetensors.numpy import save_file
 
@@ -21,6 +20,8 @@ RECIPE = "weights_recipe.json"
 
 def drawn(shape: list[int], dtype: str, mean: float | str, spread: float, seed: str) -> Any:
     """RandomState gives the same numbers in every NumPy release, and the same first rows for a longer tensor."""
+    import ml_dtypes  # noqa: F401 - it gives NumPy bfloat16, and is slow to import
+
     values = np.random.RandomState(zlib.crc32(seed.encode())).standard_normal(shape)
     return np.asarray(float(mean) + spread * values, np.float32).astype(dtype)
 

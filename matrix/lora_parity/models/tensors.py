@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401 - it gives NumPy bfloat16
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -19,6 +18,12 @@ Array = NDArray[np.float32]
 FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 #: A file with more tensors is kept open, since its header takes longer to read than one of them.
 MANY_TENSORS = 2000
+
+
+def _teach_numpy(dtype: str) -> None:
+    """ml_dtypes gives NumPy bfloat16 and the 8-bit floats. It takes longer to import than all else together."""
+    if dtype not in ("F64", "F32", "F16"):
+        import ml_dtypes  # noqa: F401
 
 
 @functools.lru_cache(maxsize=2)
@@ -42,6 +47,7 @@ class Tensor:
 
     def stored(self, rows: int | None = None) -> Any:
         """In its own dtype."""
+        _teach_numpy(self.dtype)
         file = self.file
         weights = _kept_open(file, file.stat().st_ctime_ns) if self.among_many else safe_open(file, framework="numpy")
         whole = rows is None or rows >= self.shape[0]
@@ -63,6 +69,7 @@ class Computed:
         return np.asarray(self.compute(), np.float32)
 
     def stored(self) -> Any:
+        _teach_numpy(self.dtype)
         return np.asarray(self.read(), FLOATS[self.dtype])
 
 
