@@ -42,11 +42,18 @@ def staging(folder: Path, replaced: Collection[Path], last: str = "") -> Iterato
     draft.mkdir(parents=True)
     try:
         yield draft
-        written = [folder / file.relative_to(draft) for file in draft.rglob("*") if file.is_file()]
-        for file in sorted(written, key=lambda file: file.name == last):
-            file.parent.mkdir(parents=True, exist_ok=True)
-            os.replace(draft / file.relative_to(folder), file)
-        for file in set(replaced).difference(written):
+        for new in list(draft.iterdir()):
+            if new.is_dir() and any(new.iterdir()) and not os.path.lexists(folder / new.name):
+                new.rename(folder / new.name)
+        written = []
+        for inner, _, names in os.walk(draft):
+            target = folder / os.path.relpath(inner, draft)
+            written += [(name == last, f"{inner}/{name}", target / name) for name in names]
+            if names:
+                target.mkdir(parents=True, exist_ok=True)
+        for _, source, file in sorted(written):
+            os.replace(source, file)
+        for file in set(replaced).difference(file for _, _, file in written):
             file.unlink(missing_ok=True)
             with contextlib.suppress(OSError):
                 os.removedirs(file.parent)

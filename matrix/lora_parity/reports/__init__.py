@@ -37,14 +37,14 @@ def write_reports(
     }
     own = set(own_reports(folder))
     with staging(folder, own) as draft:
-        written = [(draft / REPORTS[name], make(matrix)) for name, make in texts.items() if name in formats]
+        written = [(REPORTS[name], make(matrix)) for name, make in texts.items() if name in formats]
         if "constraints" in formats:
-            (pinned := draft / REPORTS["constraints"]).mkdir()
-            written += [(pinned / name, text) for name, text in constraints(matrix, files)]
-        for path, text in written:
-            if os.path.lexists(there := folder / path.relative_to(draft)) and there not in own:
+            (draft / REPORTS["constraints"]).mkdir()
+            written += [(f"{REPORTS['constraints']}/{name}", text) for name, text in constraints(matrix, files)]
+        for name, text in written:
+            if os.path.lexists(there := folder / name) and there not in own:
                 (listener or LogListener()).note(
                     f"{there} is not from lora-parity, so it is kept, and that report left out."
                 )
                 continue
-            path.write_bytes(text.encode("utf-8", "backslashreplace"))
+            (draft / name).write_bytes(text.encode("utf-8", "backslashreplace"))

@@ -12,7 +12,17 @@ from xml.etree import ElementTree
 from lora_parity.core.text import printable
 from lora_parity.reports.findings import cell_name, gaps
 from lora_parity.reports.sentences import told
-from lora_parity.reports.tables import adapter_of, device_of, distance_of, dtype_of, facts, heading, model_name, name_of
+from lora_parity.reports.tables import (
+    adapter_of,
+    circumstances,
+    device_of,
+    distance_of,
+    dtype_of,
+    facts,
+    heading,
+    model_name,
+    name_of,
+)
 from lora_parity.results.folder import evidence_files, pins_in
 from lora_parity.results.model import FAILURES, Cell, Matrix
 
@@ -146,14 +156,17 @@ def requirement_lines(pins: Mapping[str, str]) -> str:
 def constraints(matrix: Matrix, files: FolderEvidence) -> Iterator[tuple[str, str]]:
     """Each file's name and text."""
     lines: dict[str | None, str] = {None: ""}
+    headings: dict[object, str] = {}
     for cell in matrix.cells:
         if cell.status == "agree" and not cell.conflicts and cell.lock:
             lock = files.path(cell, "lock")
             if lock is None or lock not in lines:
                 lines[lock] = requirement_lines(files.pins(cell))
+            if (key := circumstances(cell)) not in headings:
+                headings[key] = heading(matrix, [cell])
             notes = [
                 f"These packages agree with the reference: {cell_name(cell)}, on Python {cell.settings['python']}.",
-                f"{heading(matrix, [cell])}.",
+                f"{headings[key]}.",
                 "Use them with: pip install --constraint THIS_FILE ...",
             ]
             yield f"{cell.id}.txt", "".join(f"# {printable(note)}\n" for note in notes) + lines[lock]

@@ -121,9 +121,16 @@ def model_name(source: Mapping[str, Any]) -> str:
     return f"a miniature of {source['name']}" if source.get("miniature") else str(source["name"])
 
 
+def circumstances(cell: Cell) -> tuple[Any, ...]:
+    """All that `facts` takes from a cell."""
+    model, day = cell.sources.get("model", {}), cell.date and cell.date[:10]
+    named = model.get("name"), model.get("revision"), model.get("digest"), bool(model.get("miniature"))
+    return *named, day, device_of(cell), dtype_of(cell), cell.settings["runtime"], *cell.shims
+
+
 def facts(matrix: Matrix, cells: list[Cell] | None = None) -> dict[str, str]:
     """Of these cells, or of all. Those that never ran don't count."""
-    cells = cells or matrix.measurements
+    cells = list({circumstances(cell): cell for cell in cells or matrix.measurements}.values())
     ran = [cell for cell in cells if cell.date] or cells
     models = [cell.sources.get("model", matrix.subject["model"]) for cell in ran]
     days = sorted({cell.date[:10] for cell in ran if cell.date}) or ["none"]

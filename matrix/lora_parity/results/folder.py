@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -77,9 +77,16 @@ def check_writable(folder: Path) -> None:
 
 def _holds_results(folder: Path) -> bool:
     try:
-        content = json.loads((folder / MATRIX_FILE).read_bytes())
+        known = (folder / MATRIX_FILE).stat()
+        return _is_matrix(folder / MATRIX_FILE, (known.st_ino, known.st_size, known.st_ctime_ns))
     except (OSError, ValueError, RecursionError):
         return False
+
+
+@lru_cache(maxsize=1)
+def _is_matrix(file: Path, _version: object) -> bool:
+    """It is asked before a job and again after it, and a large file takes a second."""
+    content = json.loads(file.read_bytes())
     return isinstance(content, dict) and {"format", "tool", "cells"} <= content.keys()
 
 
@@ -128,7 +135,7 @@ def write_folder(folder: Path, matrix: M, evidence: EvidenceFiles) -> M:
 
 
 def _encoded(value: Any) -> str:
-    return json.dumps(value, allow_nan=False)
+    return json.dumps(value, allow_nan=False, check_circular=False)
 
 
 def _scrubbed(scrubber: Scrubber, cell: Cell) -> tuple[Cell, str]:

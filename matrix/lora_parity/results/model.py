@@ -16,6 +16,7 @@ from lora_parity.results.json_object import JsonObject
 FORMAT = 1
 
 CheckStatus = Literal["agree", "differs", "inconclusive", "unsupported", "not_run"]
+NO_VERDICT = ("not_run", "unsupported")
 #: In order of precedence.
 CELL_STATUSES = (
     "unresolvable",
@@ -154,7 +155,7 @@ class Cell(JsonObject):
     @property
     def judged(self) -> list[str]:
         """The checks that gave a verdict."""
-        return [name for name, found in self.checks.items() if found.status not in ("not_run", "unsupported")]
+        return [name for name, found in self.checks.items() if found.status not in NO_VERDICT]
 
     @property
     def interpreted(self) -> bool:
@@ -164,8 +165,12 @@ class Cell(JsonObject):
     @property
     def adapter_untested(self) -> bool:
         """Whether it agrees only because the spec has no check that could show its adapter."""
-        tested = any(check_type(name).can_see_adapter for name in self.judged)
-        return self.adapter is not None and self.status == "agree" and not tested
+        if self.adapter is None or self.status != "agree":
+            return False
+        for name, found in self.checks.items():
+            if found.status not in NO_VERDICT and check_type(name).can_see_adapter:
+                return False
+        return True
 
     def status_at(self, check: str) -> str:
         """The check's status; or the cell's, where that says why it was not run."""

@@ -177,7 +177,7 @@ FIRST_SENTENCES, MOST_SENTENCES = 6, 300
 
 def _json(value: Any) -> str:
     """Without a `<`, nothing in it can end its element."""
-    return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
+    return json.dumps(value, separators=(",", ":"), check_circular=False).replace("<", "\\u003c")
 
 
 def _sentence(text: str) -> Markup:
@@ -205,11 +205,12 @@ def page(matrix: Matrix, files: FolderEvidence) -> str:
     )
     environment.filters.update(sentence=_sentence, short=short)
     searched = isinstance(matrix, SearchResult)
-    elsewhere = {summary(matrix), *map(apart_sentence, matrix.apart)}
+    summed_up = summary(matrix)
+    elsewhere = {summed_up, *map(apart_sentence, matrix.apart)}
     found = [line for line in findings(matrix) if str(line) not in elsewhere]
     return environment.from_string((HERE / "page.html").read_text("utf-8")).render(
         facts=facts(matrix),
-        summary=summary(matrix),
+        summary=summed_up,
         probe_marks={
             "same": STATUS_MARKS["agree"],
             "differs": STATUS_MARKS["differs"],
