@@ -89,25 +89,23 @@ def _call(command: list[str], cwd: Path, step: str) -> None:
 
 def _compile(compiler: str, sources: list[str], torch: Path, root: Path) -> list[str]:
     includes = [root, root / "csrc", torch / "include", torch / "include/torch/csrc/api/include"]
-    command = [compiler, *FLAGS, *DEFINES, *(f"-I{path}" for path in includes)]
+    options = [*FLAGS, *DEFINES, *(f"-I{path}" for path in includes)]
 
-    def unit(members: list[str]) -> list[str]:
-        """Nearly all of a source's time goes into torch's headers, so several are compiled as one."""
-        name = f"unit-{sources.index(members[0])}"
+    def unit(name: str, members: list[str], *flags: str) -> str:
         (root / f"{name}.cpp").write_text("".join(f'#include "{member}"\n' for member in members))
-        try:
-            _call([*command, "-c", f"{name}.cpp", "-o", f"{name}.o"], root, f"compiling {' '.join(members)}")
-        except KernelError:
-            if len(members) == 1:
-                raise
-            # Their private names may clash.
-            return [built for member in members for built in unit([member])]
-        return [f"{name}.o"]
+        _call([compiler, *flags, *options, "-c", f"{name}.cpp"], root, f"compiling {' '.join(members)}")
+        return f"{name}.o"
 
-    bindings = [source for source in sources if "bindings" in source]
-    with ThreadPoolExecutor() as pool:
-        halves = pool.map(unit, [bindings, [source for source in sources if source not in bindings]])
-        return [built for half in halves for built in half]
+    # Nearly all of a source's time goes into torch's headers. So all are compiled as one, and without the half of
+    # those headers that is for building networks.
+    (root / "lean/torch").mkdir(parents=True)
+    (root / "lean/torch/all.h").write_text("#include <torch/types.h>\n")
+    try:
+        return [unit("all", sources, "-Ilean")]
+    except KernelError:
+        # Their private names may clash, or one may need more of torch.
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(lambda at: unit(f"unit-{at}", [sources[at]]), range(len(sources))))
 
 
 def _link(compiler: str, objects: list[str], torch: Path, root: Path) -> Path:

@@ -1,11 +1,12 @@
 """The parts of the harness that need no engine."""
 
 import math
+import shutil
 
 import pytest
 
 from lora_parity.runner.setups import why_ended
-from lora_parity_harness.cpu.vllm_kernels import KernelError, avx2_sources, only_head_sizes, plain_bindings
+from lora_parity_harness.cpu.vllm_kernels import KernelError, _compile, avx2_sources, only_head_sizes, plain_bindings
 from lora_parity_harness.engines.base import Refusal, at_least, scored, translate
 
 
@@ -31,6 +32,23 @@ def test_kernel_sources_come_from_the_releases_own_list():
 def test_only_the_block_that_registers_onednn_is_disabled():
     kept, body = "#if A\n#endif\n", '\n  ops.def("release_dnnl_matmul_handler()");\n#endif\n'
     assert plain_bindings(f"{kept}#if B || \\\n  C{body}REGISTER_EXTENSION(N)") == f"{kept}#if 0{body}"
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="It needs g++.")
+@pytest.mark.parametrize(
+    ("second", "objects"),
+    [("int b = small;", 1), ("static int own = 2;", 2), ("int b = whole;", 2)],
+    ids=["together", "a name clashes", "it needs all of torch"],
+)
+def test_kernels_are_compiled_one_by_one_only_if_they_fail_together(tmp_path, second, objects):
+    headers = tmp_path / "installed/include/torch"
+    headers.mkdir(parents=True)
+    (headers / "types.h").write_text("#pragma once\nconst int small = 1;")
+    (headers / "all.h").write_text("#include <torch/types.h>\nconst int whole = 2;")
+    for name, line in (("a.cpp", "static int own = 1;"), ("b.cpp", second)):
+        (tmp_path / name).write_text(f"#include <torch/all.h>\n{line}")
+    built = _compile("g++", ["a.cpp", "b.cpp"], tmp_path / "installed", tmp_path)
+    assert [(tmp_path / name).exists() for name in built] == objects * [True]
 
 
 def test_only_the_models_head_sizes_are_compiled():
