@@ -1,9 +1,14 @@
 """Commits as pins and as the points of a search, with real git and real wheel builds."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from lora_parity.core.cache import Cache
+from lora_parity.core.events import LogListener
+from lora_parity.envs.lock import wheel_of
+from lora_parity.envs.wheels import Wheels
 from support.index import wheel
 from support.repository import Repository
 
@@ -98,3 +103,18 @@ def test_a_spec_pins_commits_along_an_axis(command, project, repository, tmp_pat
     assert [(b["from"], b["to"], b["change"]) for b in found["boundaries"]] == [(first, last, "breaks")]
     lock = tmp_path / "lora-parity-results/matrix" / found["cells"][1]["evidence"]["lock"]
     assert code == 0 and f"lib @ git+{repository.folder.as_uri()}@{repository.last}\n" in lock.read_text()
+
+
+def test_two_jobs_on_one_cache_build_a_commits_wheel_once(repository, tmp_path):
+    """A second build would replace the wheel while the first job is resolving with it."""
+    cache, builds = Cache(tmp_path / "shared"), tmp_path / "builds"
+    noting = f"    open({str(builds)!r}, 'a').write('built ')\n    return"
+    commit = repository.commit("Note each build", backend_py=BACKEND.replace("    return", noting))
+
+    def pin(_):
+        return Wheels(cache, LogListener()).pins({"lib": f"git+{repository.folder.as_uri()}@{commit}"})["lib"]
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(pin, range(2))
+    assert first == second and wheel_of(cache, "lib", first).is_file()
+    assert builds.read_text() == "built "

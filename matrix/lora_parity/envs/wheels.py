@@ -55,16 +55,18 @@ class Wheels:
         except GitError as error:
             raise RunFailure("not_run", f"{url} could not be read: {error}") from error
         key = digest(package, commit, self._templates.get(package))
-        pin = self._cache.read("commits", key)
-        if not (pin and wheel_of(self._cache, package, pin)):
-            if key in self._failed:
-                raise self._failed[key]
-            try:
-                pin = self._make(package, repository, commit)
-            except RunFailure as failure:
-                self._failed[key] = failure
-                raise
-            self._cache.write("commits", key, pin)
+        # A second build would replace the wheel while another job is using it.
+        with self._cache.exclusive(f"wheel-{key}"):
+            pin = self._cache.read("commits", key)
+            if not (pin and wheel_of(self._cache, package, pin)):
+                if key in self._failed:
+                    raise self._failed[key]
+                try:
+                    pin = self._make(package, repository, commit)
+                except RunFailure as failure:
+                    self._failed[key] = failure
+                    raise
+                self._cache.write("commits", key, pin)
         self.origins[pin] = f"{GIT}{url}@{commit}"
         return str(pin)
 
