@@ -58,7 +58,10 @@ def _entry(pin, dtype, inject="", **given):
 def _cells(spec, out):
     command = [sys.executable, "-m", "lora_parity", "run", spec, "--out", out, "--json"]
     with spec.with_suffix(".log").open("w") as log:
-        return json.loads(subprocess.check_output([*command, "--device=cpu", "--runtime=venv"], stderr=log))["cells"]
+        cells = json.loads(subprocess.check_output([*command, "--device=cpu", "--runtime=venv"], stderr=log))["cells"]
+    if missed := [f"{cell['label']}: {cell['reason']}" for cell in cells if cell["status"] == "not_run"]:
+        sys.exit("\n".join(["These were not measured, so no count would be right. Run it again.", *missed]))
+    return cells
 
 
 def measure_awkward(folder):
