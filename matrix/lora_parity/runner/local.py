@@ -10,20 +10,20 @@ from pathlib import Path
 from packaging.version import Version
 
 from lora_parity.core.cache import Cache
-from lora_parity.core.errors import JobError, RunFailure
+from lora_parity.core.errors import JobError, ParityError, RunFailure
 from lora_parity.core.events import Listener
 from lora_parity.core.runtimes import RUNTIMES
 from lora_parity.core.text import gigabytes
 from lora_parity.envs.lock import Layer
 from lora_parity.envs.quirks import quirks
 from lora_parity.envs.runtimes import choose_runtime
-from lora_parity.envs.runtimes.base import Runtime
+from lora_parity.envs.runtimes.base import Halted, Runtime
 from lora_parity.envs.runtimes.ledger import environment_bytes, in_use, trim
 from lora_parity.runner.devices import alike
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.process import LocalProcess
 from lora_parity.runner.scheduler import Host, Scheduler
-from lora_parity.runner.setups import build_environment
+from lora_parity.runner.setups import prepare
 from lora_parity.spec.schema import SpecFile
 from lora_parity_harness.protocol import MOST_THREADS
 
@@ -115,8 +115,8 @@ class LocalExecutor:
             runtime, device = choose_runtime(self._file, self._cache, self._listener, pythons, refresh=self._refresh)
             cores, gpus = usable_cores(), len(alike(runtime.machine)) if device == "cuda" else 0
             unhindered = gpus or max(1, cores // MOST_THREADS)
-            # An engine spends its start on one core, so even few cores get more done with two.
-            engines = self._file.jobs or gpus or max(unhindered, min(2, cores))
+            # An engine spends its start and much of each step on one core, so even few cores get more done with three.
+            engines = self._file.jobs or gpus or max(unhindered, 3 if cores > 1 else 1)
             self.scheduler.hosts = [Host("this machine", engines, gpus, free_memory())]
             self.probes = min(gpus or engines, self._file.jobs or unhindered)
             self._settled = runtime, device
@@ -132,17 +132,21 @@ class LocalExecutor:
             builder.start()
 
     def make_ready(self, plan: Plan, runs: Callable[[], list[Run]], *, ahead: bool) -> None:
-        """All others wait for the reference's script, so once it has its environment the next ones are built."""
+        """All others wait for the reference's script, so once it has its environment, the next ones get theirs.
+
+        Compiling their kernels takes a core that the reference leaves idle.
+        """
         check_fits(plan, runs)
 
         def build(coming: list[Run]) -> None:
             # A run's own build waits for this one; or if it failed, tries again and says why.
-            with contextlib.suppress(RunFailure, OSError):
+            with contextlib.suppress(RunFailure, ParityError, OSError, Halted):
                 for run in coming:
                     if run.lock and not self._closed:
-                        with in_use(plan.cache, plan.local_runtime, run.lock):
-                            if plan.runtime_of(run.lock).missing(run.lock):
-                                build_environment(plan, run, run.lock, Path(os.devnull), self._listener)
+                        with in_use(plan.cache, plan.local_runtime, run.lock), plan.cache.scratch() as folder:
+                            (log := folder / "log").touch()
+                            if run.needs_kernels or plan.runtime_of(run.lock).missing(run.lock):
+                                prepare(plan, run, run.lock, log, self._listener)
 
         if ahead:
             self._builder = threading.Thread(target=build, args=[runs()[1 : 1 + self.scheduler.width]], daemon=True)
