@@ -153,8 +153,8 @@ def bench_verdicts(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Time this tool beside a Dockerfile for each cell, and plain nox: nox -s bench [-- --only venv --only nox]."""
-    install(session)
+    """Time this tool beside its released commit, plain Docker and plain nox: nox -s bench [-- --only matrix]."""
+    install(session, ".[dev]")
     session.install("nox")
     session.run("python", "benchmarks/speed", *session.posargs)
 

@@ -1,4 +1,4 @@
-"""The same work, one contender after another: two baselines, and this tool in both runtimes."""
+"""Times this tool beside its released commit; and in both runtimes beside two ways of doing its work by hand."""
 
 import argparse
 import statistics
@@ -13,6 +13,7 @@ from tabulate import tabulate
 from baselines import dockerfile, plain_nox
 from lora_parity.envs.runtimes.containers import connect
 from lora_parity.workflows.machine import base_image
+from released import PARTS, against_released
 from tool import COMMAND, tool
 from work import ADAPTER, FIRST, RELEASE, RELEASES, RERUN, SCENARIOS, Work
 
@@ -52,16 +53,12 @@ def table(found):
     return tabulate(rows, headers, floatfmt=".2f")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", action="append", choices=CONTENDERS, help="It can be given several times.")
-    parser.add_argument("--releases", type=int, default=len(RELEASES), choices=range(2, len(RELEASES) + 1))
-    given = parser.parse_args()
-    names, found = given.only or list(CONTENDERS), {}
+def against_baselines(names, releases):
+    found = {}
     if "docker" in names and any(image.attrs["Size"] > 3e9 for image in connect().images.list("lora-parity")):
         sys.exit("Docker holds a torch layer of this tool, so it would not start cold. `lora-parity cache prune --all`")
     with tempfile.TemporaryDirectory(prefix="lp-bench-") as folder:
-        work = Work(Path(folder), given.releases)
+        work = Work(Path(folder), releases)
         for name in names:
             print(f"{name} ...", file=sys.stderr)
             found[name] = CONTENDERS[name](work)
@@ -72,6 +69,19 @@ def main():
             ratio = getattr(found[baseline][scenario], figure) / getattr(found[ours][scenario], figure)
             print(f"{scenario}, {figure}: {baseline} / {ours} = {ratio:.2f}")
     print(f"--help: {help_seconds():.2f} s, the median of 11")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", action="append", choices=[*PARTS, *CONTENDERS], help="It can be given several times.")
+    parser.add_argument("--releases", type=int, default=len(RELEASES), choices=range(2, len(RELEASES) + 1))
+    given = parser.parse_args()
+    chosen = given.only or [*PARTS, *CONTENDERS]
+    if parts := [name for name in chosen if name in PARTS]:
+        with tempfile.TemporaryDirectory(prefix="lp-bench-") as folder:
+            against_released(Path(folder), parts)
+    if names := [name for name in chosen if name in CONTENDERS]:
+        against_baselines(names, given.releases)
 
 
 if __name__ == "__main__":

@@ -30,10 +30,10 @@ def timed_run(arguments, cache):
     env = os.environ | {"LORA_PARITY_CACHE": str(cache)}
     env.pop("UV_CACHE_DIR", None)
     building, began = [], time.time()
-    command = [*COMMAND, "run", *arguments]
+    command = [*COMMAND, "--verbose", "run", *arguments]
     with subprocess.Popen(command, env=env, text=True, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
         for line in process.stderr:
-            if step := BUILDING.match(line):
+            if step := BUILDING.search(line):
                 building.append((time.time() - float(step[1]), time.time()))
     wall = time.time() - began
     if process.returncode:
