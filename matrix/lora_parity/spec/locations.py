@@ -41,14 +41,15 @@ def beside(spec: Path, text: str) -> Path:
     return Path(os.path.abspath(spec.parent / os.path.expanduser(text)))
 
 
-def not_found(path: Path, text: str, kind: str) -> str:
+def not_found(path: Path, text: str, kind: str, *, in_spec: bool = True) -> str:
     match = nearest(path.name, os.listdir(path.parent)) if os.path.isdir(path.parent) else None
     hint = f" Did you mean `{match}`?" if match and match != path.name else ""
-    return f"there is no {kind} `{text}`; paths are relative to the spec.{hint}"
+    relative = "; paths are relative to the spec" if in_spec else ""
+    return f"there is no {kind} `{text}`{relative}.{hint}"
 
 
-def locate(spec: Path, text: str, where: str, kind: str) -> Location:
-    """`kind` is model, tokenizer or adapter."""
+def locate(spec: Path, text: str, where: str, kind: str, *, in_spec: bool = True) -> Location:
+    """`kind` is model, tokenizer or adapter. With `in_spec` false, no error speaks of a spec."""
     path = beside(spec, text)
     if os.path.isdir(path):
         folder = _adapter_inside(path, text, where) if kind == "adapter" else path
@@ -63,7 +64,7 @@ def locate(spec: Path, text: str, where: str, kind: str) -> Location:
     # An adapter on the hub always has an owner; a few old models don't.
     hub_id = r"(\w[\w.-]*/)" + ("" if kind == "adapter" else "?") + r"\w[\w.-]*(@[\w./-]+)?"
     if not re.fullmatch(hub_id, text):
-        raise InputError(f"{where}: {not_found(path, text, 'folder')}")
+        raise InputError(f"{where}: {not_found(path, text, 'folder', in_spec=in_spec)}")
     return Location(text, where)
 
 
