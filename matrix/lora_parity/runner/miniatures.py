@@ -19,7 +19,7 @@ from lora_parity.models.fetch import Source, Sources
 from lora_parity.runner.devices import parallel_ways
 from lora_parity.runner.plan import Plan
 from lora_parity.runner.setups import build_environment, launch, run_to_end
-from lora_parity.spec.load import Spec, Subject, Synthetic
+from lora_parity.spec.load import Spec, SubjectSpec, Synthetic
 from lora_parity.spec.locations import Location
 from lora_parity.spec.variants import Variant
 from lora_parity_harness.model_files import flattened, stored_config
@@ -55,7 +55,7 @@ class Miniatures:
         config = functools.cache(lambda: flattened(self._estimate()["config"]))
         self.model = Source(real.name, self._key, folder, real.revision, config=config, miniature=self._facts)
 
-    def _real_adapters(self, subject: Subject) -> dict[str, Location | Synthetic]:
+    def _real_adapters(self, subject: SubjectSpec) -> dict[str, Location | Synthetic]:
         """For each that is small already, the spec's own, which it was made from."""
         return {
             name: self._spec.subject.adapters[name] if isinstance(given, Location) and given.small else given

@@ -33,7 +33,7 @@ class Synthetic:
 
 
 @dataclass(frozen=True)
-class Subject:
+class SubjectSpec:
     """What is run: the spec's own values, or an entry's with its overrides."""
 
     model: Location
@@ -50,7 +50,7 @@ class LoadedEntry:
 
     entry: Entry
     place: KeyPath
-    subject: Subject
+    subject: SubjectSpec
     #: The engines and the options' values that are files, each with its path.
     files: dict[str, Path]
     #: By their values on the axis `environment`.
@@ -61,7 +61,7 @@ class LoadedEntry:
 class Spec:
     file: SpecFile
     document: Document
-    subject: Subject
+    subject: SubjectSpec
     cases: list[Case]
     checks: list[str]
     #: Checks that would apply, but are too slow on the device or mean nothing on a miniature.
@@ -155,7 +155,7 @@ def _no_adapters(document: Document, side: LoadedEntry) -> str:
     return f"{document.where((*side.place, 'adapters'))}: {told}."
 
 
-def _with_own_tokenizer(subject: Subject, file: SpecFile) -> tuple[Subject, list[str]]:
+def _with_own_tokenizer(subject: SubjectSpec, file: SpecFile) -> tuple[SubjectSpec, list[str]]:
     """A run has one tokenizer, so the adapters' own is taken only if all of them have the same."""
     folders = [given for given in subject.adapters.values() if isinstance(given, Location) and given.folder]
     own = [(given, files) for given in folders if given.folder and (files := own_tokenizer(given.folder))]
@@ -169,7 +169,7 @@ def _with_own_tokenizer(subject: Subject, file: SpecFile) -> tuple[Subject, list
     return subject, [f"{note} Set `tokenizer` for another."]
 
 
-def _subject(document: Document, given: SpecFile | Entry, place: KeyPath, outer: Subject | None) -> Subject:
+def _subject(document: Document, given: SpecFile | Entry, place: KeyPath, outer: SubjectSpec | None) -> SubjectSpec:
     def located(text: str, kind: str, *key: str) -> Location:
         return locate(document.path, text, document.where((*place, *key)), kind)
 
@@ -191,7 +191,7 @@ def _subject(document: Document, given: SpecFile | Entry, place: KeyPath, outer:
         tokenizer = located(given.tokenizer, "tokenizer", "tokenizer")
     else:
         tokenizer = outer.tokenizer if outer and outer.tokenizer != outer.model else model
-    return Subject(
+    return SubjectSpec(
         model,
         tokenizer,
         {name: value for name, value in (outer.adapters if outer else {}).items() if name not in merged} | own,
@@ -200,7 +200,7 @@ def _subject(document: Document, given: SpecFile | Entry, place: KeyPath, outer:
     )
 
 
-def _side(document: Document, entry: Entry, place: KeyPath, outer: Subject) -> LoadedEntry:
+def _side(document: Document, entry: Entry, place: KeyPath, outer: SubjectSpec) -> LoadedEntry:
     for engine, options in entry.options.items():
         if engine not in entry.engine:
             cause = f"these options are for {engine}, but this entry runs {' and '.join(entry.engine)}."
