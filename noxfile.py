@@ -19,6 +19,8 @@ EMBEDDED_SPEC = "matrix/specs/embedded.yaml"
 BISECT_SPEC = "matrix/specs/beam-search.yaml"
 BISECT_ENDS = ["--package", "transformers", "--good", "4.33.0", "--bad", "4.40.1"]
 TABLES = ("lora-features", "transformers-releases")
+#: A file's tests stay in one process, so that the fixtures they share are made once.
+IN_PARALLEL = ("--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile")
 
 
 def install(session: nox.Session, target: str = ".") -> None:
@@ -153,7 +155,7 @@ def bench_verdicts(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Time this tool beside its released commit, plain Docker and plain nox: nox -s bench [-- --only matrix]."""
+    """Time this tool beside plain Docker and plain nox: nox -s bench [-- --only venv]."""
     install(session, ".[dev]")
     session.install("nox")
     session.run("python", "benchmarks/speed", *session.posargs)
@@ -220,16 +222,15 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run the unit tests, which need no network."""
+    """Run every test that needs no network, real engine, Docker or browser: nox -s tests [-- PATH]."""
     install(session, ".[dev]")
-    session.run("pytest", "--numprocesses=auto", "--maxprocesses=4", *session.posargs)
+    session.run("pytest", *IN_PARALLEL, *session.posargs)
 
 
 @nox.session
 def integration(session: nox.Session) -> None:
-    """Run whole jobs with a fake engine, also in Docker and on Ray, and the page; then all three real engines."""
+    """Run the tests that need Docker, Chromium or actionlint, then the real engines: nox -s integration [-- PATH]."""
     install(session, ".[dev]")
     if not session.posargs:
-        offline = ("tests/containers", "tests/workflows", "tests/published", "tests/released")
-        session.run("pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile", *offline)
-    session.run("pytest", "-v", "--durations=10", *(session.posargs or ["tests/integration"]))
+        session.run("pytest", *IN_PARALLEL, "tests/containers", "tests/published")
+    session.run("pytest", "-v", "--durations=25", *(session.posargs or ["tests/integration"]))
