@@ -1,4 +1,4 @@
-"""Times this tool beside its released commit; and in both runtimes beside two ways of doing its work by hand."""
+"""Times this tool in both runtimes, beside two ways of doing its work by hand."""
 
 import argparse
 import statistics
@@ -13,7 +13,6 @@ from tabulate import tabulate
 from baselines import dockerfile, plain_nox
 from lora_parity.envs.runtimes.containers import connect
 from lora_parity.workflows.machine import base_image
-from released import PARTS, against_released
 from tool import COMMAND, tool
 from work import ADAPTER, FIRST, RELEASE, RELEASES, RERUN, SCENARIOS, Work
 
@@ -73,15 +72,10 @@ def against_baselines(names, releases):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", action="append", choices=[*PARTS, *CONTENDERS], help="It can be given several times.")
+    parser.add_argument("--only", action="append", choices=CONTENDERS, help="It can be given several times.")
     parser.add_argument("--releases", type=int, default=len(RELEASES), choices=range(2, len(RELEASES) + 1))
     given = parser.parse_args()
-    chosen = given.only or [*PARTS, *CONTENDERS]
-    if parts := [name for name in chosen if name in PARTS]:
-        with tempfile.TemporaryDirectory(prefix="lp-bench-") as folder:
-            against_released(Path(folder), parts)
-    if names := [name for name in chosen if name in CONTENDERS]:
-        against_baselines(names, given.releases)
+    against_baselines(given.only or list(CONTENDERS), given.releases)
 
 
 if __name__ == "__main__":
