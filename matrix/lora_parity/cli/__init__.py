@@ -1,4 +1,8 @@
-"""The command line: the only place that prints or exits. Commands import the API late, to keep --help quick."""
+"""The command line, which is the only part that prints or exits.
+
+Each command is a function whose parameters are its flags and whose docstring is its help. It imports the API only when
+it runs, which keeps `--help` quick.
+"""
 
 import atexit
 import errno
@@ -12,19 +16,31 @@ from typing import Annotated
 import typer
 
 from lora_parity import __version__
-from lora_parity.cli import adapter_commands, commands
+from lora_parity.cli import adapter_commands, matrix_commands, result_commands, search_commands, setup_commands
 from lora_parity.cli.output import note, show_log
 
 FULL_DISK = "The disk is full. Free some, as `lora-parity cache prune --all` does; the same command then resumes."
 
+# `--help` lists the commands in this order.
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(adapter_commands.check)
 app.command()(adapter_commands.fix)
-for name in "init plan build run bisect isolate report explain repro doctor schema base_image".split():  # noqa: SIM905
-    app.command()(getattr(commands, name))
-cache = typer.Typer(rich_markup_mode=None, callback=commands.cache, invoke_without_command=True)
-cache.command()(commands.prune)
-app.add_typer(cache, name="cache")
+app.command()(setup_commands.init)
+app.command()(matrix_commands.plan)
+app.command()(matrix_commands.build)
+app.command()(matrix_commands.run)
+app.command()(search_commands.bisect)
+app.command()(search_commands.isolate)
+app.command()(result_commands.report)
+app.command()(result_commands.explain)
+app.command()(result_commands.repro)
+app.command()(setup_commands.doctor)
+app.command()(setup_commands.schema)
+app.command()(setup_commands.base_image)
+
+cache_app = typer.Typer(rich_markup_mode=None, callback=setup_commands.cache, invoke_without_command=True)
+cache_app.command()(setup_commands.prune)
+app.add_typer(cache_app, name="cache")
 
 
 def _show_version(asked: bool) -> None:
@@ -34,7 +50,7 @@ def _show_version(asked: bool) -> None:
 
 
 @app.callback()
-def _options(
+def _global_options(
     version: Annotated[
         bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
     ] = False,
@@ -45,23 +61,35 @@ def _options(
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
-    # Records are many small lists without cycles, and the statistics are too small for a pool of threads.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # Like Ctrl-C, so that engines and containers are stopped on the way out.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """Runs the command in `sys.argv`. An expected error ends it with a message and an exit code, not a traceback."""
+    _set_up_process()
     try:
         app(prog_name="lora-parity")
     except Exception as error:
         from lora_parity import api
 
-        if not isinstance(error, api.ParityError | OSError):
+        if isinstance(error, api.ParityError):
+            exit_code = error.exit_code
+        elif isinstance(error, OSError):
+            exit_code = api.JobError.exit_code
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                note(FULL_DISK)
+        else:
             raise
-        full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-        for line in [FULL_DISK] * full + str(error).splitlines():
+        for line in str(error).splitlines():
             note(line)
-        sys.exit(getattr(error, "exit_code", api.JobError.exit_code))
+        sys.exit(exit_code)
+
+
+def _set_up_process() -> None:
+    """Makes the settings that affect the whole process, which a program may make and a library may not."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    # Records are many small lists without cycles, so collecting garbage often, or at the end, only costs time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    # The statistics are too small for a pool of threads.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # SIGTERM then acts like Ctrl-C, so that engines and containers are stopped on the way out.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)

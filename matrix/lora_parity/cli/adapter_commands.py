@@ -1,4 +1,4 @@
-"""The commands for one adapter: checking it, and repairing it."""
+"""The commands that check one adapter, and repair it."""
 
 from pathlib import Path
 from typing import Annotated
@@ -22,7 +22,7 @@ def check(
     cases: Annotated[Path | None, typer.Option(metavar="FILE", help="Your prompts, in place of built-in ones.")] = None,
     out: options.Out = None,
     quick: Annotated[bool, typer.Option("--quick", help="Only look at the files and the published tables.")] = False,
-    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 unless every cell agrees.")] = False,
+    strict: options.Strict = False,
     device: options.Device = None,
     gpus: options.Gpus = None,
     runtime: options.Runtime = None,
@@ -38,12 +38,16 @@ def check(
 
     if quick and strict:
         raise api.InputError("--quick measures nothing, so --strict could never pass. Give only one of them.")
-    known = api.check(adapter, model=model, quick=True, listener=Progress())
+    quick_result = api.check(adapter, model=model, quick=True, listener=Progress())
     if quick:
-        show(known, text.quick_text, as_json=as_json)
+        show(quick_result, text.quick_text, as_json=as_json)
         return
-    for line in text.quick_text(known, last=False).splitlines():
-        note(line) if as_json else print(line, flush=True)
+    # What the files tell is shown at once, since measuring takes a while.
+    for line in text.quick_text(quick_result, last=False).splitlines():
+        if as_json:
+            note(line)
+        else:
+            print(line, flush=True)
     out = out or options.default_out(Path("check"))
     matrix = api.check(
         adapter,
@@ -89,10 +93,11 @@ def fix(
     from lora_parity import api
     from lora_parity.api import text
 
-    loaded, results = api.load_spec(spec, **options.overrides(context)), options.default_out(spec, "fix")
-    found = api.fix(loaded, out, adapter=adapter, merge=merge, results=results, refresh=refresh, listener=Progress())
-    if found["results"]:
+    loaded = options.load_spec(context, spec)
+    results = options.default_out(spec, "fix")
+    repair = api.fix(loaded, out, adapter=adapter, merge=merge, results=results, refresh=refresh, listener=Progress())
+    if repair["results"]:
         note(f"The proof's results are in {results}")
-    show(found, text.fix_text, as_json=as_json)
-    if not found["proved"]:
+    show(repair, text.fix_text, as_json=as_json)
+    if not repair["proved"]:
         raise typer.Exit(api.JobError.exit_code)

@@ -1,20 +1,25 @@
-"""The arguments that several commands take."""
+"""Declares the arguments that several commands take, and turns their text into what the API takes."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from lora_parity import api
 
 DEFAULT_SPEC = Path("matrix.yaml")
 
 
-def _only_gpus(given: str | None) -> str | None:
-    if given is not None:
+def _use_gpus(gpus: str | None) -> str | None:
+    """Limits this process to the GPUs of `--gpus` as soon as that is parsed, so no command has to pass them on."""
+    if gpus is not None:
         from lora_parity import api
 
-        api.use_gpus(given)
-    return given
+        api.use_gpus(gpus)
+    return gpus
 
 
 SpecPath = Annotated[Path, typer.Argument(metavar="SPEC", help="The spec file.")]
@@ -22,6 +27,7 @@ ResultFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A result fold
 CellName = Annotated[str | None, typer.Argument(metavar="CELL", help="A cell's id, its start, or its label.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document instead of text.")]
 Refresh = Annotated[bool, typer.Option("--refresh", help="Ask the index and the hub again, and resolve again.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Exit with 1 unless every cell agrees.")]
 Device = Annotated[str | None, typer.Option(help="auto, cpu or cuda, in place of the spec's.")]
 Runtime = Annotated[str | None, typer.Option(help="auto, docker or venv, in place of the spec's.")]
 Jobs = Annotated[str | None, typer.Option(metavar="N", help="The most runs at once. Default: as the machine allows.")]
@@ -29,7 +35,7 @@ Executor = Annotated[str | None, typer.Option(help="local, or ray for the cluste
 CacheLimit = Annotated[str | None, typer.Option(metavar="SIZE", help="The disk for environments, such as 40GB.")]
 Gpus = Annotated[
     str | None,
-    typer.Option(help="The GPUs that may be used, such as 0,2: nvidia-smi's numbers or UUIDs.", callback=_only_gpus),
+    typer.Option(help="The GPUs that may be used, such as 0,2: nvidia-smi's numbers or UUIDs.", callback=_use_gpus),
 ]
 Miniature = Annotated[
     bool, typer.Option("--miniature", help="Run a small random model of the same architecture. It needs no weights.")
@@ -40,27 +46,47 @@ Checks = Annotated[list[str] | None, typer.Option(help="Run this check alone. It
 Adapter = Annotated[str | None, typer.Option(help="Use only this one of the spec's adapters.")]
 
 
-def default_out(spec: Path, *job: str) -> Path:
-    return Path("lora-parity-results", "-".join([spec.stem, *job]))
+def load_spec(context: typer.Context, path: Path, *, checks: Sequence[str] = ()) -> "api.Spec":
+    """Loads a spec, with the command's flags in place of the spec's keys of the same names.
 
-
-def shard_of(text: str) -> tuple[int, int]:
+    The flags are read from the context, so a command only has to declare those that it takes.
+    """
     from lora_parity import api
 
-    if not (found := re.fullmatch(r"(\d{1,9})/(\d{1,9})", text)):
+    flags = context.params
+    return api.load_spec(
+        path,
+        checks=checks,
+        device=flags.get("device"),
+        runtime=flags.get("runtime"),
+        jobs=flags.get("jobs"),
+        executor=flags.get("executor"),
+        cache_limit=flags.get("cache_limit"),
+        # Without the flag, the spec's own value counts.
+        miniature=flags.get("miniature") or None,
+    )
+
+
+def default_out(spec: Path, suffix: str | None = None) -> Path:
+    """Returns the result folder for a command without `--out`. It is named after the spec."""
+    name = f"{spec.stem}-{suffix}" if suffix else spec.stem
+    return Path("lora-parity-results", name)
+
+
+def parse_shard(text: str) -> tuple[int, int]:
+    """Returns the two numbers of a `--shard` like 2/4."""
+    from lora_parity import api
+
+    match = re.fullmatch(r"(?P<number>\d{1,9})/(?P<count>\d{1,9})", text)
+    if not match:
         raise api.InputError(f"--shard: `{text}` is not a shard. Give one like 2/4.")
-    return int(found[1]), int(found[2])
+    return int(match["number"]), int(match["count"])
 
 
-def is_crash(on: str) -> bool:
+def is_crash(symptom: str) -> bool:
+    """Returns whether `--on` asks for a search for a crash, and not for answers that differ."""
     from lora_parity import api
 
-    if on not in ("answers", "crash"):
-        raise api.InputError(f"--on: `{on}` is not a symptom. Give `answers` or `crash`.")
-    return on == "crash"
-
-
-def overrides(context: typer.Context) -> dict[str, Any]:
-    """The flags that take the place of a spec's keys."""
-    given = {name: context.params.get(name) for name in ("device", "runtime", "jobs", "executor", "cache_limit")}
-    return given | {"miniature": context.params.get("miniature") or None}
+    if symptom not in ("answers", "crash"):
+        raise api.InputError(f"--on: `{symptom}` is not a symptom. Give `answers` or `crash`.")
+    return symptom == "crash"

@@ -1,1 +1,1 @@
-"""Spec and case files, read into validated, frozen values."""
+"""Reads the user's files (specs, cases and lists of packages) into validated values, without using the network."""

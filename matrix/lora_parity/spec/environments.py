@@ -1,4 +1,4 @@
-"""Where a spec, or a flag, says that an environment of the user's is."""
+"""Finds an environment that the user already has, as a spec or a flag names it."""
 
 import os
 import re
@@ -7,41 +7,57 @@ from pathlib import Path
 
 from lora_parity.core.errors import InputError
 
+_VENV_PYTHON = "bin/python"
+
 
 @dataclass(frozen=True)
 class Environment:
-    #: python, image or apptainer.
+    """An interpreter, a Docker image or an Apptainer file of the user's, into which nothing is installed."""
+
+    #: It is python, image or apptainer.
     kind: str
     #: An image's name, or an absolute path. Links are not followed, since a venv's interpreter is one.
     target: str
-    #: As it was given, and where.
+    #: What the user wrote.
     text: str = field(compare=False)
+    #: The line of the spec, or the flag, where the user wrote it.
     where: str = field(compare=False)
 
     def error(self, cause: str) -> InputError:
+        """Returns an error about this environment. `cause` ends the sentence, as "is not there" does."""
         return InputError(f"{self.where}: the environment `{self.text}` {cause}.")
 
 
 def environment_at(kind: str, text: str, folder: Path, where: str) -> Environment:
-    """A path is relative to `folder`. A venv's own folder stands for its interpreter."""
+    """Returns the environment of a known kind that `text` names. Raises InputError if its file won't do.
+
+    A path is relative to `folder`. A venv's folder stands for its interpreter.
+    """
     if kind == "image":
         return Environment(kind, text, text, where)
     path = Path(os.path.abspath(folder / os.path.expanduser(text)))
-    path = path / "bin/python" if kind == "python" and os.path.isdir(path) else path
-    found = Environment(kind, str(path), text, where)
+    if kind == "python" and os.path.isdir(path):
+        path = path / _VENV_PYTHON
+    environment = Environment(kind, str(path), text, where)
     if not os.path.isfile(path):
-        raise found.error(f"is not there: there is no file {path}")
+        raise environment.error(f"is not there: there is no file {path}")
     if kind == "python" and not os.access(path, os.X_OK):
-        raise found.error("is not a program. Give its Python, such as .venv/bin/python")
-    return found
+        raise environment.error("is not a program. Give its Python, such as .venv/bin/python")
+    return environment
 
 
 def environment_meant(text: str, where: str) -> Environment | None:
-    """For a flag that also takes a list of packages. An image's name must have its tag, or its digest."""
+    """Returns the environment that `text` looks like, or None if it looks like none.
+
+    This is for a flag that also takes a file with a list of packages. To be told from such a file, an image's name
+    must have its tag or its digest.
+    """
     if text.endswith(".sif"):
         return environment_at("apptainer", text, Path(), where)
-    is_python = re.fullmatch(r"python[\d.]*", Path(text).name) and os.access(text, os.X_OK)
-    if is_python or os.path.isfile(os.path.join(text, "bin/python")):
+    is_interpreter = re.fullmatch(r"python[\d.]*", Path(text).name) and os.access(text, os.X_OK)
+    is_venv = os.path.isfile(os.path.join(text, _VENV_PYTHON))
+    if is_interpreter or is_venv:
         return environment_at("python", text, Path(), where)
-    is_image = re.fullmatch(r"\w[\w./:-]*[:@][\w.:-]+", text) and not os.path.exists(text)
-    return Environment("image", text, text, where) if is_image else None
+    if re.fullmatch(r"\w[\w./:-]*[:@][\w.:-]+", text) and not os.path.exists(text):
+        return Environment("image", text, text, where)
+    return None

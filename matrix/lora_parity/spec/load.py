@@ -1,26 +1,27 @@
-"""A spec file, checked as far as that can be done without the network."""
+"""Loads a spec file, and checks it as far as that can be done without the network."""
 
 from __future__ import annotations
 
 import dataclasses
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lora_parity.core.checks import CHECKS, greedy_settings, in_ladder_order
-from lora_parity.core.engines import engine_type, is_script
+from lora_parity.core.checks import CHECKS
 from lora_parity.core.errors import InputError, unknown
 from lora_parity.core.files import PathArgument, user_path
-from lora_parity.spec.cases import Case, Stress, Task, make_task, read_cases, sample, stress_cases
+from lora_parity.spec.case_file import read_cases, sample
+from lora_parity.spec.cases import Case, Stress, Task, stress_cases
+from lora_parity.spec.check_choice import choose_checks
 from lora_parity.spec.document import Document, KeyPath, read_yaml
-from lora_parity.spec.environments import Environment, environment_at
-from lora_parity.spec.locations import Location, beside, locate, not_found, own_tokenizer
-from lora_parity.spec.schema import AdapterSection, Entry, SpecFile, TaskSection
+from lora_parity.spec.entries import check_entry, check_is_one_run, find_environments, find_files
+from lora_parity.spec.environments import Environment
+from lora_parity.spec.locations import Location, beside, locate, not_found, saved_tokenizer
+from lora_parity.spec.schema import Entry, SpecFile, TaskSection
+from lora_parity.spec.tasks import make_task
 from lora_parity.spec.validation import validate
-from lora_parity.spec.versions import is_range
 
 #: The engines' own defaults differ, so a length is always passed.
 DEFAULT_GENERATION = {"max_new_tokens": 32}
@@ -28,13 +29,15 @@ DEFAULT_GENERATION = {"max_new_tokens": 32}
 
 @dataclass(frozen=True)
 class Synthetic:
+    """An adapter that the tool makes itself, with random weights."""
+
     kind: str
     seed: int
 
 
 @dataclass(frozen=True)
 class SubjectSpec:
-    """What is run: the spec's own values, or an entry's with its overrides."""
+    """What is run, and with which generation settings. An entry's is the spec's, with the entry's overrides."""
 
     model: Location
     tokenizer: Location
@@ -46,52 +49,56 @@ class SubjectSpec:
 
 @dataclass(frozen=True)
 class LoadedEntry:
-    """The reference, or one entry of the matrix."""
+    """The reference or one entry of the matrix, with all that it names on this machine found."""
 
     entry: Entry
+    #: Where the entry is in the spec's document.
     place: KeyPath
     subject: SubjectSpec
-    #: The engines and the options' values that are files, each with its path.
+    #: The path of each engine and each option's value that is a file.
     files: dict[str, Path]
-    #: By their values on the axis `environment`.
+    #: The existing environments, by their values on the axis `environment`.
     environments: dict[str, Environment] = dataclasses.field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Spec:
+    """A spec that has been read and checked, with its cases. `load_spec` makes one."""
+
     file: SpecFile
     document: Document
     subject: SubjectSpec
+    #: The case file's cases, or a sample of them if it has more than `max_cases`.
     cases: list[Case]
     checks: list[str]
-    #: Checks that would apply, but are too slow on the device or mean nothing on a miniature.
+    #: The checks that would apply, but are too slow on the device or mean nothing on a miniature.
     left_out: list[str]
     reference: LoadedEntry | None
     matrix: list[LoadedEntry]
-    #: None unless `task` is among the checks.
+    #: It is None unless `task` is among the checks.
     task: Task | None
     stress: Stress
-    #: What was not taken quite as written.
+    #: These tell the user what was not taken quite as written.
     notes: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def servers(self) -> list[str]:
-        """The addresses of the running servers that it names."""
-        return [side.entry.url for side in (self.reference, *self.matrix) if side and side.entry.url]
+        """The addresses of the running servers that the spec names."""
+        entries = [loaded.entry for loaded in (self.reference, *self.matrix) if loaded]
+        return [entry.url for entry in entries if entry.url]
 
     def on(self, device: str) -> Spec:
-        """On the CPU, what is slow there is left out unless the spec asks for it."""
+        """Returns the spec for a device. On the CPU, what is slow there is left out unless the spec asks for it."""
         if device != "cpu":
             return self
-        slow = [
-            name for name in self.checks if CHECKS[name].slow_on_cpu and not (self.file.checks or self.file.samples)
-        ]
-        return dataclasses.replace(
-            self,
-            checks=[name for name in self.checks if name not in slow],
-            left_out=self.left_out + slow,
-            stress=dataclasses.replace(self.stress, long={}) if self.file.stress.cases == "auto" else self.stress,
-        )
+        slow_checks = []
+        if not self.file.checks and not self.file.samples:
+            slow_checks = [name for name in self.checks if CHECKS[name].slow_on_cpu]
+        stress = self.stress
+        if self.file.stress.cases == "auto":
+            stress = dataclasses.replace(stress, long={})
+        checks = [name for name in self.checks if name not in slow_checks]
+        return dataclasses.replace(self, checks=checks, left_out=self.left_out + slow_checks, stress=stress)
 
 
 def load_spec(
@@ -105,159 +112,193 @@ def load_spec(
     cache_limit: str | None = None,
     miniature: bool | None = None,
 ) -> Spec:
-    """The keywords take the place of the spec's keys of those names. Raises InputError."""
+    """Reads a spec and its cases, or raises InputError. The keywords replace the spec's keys of those names."""
     path = user_path(path)
     if not os.path.isfile(path):
         raise InputError(f"{path}: there is no such spec file. `lora-parity init` writes one to start from.")
     document = read_yaml(path)
-    given = {"device": device, "runtime": runtime, "executor": executor, "jobs": jobs, "cache_limit": cache_limit}
-    file = validate(document, given | {"checks": list(checks) or None, "miniature": miniature})
-    subject, notes = _with_own_tokenizer(_subject(document, file, (), None), file)
-    reference = _side(document, file.reference, ("reference",), subject) if file.reference else None
-    matrix = [_side(document, entry, ("matrix", index), subject) for index, entry in enumerate(file.matrix)]
+    overrides = {
+        "device": device,
+        "runtime": runtime,
+        "executor": executor,
+        "jobs": jobs,
+        "cache_limit": cache_limit,
+        "checks": list(checks) or None,
+        "miniature": miniature,
+    }
+    return _load(document, validate(document, overrides))
+
+
+def _load(document: Document, file: SpecFile) -> Spec:
+    """Finds and reads all that a valid spec file names."""
+    subject = _load_subject(document, file, (), None)
+    notes: list[str] = []
+    if not file.tokenizer:
+        subject, notes = _with_saved_tokenizer(subject)
+
+    reference = None
+    if file.reference:
+        reference = _load_entry(document, file.reference, ("reference",), subject)
+    matrix = [_load_entry(document, entry, ("matrix", index), subject) for index, entry in enumerate(file.matrix)]
+    entries = matrix
     if reference:
-        _check_single(document, reference.entry)
-    subjects = [subject, *(side.subject for side in filter(None, [reference, *matrix]))]
-    adapters = (given for found in subjects for given in found.adapters.values() if isinstance(given, Location))
-    notes += dict.fromkeys(given.note for given in adapters if given.note)
-    notes += [_no_adapters(document, side) for side in matrix if _has_empty_adapters(side) and subject.adapters]
-    cases = beside(path, file.cases.path)
-    if not os.path.isfile(cases):
-        raise document.error(("cases",), not_found(cases, file.cases.path, "file"))
-    settings = [side.subject.generation for side in ([reference] if reference else []) + matrix]
-    every = read_cases(cases, file.cases, targets=bool(file.task) or "task" in file.checks, note=notes.append)
-    chosen = _checks(document, file, settings or [subject.generation], every)
-    left_out = ["task"] if file.miniature and "task" in chosen else []
-    if chosen == left_out:
-        raise document.error(("checks",), "a miniature has random weights, so `task` can't be measured on it.")
-    chosen = [name for name in chosen if name not in left_out]
-    try:
-        task = make_task(file.task or TaskSection(), every) if "task" in chosen else None
-    except ValueError as error:
-        raise InputError(f"{cases}: {error}") from error
-    stress = stress_cases(file.stress.cases.replace("auto", "all"))
-    sampled = sample(every, file.max_cases)
-    return Spec(file, document, subject, sampled, chosen, left_out, reference, matrix, task, stress, notes)
+        check_is_one_run(document, reference.entry, reference.place)
+        entries = [reference, *matrix]
+    entry_subjects = [loaded.subject for loaded in entries]
+    notes += _notes_on_adapters([subject, *entry_subjects])
+    if subject.adapters:
+        notes += _notes_on_empty_adapters(document, matrix)
+
+    case_file = beside(document.path, file.cases.path)
+    if not os.path.isfile(case_file):
+        raise document.error(("cases",), not_found(case_file, file.cases.path, "file"))
+    asks_for_task = bool(file.task) or "task" in file.checks
+    all_cases = read_cases(case_file, file.cases, targets=asks_for_task, note=notes.append)
+
+    generations = [entry_subject.generation for entry_subject in entry_subjects]
+    checks = choose_checks(document, file, generations or [subject.generation], all_cases)
+    left_out = []
+    if file.miniature and "task" in checks:
+        checks = [name for name in checks if name != "task"]
+        left_out = ["task"]
+        if not checks:
+            raise document.error(("checks",), "a miniature has random weights, so `task` can't be measured on it.")
+    task = None
+    if "task" in checks:
+        try:
+            task = make_task(file.task or TaskSection(), all_cases)
+        except ValueError as error:
+            raise InputError(f"{case_file}: {error}") from error
+
+    return Spec(
+        file=file,
+        document=document,
+        subject=subject,
+        cases=sample(all_cases, file.max_cases),
+        checks=checks,
+        left_out=left_out,
+        reference=reference,
+        matrix=matrix,
+        task=task,
+        stress=stress_cases("all" if file.stress.cases == "auto" else file.stress.cases),
+        notes=notes,
+    )
 
 
-def _has_empty_adapters(side: LoadedEntry) -> bool:
-    return "adapters" in side.entry.model_fields_set and not side.entry.adapters
+def _load_entry(document: Document, entry: Entry, place: KeyPath, spec_subject: SubjectSpec) -> LoadedEntry:
+    check_entry(document, entry, place, spec_subject.adapters)
+    environments = find_environments(document, entry, place)
+    subject = _load_subject(document, entry, place, spec_subject)
+    files = find_files(document, entry, place)
+    return LoadedEntry(entry, place, subject, files, environments)
 
 
-def _no_adapters(document: Document, side: LoadedEntry) -> str:
-    """With a model of its own, the entry would apply the adapter to what is likely an export that has it already."""
-    told = (
+def _load_subject(
+    document: Document, section: SpecFile | Entry, place: KeyPath, inherited: SubjectSpec | None
+) -> SubjectSpec:
+    """Returns the subject of the whole spec, or that of an entry, which inherits what it doesn't override."""
+
+    def locate_at(keys: KeyPath, text: str, kind: str) -> Location:
+        return locate(document.path, text, document.where((*place, *keys)), kind)
+
+    _check_adapters(document, section, place, inherited)
+    merged = {}
+    for name, adapter in section.adapters.items():
+        if adapter.merged:
+            merged[name] = locate_at(("adapters", name), adapter.merged, "model")
+
+    adapters = dict(inherited.adapters) if inherited else {}
+    for name, adapter in section.adapters.items():
+        if adapter.merged:
+            del adapters[name]
+        elif adapter.synthetic:
+            adapters[name] = Synthetic(adapter.synthetic, adapter.seed)
+        else:
+            adapters[name] = locate_at(("adapters", name), str(adapter.path), "adapter")
+
+    model = inherited.model if inherited else None
+    if section.model or model is None:
+        model = locate_at(("model",), str(section.model), "model")
+
+    if section.tokenizer:
+        tokenizer = locate_at(("tokenizer",), section.tokenizer, "tokenizer")
+    elif inherited and inherited.tokenizer != inherited.model:
+        tokenizer = inherited.tokenizer
+    else:
+        tokenizer = model
+
+    generation = dict(inherited.generation if inherited else DEFAULT_GENERATION)
+    if section.generation:
+        generation |= section.generation.settings()
+    return SubjectSpec(model, tokenizer, adapters, generation, merged)
+
+
+def _check_adapters(
+    document: Document, section: SpecFile | Entry, place: KeyPath, inherited: SubjectSpec | None
+) -> None:
+    """Checks that an entry overrides only adapters that the spec has, and that `merged` is where it may be."""
+    may_be_merged = isinstance(section, Entry) and place[0] == "matrix" and not section.url
+    for name, adapter in section.adapters.items():
+        adapter_place = (*place, "adapters", name)
+        if inherited and name not in inherited.adapters:
+            raise document.error(adapter_place, unknown("adapter", name, inherited.adapters))
+        if adapter.merged and not may_be_merged:
+            cause = "`merged` is for an entry of `matrix` that starts its own engine. The reference loads the adapter."
+            raise document.error(adapter_place, cause)
+
+
+def _with_saved_tokenizer(subject: SubjectSpec) -> tuple[SubjectSpec, list[str]]:
+    """Returns the subject with the tokenizer that was saved with its adapters, and notes on which one is used.
+
+    A run has one tokenizer, so that one is taken only if all of the adapters have the same.
+    """
+    with_tokenizer = []
+    tokenizers = []
+    for adapter in subject.adapters.values():
+        if not isinstance(adapter, Location) or not adapter.folder:
+            continue
+        if files := saved_tokenizer(adapter.folder):
+            with_tokenizer.append(adapter)
+            tokenizers.append(files)
+    if not with_tokenizer:
+        return subject, []
+    first = with_tokenizer[0]
+    if tokenizers.count(tokenizers[0]) == len(subject.adapters):
+        note = f"{first.where}: the tokenizer saved in {first.text} is used. Set `tokenizer` for the model's own."
+        return dataclasses.replace(subject, tokenizer=first), [note]
+    note = (
+        f"{first.where}: {first.text} has a tokenizer that not all adapters share, so the model's is used. "
+        "Set `tokenizer` for another."
+    )
+    return subject, [note]
+
+
+def _notes_on_adapters(subjects: list[SubjectSpec]) -> list[str]:
+    """Returns the notes on how the adapters were found, each of them once."""
+    notes = []
+    for subject in subjects:
+        for adapter in subject.adapters.values():
+            if isinstance(adapter, Location) and adapter.note:
+                notes.append(adapter.note)
+    return list(dict.fromkeys(notes))
+
+
+def _notes_on_empty_adapters(document: Document, matrix: list[LoadedEntry]) -> list[str]:
+    """Returns a note for each entry that has `adapters: {}`, which looks as if it took the spec's adapters away.
+
+    If the entry also has a model of its own, that is an error. It would apply the adapter to what is likely an export
+    that has it already.
+    """
+    advice = (
         "`adapters: {}` takes no adapter away. For a checkpoint that has it merged in, "
         "write `adapters: {NAME: {merged: FOLDER}}`"
     )
-    if side.entry.model:
-        raise document.error((*side.place, "adapters"), f"{told} in place of `model`.")
-    return f"{document.where((*side.place, 'adapters'))}: {told}."
-
-
-def _with_own_tokenizer(subject: SubjectSpec, file: SpecFile) -> tuple[SubjectSpec, list[str]]:
-    """A run has one tokenizer, so the adapters' own is taken only if all of them have the same."""
-    folders = [given for given in subject.adapters.values() if isinstance(given, Location) and given.folder]
-    own = [(given, files) for given in folders if given.folder and (files := own_tokenizer(given.folder))]
-    if file.tokenizer or not own:
-        return subject, []
-    first, files = own[0]
-    if len(own) == len(subject.adapters) and all(other == files for _, other in own):
-        note = f"{first.where}: the tokenizer saved in {first.text} is used. Set `tokenizer` for the model's own."
-        return dataclasses.replace(subject, tokenizer=first), [note]
-    note = f"{first.where}: {first.text} has a tokenizer that not all adapters share, so the model's is used."
-    return subject, [f"{note} Set `tokenizer` for another."]
-
-
-def _subject(document: Document, given: SpecFile | Entry, place: KeyPath, outer: SubjectSpec | None) -> SubjectSpec:
-    def located(text: str, kind: str, *key: str) -> Location:
-        return locate(document.path, text, document.where((*place, *key)), kind)
-
-    def adapter(name: str, value: AdapterSection) -> Location | Synthetic:
-        if value.synthetic:
-            return Synthetic(value.synthetic, value.seed)
-        return located(str(value.path), "adapter", "adapters", name)
-
-    for name, value in given.adapters.items():
-        if outer and name not in outer.adapters:
-            raise document.error((*place, "adapters", name), unknown("adapter", name, outer.adapters))
-        if value.merged and (place[:1] != ("matrix",) or getattr(given, "url", None)):
-            cause = "`merged` is for an entry of `matrix` that starts its own engine. The reference loads the adapter."
-            raise document.error((*place, "adapters", name), cause)
-    merged = {n: located(own.merged, "model", "adapters", n) for n, own in given.adapters.items() if own.merged}
-    own = {name: adapter(name, value) for name, value in given.adapters.items() if name not in merged}
-    model = outer.model if outer and not given.model else located(str(given.model), "model", "model")
-    if given.tokenizer:
-        tokenizer = located(given.tokenizer, "tokenizer", "tokenizer")
-    else:
-        tokenizer = outer.tokenizer if outer and outer.tokenizer != outer.model else model
-    return SubjectSpec(
-        model,
-        tokenizer,
-        {name: value for name, value in (outer.adapters if outer else {}).items() if name not in merged} | own,
-        (outer.generation if outer else DEFAULT_GENERATION) | (given.generation.settings() if given.generation else {}),
-        merged,
-    )
-
-
-def _side(document: Document, entry: Entry, place: KeyPath, outer: SubjectSpec) -> LoadedEntry:
-    for engine, options in entry.options.items():
-        if engine not in entry.engine:
-            cause = f"these options are for {engine}, but this entry runs {' and '.join(entry.engine)}."
-            raise document.error((*place, "options", engine), cause)
-        try:
-            json.dumps(options, allow_nan=False)
-        except ValueError as error:
-            raise document.error((*place, "options", engine), "an option can't be NaN or infinite.") from error
-        for name, choices in engine_type(engine).option_choices.items():
-            for value in (value for value in options.get(name, ()) if value not in choices):
-                raise document.error((*place, "options", engine, name), unknown(name, str(value), choices))
-    for name in entry.served_as.keys() - outer.adapters.keys():
-        raise document.error((*place, "served_as", name), unknown("adapter", name, outer.adapters))
-    for name in entry.force:
-        if name not in entry.packages:
-            cause = f"`force` takes packages that this entry pins: {unknown('package', name, entry.packages)}"
-            raise document.error((*place, "force"), cause)
-    given, where = (section.given for section in entry.environment), document.where((*place, "environment"))
-    environments = {text: environment_at(kind, text, document.path.parent, where) for kind, text in given}
-    subject = _subject(document, entry, place, outer)
-    return LoadedEntry(entry, place, subject, _files(document, entry, place), environments)
-
-
-def _files(document: Document, entry: Entry, place: KeyPath) -> dict[str, Path]:
-    named = {engine: (*place, "engine") for engine in entry.engine if is_script(engine)}
-    for engine, options in entry.options.items():
-        for name, values in options.items():
-            paths = (value for value in values if isinstance(value, str) and value.startswith(("./", "../")))
-            named |= dict.fromkeys(paths, (*place, "options", engine, name))
-    for text, where in named.items():
-        if not os.path.isfile(path := beside(document.path, text)):
-            raise document.error(where, not_found(path, text, "file"))
-    return {text: beside(document.path, text) for text in named}
-
-
-def _check_single(document: Document, reference: Entry) -> None:
-    for name, values in {"engine": reference.engine, **reference.named()}.items():
-        if len(values) > 1 or (name.startswith("packages.") and is_range(values[0])):
-            cause = f"the reference is one run, so `{name}` takes one exact value. Put the others under `matrix`."
-            raise document.error(("reference", *name.split(".")), cause)
-
-
-def _checks(document: Document, file: SpecFile, settings: list[dict[str, Any]], cases: list[Case]) -> list[str]:
-    samples = any(generation.get("do_sample") for generation in settings)
-    if "adapter" in file.checks and not file.adapters:
-        raise document.error(("checks",), "the `adapter` check needs at least one adapter under `adapters`.")
-    if "generation" in file.checks and samples:
-        cause = "the `generation` check compares ids, so it can't be made with `do_sample`. Use `sampling`."
-        raise document.error(("checks",), cause)
-    if file.checks:
-        return in_ladder_order(file.checks)
-    greedy = greedy_settings(settings[0])
-    applies = {
-        "anything": True,
-        "adapters": bool(file.adapters),
-        "settings": not samples and any(generation != greedy for generation in settings),
-        "sampling": samples or bool(file.samples),
-        "answers": bool(file.task) or any(case.expected is not None or case.choices for case in cases),
-    }
-    return [name for name, row in CHECKS.items() if applies[row.default_with]]
+    notes = []
+    for loaded in matrix:
+        if loaded.entry.adapters or "adapters" not in loaded.entry.model_fields_set:
+            continue
+        place = (*loaded.place, "adapters")
+        if loaded.entry.model:
+            raise document.error(place, f"{advice} in place of `model`.")
+        notes.append(f"{document.where(place)}: {advice}.")
+    return notes

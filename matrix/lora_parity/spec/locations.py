@@ -1,4 +1,4 @@
-"""Where a spec says that a model, tokenizer or adapter is."""
+"""Finds the model, tokenizer or adapter that a spec names, and checks that its folder has the right files."""
 
 import json
 import os
@@ -12,24 +12,26 @@ from lora_parity.spec.document import read_text
 from lora_parity_harness.model_files import json_in
 
 ADAPTER_CONFIG = "adapter_config.json"
-#: The settings, three ways to hold the vocabulary, and what else can come with them.
-TOKENIZER_FILES = (
-    "tokenizer_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "vocab.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-)
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+#: A tokenizer holds its vocabulary in any one of these.
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_CHAT_TEMPLATE = "chat_template.jinja"
+TOKENIZER_FILES = (_TOKENIZER_CONFIG, *_VOCABULARY_FILES, "added_tokens.json", _CHAT_TEMPLATE)
+
+_HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
 
 
 @dataclass(frozen=True)
 class Location:
-    """A folder, or a hub id with an optional `@revision`."""
+    """Where a model, tokenizer or adapter is: in a folder, or on the hub under an id with an optional `@revision`."""
 
+    #: The path or hub id, as the user knows it.
     text: str
+    #: The line of the spec, or the flag, that names it. Errors start with this.
     where: str
+    #: It is None for a hub id.
     folder: Path | None = None
     #: What the user should know of how it was found.
     note: str | None = None
@@ -38,77 +40,123 @@ class Location:
 
 
 def beside(spec: Path, text: str) -> Path:
+    """Returns the absolute form of a path that is relative to the spec's folder."""
     return Path(os.path.abspath(spec.parent / os.path.expanduser(text)))
 
 
 def not_found(path: Path, text: str, kind: str, *, in_spec: bool = True) -> str:
-    match = nearest(path.name, os.listdir(path.parent)) if os.path.isdir(path.parent) else None
-    hint = f" Did you mean `{match}`?" if match and match != path.name else ""
-    relative = "; paths are relative to the spec" if in_spec else ""
-    return f"there is no {kind} `{text}`{relative}.{hint}"
+    """Returns the message for a missing file or folder, which suggests a similar name if there is one."""
+    message = f"there is no {kind} `{text}`"
+    if in_spec:
+        message += "; paths are relative to the spec"
+    if os.path.isdir(path.parent):
+        similar = nearest(path.name, os.listdir(path.parent))
+        if similar and similar != path.name:
+            return f"{message}. Did you mean `{similar}`?"
+    return f"{message}."
 
 
 def locate(spec: Path, text: str, where: str, kind: str, *, in_spec: bool = True) -> Location:
-    """`kind` is model, tokenizer or adapter. With `in_spec` false, no error speaks of a spec."""
+    """Returns the folder or hub id that `text` names, or raises InputError. A folder wins over a hub id.
+
+    `kind` is model, tokenizer or adapter. With `in_spec` false, no error speaks of a spec.
+    """
     path = beside(spec, text)
     if os.path.isdir(path):
-        folder = _adapter_inside(path, text, where) if kind == "adapter" else path
-        inside = os.path.join(text, folder.relative_to(path)) if folder != path else text
-        if problem := folder_problem(folder, kind):
-            raise InputError(f"{where}: the {kind} folder `{inside}` {problem}.")
-        return Location(
-            inside, where, folder, f"{where}: the adapter is taken from {inside}." if folder != path else None
-        )
+        return _locate_folder(path, text, where, kind)
     if os.path.exists(path):
         raise InputError(f"{where}: `{text}` is a file. Give the folder that holds the {kind}.")
-    # An adapter on the hub always has an owner; a few old models don't.
-    hub_id = r"(\w[\w.-]*/)" + ("" if kind == "adapter" else "?") + r"\w[\w.-]*(@[\w./-]+)?"
-    if not re.fullmatch(hub_id, text):
+    if not _is_hub_id(text, kind):
         raise InputError(f"{where}: {not_found(path, text, 'folder', in_spec=in_spec)}")
     return Location(text, where)
 
 
+def _is_hub_id(text: str, kind: str) -> bool:
+    match = _HUB_ID.fullmatch(text)
+    if not match:
+        return False
+    # An adapter on the hub always has an owner; a few old models don't.
+    return kind != "adapter" or match["owner"] is not None
+
+
+def _locate_folder(path: Path, text: str, where: str, kind: str) -> Location:
+    folder = _adapter_inside(path, text, where) if kind == "adapter" else path
+    note = None
+    if folder != path:
+        text = os.path.join(text, folder.relative_to(path))
+        note = f"{where}: the adapter is taken from {text}."
+    if problem := folder_problem(folder, kind):
+        raise InputError(f"{where}: the {kind} folder `{text}` {problem}.")
+    return Location(text, where, folder, note)
+
+
 def _adapter_inside(folder: Path, text: str, where: str) -> Path:
-    """Trainers write checkpoint-N folders, and peft one for each named adapter. The last checkpoint counts."""
+    """Returns the subfolder that holds the adapter, or the folder itself if it holds one or no subfolder does.
+
+    Trainers write a checkpoint-N folder at each save, and peft writes a folder for each named adapter.
+    """
     if (folder / ADAPTER_CONFIG).exists():
         return folder
-    found = [config.parent for depth in ("*", "checkpoint-*/*") for config in folder.glob(f"{depth}/{ADAPTER_CONFIG}")]
-    steps = {at: re.fullmatch(r"checkpoint-(\d+)", at.relative_to(folder).parts[0]) for at in found}
-    if all(steps.values()):
-        numbers = {at: int(step[1]) for at, step in steps.items() if step}
-        found = [at for at in found if numbers[at] == max(numbers.values())]
-    if found[1:]:
-        names = ", ".join(sorted(str(at.relative_to(folder)) for at in found))
+    configs = [*folder.glob(f"*/{ADAPTER_CONFIG}"), *folder.glob(f"checkpoint-*/*/{ADAPTER_CONFIG}")]
+    if not configs:
+        return folder
+    subfolders = _in_last_checkpoint([config.parent.relative_to(folder) for config in configs])
+    if len(subfolders) > 1:
+        names = ", ".join(sorted(str(subfolder) for subfolder in subfolders))
         raise InputError(f"{where}: `{text}` holds several adapters: {names}. Name one of them.")
-    return found[0] if found else folder
+    return folder / subfolders[0]
 
 
-def own_tokenizer(folder: Path) -> dict[str, bytes]:
-    """The files of a tokenizer that was saved with an adapter; none unless there is a whole one."""
+def _in_last_checkpoint(subfolders: list[Path]) -> list[Path]:
+    """Returns those that are in the checkpoint with the highest step, or all of them if any is in no checkpoint."""
+    by_step: dict[int, list[Path]] = {}
+    for subfolder in subfolders:
+        checkpoint = re.fullmatch(r"checkpoint-(\d+)", subfolder.parts[0])
+        if not checkpoint:
+            return subfolders
+        by_step.setdefault(int(checkpoint[1]), []).append(subfolder)
+    return by_step[max(by_step)]
+
+
+def saved_tokenizer(folder: Path) -> dict[str, bytes]:
+    """Returns the content of each file of a tokenizer that was saved with an adapter, if there is a whole one."""
     files = {name: (folder / name).read_bytes() for name in TOKENIZER_FILES if (folder / name).is_file()}
-    return files if TOKENIZER_FILES[0] in files and files.keys() & set(TOKENIZER_FILES[1:4]) else {}
+    has_vocabulary = any(name in files for name in _VOCABULARY_FILES)
+    if _TOKENIZER_CONFIG in files and has_vocabulary:
+        return files
+    return {}
 
 
 def folder_problem(folder: Path, kind: str) -> str | None:
+    """Returns why a folder is no model, tokenizer or adapter, in words that follow "the folder"; or else None."""
     if kind == "tokenizer":
-        return None if any(folder.glob("tokenizer*")) or any(folder.glob("vocab*")) else "has no tokenizer files"
-    config = folder / (ADAPTER_CONFIG if kind == "adapter" else "config.json")
-    if not config.is_file():
-        return f"has no {config.name}"
+        if any(folder.glob("tokenizer*")) or any(folder.glob("vocab*")):
+            return None
+        return "has no tokenizer files"
+    config_name = ADAPTER_CONFIG if kind == "adapter" else "config.json"
+    if not (folder / config_name).is_file():
+        return f"has no {config_name}"
     try:
-        if not isinstance(content := json.loads(read_text(config)), dict):
-            return f"has a file {config.name} that is not a JSON object"
+        config = json.loads(read_text(folder / config_name))
     except (ValueError, RecursionError) as error:
-        return f"has a file {config.name} that is not valid JSON: {error}"
-    if kind == "adapter" and (task := content.get("task_type")) not in (None, "CAUSAL_LM"):
+        return f"has a file {config_name} that is not valid JSON: {error}"
+    if not isinstance(config, dict):
+        return f"has a file {config_name} that is not a JSON object"
+    if kind != "adapter":
+        return None
+    task = config.get("task_type")
+    if task not in (None, "CAUSAL_LM"):
         return f"is for the task {task}, but this tool runs only a language model's own head, so it can't judge it"
-    if kind == "adapter" and not any((folder / name).is_file() for name in ADAPTER_WEIGHTS):
+    if not any((folder / name).is_file() for name in ADAPTER_WEIGHTS):
         return f"has neither {' nor '.join(ADAPTER_WEIGHTS)}"
     return None
 
 
 def chat_template(folder: Path) -> Any:
-    file = folder / "chat_template.jinja"
-    text = file.read_text("utf-8", "replace") if file.is_file() else None
-    text = text or json_in(str(folder), "tokenizer_config.json").get("chat_template")
-    return text.strip() if isinstance(text, str) else text
+    """Returns a tokenizer's chat template: text without the space around it, a list of named templates, or None."""
+    template: Any = None
+    if (folder / _CHAT_TEMPLATE).is_file():
+        template = (folder / _CHAT_TEMPLATE).read_text("utf-8", "replace")
+    if not template:
+        template = json_in(str(folder), _TOKENIZER_CONFIG).get("chat_template")
+    return template.strip() if isinstance(template, str) else template

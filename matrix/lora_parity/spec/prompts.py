@@ -1,4 +1,7 @@
-"""Makes one prompt of a row, in any of the layouts of training data. No part of a prompt is dropped."""
+"""Makes one prompt of a row, in any of the common layouts of training data. No part of a prompt is dropped.
+
+A row that can't be read raises ValueError, with a message for the user.
+"""
 
 from __future__ import annotations
 
@@ -7,150 +10,233 @@ import json
 from typing import Any
 
 from lora_parity.core.errors import nearest
-from lora_parity.spec.rows import loads
+from lora_parity.spec.strict_json import parse_json
 
-#: The columns that can hold a prompt. The first that a row has counts.
-PROMPTS = ("prompt", "messages", "conversations", "instruction", "question", "text")
-#: ShareGPT's names.
-ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(("gpt", "chatgpt", "bard", "model"), "assistant")
+#: These columns can hold a prompt. The first that a row has filled counts, unless the row has a conversation.
+PROMPT_COLUMNS = ("prompt", "messages", "conversations", "instruction", "question", "text")
+_CONVERSATION_COLUMNS = ("messages", "conversations")
+#: This gives the role for each of ShareGPT's names for a speaker.
+_SHAREGPT_ROLES = {
+    "human": "user",
+    "observation": "tool",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bard": "assistant",
+    "model": "assistant",
+}
 
-PAIR = ("user", "assistant")
-
-Messages = list[dict[str, Any]]
-#: Text, chat messages, or `messages` with `tools`.
-CasePrompt = str | Messages | dict[str, Any]
+#: A chat message has `role` and `content`, and may have any other key that a chat template reads.
+ChatMessage = dict[str, Any]
+#: A prompt is text, chat messages, or `messages` with `tools`.
+CasePrompt = str | list[ChatMessage] | dict[str, Any]
 
 
 class Row(dict[str, Any]):
-    """It knows which of its values have been used."""
+    """A row's values by column. It knows which have been used, so that the user can be told of the others."""
 
     def __init__(self, values: dict[str, Any]) -> None:
         super().__init__(values)
         self._taken: set[str] = set()
 
-    def take(self, name: str) -> Any:
-        self._taken.add(name)
-        return self.get(name)
+    def take(self, column: str) -> Any:
+        """Returns a column's value, or None if there is no such column, and counts it as used."""
+        self._taken.add(column)
+        return self.get(column)
 
     def unused(self) -> list[str]:
-        return [name for name, value in self.items() if name not in self._taken and value not in (None, "", [], {})]
+        """Returns the columns that are not empty and were never taken."""
+        not_taken = [column for column in self if column not in self._taken]
+        return [column for column in not_taken if self[column] not in (None, "", [], {})]
 
 
 def prompt_of(row: Row) -> tuple[CasePrompt, str | None]:
-    """With the answer that ends a conversation. Raises ValueError."""
-    there = [name for name in PROMPTS if name in row]
-    if not there:
-        hints = (f" Did you mean `{name}` for `{key}`?" for key in row if (name := nearest(key, PROMPTS[:2])))
-        advice = next(hints, " Name your own under the spec's `cases`, as `columns` or in a `template`.")
-        raise ValueError(f"a case needs `prompt` or `messages`.{advice}")
-    filled = [name for name in there if row[name] is not None] or there
-    # Datasets that have both repeat the first turn as `prompt`.
-    name = next((name for name in ("messages", "conversations") if row.get(name)), filled[0])
-    before, tools, answer = _earlier_turns(row), _tools(row.take("tools")), None
-    if name in ("messages", "conversations") or (name == "prompt" and isinstance(row[name], list)):
-        messages, answer = _conversation(name, row.take(name))
+    """Returns a row's prompt, and the assistant's answer if the row is a conversation that ends with one."""
+    column = _prompt_column(row)
+    earlier_messages = _earlier_messages(row)
+    tools = [_as_function(tool) for tool in _json_objects("tools", row.take("tools"))]
+    prompt_is_a_list = column == "prompt" and isinstance(row[column], list)
+    answer = None
+    if column in _CONVERSATION_COLUMNS or prompt_is_a_list:
+        messages, answer = _split_off_answer(_messages(column, row.take(column)))
         if any(message["content"] == row.get("prompt") for message in messages):
+            # `prompt` only repeats a turn, so it doesn't count as unused.
             row.take("prompt")
-    elif name == "instruction" or before or tools:
-        messages = [{"role": "user", "content": _with_context(row, name)}]
+    elif column == "instruction" or earlier_messages or tools:
+        messages = [{"role": "user", "content": _with_context(row, column)}]
     else:
-        return _with_context(row, name), None
-    messages = before[before[:1] == messages[:1] :] + messages
-    return {"messages": messages, "tools": tools} if tools else messages, answer
+        return _with_context(row, column), None
+
+    if earlier_messages and earlier_messages[0] == messages[0]:
+        # A system prompt may be both in a column of its own and in the conversation.
+        earlier_messages = earlier_messages[1:]
+    messages = earlier_messages + messages
+    if tools:
+        return {"messages": messages, "tools": tools}, answer
+    return messages, answer
 
 
-def nonempty_text(name: str, value: Any) -> str:
-    if not (isinstance(value, str) and value):
+def nonempty_text(name: str, value: object) -> str:
+    """Returns the value if it is text and not empty. The error for any other calls it `name`."""
+    if not isinstance(value, str) or not value:
         raise ValueError(f"`{name}` must be text, and not empty.")
     return value
 
 
 def answer_text(value: Any) -> Any:
-    """An answer that is written as chat messages is the text of the last one."""
+    """Returns the text of the last message, for an answer that is written as chat messages. Others stay as they are."""
     turns = value if isinstance(value, list) else [value]
-    is_chat = turns and all(isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in turns)
-    return _message(turns[-1]).get("content") or None if is_chat else value
+    if turns and all(_has_a_speaker(turn) for turn in turns):
+        return _message(turns[-1]).get("content") or None
+    return value
 
 
-def _with_context(row: Row, name: str) -> str:
-    """An instruction comes before what it is about, as in Alpaca and Dolly, and a question after it, as in SQuAD."""
-    parts = [name, "input", "context"] if name == "instruction" else ["context", name]
-    return "\n\n".join(nonempty_text(part, row[part]) for part in parts if row.take(part) or part == name)
+def _has_a_speaker(turn: object) -> bool:
+    return isinstance(turn, dict) and ("role" in turn or "from" in turn)
 
 
-def _earlier_turns(row: Row) -> Messages:
-    names = (name for name in ("system", "system_prompt") if row.take(name))
-    turns = [{"role": "system", "content": nonempty_text(name, row[name])} for name in names]
-    history = row.take("history") or []
-    for turn in history if isinstance(history, list) else [history]:
-        # LLaMA-Factory writes each exchange as a pair.
-        paired = isinstance(turn, list) and len(turn) == 2
-        own = [{"role": role, "content": text} for role, text in zip(PAIR, turn, strict=True)] if paired else [turn]
-        turns += _messages("history", own)
-    return turns
+def _prompt_column(row: Row) -> str:
+    """Returns the column that a row's prompt is taken from."""
+    present = [column for column in PROMPT_COLUMNS if column in row]
+    if not present:
+        raise ValueError(f"a case needs `prompt` or `messages`. {_advice_for_no_prompt(row)}")
+    # Datasets that have both a conversation and `prompt` repeat the first turn there.
+    for column in _CONVERSATION_COLUMNS:
+        if row.get(column):
+            return column
+    for column in present:
+        if row[column] is not None:
+            return column
+    return present[0]
 
 
-def _messages(name: str, turns: Any) -> Messages:
-    messages = list(map(_message, turns)) if isinstance(turns, list) else []
-    if not (messages and all(isinstance(m.get(key), str) for m in messages for key in ("role", "content"))):
-        keys = "`from` and `value`" if name == "conversations" else "`role` and `content`"
-        raise ValueError(f"`{name}` must be a list of objects, each with text for {keys}.")
+def _advice_for_no_prompt(row: Row) -> str:
+    for column in row:
+        if meant := nearest(column, ("prompt", "messages")):
+            return f"Did you mean `{meant}` for `{column}`?"
+    return "Name your own under the spec's `cases`, as `columns` or in a `template`."
+
+
+def _with_context(row: Row, column: str) -> str:
+    """Returns a column's text, joined with the text that it is about if the row has that.
+
+    An instruction comes before what it is about, as in Alpaca and Dolly, and a question after it, as in SQuAD.
+    """
+    parts = [column, "input", "context"] if column == "instruction" else ["context", column]
+    texts = []
+    for part in parts:
+        value = row.take(part)
+        if value or part == column:
+            texts.append(nonempty_text(part, value))
+    return "\n\n".join(texts)
+
+
+def _earlier_messages(row: Row) -> list[ChatMessage]:
+    """Returns the messages that come before the prompt: the row's system prompt and its `history`."""
+    messages = []
+    for column in ("system", "system_prompt"):
+        if system_prompt := row.take(column):
+            messages.append({"role": "system", "content": nonempty_text(column, system_prompt)})
+    for item in _as_list(row.take("history")):
+        if isinstance(item, list) and len(item) == 2:
+            # LLaMA-Factory writes each exchange as a pair.
+            question, answer = item
+            turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        else:
+            turns = [item]
+        messages += _messages("history", turns)
     return messages
 
 
-def _conversation(name: str, turns: Any) -> tuple[Messages, str | None]:
-    messages = _messages(name, turns)
-    answered = messages[1:] and messages[-1]["role"] == "assistant"
-    return (messages[:-1], messages[-1]["content"] or None) if answered else (messages, None)
+def _as_list(value: Any) -> list[Any]:
+    """Returns a value that may be nothing, one item or a list as a list."""
+    if not value:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
-def _message(turn: Any) -> dict[str, Any]:
-    """As transformers' templates take it."""
+def _messages(column: str, turns: object) -> list[ChatMessage]:
+    """Returns the messages for a column's list of turns, which must have at least one."""
+    messages = []
+    if isinstance(turns, list):
+        messages = [_message(turn) for turn in turns]
+    if not messages or not all(map(_has_role_and_content, messages)):
+        keys = "`from` and `value`" if column == "conversations" else "`role` and `content`"
+        raise ValueError(f"`{column}` must be a list of objects, each with text for {keys}.")
+    return messages
+
+
+def _has_role_and_content(message: ChatMessage) -> bool:
+    return isinstance(message.get("role"), str) and isinstance(message.get("content"), str)
+
+
+def _split_off_answer(messages: list[ChatMessage]) -> tuple[list[ChatMessage], str | None]:
+    """Returns a conversation without the assistant's message that ends it, and that message's text if it has any."""
+    *earlier, last = messages
+    if earlier and last["role"] == "assistant":
+        return earlier, last["content"] or None
+    return messages, None
+
+
+def _message(turn: object) -> ChatMessage:
+    """Returns a turn as transformers' chat templates take it. What is not an object gives an empty message."""
     if not isinstance(turn, dict):
         return {}
-    if turn.get("from") == "function_call":
-        turn = {"role": "assistant", "tool_calls": _objects("function_call", turn.get("value"))}
-    elif isinstance(turn.get("from"), str):
-        turn = {"role": ROLES.get(turn["from"].lower(), turn["from"].lower()), "content": turn.get("value")}
     # A table gives every message all the keys that any has.
-    message = {key: value for key, value in turn.items() if value is not None}
-    if calls := _objects("tool_calls", message.pop("tool_calls", None)):
-        message = {"content": ""} | message | {"tool_calls": list(map(_tool_call, calls))}
-    if isinstance(parts := message.get("content"), list):
-        message["content"] = "\n".join(map(_part_text, parts))
+    message = {key: value for key, value in _from_sharegpt(turn).items() if value is not None}
+    if calls := _json_objects("tool_calls", message.pop("tool_calls", None)):
+        message = {"content": "", **message}
+        message["tool_calls"] = [_tool_call(call) for call in calls]
+    content = message.get("content")
+    if isinstance(content, list):
+        message["content"] = "\n".join(_part_text(part) for part in content)
     return message
 
 
-def _part_text(part: Any) -> str:
-    text = part.get("text") if isinstance(part, dict) else part
+def _from_sharegpt(turn: dict[str, Any]) -> ChatMessage:
+    """Returns a turn that has ShareGPT's `from` and `value` with a role instead. Any other stays as it is."""
+    speaker = turn.get("from")
+    if not isinstance(speaker, str):
+        return turn
+    if speaker == "function_call":
+        return {"role": "assistant", "tool_calls": _json_objects("function_call", turn.get("value"))}
+    speaker = speaker.lower()
+    return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": turn.get("value")}
+
+
+def _part_text(part: object) -> str:
+    """Returns the text of one part of a message whose content is a list."""
+    text = part
+    part_type = None
+    if isinstance(part, dict):
+        text = part.get("text")
+        part_type = part.get("type")
     if not isinstance(text, str):
-        kind = part.get("type") if isinstance(part, dict) else None
-        raise ValueError(f"a message has a part of the type `{kind}`, and this tool sends only text.")
+        raise ValueError(f"a message has a part of the type `{part_type}`, and this tool sends only text.")
     return text
 
 
-def _objects(name: str, given: Any) -> list[dict[str, Any]]:
-    """One or several, which may be written as JSON in a text."""
-    with contextlib.suppress(json.JSONDecodeError):
-        given = loads(given) if given and isinstance(given, str) else given
-    found = [] if not given else given if isinstance(given, list) else [given]
-    if not all(isinstance(one, dict) for one in found):
+def _json_objects(name: str, value: Any) -> list[dict[str, Any]]:
+    """Returns a list of objects for a value that is none, one or several, and may be written as JSON in a text."""
+    if value and isinstance(value, str):
+        with contextlib.suppress(json.JSONDecodeError):
+            value = parse_json(value)
+    objects = _as_list(value)
+    if not all(isinstance(item, dict) for item in objects):
         raise ValueError(f"`{name}` must be a list of JSON objects.")
-    return found
+    return objects
 
 
-def _as_function(given: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(given.get("function"), dict):
-        return {"type": "function", **given}
-    return {"type": "function", "function": given}
+def _as_function(tool: dict[str, Any]) -> dict[str, Any]:
+    """Returns a tool, or a call of one, in OpenAI's form: `{"type": "function", "function": {...}}`."""
+    if isinstance(tool.get("function"), dict):
+        return {"type": "function", **tool}
+    return {"type": "function", "function": tool}
 
 
-def _tool_call(given: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI writes the arguments as JSON in a text, and templates take a mapping."""
-    call = _as_function(given)
-    arguments = next(iter(_objects("arguments", call["function"].get("arguments"))), {})
-    return call | {"function": call["function"] | {"arguments": arguments}}
-
-
-def _tools(given: Any) -> list[dict[str, Any]]:
-    return list(map(_as_function, _objects("tools", given)))
+def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
+    """Returns a call with its arguments as a mapping, which templates take. OpenAI writes them as JSON in a text."""
+    call = _as_function(call)
+    objects = _json_objects("arguments", call["function"].get("arguments"))
+    arguments = objects[0] if objects else {}
+    function = call["function"] | {"arguments": arguments}
+    return call | {"function": function}

@@ -1,5 +1,9 @@
-"""Versions as people write them."""
+"""Reads versions, commits and addresses as people write them.
 
+The functions that check a value return it in its usual spelling, or raise ValueError with a message for the user.
+"""
+
+import contextlib
 import re
 from urllib.parse import unquote
 
@@ -7,16 +11,19 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
+#: A package's value that starts with this is a commit, as in `git+URL@commit`.
 GIT = "git+"
+#: A pattern for the name of a Python package.
+PACKAGE_NAME = r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?"
 
 
 def is_range(text: str) -> bool:
-    """For a value that `release_or_range` returned."""
+    """Returns whether a value from `release_or_range` is a range, and not one release or commit."""
     return not text[0].isdigit() and not text.startswith(GIT)
 
 
 def check_address(url: str) -> str:
-    """Addresses are written into results, so one that holds a secret is refused."""
+    """Checks the address of a repository or an index. It may hold no secret, since it is written into results."""
     if not re.match(r"(https?|ssh|git|file)://", url):
         raise ValueError("the address must start with https://, http://, ssh://, git:// or file://.")
     if re.match(r"https?://[^/]*@|\w+://[^/@]*:[^/@]*@", url):
@@ -25,40 +32,48 @@ def check_address(url: str) -> str:
 
 
 def web_address(url: str) -> str:
+    """Checks the address of an index, a wheel or a server."""
     if not re.fullmatch(r"https?://[^\s?#]+|file:///[^\s?#]+", url):
         raise ValueError("the address must start with https://, http:// or file:///, and have no space, ? or #.")
     return check_address(url)
 
 
 def wheel_parts(url: str) -> tuple[str, str]:
-    """The package and its version."""
-    name, version, _, _ = parse_wheel_filename(unquote(url.rpartition("/")[2]))
-    return name, str(version)
+    """Returns the package and the version that the file name in a wheel's address tells."""
+    file_name = unquote(url.rpartition("/")[2])
+    package, version, _build, _tags = parse_wheel_filename(file_name)
+    return package, str(version)
 
 
 def wheel_address(url: str) -> str:
+    """Checks the address of a wheel, which may have `{cuda}` in it."""
+    # Any version of CUDA will do to check the file's name.
+    example = with_cuda(web_address(url), "10.0")
     try:
-        wheel_parts(with_cuda(web_address(url), "10.0"))
+        wheel_parts(example)
     except InvalidWheelFilename as error:
         raise ValueError(f"the address must end in a wheel's own file name: {error}.") from error
     return url
 
 
 def with_cuda(address: str, cuda: str) -> str:
+    """Returns the address with the tag of a CUDA version in place of `{cuda}`."""
     return address.replace("{cuda}", cuda_tag(cuda))
 
 
 def cuda_tag(cuda: str) -> str:
+    """Returns a CUDA version as wheels and indexes spell it, such as cu129 for 12.9."""
     return f"cu{cuda.replace('.', '')}"
 
 
 def git_parts(text: str) -> tuple[str, str]:
-    """The URL and the revision of a value that `git_pin` returned."""
+    """Returns the URL and the revision of `git+URL@revision`."""
     url, _, revision = text.removeprefix(GIT).rpartition("@")
     return url, revision
 
 
 def git_pin(text: str) -> str:
+    """Checks a value of the form `git+URL@revision`."""
     url, revision = git_parts(text)
     if not re.match(r"\w+://[^/]*/.", url) or not re.fullmatch(r"\w[\w./+~^-]*", revision):
         raise ValueError("a commit is pinned as `git+URL@commit`, with `git+file:///PATH@commit` for a folder.")
@@ -67,48 +82,56 @@ def git_pin(text: str) -> str:
 
 
 def requirement(package: str, value: str) -> str:
-    """A release or commit as pip takes it."""
-    return f"{package} @ {value}" if value.startswith(GIT) else f"{package}=={value}"
+    """Returns the requirement with which pip installs one release or commit of a package."""
+    if value.startswith(GIT):
+        return f"{package} @ {value}"
+    return f"{package}=={value}"
 
 
 def brief(value: str) -> str:
-    """A package's value for a label: a commit without its URL."""
-    return re.sub(r"^([0-9a-f]{12})[0-9a-f]{28}$", r"\1", git_parts(value)[1]) if value.startswith(GIT) else value
+    """Returns a package's value for a label. A commit loses its URL, and a whole hash is cut to 12 digits."""
+    if not value.startswith(GIT):
+        return value
+    _url, revision = git_parts(value)
+    if re.fullmatch(r"[0-9a-f]{40}", revision):
+        return revision[:12]
+    return revision
 
 
 def release_or_range(text: str) -> str:
+    """Checks a package's value in a spec, which is a release, a range of releases or a commit."""
     text = text.strip()
     if text.startswith(GIT):
         return git_pin(text)
-    try:
+    with contextlib.suppress(InvalidVersion):
         return str(Version(text.removeprefix("==")))
-    except InvalidVersion:
-        pass
-    try:
-        specifier = SpecifierSet(f"=={text}" if re.fullmatch(r"[\d.]+\*", text) else text)
-        if len(specifier):
-            return str(specifier)
-    except InvalidSpecifier:
-        pass
+    is_bare_wildcard = re.fullmatch(r"[\d.]+\*", text)
+    with contextlib.suppress(InvalidSpecifier):
+        specifiers = SpecifierSet(f"=={text}" if is_bare_wildcard else text)
+        if len(specifiers) > 0:
+            return str(specifiers)
     raise ValueError(f'`{text}` is neither a release, like 4.36.0, nor a range, like ">=4.35,<4.37".')
 
 
 def python_version(text: str) -> str:
-    match = re.fullmatch(r"3\.(\d+)", text)
-    if not match or int(match[1]) < 9:
+    """Checks a version of Python."""
+    match = re.fullmatch(r"3\.(?P<minor>\d+)", text)
+    if not match or int(match["minor"]) < 9:
         raise ValueError(f"`{text}` is not a Python from 3.9 on. Give two numbers, like 3.11.")
     return text
 
 
 def cuda_version(text: str) -> str:
-    match = re.fullmatch(r"(\d\d)\.(\d)(?:\.\d+)?|cu(\d\d)(\d)", text)
+    """Checks a version of CUDA. It returns 12.9 for each of 12.9, 12.9.1 and cu129."""
+    match = re.fullmatch(r"(\d\d)\.(\d)(?:\.\d+)?", text) or re.fullmatch(r"cu(\d\d)(\d)", text)
     if not match:
         raise ValueError(f"`{text}` is not a CUDA version. Give two numbers, like 12.9.")
-    return ".".join(part for part in match.groups() if part)
+    major, minor = match.groups()
+    return f"{major}.{minor}"
 
 
 def same_value(one: object, other: object) -> bool:
-    """Whether two values of an axis are equal, where 4.40 is the release 4.40.0."""
+    """Returns whether two values of an axis are equal, where 4.40 is the release 4.40.0."""
     try:
         return Version(str(one)) == Version(str(other))
     except InvalidVersion:

@@ -47,9 +47,9 @@ def test_init_writes_a_whole_spec_and_replaces_nothing(command, tmp_path):
 
 def test_doctor_says_what_is_missing(command):
     code, out, _ = command("doctor", "--json")
-    found = json.loads(out)
-    assert (code, found["device"], found["runtime"]) == (0, "cpu", "venv")
-    assert [found["can"][part]["ok"] for part in ("index", "docker", "cuda")] == [True, False, False]
+    diagnosis = json.loads(out)
+    assert (code, diagnosis["device"], diagnosis["runtime"]) == (0, "cpu", "venv")
+    assert [diagnosis["can"][part]["ok"] for part in ("index", "docker", "cuda")] == [True, False, False]
 
 
 def test_each_commands_help_has_an_example(command):
@@ -114,9 +114,9 @@ def test_a_model_that_the_hub_does_not_give_is_told_in_one_line_and_the_fallback
 def test_the_embedded_spec_is_the_default_matrix_on_a_small_model(command, tmp_path):
     assert command("init", "new", "--embedded")[0] == 0
     embedded, default = load_spec(tmp_path / "new/matrix.yaml"), load_spec(SPECS / "default.yaml")
-    own = {"model": True, "adapters": {"ticket-router"}}
-    assert (embedded.file.model_dump(exclude=own), embedded.cases) == (
-        default.file.model_dump(exclude=own),
+    differing = {"model": True, "adapters": {"ticket-router"}}
+    assert (embedded.file.model_dump(exclude=differing), embedded.cases) == (
+        default.file.model_dump(exclude=differing),
         default.cases,
     )
     assert sum(file.stat().st_size for file in (tmp_path / "new/embedded").rglob("*")) < 3_000_000

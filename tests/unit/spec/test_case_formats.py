@@ -10,7 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lora_parity.core.errors import InputError
-from lora_parity.spec.cases import Case, read_cases
+from lora_parity.spec.case_file import read_cases
+from lora_parity.spec.cases import Case
 from lora_parity.spec.load import load_spec
 from lora_parity.spec.schema import CasesSection
 

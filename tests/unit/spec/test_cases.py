@@ -1,7 +1,8 @@
 import pytest
 
 from lora_parity.core.errors import InputError
-from lora_parity.spec.cases import Case, read_cases, sample
+from lora_parity.spec.case_file import read_cases, sample
+from lora_parity.spec.cases import Case
 
 LINES = '{"id": 7, "prompt": " é\u2028\\n", "expected": "x"}\n\n{"messages": [{"role": "user", "content": "hi"}]}\n'
 

@@ -88,21 +88,21 @@ def test_values_mean_what_was_typed(variants):
 
 
 def test_a_range_is_the_last_patch_of_each_minor_without_yanked_or_pre_releases(variants):
-    found = variants("matrix: [{engine: hf, packages: {transformers: '>=5'}}]")
-    assert [axes["packages.transformers"] for _, axes in found] == ["5.0.1", "5.1.0"]
+    matrix = variants("matrix: [{engine: hf, packages: {transformers: '>=5'}}]")
+    assert [axes["packages.transformers"] for _, axes in matrix] == ["5.0.1", "5.1.0"]
 
 
 def test_options_multiply_only_their_own_engine(variants):
-    found = variants("matrix: [{engine: [hf, vllm], dtype: [float16, bfloat16], options: {vllm: {size: [1, 2]}}}]")
-    assert [engine for engine, _ in found] == ["hf"] * 2 + ["vllm"] * 4
+    matrix = variants("matrix: [{engine: [hf, vllm], dtype: [float16, bfloat16], options: {vllm: {size: [1, 2]}}}]")
+    assert [engine for engine, _ in matrix] == ["hf"] * 2 + ["vllm"] * 4
 
 
 def test_exclude_removes_the_runs_that_match_all_of_a_rule(variants):
-    found = variants(
+    matrix = variants(
         "matrix: [{engine: hf, dtype: [float16, bfloat16], packages: {peft: [0.4.0, 0.5.0]}}]\n"
         "exclude: [{dtype: bfloat16, packages: {peft: '<0.5'}}]"
     )
-    assert [tuple(axes.values()) for _, axes in found] == [
+    assert [tuple(axes.values()) for _, axes in matrix] == [
         ("float16", "0.4.0"),
         ("float16", "0.5.0"),
         ("bfloat16", "0.5.0"),
@@ -123,8 +123,8 @@ def test_axes_that_come_to_nothing_are_errors(variants, text, cause):
 
 
 def test_anchors_merge_and_a_repeated_run_is_kept_once(variants):
-    found = variants("matrix: [&a {engine: vllm, dtype: float16}, {<<: *a, dtype: bfloat16}, *a, {engine: hf}]")
-    assert found == [("vllm", {"dtype": "float16"}), ("vllm", {"dtype": "bfloat16"})]
+    matrix = variants("matrix: [&a {engine: vllm, dtype: float16}, {<<: *a, dtype: bfloat16}, *a, {engine: hf}]")
+    assert matrix == [("vllm", {"dtype": "float16"}), ("vllm", {"dtype": "bfloat16"})]
 
 
 @pytest.mark.parametrize(

@@ -112,9 +112,9 @@ def test_a_commit_is_used(read, text):
     ],
 )
 def test_what_is_not_used_is_skipped_aloud_and_without_secrets(read, line):
-    found = read(f"torch==2.0.0\n{line}")
-    (note,) = found.notes
-    assert found.pins == {"torch": "2.0.0"} and "pins:2: skipped" in note and "secret" not in note
+    pin_file = read(f"torch==2.0.0\n{line}")
+    (note,) = pin_file.notes
+    assert pin_file.pins == {"torch": "2.0.0"} and "pins:2: skipped" in note and "secret" not in note
 
 
 def test_a_build_suffix_is_dropped_aloud(read):
@@ -168,5 +168,5 @@ def test_any_text_gives_pins_or_a_clear_error(tmp_path_factory, pieces):
 
 
 def test_vllms_own_version_is_taken_from_its_report(read):
-    found = read("PyTorch version: 2.3.0\nCPU(s): 64\n[pip3] transformers==4.42.3\nvLLM Version: 0.5.1\n")
-    assert (found.pins, found.notes) == ({"torch": "2.3.0", "transformers": "4.42.3", "vllm": "0.5.1"}, [])
+    pin_file = read("PyTorch version: 2.3.0\nCPU(s): 64\n[pip3] transformers==4.42.3\nvLLM Version: 0.5.1\n")
+    assert (pin_file.pins, pin_file.notes) == ({"torch": "2.3.0", "transformers": "4.42.3", "vllm": "0.5.1"}, [])

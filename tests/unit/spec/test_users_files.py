@@ -138,8 +138,8 @@ def test_added_tokens_are_told_and_are_no_fault(project):
         f"base_model.model.model.embed_tokens.{key}": np.ones(shape, np.float32) for key, shape in shapes.items()
     }
     save_file(tensors, adapter / "adapter_model.safetensors")
-    found = inspect(adapter, model, None)
-    assert (found["problems"], found["notes"][0][:36]) == ([], "it has 8 tokens and the model 6, so ")
+    inspection = inspect(adapter, model, None)
+    assert (inspection["problems"], inspection["notes"][0][:36]) == ([], "it has 8 tokens and the model 6, so ")
 
 
 def test_on_arm_what_has_no_wheel_is_skipped_and_a_conflict_stays_one(project, monkeypatch):

@@ -1,0 +1,260 @@
+"""Reads a case file that is a table: CSV, TSV or an Excel workbook.
+
+People's tables have titles above the header, any of several delimiters, and stray quotes. The header is found by
+`prompt_columns`, the names of the columns that a prompt can come from.
+"""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from lora_parity.core.errors import InputError
+from lora_parity.core.text import listed
+from lora_parity.spec.document import LINE_END, MAX_CASES_BYTES, filled_lines
+
+#: A row's place in its file, for messages, and its values: by column, or as JSON has them.
+PlacedRow = tuple[str, object]
+#: Such a function is called with a sentence that the user should see.
+Note = Callable[[str], object]
+
+#: The header is looked for among this many rows.
+_ROWS_SEARCHED_FOR_HEADER = 20
+
+
+class TableRow(dict[str, str]):
+    """A table's row by column. Its type tells it from a row of JSON, since here even a list is written as text."""
+
+
+class NumberedRow(NamedTuple):
+    """A table's row that is not blank, with the number of the line on which it starts."""
+
+    line: int
+    values: list[str]
+
+
+class _TableHeader(NamedTuple):
+    """A row that could be the header of a CSV or TSV file, with the delimiter that it was split by."""
+
+    line: int
+    delimiter: str
+    width: int
+
+
+class _CsvSyntaxError(Exception):
+    """The `csv` module could not read the row that starts on `line`."""
+
+    def __init__(self, line: int, cause: str) -> None:
+        super().__init__(cause)
+        self.line = line
+
+
+def column_name(name: str) -> str:
+    """Returns a name in the form in which columns are compared: in lower case, with `_` for spaces and dashes."""
+    visible = name.strip("\ufeff\u200b").strip()
+    return re.sub(r"[\s_-]+", "_", visible.casefold())
+
+
+def _header_name(value: str) -> str:
+    """Returns the column's name for a value in a header, which may still have its quotes."""
+    return column_name(value.strip().strip('"'))
+
+
+def names_a_column(values: Iterable[str], prompt_columns: Collection[str]) -> bool:
+    """Returns whether any of a row's values is the name of one of the prompt columns."""
+    return any(_header_name(value) in prompt_columns for value in values)
+
+
+def _is_blank(values: list[str]) -> bool:
+    return not any(map(str.strip, values))
+
+
+def _find_header(rows: Iterable[NumberedRow], prompt_columns: Collection[str]) -> NumberedRow | None:
+    """Returns the header among a table's first rows, or None if they have none.
+
+    It is the first row that names a prompt column. A title can do that too, but it stands alone above a wider header,
+    so the first row with several values is tried before all others.
+    """
+    first_rows = list(itertools.islice(rows, _ROWS_SEARCHED_FOR_HEADER))
+    candidates = [row for row in first_rows if names_a_column(row.values, prompt_columns)]
+    first_wide_row = next(filter(_has_several_values, first_rows), None)
+    if first_wide_row and first_wide_row in candidates and not _has_open_quote(first_wide_row):
+        return first_wide_row
+    return candidates[0] if candidates else None
+
+
+def _has_several_values(row: NumberedRow) -> bool:
+    filled = [value for value in row.values if value.strip()]
+    return len(filled) > 1
+
+
+def _has_open_quote(row: NumberedRow) -> bool:
+    """Returns whether a value has a quote without its partner, as when one quoted value was split in two."""
+    return any(value.count('"') % 2 == 1 for value in row.values)
+
+
+def _no_header(where: str, first_row: str, prompt_columns: Collection[str]) -> InputError:
+    return InputError(
+        f"{where}: no header names one of the columns {', '.join(prompt_columns)}; "
+        f"the first row is `{first_row[:80]}`. "
+        "Add a header, or name yours as `cases: {path: ..., columns: {prompt: NAME}}`."
+    )
+
+
+def _rows_by_column(
+    path: Path, rows: list[NumberedRow], prompt_columns: Collection[str], advice: str = ""
+) -> Iterator[PlacedRow]:
+    """Yields the rows below the first, which is the header. `advice` ends the message for a row that is too wide."""
+    header, *body = rows
+    names = [_header_name(value) for value in header.values]
+    for name in prompt_columns:
+        if name and names.count(name) > 1:
+            raise InputError(f"{path}:{header.line}: two columns are called `{name}`.")
+    while names and not names[-1]:
+        names.pop()
+    for row in body:
+        if not _is_blank(row.values[len(names) :]):
+            raise InputError(f"{path}:{row.line}: this row has more values than the header.{advice}")
+        values = row.values[: len(names)]
+        repeats_header = [column_name(value) for value in values] == names
+        if not repeats_header:
+            yield f"{path}:{row.line}", TableRow(itertools.zip_longest(names, values, fillvalue=""))
+
+
+def read_sheets(path: Path) -> dict[str, list[NumberedRow]]:
+    """Returns the rows of each sheet of an Excel workbook, by the sheet's name. Every value becomes text."""
+    import openpyxl
+
+    sheets = {}
+    with path.open("rb") as file:
+        for sheet in openpyxl.load_workbook(file, data_only=True).worksheets:
+            rows = []
+            for number, cells in enumerate(sheet.iter_rows(values_only=True), 1):
+                values = ["" if cell is None else str(cell) for cell in cells]
+                if not _is_blank(values):
+                    rows.append(NumberedRow(number, values))
+            sheets[sheet.title] = rows
+    return sheets
+
+
+def workbook_rows(
+    path: Path, sheets: dict[str, list[NumberedRow]], prompt_columns: Collection[str], note: Note
+) -> Iterator[PlacedRow]:
+    """Returns the rows of the first sheet that has a header."""
+    tables = {}
+    for name, rows in sheets.items():
+        if header := _find_header(rows, prompt_columns):
+            tables[name] = rows[rows.index(header) :]
+    if not tables:
+        first_values = next((rows[0].values for rows in sheets.values() if rows), [])
+        raise _no_header(f"{path}:1", ", ".join(first_values), prompt_columns)
+    first_name, *other_names = tables
+    if other_names:
+        others = listed(f"`{name}`" for name in other_names)
+        note(f"{path}: the sheet `{first_name}` is read, and not {others}.")
+    return _rows_by_column(path, tables[first_name], prompt_columns)
+
+
+def delimited_rows(
+    path: Path, text: str, file_format: str, prompt_columns: Collection[str], note: Note
+) -> Iterator[PlacedRow]:
+    """Yields the rows of a CSV or TSV file. Its header tells the delimiter, and its format only breaks a tie."""
+    if not text.strip():
+        return
+    header = _find_delimited_header(text, file_format, prompt_columns)
+    if header is None:
+        number, first_line = next(filled_lines(text))
+        raise _no_header(f"{path}:{number}", first_line, prompt_columns)
+    rows = _rows_from_header(path, text, header, note)
+    _note_white_space(path, rows, header, note)
+    yield from _rows_by_column(path, rows, prompt_columns, f" Quote those that hold {header.delimiter!r}.")
+
+
+def _split(text: str, delimiter: str, *, quoted: bool, first_line: int = 1) -> Iterator[NumberedRow]:
+    """Yields the rows of a text that starts on `first_line` of its file. Unless `quoted`, a quote is a character."""
+    csv.field_size_limit(MAX_CASES_BYTES)
+    reader = csv.reader(
+        io.StringIO(text, newline=""),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        strict=True,
+    )
+    line = first_line
+    try:
+        for values in reader:
+            if not _is_blank(values):
+                yield NumberedRow(line, values)
+            line = first_line + reader.line_num
+    except csv.Error as error:
+        raise _CsvSyntaxError(line, str(error)) from error
+
+
+def _find_delimited_header(text: str, file_format: str, prompt_columns: Collection[str]) -> _TableHeader | None:
+    """Tries each delimiter, and returns the likeliest header that any of them gives."""
+    delimiters = "\t,;|" if file_format == "tsv" else ",;\t|"
+    headers = []
+    for delimiter in delimiters:
+        if row := _find_header(_split(text, delimiter, quoted=False), prompt_columns):
+            headers.append(_TableHeader(row.line, delimiter, len(row.values)))
+    return min(headers, key=_header_rank, default=None)
+
+
+def _header_rank(header: _TableHeader) -> tuple[bool, int, int]:
+    """Sorts a header with several columns first, then the one that is higher up, then the wider one."""
+    return header.width == 1, header.line, -header.width
+
+
+def _rows_from_header(path: Path, text: str, header: _TableHeader, note: Note) -> list[NumberedRow]:
+    """Returns the header's row and all below it, with quotes read as the file most likely means them."""
+    if header.line > 1:
+        text = LINE_END.split(text, maxsplit=header.line - 1)[-1]
+    is_tsv = header.delimiter == "\t"
+    unquoted_rows = list(_split(text, header.delimiter, quoted=False, first_line=header.line))
+    try:
+        rows = list(_split(text, header.delimiter, quoted=True, first_line=header.line))
+    except _CsvSyntaxError as error:
+        if is_tsv:
+            # Many programs write TSV without quoting, and then a quote is only a character.
+            return unquoted_rows
+        advice = 'Inside a quoted value, write a quote as "".'
+        raise InputError(f"{path}:{error.line}: not valid CSV: {error}. {advice}") from error
+
+    line = _line_of_stray_quote(rows, unquoted_rows)
+    if line is None:
+        return rows
+    if is_tsv:
+        note(f"{path}:{line}: quotes are read as plain characters, since they would join whole rows into one value.")
+        return unquoted_rows
+    note(f'{path}:{line}: a quote joins lines that look like whole rows. If it is only a character, write "".')
+    return rows
+
+
+def _line_of_stray_quote(rows: list[NumberedRow], unquoted_rows: list[NumberedRow]) -> int | None:
+    """Returns the first line that quotes change, if they join lines of which each is a whole row; or else None.
+
+    In that case a quote at the start of a value has only happened to find a second one.
+    """
+    if len(unquoted_rows) <= len(rows):
+        return None
+    width = len(rows[0].values)
+    if width == 1 or any(len(row.values) != width for row in unquoted_rows):
+        return None
+    for row, unquoted_row in zip(rows, unquoted_rows, strict=False):
+        if row.values != unquoted_row.values:
+            return row.line
+    return None
+
+
+def _note_white_space(path: Path, rows: list[NumberedRow], header: _TableHeader, note: Note) -> None:
+    """Tells of white space that may only come from how the file was saved, since it is kept in the prompts."""
+    for row in rows:
+        if any("\r" in value for value in row.values):
+            note(f"{path}:{row.line}: a value holds Windows line ends. They are kept, and change its tokens.")
+            break
+    later_names = rows[0].values[1:]
+    if later_names and all(name.startswith(" ") for name in later_names):
+        where = f"{path}:{header.line}"
+        note(f"{where}: a space follows each {header.delimiter!r}. In a prompt it is kept, and changes the tokens.")
