@@ -1,6 +1,8 @@
-"""Rules that turn a model's config.json into that of a small model of the same architecture.
+"""These rules turn a model's config.json into that of a miniature: a small model of the same architecture.
 
 Layers and experts are only cut off at the end, never renumbered, so every name and pattern keeps its meaning.
+
+The *stored* config is the file as it is written. The *resolved* config is the same with the defaults of its class.
 """
 
 from __future__ import annotations
@@ -21,9 +23,15 @@ HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
 KEY_VALUE_HEADS = ("num_key_value_heads", "num_kv_heads")
 MLP = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "intermediate_size_mlp")
 ACTIVE_EXPERTS = ("num_experts_per_tok", "experts_per_token", "top_k_experts")
+EXPERT_GROUPS = ("n_group", "topk_group")
 
-#: Widths are unequal wherever the real ones are, so that a swapped or transposed tensor doesn't fit by chance.
-HEAD_SIZE, HEAD_COUNT, HIDDEN_SIZE, FEWEST_EXPERTS = 32, 4, 160, 4
+#: A miniature's sizes. Its widths are unequal wherever the real ones are, so that a swapped or transposed tensor
+#: doesn't fit by chance.
+HEAD_SIZE = 32
+HEAD_COUNT = 4
+HIDDEN_SIZE = 160
+FEWEST_EXPERTS = 4
+MOST_EXPERT_GROUPS = 2
 WIDTHS = {
     **dict.fromkeys(MLP, 352),
     "moe_intermediate_size": 96,
@@ -32,7 +40,7 @@ WIDTHS = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
-#: What goes with the head size in latent and in linear attention.
+#: The sizes that go with the head size in latent and in linear attention.
 HEAD_PARTS = {
     "qk_nope_head_dim": 16,
     "qk_rope_head_dim": 16,
@@ -42,117 +50,207 @@ HEAD_PARTS = {
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 32,
 }
-#: These shrink in proportion to the head size.
+#: These sizes shrink in proportion to the head size.
 LIKE_HEAD_SIZE = ("head_dim", "global_head_dim", "query_pre_attn_scalar", "rotary_dim")
-#: A vision or audio encoder. Only text is run, so it just has to load.
-ENCODER = {**dict.fromkeys(LAYERS, 2), **dict.fromkeys(HEADS, 2), **dict.fromkeys(MLP, 96), "head_dim": 32}
+
+#: The sizes of a vision or audio encoder. Only text is run, so it just has to load.
+ENCODER_SIZES = {**dict.fromkeys(LAYERS, 2), **dict.fromkeys(HEADS, 2), **dict.fromkeys(MLP, 96), "head_dim": 32}
 ENCODER_WIDTH = 64
-ENCODER_LAYERS = {"fullatt_block_indexes": [1], "deepstack_visual_indexes": [1]}
+#: These lists pick some of an encoder's layers, so they may name only layers that are left.
+ENCODER_LAYER_LISTS = {"fullatt_block_indexes": [1], "deepstack_visual_indexes": [1]}
 
 
 @dataclass(frozen=True)
 class Needs:
-    """What the adapters and the machine ask of a miniature."""
+    """Says what the adapters and the machine ask of a miniature."""
 
     layers: int = 2
     experts: int = FEWEST_EXPERTS
     #: Multiplies the widths and the number of heads.
     width: int = 1
-    #: A GPU's attention kernels take only some head sizes, so there they stay as they are.
+    #: A GPU's attention kernels take only some head sizes, so there the heads stay as large as they are.
     real_head_size: bool = False
 
 
 def size_of(config: Mapping[str, Any], names: tuple[str, ...]) -> int:
-    return next((config[name] for name in names if _is_size(config.get(name))), 0)
+    """Returns the size that a config gives under the first of these names that has one, or 0 if none has."""
+    for name in names:
+        if _is_size(config.get(name)):
+            size: int = config[name]
+            return size
+    return 0
 
 
 def _is_size(value: object) -> bool:
+    """Tells whether a value is a positive whole number. True is not one."""
     return type(value) is int and value > 0
 
 
 def shrunk(stored: Config, resolved: Config, needs: Needs) -> Config:
-    """`resolved` is the same config with its class's defaults. The result is spelt like `stored`, for old releases."""
+    """Returns the miniature's config. It is spelt like the stored one, so that old releases can read it."""
     small = copy.deepcopy(stored)
     small.pop("quantization_config", None)
-    text = _known(stored.get("text_config") or stored, resolved.get("text_config") or resolved)
-    sizes = _text_sizes(text, needs)
+
+    stored_text = stored.get("text_config") or stored
+    resolved_text = resolved.get("text_config") or resolved
+    real_text = _with_defaults(stored_text, resolved_text)
+    text_sizes = _text_sizes(real_text, needs)
     if "text_config" in small:
-        _resize(small["text_config"], text, sizes)
-    _resize(small, _known(stored, {}) if "text_config" in small else text, sizes)
+        _resize(small["text_config"], real_text, text_sizes)
+        # A wrapper may repeat some of its language model's sizes at its top level.
+        _resize(small, _with_defaults(stored, {}), text_sizes)
+    else:
+        _resize(small, real_text, text_sizes)
+
     for name in ("vision_config", "audio_config"):
         if isinstance(small.get(name), dict):
-            known = _known(small[name], resolved.get(name) or {})
-            _resize(small[name], known, _encoder_sizes(known, sizes["hidden_size"]))
-            small[name].update({key: value for key, value in ENCODER_LAYERS.items() if known.get(key)})
+            _shrink_encoder(small[name], resolved.get(name) or {}, text_sizes["hidden_size"])
     return small
 
 
-def _known(stored: Config, resolved: Config) -> Config:
-    return {**resolved, **{name: value for name, value in stored.items() if value is not None}}
+def _with_defaults(stored: Config, resolved: Config) -> Config:
+    """Returns the values that hold for a model: the stored ones, and the resolved where those are missing or null."""
+    given = {name: value for name, value in stored.items() if value is not None}
+    return {**resolved, **given}
 
 
 def _text_sizes(real: Config, needs: Needs) -> dict[str, int]:
-    hidden, heads = size_of(real, HIDDEN), size_of(real, HEADS)
-    if not (hidden and heads and size_of(real, LAYERS)):
+    """Returns the sizes of the miniature's language model, under every name that a config might have for them."""
+    real_width = size_of(real, HIDDEN)
+    real_heads = size_of(real, HEADS)
+    real_layers = size_of(real, LAYERS)
+    if not (real_width and real_heads and real_layers):
         raise ValueError("its config has no known names for its width, its layers and its attention heads")
-    head = real.get("head_dim") or hidden // heads
-    latent = "qk_rope_head_dim" in real
-    new_head = head if needs.real_head_size else HEAD_PARTS["qk_rope_head_dim"] if latent else HEAD_SIZE
-    count, shared = HEAD_COUNT * needs.width, size_of(real, KEY_VALUE_HEADS)
+    real_head_size = _head_size_of(real)
+    has_latent_attention = "qk_rope_head_dim" in real
+
+    if needs.real_head_size:
+        head_size = real_head_size
+    elif has_latent_attention:
+        head_size = HEAD_PARTS["qk_rope_head_dim"]
+    else:
+        head_size = HEAD_SIZE
+    heads = HEAD_COUNT * needs.width
     # Many classes take the head size to be the width over the heads, where the real model allows that.
-    width = count * new_head if heads * head == hidden and not latent else HIDDEN_SIZE * needs.width
+    if real_heads * real_head_size == real_width and not has_latent_attention:
+        width = heads * head_size
+    else:
+        width = HIDDEN_SIZE * needs.width
+
     sizes = {name: size * needs.width for name, size in WIDTHS.items()}
-    sizes.update(dict.fromkeys(HIDDEN, width), **dict.fromkeys(HEADS, count))
-    sizes.update(dict.fromkeys(KEY_VALUE_HEADS, count if shared == heads else 1 if shared == 1 else count // 2))
-    sizes.update(dict.fromkeys(LAYERS, min(needs.layers, size_of(real, LAYERS))))
+    sizes |= dict.fromkeys(HIDDEN, width)
+    sizes |= dict.fromkeys(HEADS, heads)
+    sizes |= dict.fromkeys(KEY_VALUE_HEADS, _key_value_heads(real, heads))
+    sizes |= dict.fromkeys(LAYERS, min(needs.layers, real_layers))
     if not needs.real_head_size:
-        sizes.update({name: int(real[name] * new_head // head) for name in LIKE_HEAD_SIZE if real.get(name)})
-        sizes.update(HEAD_PARTS)
-    if experts := size_of(real, EXPERT_COUNTS):
-        kept = min(experts, 1 << (needs.experts - 1).bit_length())
-        # Every token goes to all of four experts. With a choice among them, rounding would decide near-ties.
-        sizes.update(dict.fromkeys(EXPERT_COUNTS, kept), **dict.fromkeys(ACTIVE_EXPERTS, min(kept, FEWEST_EXPERTS)))
-        sizes.update(dict.fromkeys(("n_group", "topk_group"), min(real.get("n_group") or 1, 2)))
-        own = "moe_intermediate_size" if real.get("moe_intermediate_size") else "intermediate_size"
-        # An adapter doesn't say which way round it takes a square matrix of the experts, so that stays square.
-        if hidden in (real.get(own), 2 * real.get(own, 0)):
-            sizes[own] = width * real[own] // hidden
+        for name in LIKE_HEAD_SIZE:
+            if real.get(name):
+                sizes[name] = int(real[name] * head_size // real_head_size)
+        sizes |= HEAD_PARTS
+    sizes |= _expert_sizes(real, needs, width)
     return sizes
 
 
-def _encoder_sizes(real: Config, text_width: int) -> dict[str, int]:
-    # With `embed_dim`, that is the encoder's own width, and `hidden_size` the one that it hands on.
-    own = {"embed_dim": ENCODER_WIDTH, "hidden_size": text_width if "embed_dim" in real else ENCODER_WIDTH}
-    return {**ENCODER, **own, "out_hidden_size": text_width}
+def _head_size_of(config: Config) -> int:
+    """Returns the head size that a config states, or else its width over its number of heads."""
+    return config.get("head_dim") or size_of(config, HIDDEN) // size_of(config, HEADS)
+
+
+def _key_value_heads(real: Config, heads: int) -> int:
+    """Returns how many key-value heads keep the real kind of attention: multi-head, multi-query or grouped-query."""
+    real_key_value_heads = size_of(real, KEY_VALUE_HEADS)
+    if real_key_value_heads == size_of(real, HEADS):
+        return heads
+    if real_key_value_heads == 1:
+        return 1
+    return heads // 2
+
+
+def _expert_sizes(real: Config, needs: Needs, width: int) -> dict[str, int]:
+    """Returns the sizes of the experts in a miniature of this width. A dense model has none."""
+    real_experts = size_of(real, EXPERT_COUNTS)
+    if not real_experts:
+        return {}
+    next_power_of_two = 1 << (needs.experts - 1).bit_length()
+    experts = min(real_experts, next_power_of_two)
+    real_groups = real.get("n_group") or 1
+
+    sizes = dict.fromkeys(EXPERT_COUNTS, experts)
+    # Every token goes to all of four experts. With a choice among them, rounding would decide near-ties.
+    sizes |= dict.fromkeys(ACTIVE_EXPERTS, min(experts, FEWEST_EXPERTS))
+    sizes |= dict.fromkeys(EXPERT_GROUPS, min(real_groups, MOST_EXPERT_GROUPS))
+
+    # An adapter doesn't say which way round it takes a square matrix of the experts, so that stays square.
+    mlp_name = "moe_intermediate_size" if real.get("moe_intermediate_size") else "intermediate_size"
+    real_mlp_width = real.get(mlp_name, 0)
+    real_width = size_of(real, HIDDEN)
+    if real_width in (real_mlp_width, 2 * real_mlp_width):
+        sizes[mlp_name] = width * real_mlp_width // real_width
+    return sizes
+
+
+def _shrink_encoder(section: Config, resolved: Config, text_width: int) -> None:
+    """Shrinks an encoder's section of a config in place, to go with a language model of this width."""
+    real = _with_defaults(section, resolved)
+    sizes = dict(ENCODER_SIZES)
+    sizes["embed_dim"] = ENCODER_WIDTH
+    # Where there is an `embed_dim`, that is the encoder's own width, and `hidden_size` the one that it hands on.
+    sizes["hidden_size"] = text_width if "embed_dim" in real else ENCODER_WIDTH
+    sizes["out_hidden_size"] = text_width
+    _resize(section, real, sizes)
+    for name, layers in ENCODER_LAYER_LISTS.items():
+        if real.get(name):
+            section[name] = layers
 
 
 def _resize(section: Config, real: Config, sizes: dict[str, int]) -> None:
-    layers = size_of(real, LAYERS)
+    """Writes those `sizes` that the real model has into a section of a config, and fits the section's lists to them."""
+    real_layers = size_of(real, LAYERS)
     for name, value in list(section.items()):
-        if isinstance(value, list) and len(value) == layers and "token" not in name and name != "architectures":
-            section[name] = value[: sizes[LAYERS[0]]]
-    section.update({name: size for name, size in sizes.items() if _is_size(real.get(name))})
-    if heads := size_of(real, HEADS):
-        head = real.get("head_dim") or size_of(real, HIDDEN) // heads
-        share = (section.get("head_dim") or size_of(section, HIDDEN) // size_of(section, HEADS)) / (head or 1)
+        if _is_per_layer_list(name, value, real_layers):
+            section[name] = value[: sizes["num_hidden_layers"]]
+
+    for name, size in sizes.items():
+        if _is_size(real.get(name)):
+            section[name] = size
+
+    if size_of(real, HEADS):
+        real_head_size = _head_size_of(real) or 1
+        head_ratio = _head_size_of(section) / real_head_size
         for name in ("rope_scaling", "rope_parameters"):
-            _resize_rope(section.get(name) or {}, share)
+            _resize_rope(section.get(name) or {}, head_ratio)
 
 
-def _resize_rope(rope: Config, share: float) -> None:
-    """These lists have one value for each frequency, or count the frequencies."""
+def _is_per_layer_list(name: str, value: object, layer_count: int) -> bool:
+    # A list of tokens or of architectures can have that length only by chance.
+    if "token" in name or name == "architectures":
+        return False
+    return isinstance(value, list) and len(value) == layer_count
+
+
+def _resize_rope(rope: Config, head_ratio: float) -> None:
+    """Fits the lists of a rotary embedding, in place, to heads that are `head_ratio` times as large as the real."""
+    # These lists have one value for each frequency.
     for name in rope.keys() & {"short_factor", "long_factor"}:
-        rope[name] = [rope[name][int(at / share)] for at in range(round(len(rope[name]) * share))]
-    if sections := rope.get("mrope_section"):
-        later = [max(1, int(count * share)) for count in sections[1:]]
-        rope["mrope_section"] = [round(sum(sections) * share) - sum(later), *later]
+        factors = rope[name]
+        frequency_count = round(len(factors) * head_ratio)
+        rope[name] = [factors[int(index / head_ratio)] for index in range(frequency_count)]
+
+    # This list divides the frequencies into sections. The first takes those that rounding leaves over.
+    sections = rope.get("mrope_section")
+    if sections:
+        later_sections = [max(1, int(count * head_ratio)) for count in sections[1:]]
+        frequency_count = round(sum(sections) * head_ratio)
+        rope["mrope_section"] = [frequency_count - sum(later_sections), *later_sections]
 
 
 def changes(stored: Config, resolved: Config, small: Config, path: str = "") -> Iterator[tuple[str, list[Any]]]:
-    """Each size that differs, by its path, with the real and the new value."""
-    real = _known(stored, resolved)
+    """Yields the dotted path of each size that differs in the config `small`, with its real and its new value."""
+    real = _with_defaults(stored, resolved)
     for name, value in small.items():
         if isinstance(value, dict) and name.endswith("_config"):
-            yield from changes(stored.get(name) or {}, resolved.get(name) or {}, value, f"{path}{name}.")
-        elif _is_size(value) and real.get(name, value) != value:
+            stored_section = stored.get(name) or {}
+            resolved_section = resolved.get(name) or {}
+            yield from changes(stored_section, resolved_section, value, f"{path}{name}.")
+        elif _is_size(value) and name in real and real[name] != value:
             yield path + name, [real[name], value]

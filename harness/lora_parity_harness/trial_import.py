@@ -1,4 +1,7 @@
-"""Imports packages and writes what they are: python -m lora_parity_harness.trial_import OUTPUT NAME..."""
+"""Imports packages, and writes their versions and the CUDA that torch is built for to a JSON file:
+
+python -m lora_parity_harness.trial_import OUTPUT NAME...
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,16 @@ import json
 import sys
 from pathlib import Path
 
-if __name__ == "__main__":
+
+def main() -> None:
     modules = {name: importlib.import_module(name) for name in sys.argv[2:]}
-    found = {name: str(module.__version__) for name, module in modules.items()}
-    cuda = modules["torch"].version.cuda if "torch" in modules else None
-    Path(sys.argv[1]).write_text(json.dumps({"imported": found, "cuda": cuda}), "utf-8")
+    versions = {name: str(module.__version__) for name, module in modules.items()}
+    cuda = None
+    if "torch" in modules:
+        cuda = modules["torch"].version.cuda
+    output = Path(sys.argv[1])
+    output.write_text(json.dumps({"imported": versions, "cuda": cuda}), "utf-8")
+
+
+if __name__ == "__main__":
+    main()

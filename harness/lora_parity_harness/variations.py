@@ -1,4 +1,4 @@
-"""Altered copies of an adapter, in the run's temporary folder."""
+"""Makes altered copies of an adapter, in the run's temporary folder. An adapter is given as the path of its folder."""
 
 from __future__ import annotations
 
@@ -16,87 +16,146 @@ from lora_parity_harness.protocol import WITHOUT_TENSORS
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
+PICKLED_WEIGHTS = "adapter_model.bin"
+#: peft's `lora_alpha`, where a config has none.
+DEFAULT_ALPHA = 8
+#: A safetensors file starts with this many bytes that give the length of its JSON header. The tensors follow that.
+LENGTH_BYTES = 8
+#: No more than this is read as a header, whatever length a file gives.
+MOST_HEADER_BYTES = 1 << 27
+#: The size of one value of each floating-point dtype of safetensors.
 FLOAT_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
+#: A table for `bytes.translate` that flips the highest bit, which in a float's last byte is the sign.
 OTHER_SIGN = bytes(value ^ 0x80 for value in range(256))
 
 
 def config_of(adapter: str) -> dict[str, Any]:
+    """Returns the content of an adapter's config file."""
     config: dict[str, Any] = json.loads(Path(adapter, CONFIG).read_bytes())
     return config
 
 
+def _write_config(folder: Path, config: dict[str, Any]) -> None:
+    (folder / CONFIG).write_text(json.dumps(config), "utf-8")
+
+
+def _load_tensors(adapter: str) -> dict[str, Any]:
+    import torch
+    from safetensors.torch import load_file
+
+    weights = Path(adapter, WEIGHTS)
+    if weights.exists():
+        return dict(load_file(weights))
+    return dict(torch.load(Path(adapter, PICKLED_WEIGHTS), map_location="cpu", weights_only=True))
+
+
+def tensor_shapes(adapter: str) -> dict[str, Any]:
+    """Returns the shape of each of an adapter's tensors. Of a safetensors file it reads only the header."""
+    weights = Path(adapter, WEIGHTS)
+    if not weights.exists():
+        return {key: tensor.shape for key, tensor in _load_tensors(adapter).items()}
+    with weights.open("rb") as file:
+        header_length = int.from_bytes(file.read(LENGTH_BYTES), "little")
+        header = json.loads(file.read(min(header_length, MOST_HEADER_BYTES)))
+    return {key: entry["shape"] for key, entry in header.items() if key != "__metadata__"}
+
+
 def changed(adapter: str, changes: dict[str, Any]) -> str:
-    return _changed(adapter, json.dumps(changes, sort_keys=True))
+    """Returns a copy of an adapter in whose config these keys are replaced. Each such copy is made only once.
+
+    A key that starts with WITHOUT_TENSORS is not for the config: its value is a pattern for tensors to leave out.
+    """
+    return _changed_copy(adapter, json.dumps(changes, sort_keys=True))
 
 
 @functools.cache
-def _changed(adapter: str, changes: str) -> str:
+def _changed_copy(adapter: str, changes_json: str) -> str:
     folder = Path(tempfile.mkdtemp(prefix="adapter-"))
-    config = {**config_of(adapter), **json.loads(changes)}
-    if pattern := "|".join(config.pop(key) for key in list(config) if key.startswith(WITHOUT_TENSORS)):
-        from safetensors.torch import save_file
+    config = {**config_of(adapter), **json.loads(changes_json)}
+    patterns = []
+    for key in list(config):
+        if key.startswith(WITHOUT_TENSORS):
+            patterns.append(config.pop(key))
+    left_out = "|".join(patterns)
 
-        kept = {key: tensor.clone() for key, tensor in _tensors(adapter).items() if not re.search(pattern, key)}
-        save_file(kept, folder / WEIGHTS)
+    if left_out:
+        _save_without(adapter, left_out, folder)
     else:
         for weights in Path(adapter).glob("adapter_model.*"):
             (folder / weights.name).symlink_to(weights)
-    (folder / CONFIG).write_text(json.dumps(config), "utf-8")
+    _write_config(folder, config)
     return str(folder)
+
+
+def _save_without(adapter: str, pattern: str, folder: Path) -> None:
+    """Saves an adapter's tensors in `folder`, but for those whose keys the pattern finds."""
+    from safetensors.torch import save_file
+
+    tensors = _load_tensors(adapter)
+    kept = {key: tensor.clone() for key, tensor in tensors.items() if not re.search(pattern, key)}
+    save_file(kept, folder / WEIGHTS)
 
 
 @contextlib.contextmanager
 def only_part(adapter: str, gain: float, **wanted: Any) -> Iterator[str]:
-    """With zeros for every other B, so any engine that takes the whole takes it too. It lasts only for the block."""
+    """Yields a copy of an adapter in which only some modules act, times `gain`. It lasts only for the block.
+
+    `wanted` selects the modules by the fields of `ModulePlace`. Every other module keeps its tensors, with zeros for
+    its matrix B, so any engine that takes the whole adapter takes the copy too.
+    """
     from safetensors.torch import save_file
 
-    tensors = _tensors(adapter)
+    tensors = _load_tensors(adapter)
     for key in tensors:
         if re.search(r"\.lora_(embedding_)?B", key):
-            place = place_of(key)
-            kept = place and all(getattr(place, name) == value for name, value in wanted.items())
-            tensors[key] = tensors[key] * (gain if kept else 0)
+            factor = gain if _is_in_part(key, wanted) else 0
+            tensors[key] = tensors[key] * factor
     with tempfile.TemporaryDirectory(prefix="adapter-") as folder:
         save_file({key: tensor.clone().contiguous() for key, tensor in tensors.items()}, Path(folder, WEIGHTS))
-        Path(folder, CONFIG).write_text(json.dumps(config_of(adapter)), "utf-8")
+        _write_config(Path(folder), config_of(adapter))
         yield folder
 
 
+def _is_in_part(key: str, wanted: dict[str, Any]) -> bool:
+    place = place_of(key)
+    if place is None:
+        return False
+    return all(getattr(place, field) == value for field, value in wanted.items())
+
+
 def decoy(adapter: str, number: int) -> str:
-    """Another adapter of the same shape, which any engine that takes this one takes too."""
-    return changed(_negated(adapter), {"lora_alpha": (number + 2) * config_of(adapter).get("lora_alpha", 8)})
+    """Returns another adapter of the same shape, which any engine that takes this one takes too.
+
+    Its update has the other sign, and another strength for each `number`.
+    """
+    negated = _negated_copy(adapter)
+    alpha = config_of(adapter).get("lora_alpha", DEFAULT_ALPHA)
+    return changed(negated, {"lora_alpha": (number + 2) * alpha})
 
 
 @functools.cache
-def _negated(adapter: str) -> str:
-    """With the other sign on every B. Pickled weights are left as they are."""
-    if not Path(adapter, WEIGHTS).exists():
+def _negated_copy(adapter: str) -> str:
+    """Returns a copy of an adapter with the other sign on every matrix B, or the adapter itself if it is pickled."""
+    weights = Path(adapter, WEIGHTS)
+    if not weights.exists():
         return adapter
-    content = bytearray(Path(adapter, WEIGHTS).read_bytes())
-    data = 8 + int.from_bytes(content[:8], "little")
-    for name, tensor in json.loads(content[8:data]).items():
-        if "lora_B" in name and (size := FLOAT_BYTES.get(tensor["dtype"])):
-            start, end = tensor["data_offsets"]
-            signs = slice(data + start + size - 1, data + end, size)
-            content[signs] = content[signs].translate(OTHER_SIGN)
+    content = bytearray(weights.read_bytes())
+    _negate_b_matrices(content)
     folder = Path(tempfile.mkdtemp(prefix="adapter-"))
-    (folder / CONFIG).write_text(json.dumps(config_of(adapter)), "utf-8")
+    _write_config(folder, config_of(adapter))
     (folder / WEIGHTS).write_bytes(content)
     return str(folder)
 
 
-def _tensors(adapter: str) -> dict[str, Any]:
-    import torch
-    from safetensors.torch import load_file
-
-    if Path(adapter, WEIGHTS).exists():
-        return dict(load_file(Path(adapter, WEIGHTS)))
-    return dict(torch.load(Path(adapter, "adapter_model.bin"), map_location="cpu", weights_only=True))
-
-
-def tensor_shapes(adapter: str) -> dict[str, Any]:
-    if not Path(adapter, WEIGHTS).exists():
-        return {name: tensor.shape for name, tensor in _tensors(adapter).items()}
-    with Path(adapter, WEIGHTS).open("rb") as file:
-        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 1 << 27)))
-    return {name: tensor["shape"] for name, tensor in header.items() if name != "__metadata__"}
+def _negate_b_matrices(content: bytearray) -> None:
+    """Flips the sign of each value of each matrix B in the bytes of a safetensors file. This needs no torch."""
+    header_length = int.from_bytes(content[:LENGTH_BYTES], "little")
+    data_start = LENGTH_BYTES + header_length
+    header = json.loads(content[LENGTH_BYTES:data_start])
+    for key, entry in header.items():
+        if "lora_B" not in key or entry["dtype"] not in FLOAT_BYTES:
+            continue
+        value_size = FLOAT_BYTES[entry["dtype"]]
+        start, end = entry["data_offsets"]
+        last_bytes = slice(data_start + start + value_size - 1, data_start + end, value_size)
+        content[last_bytes] = content[last_bytes].translate(OTHER_SIGN)

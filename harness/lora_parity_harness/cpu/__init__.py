@@ -1,1 +1,1 @@
-"""What vLLM and SGLang need in order to run without a GPU."""
+"""This package holds what vLLM and SGLang need in order to run without a GPU."""

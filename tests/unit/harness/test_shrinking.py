@@ -12,36 +12,41 @@ DENSE = {
     "num_hidden_layers": 64,
     "head_dim": 128,
     "vocab_size": 151936,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "rope_theta": 1e6,
 }
-DENSE |= {"num_attention_heads": 64, "num_key_value_heads": 8, "rope_theta": 1e6, "vocab_size": 151936}
 
 
 def test_widths_are_unequal_and_only_sizes_change():
     stored = DENSE | {"layer_types": ["sliding", "full"] * 32, "quantization_config": {"quant_method": "fp8"}}
-    before, small = copy.deepcopy(stored), shrunk(stored, {}, Needs(layers=3))
-    queries, keys = (small["head_dim"] * small[name] for name in ("num_attention_heads", "num_key_value_heads"))
-    assert len({small["hidden_size"], small["intermediate_size"], queries, keys}) == 4
-    assert (small["layer_types"], small["vocab_size"], small["rope_theta"]) == (
-        ["sliding", "full", "sliding"],
-        151936,
-        1e6,
-    )
-    assert ("quantization_config" in small, stored) == (False, before)
+    before = copy.deepcopy(stored)
+    small = shrunk(stored, {}, Needs(layers=3))
+    query_width = small["head_dim"] * small["num_attention_heads"]
+    key_width = small["head_dim"] * small["num_key_value_heads"]
+    assert len({small["hidden_size"], small["intermediate_size"], query_width, key_width}) == 4
+    assert small["layer_types"] == ["sliding", "full", "sliding"]
+    assert small["vocab_size"] == 151936
+    assert small["rope_theta"] == 1e6
+    assert "quantization_config" not in small
+    assert stored == before
     assert dict(changes(stored, {}, small))["num_hidden_layers"] == [64, 3]
 
 
 @given(st.sampled_from([64, 80, 96, 128, 256]), st.sampled_from([8, 12, 40]), st.booleans(), st.integers(1, 4))
-def test_a_head_size_that_follows_from_the_width_still_does(head, heads, keep, width):
-    stored = {"n_embd": head * heads, "n_head": heads, "n_layer": 12}
-    small = shrunk(stored, {}, Needs(width=width, real_head_size=keep))
-    assert (small.keys(), small["n_embd"] / small["n_head"]) == (stored.keys(), head if keep else 32)
+def test_a_head_size_that_follows_from_the_width_still_does(head_size, heads, real_head_size, width):
+    stored = {"n_embd": head_size * heads, "n_head": heads, "n_layer": 12}
+    small = shrunk(stored, {}, Needs(width=width, real_head_size=real_head_size))
+    assert small.keys() == stored.keys()
+    assert small["n_embd"] / small["n_head"] == (head_size if real_head_size else 32)
 
 
 def test_sizes_that_a_nested_config_leaves_to_its_class_shrink_too():
     stored = {"text_config": {"hidden_size": 2560}, "vision_config": {"depth": 27, "deepstack_visual_indexes": [8, 16]}}
     resolved = {"text_config": DENSE, "vision_config": {"hidden_size": 1152, "out_hidden_size": 2560}}
     small = shrunk(stored, resolved, Needs())
-    assert (small["text_config"]["head_dim"], "vocab_size" in small["text_config"]) == (32, False)
+    assert small["text_config"]["head_dim"] == 32
+    assert "vocab_size" not in small["text_config"]
     assert small["vision_config"] == {
         "depth": 2,
         "deepstack_visual_indexes": [1],
@@ -54,7 +59,9 @@ def test_sizes_that_a_nested_config_leaves_to_its_class_shrink_too():
 def test_each_group_keeps_two_experts(needed, kept):
     stored = DENSE | {"n_routed_experts": 256, "n_group": 8, "topk_group": 4, "num_experts_per_tok": 8}
     small = shrunk(stored, {}, Needs(experts=needed))
-    assert [small[name] for name in ("n_routed_experts", "n_group", "num_experts_per_tok")] == [kept, 2, 4]
+    assert small["n_routed_experts"] == kept
+    assert small["n_group"] == 2
+    assert small["num_experts_per_tok"] == 4
 
 
 def test_ropes_lists_fit_the_new_head_size():

@@ -1,25 +1,39 @@
-"""The patches that let the engines run on a CPU. Each cell lists the ones that it ran with.
+"""Shims are the patches that let the engines run on a CPU. Each cell lists the ones that it ran with.
 
+A shim is a function with one argument: the path of the library that `vllm_kernels` compiles, or None.
 This package imports nothing else of the harness, so that a copy works alone.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from . import delta_net, interpreted, native, network, operators
 
-SHIMS = {shim.__name__: shim for shim in (*native.SHIMS, *interpreted.SHIMS, delta_net.vllm_delta_net)}
-SHIMS[network.vllm_loopback.__name__] = network.vllm_loopback
-SHIMS |= {name: functools.partial(interpreted.stand_in, *place) for name, place in operators.STAND_INS.items()}
+
+def _shims_by_name() -> dict[str, Callable[[str | None], None]]:
+    shims: dict[str, Callable[[str | None], None]] = {}
+    for shim in (*native.SHIMS, *interpreted.SHIMS, delta_net.vllm_delta_net, network.vllm_loopback):
+        shims[shim.__name__] = shim
+    for name, stand_in in operators.STAND_INS.items():
+        shims[name] = functools.partial(interpreted.replace_operator, stand_in)
+    return shims
+
+
+#: Every shim, under the name by which cells and the rules for each release know it.
+SHIMS = _shims_by_name()
 
 
 def apply(names: Iterable[str], kernels: str | None) -> None:
-    """`kernels` is the library that `vllm_kernels` compiles."""
-    # The interpreter must be in place before an engine is imported.
-    for name in sorted(names, key=lambda name: SHIMS[name] is not interpreted.triton_interpreter):
+    """Applies the named shims to this process. `kernels` is the library that `vllm_kernels` compiles."""
+    for name in sorted(names, key=_turn):
         try:
             SHIMS[name](kernels)
         except Exception as error:
             raise interpreted.ShimError(f"{name} doesn't fit this release: {error!r}") from error
+
+
+def _turn(name: str) -> int:
+    """Sorts Triton's interpreter first, since it must be in place before another shim imports an engine."""
+    return 0 if SHIMS[name] is interpreted.triton_interpreter else 1

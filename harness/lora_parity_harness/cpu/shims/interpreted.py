@@ -1,4 +1,4 @@
-"""Patches that send the engines down their GPU code, whose Triton kernels then run in Triton's interpreter.
+"""These shims send the engines down their GPU code, whose Triton kernels then run in Triton's interpreter.
 
 None changes a kernel's source. The interpreter runs each program of a grid as a Python call, so some choose larger
 blocks, as the engines' own tuning files do for each GPU.
@@ -15,33 +15,43 @@ from typing import Any, Callable
 
 from . import operators
 
-#: Names the file to which each kernel's name is added as it is launched.
+#: This environment variable names the file to which each kernel's name is added as it is launched.
 LAUNCHES_VARIABLE = "TRITON_LAUNCHES"
 #: The most rows and columns of a block. Triton takes tensors of up to 2**20 values.
-MOST_ROWS, MOST_COLUMNS = 128, 2048
+MOST_ROWS = 128
+MOST_COLUMNS = 2048
+SMALLEST_BLOCK = 16
 
 
 class ShimError(Exception):
     """A shim failed, which says nothing about the engine."""
 
 
-def _block(size: int, most: int) -> int:
-    return min(most, max(16, 1 << (size - 1).bit_length()))
+def _block_size(size: int, most: int) -> int:
+    """Returns the power of two that covers `size`, but no less than SMALLEST_BLOCK and no more than `most`."""
+    power_of_two = 1 << (size - 1).bit_length()
+    return min(most, max(SMALLEST_BLOCK, power_of_two))
 
 
-def _replace(module: str, name: str, new: Callable[..., Any]) -> None:
-    """Also where other modules have imported it already. Without a GPU, the module may not have defined it."""
-    home = importlib.import_module(module)
-    original, package = getattr(home, name, new), module.partition(".")[0]
-    loaded = [other for key, other in sys.modules.items() if key.startswith(f"{package}.")]
-    for other in [home, *(other for other in loaded if vars(other).get(name) is original)]:
-        setattr(other, name, new)
+def _replace_function(module_name: str, name: str, replacement: Callable[..., Any]) -> None:
+    """Replaces a function in its module, and in each module of the same package that has imported it already."""
+    defining_module = importlib.import_module(module_name)
+    # Without a GPU, the module may not have defined the function.
+    original = getattr(defining_module, name, replacement)
+    package = module_name.partition(".")[0]
+    package_modules = [module for full_name, module in sys.modules.items() if full_name.startswith(f"{package}.")]
+    importers = [module for module in package_modules if vars(module).get(name) is original]
+    for module in [defining_module, *importers]:
+        setattr(module, name, replacement)
 
 
-def _module_named(package: str, name: str) -> str:
-    """For one that releases keep in different places."""
-    root = Path(str(importlib.import_module(package).__file__)).parent
-    return ".".join(next(root.rglob(f"{name}.py")).relative_to(root.parent).with_suffix("").parts)
+def _find_module(package: str, name: str) -> str:
+    """Returns the full name of a module that releases keep in different places within a package."""
+    package_file = importlib.import_module(package).__file__
+    package_folder = Path(str(package_file)).parent
+    module_file = next(package_folder.rglob(f"{name}.py"))
+    module_path = module_file.relative_to(package_folder.parent).with_suffix("")
+    return ".".join(module_path.parts)
 
 
 def triton_interpreter(_kernels: str | None) -> None:
@@ -49,26 +59,32 @@ def triton_interpreter(_kernels: str | None) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     from triton.runtime import interpreter
 
-    # It would look for overflow in each integer operation, and then say nothing unless it is debugging.
+    # The interpreter would look for overflow in each integer operation, and then say nothing unless it is debugging.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    launch, patch = interpreter.GridExecutor.__call__, interpreter._patch_lang
-    patched: set[str] = set()
+
+    launch = interpreter.GridExecutor.__call__
+    patch_language = interpreter._patch_lang
+    patched_modules: set[str] = set()
 
     def patch_once(function: Any) -> Any:
-        """It would patch the whole language again for each function that a kernel calls."""
-        first = function.__module__ not in patched
-        patched.add(function.__module__)
-        return patch(function) if first else None
+        """Patches Triton's language once for each module in a launch, not again for each function that is called."""
+        if function.__module__ in patched_modules:
+            return None
+        patched_modules.add(function.__module__)
+        return patch_language(function)
 
     def noted(executor: Any, *args: Any, **kwargs: Any) -> Any:
-        patched.clear()
+        """Launches a kernel, and adds its name to the file of launches."""
+        patched_modules.clear()
         launch(executor, *args, **kwargs)
-        if path := os.environ.get(LAUNCHES_VARIABLE):
-            with open(path, "a", encoding="utf-8") as file:
+        launches_file = os.environ.get(LAUNCHES_VARIABLE)
+        if launches_file:
+            with open(launches_file, "a", encoding="utf-8") as file:
                 file.write(f"{executor.fn.__name__}\n")
 
-    interpreter.GridExecutor.__call__, interpreter._patch_lang = noted, patch_once
+    interpreter.GridExecutor.__call__ = noted
+    interpreter._patch_lang = patch_once
 
 
 def vllm_gpu_lora(_kernels: str | None) -> None:
@@ -79,37 +95,46 @@ def vllm_gpu_lora(_kernels: str | None) -> None:
 
 
 def vllm_lora_blocks(_kernels: str | None) -> None:
-    """Larger blocks for the LoRA kernels, and no split of their sums among programs."""
+    """Gives vLLM's LoRA kernels larger blocks, and keeps them from splitting their sums among programs."""
     from vllm.lora.ops.triton_ops.utils import get_lora_op_configs as original
 
     def configs(op_type: str, *args: Any, **sizes: Any) -> dict[str, Any]:
-        chosen = dict(original(op_type, *args, **sizes))
-        wide, narrow = _block(sizes["hidden_size"], MOST_COLUMNS), _block(sizes["rank"], MOST_ROWS)
+        config = dict(original(op_type, *args, **sizes))
+        hidden_block = _block_size(sizes["hidden_size"], MOST_COLUMNS)
+        rank_block = _block_size(sizes["rank"], MOST_ROWS)
         if op_type == "shrink":
-            chosen.update(block_m=_block(sizes["batch"], MOST_ROWS), block_n=narrow, block_k=wide, split_k=1)
+            token_block = _block_size(sizes["batch"], MOST_ROWS)
+            config.update(block_m=token_block, block_n=rank_block, block_k=hidden_block, split_k=1)
         elif op_type == "expand":
-            chosen.update(block_m=_block(sizes["batch"], MOST_ROWS), block_n=wide, block_k=narrow)
-        return chosen
+            token_block = _block_size(sizes["batch"], MOST_ROWS)
+            config.update(block_m=token_block, block_n=hidden_block, block_k=rank_block)
+        return config
 
-    _replace("vllm.lora.ops.triton_ops.utils", "get_lora_op_configs", configs)
+    _replace_function("vllm.lora.ops.triton_ops.utils", "get_lora_op_configs", configs)
 
 
 def vllm_any_float16(_kernels: str | None) -> None:
-    """vLLM refuses float16 for families whose real weights overflow it, such as Gemma. A miniature's don't."""
+    """Lets vLLM run every family of models in float16.
+
+    It refuses that for families whose real weights overflow it, such as Gemma. A miniature's weights don't.
+    """
     from vllm.config import model
 
     model._FLOAT16_NOT_SUPPORTED_MODELS.clear()
 
 
 def vllm_torch_rope(_kernels: str | None) -> None:
-    """vLLM's own rotary embedding in torch. Its CPU kernel takes whole heads, and latent attention rotates a part."""
+    """Has vLLM use its own rotary embedding in torch.
+
+    Its CPU kernel takes whole heads, and latent attention rotates only a part of each.
+    """
     from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
     RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
 
 
 def vllm_triton_attention(_kernels: str | None) -> None:
-    """The CPU platform would take its own attention kernel, whichever is asked for. Tiles are those of an A100."""
+    """Has the CPU platform use Triton's attention. It would take its own kernel, whichever is asked for."""
     import torch
     from vllm.platforms.cpu import CpuPlatform
 
@@ -119,6 +144,7 @@ def vllm_triton_attention(_kernels: str | None) -> None:
         return str(selected_backend.get_path())
 
     CpuPlatform.get_attn_backend_cls = classmethod(chosen)
+    # The kernel's tiles are then those of an A100.
     torch.cuda.get_device_capability = lambda _device=None: (8, 0)
 
 
@@ -129,56 +155,65 @@ def vllm_triton_experts(_kernels: str | None) -> None:
     from vllm.v1.worker.workspace import init_workspace_manager
 
     init_workspace_manager(torch.device("cpu"))
-    unquantized.current_platform = type(unquantized.current_platform)()
+    # The module that chooses the kernel gets a platform object to itself, so the rest of vLLM still sees a CPU.
+    platform_class = type(unquantized.current_platform)
+    unquantized.current_platform = platform_class()
     unquantized.current_platform.is_cpu = lambda: False
     torch.accelerator.current_device_index = lambda: 0
-    experts = importlib.import_module(_module_named("vllm", "triton_moe")).TritonExperts
-    experts._supports_current_device = staticmethod(lambda: True)
+    triton_moe = importlib.import_module(_find_module("vllm", "triton_moe"))
+    triton_moe.TritonExperts._supports_current_device = staticmethod(lambda: True)
 
 
 def vllm_swiglu(_kernels: str | None) -> None:
-    """vLLM calls this operator directly, and not through a function that could be replaced."""
+    """Puts the stand-in for gpt-oss's activation among torch's operators.
+
+    vLLM calls this operator directly, and not through a function that could be replaced.
+    """
     import torch
 
     torch.ops._C.swigluoai_and_mul = operators.swigluoai_and_mul
 
 
 def sglang_lora_blocks(_kernels: str | None) -> None:
-    """Larger blocks for the chunked LoRA kernels, in place of those that SGLang looks up by the GPU's name."""
+    """Gives SGLang's chunked LoRA kernels larger blocks, in place of those that it looks up by the GPU's name."""
 
+    # The parameters have SGLang's names: K is the module's width, and R is the rank.
     def shrink(K: int, R: int, num_slices: int, chunk_size: int) -> dict[str, int]:
-        return {"BLOCK_N": _block(R * num_slices, MOST_ROWS), "BLOCK_K": _block(K, MOST_COLUMNS)}
+        return {"BLOCK_N": _block_size(R * num_slices, MOST_ROWS), "BLOCK_K": _block_size(K, MOST_COLUMNS)}
 
     def expand(K: int, R: int, num_slices: int, chunk_size: int) -> dict[str, int]:
-        return {"BLOCK_N": _block(K, MOST_COLUMNS), "BLOCK_K": _block(R, MOST_ROWS)}
+        return {"BLOCK_N": _block_size(K, MOST_COLUMNS), "BLOCK_K": _block_size(R, MOST_ROWS)}
 
-    module = _module_named("sglang", "lora_tuning_config")
-    _replace(module, "get_lora_shrink_config", shrink)
-    _replace(module, "get_lora_expand_config", expand)
+    module_name = _find_module("sglang", "lora_tuning_config")
+    _replace_function(module_name, "get_lora_shrink_config", shrink)
+    _replace_function(module_name, "get_lora_expand_config", expand)
 
 
 def sglang_moe_blocks(_kernels: str | None) -> None:
-    """SGLang's default blocks for the experts' kernel, since it looks tuned ones up by the GPU's name."""
-    _replace(_module_named("sglang", "fused_moe_triton_config"), "get_moe_configs", lambda *_args, **_kwargs: None)
+    """Has SGLang use its default blocks for the experts' kernel, since it looks tuned ones up by the GPU's name."""
+    module_name = _find_module("sglang", "fused_moe_triton_config")
+    _replace_function(module_name, "get_moe_configs", lambda *_args, **_kwargs: None)
 
 
 def sglang_moe_lora_call(_kernels: str | None) -> None:
     """Calls the functions that launch the experts' LoRA kernel directly. SGLang registers them only for GPUs."""
-    module = _module_named("sglang", "fused_moe_lora_kernel")
+    module_name = _find_module("sglang", "fused_moe_lora_kernel")
+    module = importlib.import_module(module_name)
     for name in ("fused_moe_lora", "fused_moe_lora_shrink", "fused_moe_lora_expand"):
-        _replace(module, name, getattr(importlib.import_module(module), f"_{name}"))
+        launcher = getattr(module, f"_{name}")
+        _replace_function(module_name, name, launcher)
 
 
-def stand_in(module: str, name: str, function: Callable[..., None], _kernels: str | None) -> None:
-    """Puts a function of `operators` in the place of a CUDA operator."""
+def replace_operator(stand_in: operators.OperatorStandIn, _kernels: str | None) -> None:
+    """Puts a function of `operators` in the place of a CUDA operator. Its errors are marked as the shim's."""
 
     def call(*args: Any, **kwargs: Any) -> None:
         try:
-            function(*args, **kwargs)
+            stand_in.function(*args, **kwargs)
         except Exception as error:
-            raise ShimError(f"the stand-in for {name} failed: {error!r}") from error
+            raise ShimError(f"the stand-in for {stand_in.name} failed: {error!r}") from error
 
-    _replace(module, name, call)
+    _replace_function(stand_in.module, stand_in.name, call)
 
 
 SHIMS = (

@@ -1,4 +1,4 @@
-"""Keeps old releases on loopback, on a GPU too."""
+"""This shim keeps old releases of vLLM on the loopback address. It is needed on a GPU too."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import importlib
 
 
 def vllm_loopback(_kernels: str | None) -> None:
-    """Its engine has imported the function by name."""
-    for module in ("vllm.utils", "vllm.engine.llm_engine"):
-        vars(importlib.import_module(module))["get_ip"] = lambda: "127.0.0.1"
+    """Replaces vLLM's `get_ip` where it is defined, and in the engine's module, which has imported it by name."""
+    for name in ("vllm.utils", "vllm.engine.llm_engine"):
+        module = importlib.import_module(name)
+        vars(module)["get_ip"] = lambda: "127.0.0.1"

@@ -1,27 +1,19 @@
-"""Stand-ins in torch for the CUDA operators around the engines' mixture-of-experts kernels, with the same arguments.
+"""These functions stand in, in torch, for the CUDA operators around the engines' mixture-of-experts kernels.
 
-They route tokens, activate and add up. Every product with weights stays in the engine's own kernels.
+They route tokens, activate and add up. Every product with weights stays in the engine's own kernels. Each public
+function takes the same arguments as its operator, and like it writes its results into tensors that it is given.
+
+A *route* is one token's choice of one expert. Routes are numbered by their place in the flattened `topk_ids`.
 """
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 Tensor = Any
 
-
-def _top_experts(
-    scores: Tensor, weights: Tensor, ids: Tensor, rows: Tensor, renormalize: bool, bias: Tensor, is_padding: Tensor
-) -> None:
-    """The bias takes part in the choice, but not in the weights. A row of padding goes to the expert -1."""
-    import torch
-
-    tokens, count = ids.shape
-    chosen = (scores if bias is None else scores + bias).sort(descending=True, stable=True).indices[:, :count]
-    taken = scores.gather(1, chosen)
-    weights.copy_(taken / taken.sum(-1, keepdim=True) if renormalize else taken)
-    ids.copy_(chosen if is_padding is None else chosen.masked_fill(is_padding[:, None], -1))
-    rows.copy_(torch.arange(tokens * count).view(count, tokens).T)
+#: The expert of a route that is not computed here.
+NO_EXPERT = -1
 
 
 def topk_softmax(
@@ -33,27 +25,60 @@ def topk_softmax(
     e_score_correction_bias: Tensor = None,
     is_padding: Tensor = None,
 ) -> None:
+    """Chooses the experts with the highest scores for each token, and fills the first three arguments.
+
+    The bias takes part in the choice, but not in the weights. A row of padding goes to no expert.
+    """
+    import torch
+
     scores = gating_output.float().softmax(-1)
-    _top_experts(scores, topk_weights, topk_ids, token_expert_indices, renormalize, e_score_correction_bias, is_padding)
+    token_count, experts_per_token = topk_ids.shape
+
+    biased_scores = scores
+    if e_score_correction_bias is not None:
+        biased_scores = scores + e_score_correction_bias
+    ranking = biased_scores.sort(descending=True, stable=True).indices
+    experts = ranking[:, :experts_per_token]
+
+    weights = scores.gather(1, experts)
+    if renormalize:
+        weights = weights / weights.sum(-1, keepdim=True)
+    topk_weights.copy_(weights)
+
+    if is_padding is not None:
+        experts = experts.masked_fill(is_padding[:, None], NO_EXPERT)
+    topk_ids.copy_(experts)
+
+    indices = torch.arange(token_count * experts_per_token)
+    token_expert_indices.copy_(indices.view(experts_per_token, token_count).T)
 
 
-def _align(experts: Tensor, count: int, block_size: int, sorted_ids: Tensor, block_experts: Tensor) -> int:
-    """Lists each expert's places in `experts`, filled up to whole blocks. Returns the length that takes."""
-    sorted_ids.fill_(len(experts))
-    block_experts.fill_(-1)
-    blocks = 0
-    for expert in range(count):
-        places = (experts == expert).nonzero()[:, 0]
-        start, own = blocks * block_size, -(-len(places) // block_size)
-        sorted_ids[start : start + len(places)] = places
-        block_experts[blocks : blocks + own] = expert
-        blocks += own
-    return blocks * block_size
-
-
-def _local(topk_ids: Tensor, expert_map: Tensor) -> Tensor:
+def _local_experts(topk_ids: Tensor, expert_map: Tensor) -> Tensor:
+    """Returns the expert of each route, by the number that it has on this device."""
     experts = topk_ids.flatten().long()
-    return experts if expert_map is None else expert_map[experts].masked_fill(experts < 0, -1)
+    if expert_map is None:
+        return experts
+    return expert_map[experts].masked_fill(experts < 0, NO_EXPERT)
+
+
+def _sort_into_blocks(
+    route_experts: Tensor, expert_count: int, block_size: int, sorted_routes: Tensor, block_experts: Tensor
+) -> int:
+    """Lists each expert's routes in `sorted_routes`, padded to whole blocks, and returns the length that they take.
+
+    The padding is the number after the last route. `block_experts` gets the expert of each block.
+    """
+    sorted_routes.fill_(len(route_experts))
+    block_experts.fill_(NO_EXPERT)
+    used_blocks = 0
+    for expert in range(expert_count):
+        routes = (route_experts == expert).nonzero()[:, 0]
+        start = used_blocks * block_size
+        needed_blocks = (len(routes) + block_size - 1) // block_size
+        sorted_routes[start : start + len(routes)] = routes
+        block_experts[used_blocks : used_blocks + needed_blocks] = expert
+        used_blocks += needed_blocks
+    return used_blocks * block_size
 
 
 def moe_align_block_size(
@@ -66,10 +91,12 @@ def moe_align_block_size(
     expert_map: Tensor = None,
     scatter_idx: Tensor = None,
 ) -> None:
+    """Sorts the routes into blocks that each belong to one expert."""
     if scatter_idx is not None:
         raise NotImplementedError("scatter_idx")
-    experts = _local(topk_ids, expert_map)
-    num_tokens_post_pad.fill_(_align(experts, num_experts, block_size, sorted_token_ids, experts_ids))
+    route_experts = _local_experts(topk_ids, expert_map)
+    length = _sort_into_blocks(route_experts, num_experts, block_size, sorted_token_ids, experts_ids)
+    num_tokens_post_pad.fill_(length)
 
 
 def moe_lora_align_block_size(
@@ -87,50 +114,77 @@ def moe_lora_align_block_size(
     lora_ids: Tensor,
     expert_map: Tensor = None,
 ) -> None:
-    """The same for each adapter in use, with only its own tokens, and in its own row of each output."""
-    tokens, count = topk_ids.shape
-    experts, adapters = _local(topk_ids, expert_map), token_lora_mapping[:tokens].repeat_interleave(count)
-    places, blocks = sorted_token_ids.view(-1, max_num_tokens_padded), experts_ids.view(-1, max_num_m_blocks)
-    for lora in lora_ids.tolist():
-        if 0 <= lora < max_loras and adapter_enabled[lora]:
-            own = experts.masked_fill(adapters != lora, -1)
-            num_tokens_post_pad[lora] = _align(own, num_experts, block_size, places[lora], blocks[lora])
+    """Sorts the routes of each adapter in use into blocks, in that adapter's row of each output."""
+    token_count, experts_per_token = topk_ids.shape
+    route_experts = _local_experts(topk_ids, expert_map)
+    route_adapters = token_lora_mapping[:token_count].repeat_interleave(experts_per_token)
+    sorted_routes = sorted_token_ids.view(-1, max_num_tokens_padded)
+    block_experts = experts_ids.view(-1, max_num_m_blocks)
+    for adapter in lora_ids.tolist():
+        if 0 <= adapter < max_loras and adapter_enabled[adapter]:
+            experts = route_experts.masked_fill(route_adapters != adapter, NO_EXPERT)
+            length = _sort_into_blocks(experts, num_experts, block_size, sorted_routes[adapter], block_experts[adapter])
+            num_tokens_post_pad[adapter] = length
 
 
 def moe_sum(input: Tensor, output: Tensor, topk_ids: Tensor = None, expert_map: Tensor = None) -> None:
-    """Over each token's experts, but for those that are not here."""
+    """Adds up the outputs of each token's experts, leaving out those that are not on this device."""
     if topk_ids is not None:
-        input = input.masked_fill(_local(topk_ids, expert_map).view(*topk_ids.shape, 1) < 0, 0)
+        experts = _local_experts(topk_ids, expert_map).view(*topk_ids.shape, 1)
+        input = input.masked_fill(experts < 0, 0)
     output.copy_(input.float().sum(1))
 
 
 def swigluoai_and_mul(output: Tensor, input: Tensor, alpha: float = 1.702, limit: float = 7.0) -> None:
-    """gpt-oss's activation, whose gates and values alternate."""
-    gate, up = input[..., ::2].float().clamp(max=limit), input[..., 1::2].float().clamp(-limit, limit)
+    """Computes gpt-oss's activation, in whose input gates and values alternate."""
+    gate = input[..., ::2].float().clamp(max=limit)
+    up = input[..., 1::2].float().clamp(-limit, limit)
     output.copy_((up + 1) * gate * (alpha * gate).sigmoid())
 
 
 def sglang_align(topk_ids: Tensor, buckets: int, block_size: int, *outputs: Any) -> None:
-    """It counts one more bucket than there are experts, for those that are on another GPU. None is here."""
+    """Does `moe_align_block_size` with SGLang's arguments.
+
+    SGLang counts one more bucket than there are experts, for those that are on another GPU. Here none is.
+    """
     moe_align_block_size(topk_ids, buckets - 1, block_size, *outputs[:3])
 
 
 def sglang_lora_align(topk_ids: Tensor, seg_indptr: Tensor, req_to_lora: Tensor, *rest: Any, **_buffers: Any) -> None:
-    """It is told each request's adapter and where its tokens start, and not each token's adapter."""
-    lengths = seg_indptr.diff().long()
-    moe_lora_align_block_size(topk_ids, req_to_lora[: len(lengths)].repeat_interleave(lengths), *rest)
+    """Does `moe_lora_align_block_size` with SGLang's arguments.
+
+    SGLang gives each request's adapter and where its tokens start, and not each token's adapter.
+    """
+    request_lengths = seg_indptr.diff().long()
+    request_adapters = req_to_lora[: len(request_lengths)]
+    token_adapters = request_adapters.repeat_interleave(request_lengths)
+    moe_lora_align_block_size(topk_ids, token_adapters, *rest)
 
 
-#: By each shim's name: the module that calls the operator, its name there, and the stand-in.
-STAND_INS: dict[str, tuple[str, str, Callable[..., None]]] = {
-    "vllm_topk_softmax": ("vllm._custom_ops", "topk_softmax", topk_softmax),
-    "vllm_moe_align": ("vllm._custom_ops", "moe_align_block_size", moe_align_block_size),
-    "vllm_moe_lora_align": ("vllm._custom_ops", "moe_lora_align_block_size", moe_lora_align_block_size),
-    "vllm_moe_sum": ("vllm._custom_ops", "moe_sum", moe_sum),
-    "sglang_moe_align": (
+class OperatorStandIn(NamedTuple):
+    """Says which of an engine's CUDA operators a function replaces."""
+
+    #: The engine's module that calls the operator.
+    module: str
+    #: The operator's name in that module.
+    name: str
+    function: Callable[..., None]
+
+
+#: The stand-ins, each under the name of the shim that puts it in place.
+STAND_INS = {
+    "vllm_topk_softmax": OperatorStandIn("vllm._custom_ops", "topk_softmax", topk_softmax),
+    "vllm_moe_align": OperatorStandIn("vllm._custom_ops", "moe_align_block_size", moe_align_block_size),
+    "vllm_moe_lora_align": OperatorStandIn("vllm._custom_ops", "moe_lora_align_block_size", moe_lora_align_block_size),
+    "vllm_moe_sum": OperatorStandIn("vllm._custom_ops", "moe_sum", moe_sum),
+    "sglang_moe_align": OperatorStandIn(
         "sglang.srt.layers.moe.moe_runner.triton_utils.moe_align_block_size",
         "sgl_moe_align_block_size",
         sglang_align,
     ),
-    "sglang_moe_lora_align": ("sglang.srt.lora.lora_moe_runners", "moe_lora_align_block_size", sglang_lora_align),
+    "sglang_moe_lora_align": OperatorStandIn(
+        "sglang.srt.lora.lora_moe_runners",
+        "moe_lora_align_block_size",
+        sglang_lora_align,
+    ),
 }
