@@ -1,1 +1,1 @@
-"""Models, tokenizers and adapters as files: what identifies them, fetching, inspecting and making them."""
+"""This package treats models, tokenizers and adapters as files: it fetches, inspects, makes and repairs them."""

@@ -1,33 +1,63 @@
-"""Which of a folder's files make up a model, a tokenizer or an adapter."""
+"""Says which of a folder's files make up a model, a tokenizer or an adapter."""
 
+import re
 from collections.abc import Collection
 from fnmatch import fnmatch
 from pathlib import Path
 
-from lora_parity.spec.locations import ADAPTER_WEIGHTS
+from lora_parity.spec.locations import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
+#: These hold configs, vocabularies, templates and code, but no weights.
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
 #: Mistral publishes its weights a second time, under other names and for other code.
 CONSOLIDATED = "consolidated*.safetensors"
+#: A model's weights are the files that match the first of these patterns to match any.
+WEIGHT_FILES = ("model*.safetensors", "*.safetensors", "*.bin")
+#: It matches the files of a tokenizer, a chat template, a generation config and a processor.
+COMPANION_FILES = re.compile(
+    r"(tokenizer|vocab|merges|added_tokens|special_tokens_map|chat_template|generation_config|tekken|\w*processor)"
+    r"(_config)?\.(json|txt|jinja)|.*\.(model|tiktoken)"
+)
 
 
 def needed_files(names: list[str], kind: str) -> list[str]:
-    """Of a folder's files, those that are read for a model, tokenizer, adapter, or a model's `config` alone."""
+    """Returns those of a folder's files that are read.
+
+    `kind` is "model", "tokenizer" or "adapter", or "config" for a model without its weights.
+    """
     if kind == "adapter":
-        return [name for name in names if name in ("adapter_config.json", *ADAPTER_WEIGHTS)]
-    top = [name for name in names if "/" not in name]
-    small = [name for name in top if any(fnmatch(name, pattern) for pattern in SMALL_FILES)]
+        return [name for name in names if name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS)]
+    top_level = [name for name in names if "/" not in name]
+    small_files = [name for name in top_level if _is_small(name)]
     if kind in ("tokenizer", "config"):
-        return small
-    weights = weight_files(top)
-    return small + weights + [name for name in top if fnmatch(name, CONSOLIDATED) and name not in weights]
+        return small_files
+    weights = weight_files(top_level)
+    second_copy = [name for name in top_level if fnmatch(name, CONSOLIDATED) and name not in weights]
+    return small_files + weights + second_copy
+
+
+def _is_small(name: str) -> bool:
+    return any(fnmatch(name, pattern) for pattern in SMALL_FILES)
 
 
 def weight_files(names: Collection[str]) -> list[str]:
-    """Of a model's files, those with transformers' own copy of the weights."""
-    patterns = ("model*.safetensors", "*.safetensors", "*.bin")
-    return next(filter(None, ([name for name in names if fnmatch(name, pattern)] for pattern in patterns)), [])
+    """Returns those of a model's files that hold the copy of the weights which transformers loads."""
+    for pattern in WEIGHT_FILES:
+        matching = [name for name in names if fnmatch(name, pattern)]
+        if matching:
+            return matching
+    return []
 
 
 def safetensors_of(model: Path) -> list[Path]:
-    return [model / name for name in weight_files([file.name for file in model.glob("*.safetensors")])]
+    """Returns the safetensors files that transformers loads from a model's folder."""
+    names = [file.name for file in model.glob("*.safetensors")]
+    return [model / name for name in weight_files(names)]
+
+
+def companion_files(folder: Path) -> list[Path]:
+    """Returns the files that go along with a copy of the weights, such as the tokenizer's.
+
+    They are chosen by name, because the rest of a user's folder may be private.
+    """
+    return [file for file in sorted(folder.iterdir()) if file.is_file() and COMPANION_FILES.fullmatch(file.name)]

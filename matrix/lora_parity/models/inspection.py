@@ -1,164 +1,278 @@
-"""A look at an adapter's files, before any engine loads them. Pickled weights are never opened."""
+"""Looks for faults in an adapter's files, before any engine loads them. Pickled weights are never opened."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
-import numpy as np
-
+from lora_parity.core.features import Config
 from lora_parity.core.text import first_difference
+from lora_parity.models.adapter_files import AdapterFiles, AdapterKey
 from lora_parity.models.file_lists import safetensors_of
-from lora_parity.models.names import last_part, loaded_name, plain
+from lora_parity.models.names import (
+    bare_name,
+    block_of_experts,
+    in_first_layer,
+    last_part,
+    name_for_peft,
+    parent_name,
+    with_loaded_block,
+)
 from lora_parity.models.tensors import Tensor, tensors_in
 from lora_parity.results.model import Diagnosis
 from lora_parity.results.wording import coded_cause
-from lora_parity.spec.document import read_text
-from lora_parity.spec.locations import ADAPTER_WEIGHTS
 from lora_parity_harness.model_files import model_config, token_count
-from lora_parity_harness.module_places import layer_of, place_of
+from lora_parity_harness.module_places import ModulePlace, layer_of
 
 #: Raise it when `inspect` would find something else, since what it finds is cached.
 INSPECTION_VERSION = 6
-LORA_KEY = re.compile(r"(?:base_model\.model\.)?(.+?)\.lora_(embedding_)?([AB])(?:\.weight)?")
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
-def inspect(adapter: Path, model: Path | None, model_id: str | None) -> dict[str, Any]:
-    """Its `config`, `modules`, `places`, `problems` and `notes`. `model_id` is the model's name on the hub."""
-    config = json.loads(read_text(adapter / "adapter_config.json"), parse_constant=str)
-    zero = [coded_cause("alpha_zero")] * (config.get("lora_alpha") == 0 and not config.get("alpha_pattern"))
-    problems = [*zero, *_in_weights(adapter, config, model), *_another_model(config, model_id)]
-    keys = sorted(_shapes(adapter))
-    return {
-        "config": config,
-        "modules": sorted({last_part(found[1]) for found in map(LORA_KEY.fullmatch, keys) if found}),
-        "places": list(dict.fromkeys(filter(None, map(place_of, keys)))),
-        "problems": [problem.to_json() for problem in problems],
-        "notes": list(_added_tokens(adapter, model)),
-    }
+class Inspection(TypedDict):
+    """What an adapter's files show. It can be stored as JSON, from which each place comes back as a list."""
+
+    #: It is the content of adapter_config.json.
+    config: dict[str, Any]
+    #: These are the short names, such as q_proj, of the modules that have matrices.
+    modules: list[str]
+    #: These are the places in the model where an update acts on text.
+    places: list[ModulePlace]
+    #: Each is a `Diagnosis` as JSON.
+    problems: list[dict[str, Any]]
+    #: Each is a remark for the user on something that is no fault.
+    notes: list[str]
 
 
-def _added_tokens(adapter: Path, model: Path | None) -> Iterator[str]:
-    own = model_config(str(model)).get("vocab_size") if model else None
-    if own and (rows := token_count(_shapes(adapter))) not in (None, own):
-        yield f"it has {rows:,} tokens and the model {own:,}, so `hf` resizes the embeddings. Others may refuse it"
-
-
-def _shapes(adapter: Path) -> dict[str, list[int]]:
-    try:
-        return {key: tensor.shape for key, tensor in tensors_in(adapter.glob(ADAPTER_WEIGHTS[0])).items()}
-    except ValueError:
-        return {}
-
-
-def _another_model(config: Mapping[str, Any], model_id: str | None) -> Iterator[Diagnosis]:
-    """A path says nothing about the model in it, and another owner may only mirror it."""
-    named = str(config.get("base_model_name_or_path"))
-    is_hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", named)
-    if model_id and is_hub_id and named.split("/")[-1].lower() != model_id.split("/")[-1].lower():
-        yield coded_cause("another_model", expected=named, actual=model_id)
-
-
-def _in_weights(adapter: Path, config: Mapping[str, Any], model: Path | None) -> Iterator[Diagnosis]:
-    file = next(adapter / name for name in ADAPTER_WEIGHTS if (adapter / name).is_file())
-    if file.suffix != ".safetensors" and file.stat().st_size:
-        return
-    try:
-        tensors = tensors_in([file]) if file.stat().st_size else {}
-    except ValueError as error:
-        yield coded_cause("adapter_unreadable", file=file.name, message=str(error.__cause__))
-        return
-    if not any(all(tensor.shape) for tensor in tensors.values()):
-        yield coded_cause("adapter_empty", file=file.name)
-        return
-    matrices = {key: found for key in tensors if (found := LORA_KEY.fullmatch(key))}
-    yield from _values(tensors, {key for key, found in matrices.items() if found[3] == "AB"[not found[2]]})
-    if not matrices and str(config.get("peft_type", "LORA")).upper() == "LORA":
-        yield coded_cause("foreign_keys", key=next(iter(tensors)))
-    try:
-        weights = tensors_in(safetensors_of(model)) if model else {}
-    except ValueError:
-        return
-    if weights:
-        yield from _keys(config, matrices, weights, wrapped="vision_config" in model_config(str(model)))
-    # Block-diagonal matrices are stored without their zeros.
-    if weights and not config.get("use_bdlora"):
-        yield from _fit(config, {key: (found, tensors[key]) for key, found in matrices.items()}, weights)
-
-
-def _values(tensors: Mapping[str, Tensor], start_at_zero: set[str]) -> Iterator[Diagnosis]:
-    """Training starts with B at zero; for an embedding, with A."""
-    broken, zero = [], 0
-    for key, tensor in tensors.items():
-        values = tensor.read() if tensor.plain else np.ones(1)
-        broken += [] if np.isfinite(values).all() else [key]
-        zero += key in start_at_zero and not values.any()
-    if broken:
-        yield coded_cause("adapter_nan", count=len(broken), key=broken[0])
-    if zero and zero == len(start_at_zero):
-        yield coded_cause("adapter_zero")
-
-
-def _keys(
-    config: Mapping[str, Any], matrices: Mapping[str, re.Match[str]], weights: Mapping[str, Tensor], *, wrapped: bool
-) -> Iterator[Diagnosis]:
-    """peft applies a key only if it is its prefix and the loaded module's whole name. Engines are more lenient."""
-    names = {key.rpartition(".")[0] for key in weights}
-    if config.get("target_parameters"):
-        # Experts that a checkpoint holds one by one are loaded as one module.
-        names |= {name.partition(".experts.")[0] + ".experts" for name in names if ".experts." in name}
-    # transformers 5 loads Mixtral's experts under this name.
-    names |= {name.replace("block_sparse_moe", "mlp") for name in names}
-    # A tied lm_head is not in the checkpoint.
-    modules = {"lm_head": "lm_head"} | {plain(name): name for name in names}
-    # Copied layers go on counting from the model's own.
-    layers = sum(end - start for start, end in config["layer_replication"]) if _replicates(config) else 0
-    strays, misnamed = [], []
-    for key, found in matrices.items():
-        module = re.sub(r"(\.base_layer)+$", "", found[1])
-        copied = layer_of(module) in range(layers)
-        if (stored := modules.get(plain(re.sub(r"\.\d+\.", ".0.", module, count=1) if copied else module))) is None:
-            strays.append(key)
-        elif not copied and (right := loaded_name(module, stored, wrapped=wrapped)) != key[: found.start(1)] + module:
-            misnamed.append((key[: found.start(1)] + module, right))
-    if strays:
-        yield coded_cause("stray_keys", count=len(strays), total=len(matrices), key=strays[0])
-    if misnamed:
-        own, needed = (name.split(".") for name in misnamed[0])
-        # One part more than differs, so that neither start is empty or begins the other by chance.
-        shared = min(first_difference(own[::-1], needed[::-1]), len(own), len(needed)) - 1
-        actual, expected = (".".join(parts[: len(parts) - shared]) for parts in (own, needed))
-        yield coded_cause("misnamed_keys", count=len(misnamed), total=len(matrices), actual=actual, expected=expected)
-
-
-def _replicates(config: Mapping[str, Any]) -> bool:
-    spans = config.get("layer_replication")
-    return isinstance(spans, list) and all(
-        isinstance(span, list) and list(map(type, span)) == [int, int] for span in spans
+def inspect(adapter: Path, model: Path | None, model_id: str | None) -> Inspection:
+    """Returns what an adapter's files show, also against the model's files and its name on the hub if given."""
+    files = AdapterFiles.read(adapter)
+    problems = [
+        *_alpha_problems(files.config),
+        *_weight_problems(files, model),
+        *_base_model_problems(files.config, model_id),
+    ]
+    keys = sorted(files.shapes, key=lambda key: key.text)
+    places = dict.fromkeys(key.place for key in keys)
+    return Inspection(
+        config=files.config,
+        modules=sorted({last_part(key.module) for key in keys if key.is_matrix}),
+        places=[place for place in places if place],
+        problems=[problem.to_json() for problem in problems],
+        notes=list(_vocabulary_notes(files, model)),
     )
 
 
-def _fit(
-    config: Mapping[str, Any], matrices: Mapping[str, tuple[re.Match[str], Tensor]], weights: Mapping[str, Tensor]
+def _vocabulary_notes(files: AdapterFiles, model: Path | None) -> Iterator[str]:
+    """Yields a note if the adapter's embeddings have another number of tokens than the model's."""
+    model_tokens = model_config(str(model)).get("vocab_size") if model else None
+    if not model_tokens:
+        return
+    adapter_tokens = token_count({key.text: shape for key, shape in files.shapes.items()})
+    if adapter_tokens not in (None, model_tokens):
+        yield (
+            f"it has {adapter_tokens:,} tokens and the model {model_tokens:,}, so `hf` resizes the embeddings. "
+            "Others may refuse it"
+        )
+
+
+def _alpha_problems(config: Config) -> Iterator[Diagnosis]:
+    if config.get("lora_alpha") == 0 and not config.get("alpha_pattern"):
+        yield coded_cause("alpha_zero")
+
+
+def _base_model_problems(config: Config, model_id: str | None) -> Iterator[Diagnosis]:
+    """Yields a problem if the adapter was trained on another model of the hub.
+
+    A path says nothing about the model in it. Owners are not compared, since one may only mirror another's model.
+    """
+    trained_on = str(config.get("base_model_name_or_path"))
+    if not model_id or not HUB_ID.fullmatch(trained_on):
+        return
+    if _without_owner(trained_on) != _without_owner(model_id):
+        yield coded_cause("another_model", expected=trained_on, actual=model_id)
+
+
+def _without_owner(hub_id: str) -> str:
+    return hub_id.split("/")[-1].lower()
+
+
+def _weight_problems(files: AdapterFiles, model: Path | None) -> Iterator[Diagnosis]:
+    """Yields what is wrong with the weights file, its values, and how its tensors fit the model."""
+    file_name = files.weights_file.name
+    if files.weights_file_is_empty:
+        yield coded_cause("adapter_empty", file=file_name)
+        return
+    if files.is_pickled:
+        return
+    try:
+        tensors = files.tensors
+    except ValueError as error:
+        yield coded_cause("adapter_unreadable", file=file_name, message=str(error.__cause__))
+        return
+    if all(0 in tensor.shape for tensor in tensors.values()):
+        yield coded_cause("adapter_empty", file=file_name)
+        return
+    yield from _value_problems(tensors)
+    matrices = {key: tensor for key, tensor in tensors.items() if key.is_matrix}
+    if files.is_lora and not matrices:
+        yield coded_cause("foreign_keys", key=next(iter(tensors)).text)
+    if model:
+        yield from _problems_with_model(files.config, matrices, model)
+
+
+def _value_problems(tensors: Mapping[AdapterKey, Tensor]) -> Iterator[Diagnosis]:
+    """Yields a problem for values that are not finite, and for an adapter that is still as training starts it."""
+    values = {key: tensor.degenerate_value() for key, tensor in tensors.items()}
+    not_finite = [key for key, value in values.items() if value == "nan"]
+    if not_finite:
+        yield coded_cause("adapter_nan", count=len(not_finite), key=not_finite[0].text)
+    started_at_zero = [key for key in tensors if _starts_at_zero(key)]
+    if started_at_zero and all(values[key] == "0" for key in started_at_zero):
+        yield coded_cause("adapter_zero")
+
+
+def _starts_at_zero(key: AdapterKey) -> bool:
+    """Says whether training starts this tensor at zero. That is B for a linear layer, and A for an embedding."""
+    zero_matrix = "A" if key.is_embedding else "B"
+    return key.is_matrix and key.matrix == zero_matrix
+
+
+def _problems_with_model(config: Config, matrices: Mapping[AdapterKey, Tensor], model: Path) -> Iterator[Diagnosis]:
+    """Yields the ways in which the matrices don't fit the model, if its weights can be read."""
+    try:
+        weights = tensors_in(safetensors_of(model))
+    except ValueError:
+        return
+    if not weights:
+        return
+    is_vision_model = "vision_config" in model_config(str(model))
+    yield from _key_problems(config, list(matrices), weights, is_vision_model=is_vision_model)
+    # Block-diagonal matrices are stored without their zeros, so their shapes are not those of their layers.
+    if not config.get("use_bdlora"):
+        yield from _shape_problems(config, matrices, weights)
+
+
+def _key_problems(
+    config: Config, keys: list[AdapterKey], weights: Mapping[str, Tensor], *, is_vision_model: bool
 ) -> Iterator[Diagnosis]:
-    shapes = {
-        plain(key[: -len(".weight")]): t.shape for key, t in weights.items() if key.endswith(".weight") and t.plain
-    }
-    pattern = config.get("rank_pattern")
-    ranks = [config.get("r"), *(pattern.values() if isinstance(pattern, dict) else ())]
+    """Yields a problem for keys that name no module of the model, and one for keys that misspell a module's name.
+
+    peft applies a key only if it starts with its prefix and the loaded module's whole name. Engines are more lenient.
+    """
+    model_modules = _modules_by_bare_name(config, weights)
+    replicated_layers = range(_replicated_layer_count(config))
+    strays = []
+    misnamed = []
+    for key in keys:
+        module = re.sub(r"(\.base_layer)+$", "", key.module)
+        is_replicated = layer_of(module) in replicated_layers
+        original = in_first_layer(module) if is_replicated else module
+        in_checkpoint = model_modules.get(bare_name(original))
+        if in_checkpoint is None:
+            strays.append(key.text)
+        elif not is_replicated:
+            actual = key.prefix + module
+            expected = name_for_peft(module, in_checkpoint, is_vision_model=is_vision_model)
+            if actual != expected:
+                misnamed.append((actual, expected))
+    if strays:
+        yield coded_cause("stray_keys", count=len(strays), total=len(keys), key=strays[0])
+    if misnamed:
+        actual, expected = _differing_starts(*misnamed[0])
+        yield coded_cause("misnamed_keys", count=len(misnamed), total=len(keys), actual=actual, expected=expected)
+
+
+def _modules_by_bare_name(config: Config, weights: Mapping[str, Tensor]) -> dict[str, str]:
+    """Returns the name of each module that an adapter may be on, under its name without wrappers."""
+    names = {parent_name(key) for key in weights}
+    if config.get("target_parameters"):
+        # Experts that a checkpoint holds one by one are loaded as one module.
+        names |= {f"{block_of_experts(name)}.experts" for name in names if ".experts." in name}
+    names |= {with_loaded_block(name) for name in names}
+    # A tied lm_head is not in the checkpoint.
+    return {"lm_head": "lm_head"} | {bare_name(name): name for name in names}
+
+
+def _replicated_layer_count(config: Config) -> int:
+    """Returns how many layers the model has after `layer_replication`, or 0 if that is absent or malformed.
+
+    The copies go on counting from the model's layers, so a key may name a layer that the checkpoint lacks.
+    """
+    spans = config.get("layer_replication")
+    if not isinstance(spans, list) or not all(_is_span(span) for span in spans):
+        return 0
+    return sum(end - start for start, end in spans)
+
+
+def _is_span(span: object) -> bool:
+    return isinstance(span, list) and [type(bound) for bound in span] == [int, int]
+
+
+def _differing_starts(actual: str, expected: str) -> tuple[str, str]:
+    """Returns the two names without the end that they share.
+
+    One shared part is kept, so that neither start is empty or begins the other by chance.
+    """
+    actual_parts = actual.split(".")
+    expected_parts = expected.split(".")
+    shared = min(first_difference(actual_parts[::-1], expected_parts[::-1]), len(actual_parts), len(expected_parts))
+    dropped = shared - 1
+    actual_start = actual_parts[: len(actual_parts) - dropped]
+    expected_start = expected_parts[: len(expected_parts) - dropped]
+    return ".".join(actual_start), ".".join(expected_start)
+
+
+def _shape_problems(
+    config: Config, matrices: Mapping[AdapterKey, Tensor], weights: Mapping[str, Tensor]
+) -> Iterator[Diagnosis]:
+    """Yields a problem if any matrix has a rank that the config doesn't give, or a width that its layer lacks."""
+    layer_shapes = {}
+    for name, weight in weights.items():
+        if name.endswith(".weight") and weight.is_float:
+            layer_shapes[bare_name(parent_name(name))] = weight.shape
+    ranks = _configured_ranks(config)
     misfits = []
-    for key, (found, tensor) in matrices.items():
-        shape = shapes.get(plain(found[1]), [])
-        if len(shape) == len(tensor.shape) == 2:
-            rank, width = tensor.shape if found[3] == "A" else tensor.shape[::-1]
-            # Embeddings and GPT-2's layers are stored the other way round, and the config need not say so.
-            either_way = found[2] or config.get("fan_in_fan_out") or ".c_" in found[1]
-            fits = width in (shape if either_way else [shape[found[3] == "A"]])
-            # Added tokens are no fault.
-            if rank not in ranks or not (fits or token_count({key: tensor.shape})):
-                misfits.append((key, tensor.shape, shape))
+    for key, matrix in matrices.items():
+        layer_shape = layer_shapes.get(bare_name(key.module), [])
+        if len(layer_shape) != 2 or len(matrix.shape) != 2:
+            continue
+        rank, width = matrix.shape if key.matrix == "A" else matrix.shape[::-1]
+        # Added tokens are no fault.
+        width_fits = width in _fitting_widths(config, key, layer_shape) or token_count({key.text: matrix.shape})
+        if rank not in ranks or not width_fits:
+            misfits.append((key.text, matrix.shape, layer_shape))
     if misfits:
-        key, own, layer = misfits[0]
-        given = f'"{r}", which is text and not a number' if isinstance(r := config.get("r"), str) else str(r)
-        yield coded_cause("adapter_shapes", count=len(misfits), key=key, shape=own, layer_shape=layer, rank=given)
+        first_key, shape, layer_shape = misfits[0]
+        yield coded_cause(
+            "adapter_shapes",
+            count=len(misfits),
+            key=first_key,
+            shape=shape,
+            layer_shape=layer_shape,
+            rank=_described_rank(config),
+        )
+
+
+def _configured_ranks(config: Config) -> list[object]:
+    ranks: list[object] = [config.get("r")]
+    rank_pattern = config.get("rank_pattern")
+    if isinstance(rank_pattern, dict):
+        ranks.extend(rank_pattern.values())
+    return ranks
+
+
+def _fitting_widths(config: Config, key: AdapterKey, layer_shape: list[int]) -> list[int]:
+    """Returns the sizes that a matrix may have beside its rank: the layer's inputs for A, and its outputs for B."""
+    # Embeddings and GPT-2's layers are stored the other way round, and the config need not say so.
+    if key.is_embedding or config.get("fan_in_fan_out") or ".c_" in key.module:
+        return layer_shape
+    outputs, inputs = layer_shape
+    return [inputs] if key.matrix == "A" else [outputs]
+
+
+def _described_rank(config: Config) -> str:
+    rank = config.get("r")
+    if isinstance(rank, str):
+        return f'"{rank}", which is text and not a number'
+    return str(rank)

@@ -1,196 +1,260 @@
-"""An adapter for a miniature, with a real adapter's config, keys and ranks, and whatever is wrong with those."""
+"""Writes an adapter for a miniature, with a real adapter's config, keys and ranks, and whatever is wrong with those.
+
+It works from the real adapter's outline, which holds none of its values and can be cached as JSON.
+"""
 
 import contextlib
-import json
 import math
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from lora_parity.core.features import FEATURES, Config, has_scale
-from lora_parity.models.miniature import VECTOR_SPREAD, Layout, write_seeded
-from lora_parity.models.names import EMBEDDING_NAMES, plain
-from lora_parity.models.tensors import Tensor, tensors_in
-from lora_parity.spec.document import read_text
-from lora_parity.spec.locations import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from lora_parity.models.adapter_files import SAFETENSORS_FILE, AdapterFiles, AdapterKey
+from lora_parity.models.miniature import VECTOR_SPREAD, Layout, MiniatureSizes, write_seeded
+from lora_parity.models.names import EMBEDDING_NAMES, NUMBER_IN_NAME, bare_name
+from lora_parity.models.seeded import TensorRecipe
+from lora_parity.models.tensors import DegenerateValue
+from lora_parity.spec.locations import ADAPTER_CONFIG
 from lora_parity_harness.model_files import EXPERT_COUNTS
-from lora_parity_harness.module_places import EXPERT, NOT_FOR_TEXT, layer_of
-from lora_parity_harness.shrinking import HEAD_SIZE, HIDDEN, LAYERS, Needs, size_of
+from lora_parity_harness.shrinking import HEAD_SIZE, LAYERS, Needs, size_of
 
-#: The size of a module's update over that of its weights: where many modules have one, and where only one has.
-STRENGTH, STRENGTH_ALONE = 0.15, 0.6
-#: The keys of an adapter's config whose names and patterns choose among modules.
-PATTERNS = ("target_modules", "exclude_modules", "rank_pattern", "alpha_pattern", "modules_to_save")
-DTYPES = {"F16": "float16", "BF16": "bfloat16"}
-#: A matrix of a pair: its module, which of the two it is, and what follows, such as the adapter's name.
-MATRIX = re.compile(r"(.*)\.lora_(?:embedding_)?([AB])(\..*)?")
+#: It is the size of a module's update over that of its weights, where many modules have an update.
+STRENGTH = 0.15
+#: It is the same where only one module has.
+STRENGTH_ALONE = 0.6
+#: These keys of an adapter's config hold names and patterns that choose among modules.
+PATTERN_KEYS = ("target_modules", "exclude_modules", "rank_pattern", "alpha_pattern", "modules_to_save")
+#: A tensor in half precision keeps its dtype, and any other is written in float32.
+HALF_DTYPES = {"F16": "float16", "BF16": "bfloat16"}
+#: It matches the module of a key for all of a layer's experts at once.
+FUSED_EXPERTS = re.compile(r"\.experts(\.base_layer)*$")
+
+
+class _TensorOutline(NamedTuple):
+    """All that a miniature's adapter takes over from a real tensor."""
+
+    shape: list[int]
+    dtype: str
+    degenerate_value: DegenerateValue | None
+
+
+class _Treatment(NamedTuple):
+    """What one tensor does to its module, in a form that is equal for layers or experts that are treated alike."""
+
+    key_without_numbers: str
+    shape: tuple[int, ...]
+    degenerate_value: DegenerateValue | None
+    #: For each of the config's patterns, it says whether that matches the module.
+    matches: tuple[bool, ...]
 
 
 def outline_of(adapter: Path) -> dict[str, Any]:
-    """Its `config` and `tensors`. Of their values, only whether they are all zero or not finite. Raises ValueError."""
-    config = json.loads(read_text(adapter / ADAPTER_CONFIG), parse_constant=str)
-    if str(config.get("peft_type", "LORA")).upper() != "LORA":
-        raise ValueError(f"this tool shrinks only LoRA adapters, and its peft_type is {config['peft_type']}")
-    if not (adapter / ADAPTER_WEIGHTS[0]).is_file():
-        raise ValueError(f"this tool doesn't open {ADAPTER_WEIGHTS[1]}, which is a pickle. Save it as safetensors")
-    tensors = tensors_in([adapter / ADAPTER_WEIGHTS[0]])
-    return {"config": config, "tensors": {key: [t.shape, t.dtype, _constant(t)] for key, t in tensors.items()}}
+    """Returns the adapter's `config`, and under `tensors` the fields of a `_TensorOutline` for each key.
+
+    Raises ValueError unless it is a LoRA adapter whose weights can be read.
+    """
+    files = AdapterFiles.read(adapter)
+    if not files.is_lora:
+        raise ValueError(f"this tool shrinks only LoRA adapters, and its peft_type is {files.config['peft_type']}")
+    tensors = {}
+    for key, tensor in files.tensors.items():
+        tensors[key.text] = list(_TensorOutline(tensor.shape, tensor.dtype, tensor.degenerate_value()))
+    return {"config": files.config, "tensors": tensors}
 
 
-def _constant(tensor: Tensor) -> str | None:
-    values = tensor.read() if tensor.plain else np.ones(1)
-    return "nan" if not np.isfinite(values).all() else None if values.any() else "0"
+def _tensors_of(outline: Mapping[str, Any]) -> dict[AdapterKey, _TensorOutline]:
+    return {AdapterKey.parse(text): _TensorOutline(*fields) for text, fields in outline["tensors"].items()}
 
 
 def needs_of(outline: Mapping[str, Any], model: Config) -> Needs:
-    """Enough layers and experts to reach the first that the adapter treats in each way."""
-    config, count, experts = outline["config"], size_of(model, LAYERS), size_of(model, EXPERT_COUNTS)
-    patterns = list(_patterns(config))
-    layers: dict[int, set[str]] = defaultdict(set)
-    each_expert: dict[int, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
-    for key, (shape, _, constant) in outline["tensors"].items():
-        if (layer := layer_of(key)) is not None and not NOT_FOR_TEXT.search(key):
-            module = key.partition(".lora_")[0]
-            expert = EXPERT.search(key)
-            # Training leaves an expert at zero if no token reaches it, which is no fault.
-            state = None if expert and constant == "0" else constant
-            matched = [at for at, pattern in enumerate(patterns) if pattern.search(module)]
-            kind = repr([re.sub(r"\.\d+\.", ".", key), shape, state, matched])
-            layers[layer].add(kind)
-            if expert:
-                each_expert[layer][int(expert[1])].add(kind)
-    reaches = {layer: _reach([own[at] for at in range(experts)]) for layer, own in each_expert.items()}
-    chosen = config.get("layers_to_transform")
-    kinds = [
-        (layers[at], reaches.get(at), at in chosen if isinstance(chosen, list) else at == chosen) for at in range(count)
+    """Returns how large a miniature of the model must be for this adapter.
+
+    It needs enough layers and experts to reach the first that the adapter treats in each way.
+    """
+    config = outline["config"]
+    layer_count = size_of(model, LAYERS)
+    expert_count = size_of(model, EXPERT_COUNTS)
+    patterns = _module_patterns(config)
+    by_layer: dict[int, set[_Treatment]] = defaultdict(set)
+    by_layer_and_expert: dict[int, dict[int, set[_Treatment]]] = defaultdict(lambda: defaultdict(set))
+    for key, tensor in _tensors_of(outline).items():
+        if key.layer is None or not key.is_for_text:
+            continue
+        treatment = _treatment(key, tensor, patterns)
+        by_layer[key.layer].add(treatment)
+        if key.expert is not None:
+            by_layer_and_expert[key.layer][key.expert].add(treatment)
+
+    experts_needed = {}
+    for layer, by_expert in by_layer_and_expert.items():
+        experts_needed[layer] = _count_to_reach_each_kind([by_expert[expert] for expert in range(expert_count)])
+    layer_kinds = [
+        (by_layer[layer], experts_needed.get(layer), _is_chosen_layer(config, layer)) for layer in range(layer_count)
     ]
-    # PiSSA and its kin take their matrices from the weights, which must be as wide as the rank.
-    rank = config["r"] if has_scale(config) and FEATURES["init_lora_weights"].without(config) else 1
     return Needs(
-        layers=count if config.get("layer_replication") else _reach(kinds),
-        experts=max(reaches.values(), default=1),
-        width=math.ceil(rank / HEAD_SIZE),
+        layers=layer_count if config.get("layer_replication") else _count_to_reach_each_kind(layer_kinds),
+        experts=max(experts_needed.values(), default=1),
+        width=math.ceil(_least_weight_width(config) / HEAD_SIZE),
     )
 
 
-def _patterns(config: Config) -> Iterator[re.Pattern[str]]:
-    """peft holds each against the end of a module's name."""
-    for given in map(config.get, PATTERNS):
-        for text in [given] if isinstance(given, str) else given if isinstance(given, list | dict) else ():
-            with contextlib.suppress(re.error):
-                yield re.compile(rf"(?:^|\.)(?:{text})$")
+def _module_patterns(config: Config) -> list[re.Pattern[str]]:
+    """Returns the config's valid names and patterns. As in peft, each matches the end of a module's name."""
+    texts = []
+    for config_key in PATTERN_KEYS:
+        value = config.get(config_key)
+        if isinstance(value, str):
+            texts.append(value)
+        elif isinstance(value, list | dict):
+            texts.extend(value)
+    patterns = []
+    for text in texts:
+        with contextlib.suppress(re.error):
+            patterns.append(re.compile(rf"(?:^|\.)(?:{text})$"))
+    return patterns
 
 
-def _reach(kinds: list[Any]) -> int:
-    return 1 + max(map(kinds.index, kinds), default=0)
+def _treatment(key: AdapterKey, tensor: _TensorOutline, patterns: list[re.Pattern[str]]) -> _Treatment:
+    degenerate_value = tensor.degenerate_value
+    if key.expert is not None and degenerate_value == "0":
+        # Training leaves an expert at zero if no token reaches it, which is no fault.
+        degenerate_value = None
+    name = key.prefix + key.module if key.is_lora else key.text
+    matches = tuple(bool(pattern.search(name)) for pattern in patterns)
+    return _Treatment(NUMBER_IN_NAME.sub(".", key.text), tuple(tensor.shape), degenerate_value, matches)
 
 
-class _Shapes:
-    """Finds the part of the model that a key belongs to, however its name begins."""
+def _is_chosen_layer(config: Config, layer: int) -> bool:
+    """Says whether `layers_to_transform`, which is a list or a single number, names the layer."""
+    chosen = config.get("layers_to_transform")
+    return layer in chosen if isinstance(chosen, list) else layer == chosen
 
-    def __init__(self, layout: Layout) -> None:
-        small = {plain(key): shape for key, shape in layout.small.items()}
-        #: For each module at any depth, the real and the small shape of each tensor in it. None for one that is cut.
-        self._within: dict[str, list[tuple[list[int], list[int] | None]]] = defaultdict(list)
-        for key, shape in layout.real.items():
-            parts = plain(key).split(".")
-            for end in range(1, len(parts) + 1):
-                self._within[".".join(parts[:end])].append((shape, small.get(plain(key))))
-        sizes = {name.removeprefix("text_config."): pair for name, pair in layout.shrunk.items()}
-        self.experts = next((sizes[name] for name in EXPERT_COUNTS if name in sizes), [1, 1])
-        self._hidden = next((sizes[name] for name in HIDDEN if name in sizes), [1, 1])
-        self._first_layer = [name for name in self._within if re.fullmatch(r"\w+\.0", name)]
 
-    def owner(self, key: str) -> str:
-        """The longest stretch of its name that the model has. A copied layer is like the first."""
-        parts = plain(key.replace(".base_layer", "")).split(".")
-        spans = (parts[start:end] for start in range(len(parts)) for end in range(start + 1, len(parts) + 1))
-        found = max((".".join(span) for span in spans if ".".join(span) in self._within), key=len, default="")
-        beyond = any(name.partition(".")[0] == found for name in self._first_layer) and layer_of(key)
-        return self.owner(re.sub(r"\.\d+\.", ".0.", key, count=1)) if beyond else found
+def _count_to_reach_each_kind(kinds: Sequence[object]) -> int:
+    """Returns the length of the shortest start of the list that holds each of its different values, or at least 1."""
+    first_positions = [kinds.index(kind) for kind in kinds]
+    return 1 + max(first_positions, default=0)
 
-    def is_cut(self, key: str, copied_layers: bool) -> bool:
-        expert, tensors = EXPERT.search(key), self._within.get(self.owner(key), [])
-        if expert and self.experts[1] <= int(expert[1]) < self.experts[0]:
-            return True
-        return bool(tensors) and not copied_layers and all(small is None for _, small in tensors)
 
-    def size(self, key: str, real: int, axis: int) -> int:
-        """`axis` is the one of the module's weight that it should match, counted from the end."""
-        pairs = [(a, b) for a, b in self._within.get(self.owner(key), []) if b and len(a) == len(b) >= 1]
-        own = [(a[axis], b[axis]) for a, b in pairs if len(a) >= -axis]
-        others = [pair for a, b in pairs for pair in zip(a[-2:], b[-2:], strict=True)]
-        if found := next((new for old, new in own + others if old == real), None):
-            return found
-        # A size that fits nothing keeps its proportion, and still fits nothing.
-        old, new = own[0] if own else self._hidden
-        if real in (0, 1) or old == new:
-            return real
-        scaled = max(1, round(real * new / old))
-        return scaled + (scaled == new)
+def _least_weight_width(config: Config) -> float:
+    """Returns the rank for PiSSA and its kin, which take their matrices from the model's weights, and otherwise 1."""
+    if has_scale(config) and FEATURES["init_lora_weights"].without(config):
+        return float(config["r"])
+    return 1
 
 
 def write_adapter(outline: Mapping[str, Any], real: Path, layout: Layout, folder: Path) -> None:
-    config, shapes = outline["config"], _Shapes(layout)
-    rank = config["r"] if has_scale(config) else 1
-    scale = config["lora_alpha"] / rank ** (0.5 if config.get("use_rslora") else 1) if has_scale(config) else 1
-    own = {plain(key): tensor for key, tensor in layout.tensors.items()}
-    embeddings = [tensor for key, tensor in own.items() if key.partition(".")[0] in EMBEDDING_NAMES]
-    if embeddings:
-        own.setdefault("lm_head.weight", embeddings[0])
-    copies, tensors = bool(config.get("layer_replication")), {}
-    kept = {key: found for key, found in outline["tensors"].items() if not shapes.is_cut(key, copies)}
-    strength = max(STRENGTH, STRENGTH_ALONE / max(1, len(kept) / 2) ** 0.5)
-    for key, (shape, dtype, constant) in kept.items():
-        tensor = {"dtype": DTYPES.get(dtype, "float32"), "mean": 0, "spread": layout.spread, "seed": plain(key)}
-        matrix = MATRIX.fullmatch(key)
-        if matrix and len(shape) == 2:
-            tensor["shape"] = _matrix_shape(shapes, key, shape, matrix[2])
-            if matrix[2] == "B":
-                tensor["spread"] = strength / (scale * rank**0.5)
+    """Makes `folder`, and writes into it the adapter that stands for the one in `real` on this miniature."""
+    config = outline["config"]
+    sizes = MiniatureSizes(layout)
+    copies_layers = bool(config.get("layer_replication"))
+    kept = {}
+    for key, tensor in _tensors_of(outline).items():
+        if not sizes.is_left_out(key, copies_layers=copies_layers):
+            kept[key] = tensor
+
+    model_recipes = _model_recipes(layout)
+    recipes = {}
+    for key, tensor in kept.items():
+        recipe = TensorRecipe(
+            dtype=HALF_DTYPES.get(tensor.dtype, "float32"),
+            mean=0,
+            spread=layout.matrix_spread,
+            seed=bare_name(key.text),
+            shape=tensor.shape,
+        )
+        if key.matrix and len(tensor.shape) == 2:
+            recipe["shape"] = _matrix_shape(sizes, key, tensor.shape)
+            if key.matrix == "B":
+                recipe["spread"] = _spread_of_b(config, tensor_count=len(kept))
         else:
-            tensor |= _other_tensor(shapes, key, shape, config, own)
-        tensors[key] = tensor | ({"mean": constant, "spread": 0} if constant else {})
+            _fit_other_tensor(recipe, key, sizes, config, model_recipes)
+        if tensor.degenerate_value:
+            recipe["mean"] = tensor.degenerate_value
+            recipe["spread"] = 0
+        recipes[key.text] = recipe
+
     folder.mkdir()
     shutil.copyfile(real / ADAPTER_CONFIG, folder / ADAPTER_CONFIG)
-    write_seeded(folder, ADAPTER_WEIGHTS[0], tensors)
+    write_seeded(folder, SAFETENSORS_FILE, recipes)
 
 
-def _matrix_shape(shapes: _Shapes, key: str, shape: list[int], which: str) -> list[int]:
-    rank, width = shape if which == "A" else shape[::-1]
+def _model_recipes(layout: Layout) -> dict[str, TensorRecipe]:
+    """Returns the recipes of the miniature's tensors by their bare names. A tied lm_head has the embedding's."""
+    recipes = {bare_name(key): recipe for key, recipe in layout.recipes.items()}
+    embeddings = [recipe for key, recipe in recipes.items() if key.partition(".")[0] in EMBEDDING_NAMES]
+    if embeddings:
+        recipes.setdefault("lm_head.weight", embeddings[0])
+    return recipes
+
+
+def _spread_of_b(config: Config, tensor_count: int) -> float:
+    """Returns the spread of B's values that gives an update its strength, whatever the config's rank and scale."""
+    module_count = max(1, tensor_count / 2)
+    strength: float = max(STRENGTH, STRENGTH_ALONE / module_count**0.5)
+    if not has_scale(config):
+        return strength
+    rank = config["r"]
+    scale = config["lora_alpha"] / (rank**0.5 if config.get("use_rslora") else rank)
+    return float(strength / (scale * rank**0.5))
+
+
+def _matrix_shape(sizes: MiniatureSizes, key: AdapterKey, real_shape: list[int]) -> list[int]:
+    """Returns the shape of A or B on the miniature."""
+    is_a = key.matrix == "A"
+    rank, real_width = real_shape if is_a else real_shape[::-1]
     # An embedding's weight, and GPT-2's, has its inputs first.
-    inputs_first = "lora_embedding_" in key or ".c_" in key
-    width = shapes.size(key, width, -1 if (which == "A") != inputs_first else -2)
-    real, kept = shapes.experts
-    if re.search(r"\.experts(\.base_layer)*\.lora_", key) and rank % real == 0:
+    inputs_first = key.is_embedding or ".c_" in key.text
+    input_axis, output_axis = (-2, -1) if inputs_first else (-1, -2)
+    width = sizes.small_size(key, real_width, input_axis if is_a else output_axis)
+    if FUSED_EXPERTS.search(key.module) and rank % sizes.experts.real == 0:
         # peft joins the matrices of all experts along the rank.
-        rank = rank // real * kept
-    return [rank, width] if which == "A" else [width, rank]
+        rank = rank // sizes.experts.real * sizes.experts.small
+    return [rank, width] if is_a else [width, rank]
 
 
-def _other_tensor(
-    shapes: _Shapes, key: str, shape: list[int], config: Config, own: Mapping[str, dict[str, Any]]
-) -> dict[str, Any]:
-    """What it has beside the defaults."""
-    if "lora_diag" in key:
-        return {"shape": shape, "spread": 1}
-    if "trainable_tokens" in key and shape[1:]:
-        return {"shape": [shape[0], shapes.size(key, shape[1], -1)]}
-    if len(shape) == 1:
-        small = [shapes.size(key, shape[0], -1 if ".c_" in key else -2)]
-    else:
-        small = [shapes.size(key, size, at - len(shape)) for at, size in enumerate(shape)]
-    if "lora_" in key:
-        return {"shape": small, "mean": int("magnitude" in key), "spread": VECTOR_SPREAD}
-    if not (like := own.get(shapes.owner(key))):
-        return {"shape": small}
-    # peft also saves copies of tensors that it never trained, and those must be the miniature's own.
-    saved = config.get("modules_to_save")
-    trained = key.endswith("bias") or any(f"{name}." in key for name in (saved if isinstance(saved, list) else ()))
-    changed = {"seed": f"trained {like['seed']}"} if trained else {}
-    return like | {"shape": small} | changed
+def _fit_other_tensor(
+    recipe: TensorRecipe,
+    key: AdapterKey,
+    sizes: MiniatureSizes,
+    config: Config,
+    model_recipes: Mapping[str, TensorRecipe],
+) -> None:
+    """Fits the recipe of a tensor that is neither A nor B to the miniature. It comes with the real tensor's shape."""
+    real_shape = recipe["shape"]
+    if "lora_diag" in key.text:
+        recipe["spread"] = 1
+        return
+    if "trainable_tokens" in key.text and len(real_shape) > 1:
+        recipe["shape"] = [real_shape[0], sizes.small_size(key, real_shape[1], -1)]
+        return
+    small_shape = _other_shape(sizes, key, real_shape)
+    if "lora_" in key.text:
+        recipe["mean"] = 1 if "magnitude" in key.text else 0
+        recipe["spread"] = VECTOR_SPREAD
+    elif model_recipe := model_recipes.get(sizes.model_part(key)):
+        # peft also saves copies of tensors that it never trained, and those must equal the miniature's.
+        recipe.update(model_recipe)
+        if _is_trained_copy(config, key):
+            recipe["seed"] = f"trained {model_recipe['seed']}"
+    recipe["shape"] = small_shape
+
+
+def _other_shape(sizes: MiniatureSizes, key: AdapterKey, real_shape: list[int]) -> list[int]:
+    """Returns the shape on the miniature of a tensor that is shaped like its module's weight, or like its output."""
+    if len(real_shape) == 1:
+        output_axis = -1 if ".c_" in key.text else -2
+        return [sizes.small_size(key, real_shape[0], output_axis)]
+    return [sizes.small_size(key, size, axis) for axis, size in enumerate(real_shape, start=-len(real_shape))]
+
+
+def _is_trained_copy(config: Config, key: AdapterKey) -> bool:
+    """Says whether a copy of one of the model's tensors was trained, as biases and `modules_to_save` are."""
+    if key.text.endswith("bias"):
+        return True
+    saved_modules = config.get("modules_to_save")
+    return isinstance(saved_modules, list) and any(f"{name}." in key.text for name in saved_modules)

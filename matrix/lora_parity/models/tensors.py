@@ -7,69 +7,89 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 Array = NDArray[np.float32]
-#: From safetensors' spelling to NumPy's.
+#: "0" stands for a tensor whose values are all zero, and "nan" for one with a value that is not finite.
+DegenerateValue = Literal["0", "nan"]
+#: It maps safetensors' name for each type of float to NumPy's.
 FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 #: A file with more tensors is kept open, since its header takes longer to read than one of them.
 MANY_TENSORS = 2000
 
 
-def _teach_numpy(dtype: str) -> None:
-    """ml_dtypes gives NumPy bfloat16 and the 8-bit floats. It takes longer to import than all else together."""
+def _register_with_numpy(dtype: str) -> None:
+    """Gives NumPy bfloat16 and the 8-bit floats only when needed, since ml_dtypes is slower to import than all else."""
     if dtype not in ("F64", "F32", "F16"):
         import ml_dtypes  # noqa: F401
 
 
 @functools.lru_cache(maxsize=2)
-def _kept_open(file: Path, _changed: int) -> Any:
+def _kept_open(file: Path, _changed_ns: int) -> Any:
+    """Opens the file once, and again only if the time of its last change is another."""
     return safe_open(file, framework="numpy")
 
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
+    """A tensor in a safetensors file. Its values are read only when they are asked for."""
+
     file: Path
     key: str
     shape: list[int]
-    #: In safetensors' spelling.
+    #: It is spelled as safetensors does, such as "BF16".
     dtype: str
-    among_many: bool = False
+    keep_file_open: bool = False
 
     @property
-    def plain(self) -> bool:
-        """False for quantised weights, whose shape says little about their layer's."""
+    def is_float(self) -> bool:
+        """It is false for quantised weights, whose shape says little about their layer's."""
         return self.dtype in FLOATS
 
     def stored(self, rows: int | None = None) -> Any:
-        """In its own dtype."""
-        _teach_numpy(self.dtype)
-        file = self.file
-        weights = _kept_open(file, file.stat().st_ctime_ns) if self.among_many else safe_open(file, framework="numpy")
-        whole = rows is None or rows >= self.shape[0]
-        return weights.get_tensor(self.key) if whole else weights.get_slice(self.key)[:rows]
+        """Returns the values in the dtype of the file: all of them, or only the first `rows`."""
+        _register_with_numpy(self.dtype)
+        if self.keep_file_open:
+            opened = _kept_open(self.file, self.file.stat().st_ctime_ns)
+        else:
+            opened = safe_open(self.file, framework="numpy")
+        if rows is None or rows >= self.shape[0]:
+            return opened.get_tensor(self.key)
+        return opened.get_slice(self.key)[:rows]
 
     def read(self, rows: int | None = None) -> Array:
+        """Returns the values in float32: all of them, or only the first `rows`."""
         return np.asarray(self.stored(rows), np.float32)
+
+    def degenerate_value(self) -> DegenerateValue | None:
+        """Says whether the values are all zero or not all finite. Returns None for ordinary or quantised ones."""
+        if not self.is_float:
+            return None
+        values = self.read()
+        if not np.isfinite(values).all():
+            return "nan"
+        return None if values.any() else "0"
 
 
 @dataclass(frozen=True, eq=False)
 class Computed:
-    """A tensor that takes no memory until it is read."""
+    """A tensor that is computed each time that it is read, and takes no memory until then."""
 
     shape: list[int]
     compute: Callable[[], Any]
     dtype: str = "F32"
 
     def read(self) -> Array:
+        """Returns the values in float32."""
         return np.asarray(self.compute(), np.float32)
 
     def stored(self) -> Any:
-        _teach_numpy(self.dtype)
+        """Returns the values in the dtype that they are to be written in."""
+        _register_with_numpy(self.dtype)
         return np.asarray(self.read(), FLOATS[self.dtype])
 
 
@@ -77,43 +97,62 @@ AnyTensor = Tensor | Computed
 
 
 def zeros(*shape: int, dtype: str = "F32") -> Computed:
+    """Returns a tensor of zeros that takes no memory until it is read."""
     return Computed(list(shape), lambda: np.zeros(shape, np.float32), dtype)
 
 
 def tensors_in(files: Iterable[Path]) -> dict[str, Tensor]:
-    """Reads only the headers. Raises ValueError for a damaged file."""
-    found = {}
+    """Returns the files' tensors by their keys, and reads only the headers. Raises ValueError for a damaged file."""
+    tensors: dict[str, Tensor] = {}
     for file in sorted(files):
         try:
-            with safe_open(file, framework="numpy") as weights:
-                for key in (keys := weights.keys()):
-                    part = weights.get_slice(key)
-                    found[key] = Tensor(file, key, part.get_shape(), part.get_dtype(), len(keys) > MANY_TENSORS)
+            tensors |= _read_header(file)
         except SafetensorError as error:
             raise ValueError(f"{file.name} can't be read ({error})") from error
-    return found
+    return tensors
 
 
-def _item_size(tensor: AnyTensor) -> int:
+def _read_header(file: Path) -> dict[str, Tensor]:
+    tensors = {}
+    with safe_open(file, framework="numpy") as opened:
+        keys = opened.keys()
+        keep_file_open = len(keys) > MANY_TENSORS
+        for key in keys:
+            entry = opened.get_slice(key)
+            tensors[key] = Tensor(file, key, entry.get_shape(), entry.get_dtype(), keep_file_open)
+    return tensors
+
+
+def _bytes_per_value(tensor: AnyTensor) -> int:
     bits = re.search(r"\d+", tensor.dtype)
     return int(bits[0]) // 8 if bits else 1
 
 
 def byte_size(tensor: AnyTensor) -> int:
-    return math.prod(tensor.shape) * _item_size(tensor)
+    """Returns how many bytes the tensor's values take in a file."""
+    return math.prod(tensor.shape) * _bytes_per_value(tensor)
 
 
 def write_tensors(file: Path, tensors: Mapping[str, AnyTensor]) -> None:
-    """safetensors' own writer needs all of them in memory. Wider types come first, so that all are aligned."""
-    keys = sorted(tensors, key=lambda key: (-_item_size(tensors[key]), key))
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for key in keys:
-        start, end = end, end + byte_size(tensors[key])
-        header[key] = {"dtype": tensors[key].dtype, "shape": tensors[key].shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with file.open("wb") as out:
-        out.write(len(text).to_bytes(8, "little") + text)
+    """Writes a safetensors file with one tensor in memory at a time. The library's writer needs them all at once."""
+    # Wider types come first, so that every tensor is aligned.
+    keys = sorted(tensors, key=lambda key: (-_bytes_per_value(tensors[key]), key))
+    header = _header({key: tensors[key] for key in keys})
+    with file.open("wb") as stream:
+        stream.write(len(header).to_bytes(8, "little"))
+        stream.write(header)
         for key in keys:
-            out.write(np.ravel(tensors[key].stored()).view(np.uint8).data)
+            stream.write(np.ravel(tensors[key].stored()).view(np.uint8).data)
+
+
+def _header(tensors: Mapping[str, AnyTensor]) -> bytes:
+    """Returns the header of a file that has the tensors in this order, padded to a multiple of 8 bytes."""
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for key, tensor in tensors.items():
+        end = start + byte_size(tensor)
+        entries[key] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [start, end]}
+        start = end
+    header = json.dumps(entries).encode()
+    padding = -len(header) % 8
+    return header.ljust(len(header) + padding)

@@ -1,180 +1,238 @@
-"""An adapter as what it means: for each module, a low-rank update with the scale that peft gives it."""
+"""Holds an adapter as what it means: for each module, a low-rank update with the scale that peft gives it."""
 
 import json
 import re
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 
 from lora_parity.core.features import Config, has_scale
-from lora_parity.models.names import PEFT_PREFIX
+from lora_parity.models.adapter_files import SAFETENSORS_FILE, AdapterFiles, AdapterKey, matrix_part
 from lora_parity.models.repair.outline import ModelOutline
-from lora_parity.models.tensors import AnyTensor, Array, Computed, Tensor, tensors_in, write_tensors
-from lora_parity.spec.document import read_text
-from lora_parity.spec.locations import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from lora_parity.models.tensors import AnyTensor, Array, Computed, Tensor, write_tensors
+from lora_parity.spec.locations import ADAPTER_CONFIG
 
-#: A key's module, and the rest.
-KEY = re.compile(r"(?:base_model\.model\.)?(.+?)(\.lora_.*|\.token_adapter\..*|(?:\.base_layer)?\.[^.]+)")
-MATRIX = re.compile(r"(.+)\.lora_(?:embedding_([AB])|([AB])\.weight)")
-#: peft wraps the experts' module once for each of its parameters.
-FUSED = re.compile(r"(.+\.experts)((?:\.base_layer)*)")
-#: A state dict has the adapter's name in its keys.
-ADAPTER_NAME = re.compile(r"(\.lora_\w+)\.default\b|\.modules_to_save\.default")
+#: It matches the name of an update to fused experts. peft wraps their module once for each of its parameters.
+FUSED_EXPERTS = re.compile(r"(?P<module>.+\.experts)(?:\.base_layer)*")
 
-#: What a rewrite did: its `kind`, and the figures that go with that.
-ChangeFields = dict[str, Any]
+
+class _ChangeKind(TypedDict):
+    """The one field that every change has."""
+
+    kind: str
+
+
+class RepairChange(_ChangeKind, total=False):
+    """One thing that a repair did. Its `kind` settles which other fields it has."""
+
+    #: For "keys", these are how many were renamed, and the first of them before and after.
+    count: int
+    actual: str
+    expected: str
+    #: For "experts", it is the new layout.
+    layout: Literal["each", "fused"]
+    #: For "partners", these are the modules that were added. For "targets", they are all that are now listed.
+    modules: list[str]
+    #: For "rslora", "alpha_pattern" and "rank_pattern", it is the rank that every module now has.
+    rank: int
+    #: For "config_keys", these are the keys that were dropped.
+    keys: list[str]
+    #: For "merge", it says whether lm_head got weights of its own.
+    untied: bool
 
 
 class Unrepairable(Exception):
-    """Its message says why, as part of a sentence."""
+    """An adapter can't be repaired. The message says why, as part of a sentence."""
 
 
 @dataclass(frozen=True)
 class LowRankUpdate:
-    """`scale` times B times A."""
+    """An update to one weight, which is `scale` times B times A."""
 
     a: AnyTensor
     b: AnyTensor
     scale: float
-    embedding: bool = False
-    #: For fused experts: A has each one's rows in turn, and B has each one's first column, then their second.
+    is_embedding: bool = False
+    #: For fused experts, A has each one's rows in turn, and B has each one's first column, then their second.
     experts: int = 1
 
     @property
     def rank(self) -> int:
+        """For fused experts, it is the rank of each."""
         return self.a.shape[0] // self.experts
 
     @property
     def sizes(self) -> tuple[int, int]:
-        """Of its output and its input."""
+        """These are the sizes of its output and its input."""
         return self.b.shape[0], self.a.shape[1]
 
     def product(self) -> Array:
+        """Returns the update as one matrix, with its outputs first."""
         return (self.scale * self.b.read()) @ self.a.read()
 
     def with_rank(self, rank: int) -> "LowRankUpdate":
-        """Filled up with zeros."""
+        """Returns the same update at a higher rank, filled up with zeros."""
         if rank == self.rank:
             return self
-        (outputs, inputs), count, more = self.sizes, self.experts, [(0, 0), (0, rank - self.rank), (0, 0)]
-        a = Computed(
-            [count * rank, inputs],
-            lambda: np.pad(self.a.read().reshape(count, -1, inputs), more).reshape(-1, inputs),
-            self.a.dtype,
-        )
-        b = Computed(
-            [outputs, count * rank],
-            lambda: np.pad(self.b.read().reshape(outputs, -1, count), more).reshape(outputs, -1),
-            self.b.dtype,
-        )
+        outputs, inputs = self.sizes
+        along_middle_axis = [(0, 0), (0, rank - self.rank), (0, 0)]
+
+        def padded_a() -> Array:
+            by_expert = self.a.read().reshape(self.experts, -1, inputs)
+            return np.pad(by_expert, along_middle_axis).reshape(-1, inputs)
+
+        def padded_b() -> Array:
+            by_expert = self.b.read().reshape(outputs, -1, self.experts)
+            return np.pad(by_expert, along_middle_axis).reshape(outputs, -1)
+
+        a = Computed([self.experts * rank, inputs], padded_a, self.a.dtype)
+        b = Computed([outputs, self.experts * rank], padded_b, self.b.dtype)
         return replace(self, a=a, b=b)
 
     def with_scale(self, scale: float) -> "LowRankUpdate":
-        """B makes up for it, in float32, so that nothing is rounded away."""
+        """Returns the same update at another scale. B makes up for it, in float32 so that nothing is rounded away."""
         if abs(self.scale - scale) <= 1e-9 * abs(scale):
             return self
-        return replace(self, b=Computed(self.b.shape, lambda: self.b.read() * (self.scale / scale)), scale=scale)
+        b = Computed(self.b.shape, lambda: self.b.read() * (self.scale / scale))
+        return replace(self, b=b, scale=scale)
 
 
 @dataclass(frozen=True)
 class LoraAdapter:
+    """An adapter on its way through a repair, with the changes that were made to it so far."""
+
     config: dict[str, Any]
-    #: By their keys' start, which is the one that the model needs.
+    #: Each is under the start of its keys, which is spelled as the model needs it.
     updates: dict[str, LowRankUpdate]
-    others: dict[str, AnyTensor]
-    changes: list[ChangeFields] = field(default_factory=list)
-    #: Whether peft applies the keys as the file has them.
+    #: These are the tensors other than A and B, by their keys.
+    other_tensors: dict[str, AnyTensor]
+    changes: list[RepairChange] = field(default_factory=list)
+    #: It says whether peft applies the keys as the original file has them.
     keys_worked: bool = True
 
-    def changed(self, kind: str, **figures: Any) -> "LoraAdapter":
-        return replace(self, changes=[*self.changes, {"kind": kind, **figures}])
+    def with_updates(self, updates: dict[str, LowRankUpdate]) -> "LoraAdapter":
+        """Returns a copy that has these updates instead."""
+        return replace(self, updates=updates)
 
-    def configured(self, *without: str, **values: Any) -> "LoraAdapter":
-        return replace(self, config={key: own for key, own in self.config.items() if key not in without} | values)
+    def with_change(self, change: RepairChange) -> "LoraAdapter":
+        """Returns a copy that lists one more change."""
+        return replace(self, changes=[*self.changes, change])
+
+    def with_config(self, **values: object) -> "LoraAdapter":
+        """Returns a copy with these values set in its config."""
+        return replace(self, config=self.config | values)
+
+    def without_config(self, keys: Iterable[str]) -> "LoraAdapter":
+        """Returns a copy whose config lacks these keys."""
+        dropped = set(keys)
+        return replace(self, config={key: value for key, value in self.config.items() if key not in dropped})
 
     def write(self, folder: Path) -> None:
-        tensors = dict(self.others)
+        """Writes the config and the weights into a folder that exists."""
+        tensors = dict(self.other_tensors)
         for name, update in self.updates.items():
-            key = f"{name}.lora_embedding_{{}}" if update.embedding else f"{name}.lora_{{}}.weight"
-            tensors |= {key.replace("{}", "A"): update.a, key.replace("{}", "B"): update.b}
+            tensors[name + matrix_part("A", is_embedding=update.is_embedding)] = update.a
+            tensors[name + matrix_part("B", is_embedding=update.is_embedding)] = update.b
         (folder / ADAPTER_CONFIG).write_text(json.dumps(self.config, indent=2) + "\n", "utf-8")
-        write_tensors(folder / ADAPTER_WEIGHTS[0], tensors)
+        write_tensors(folder / SAFETENSORS_FILE, tensors)
 
 
 def read_adapter(folder: Path, model: ModelOutline) -> LoraAdapter:
-    """With its keys mended. Raises Unrepairable."""
-    config, tensors = _files(folder)
-    matrices: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    others: dict[str, AnyTensor] = {}
-    rights = {key: _right_key(key, model) for key in tensors}
-    if len(set(rights.values())) < len(rights):
+    """Returns the adapter in the folder, with its keys spelled as the model needs them. Raises Unrepairable."""
+    files = AdapterFiles.read(folder)
+    tensors = _repairable_tensors(files)
+    right_keys = {key: _right_key(key, model) for key in tensors}
+    if len(set(right_keys.values())) < len(right_keys):
         raise Unrepairable("it has two tensors for one module, under keys that begin differently")
-    for key, right in rights.items():
-        if found := MATRIX.fullmatch(right):
-            matrices[found[1]][found[2] or found[3]] = tensors[key]
+
+    matrices: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    other_tensors: dict[str, AnyTensor] = {}
+    for key, right_key in right_keys.items():
+        if right_key.matrix and right_key.is_matrix_as_peft_saves_it:
+            matrices[right_key.prefix + right_key.module][right_key.matrix] = tensors[key]
         else:
-            others[right] = tensors[key]
+            other_tensors[right_key.text] = tensors[key]
     if not matrices:
         raise Unrepairable("none of its keys is one that peft saves for LoRA")
-    updates = {name: _update(config, name, pair, model) for name, pair in matrices.items()}
-    adapter = LoraAdapter(config, updates, others)
-    if not (wrong := [(key, right) for key, right in rights.items() if key != right]):
-        return adapter
-    text_class = all(key == right.replace("language_model.", "") for key, right in wrong)
-    adapter = replace(adapter, keys_worked=text_class)
-    return adapter.changed("keys", count=len(wrong), actual=wrong[0][0], expected=wrong[0][1])
+    updates = {name: _read_update(files.config, name, pair, model) for name, pair in matrices.items()}
+
+    renamed = [(key.text, right_key.text) for key, right_key in right_keys.items() if key != right_key]
+    if not renamed:
+        return LoraAdapter(files.config, updates, other_tensors)
+    # An adapter that was trained on a vision model's text-only class works in peft, with that class.
+    is_for_text_class = all(old == new.replace("language_model.", "") for old, new in renamed)
+    first_old, first_new = renamed[0]
+    change = RepairChange(kind="keys", count=len(renamed), actual=first_old, expected=first_new)
+    return LoraAdapter(files.config, updates, other_tensors, [change], keys_worked=is_for_text_class)
 
 
-def _files(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    config = json.loads(read_text(folder / ADAPTER_CONFIG), parse_constant=str)
-    if str(config.get("peft_type", "LORA")).upper() != "LORA":
-        raise Unrepairable(f"this tool repairs only LoRA adapters, and its peft_type is {config['peft_type']}")
-    if not (folder / ADAPTER_WEIGHTS[0]).is_file():
-        raise Unrepairable(f"this tool doesn't open {ADAPTER_WEIGHTS[1]}, which is a pickle. Save it as safetensors")
-    if not has_scale(config):
-        raise Unrepairable("its `r` or `lora_alpha` is not a positive number, and only its trainer knows the right one")
+def _repairable_tensors(files: AdapterFiles) -> dict[AdapterKey, Tensor]:
+    """Returns the adapter's tensors. Raises Unrepairable unless it is LoRA, can be read, and has a known scale."""
+    if not files.is_lora:
+        raise Unrepairable(f"this tool repairs only LoRA adapters, and its peft_type is {files.config['peft_type']}")
     try:
-        return config, tensors_in([folder / ADAPTER_WEIGHTS[0]])
+        files.refuse_pickle()
+        if not has_scale(files.config):
+            raise Unrepairable(
+                "its `r` or `lora_alpha` is not a positive number, and only its trainer knows the right one"
+            )
+        return files.tensors
     except ValueError as error:
         raise Unrepairable(str(error)) from error
 
 
-def _right_key(key: str, model: ModelOutline) -> str:
-    found = KEY.fullmatch(ADAPTER_NAME.sub(r"\1", key))
-    return model.right_name(found[1]) + found[2] if found else key
+def _right_key(key: AdapterKey, model: ModelOutline) -> AdapterKey:
+    """Returns the key as peft and the engines need it. One that names no module stays as it is."""
+    saved_key = key.without_adapter_name()
+    if not saved_key.part:
+        return key
+    return AdapterKey.parse(model.right_name(saved_key.module) + saved_key.part)
 
 
-def parameter_of(config: Config, name: str) -> str:
-    """For fused experts, the one that an update is for. gate_up_proj comes first, and so is wrapped deeper."""
-    targets = str(config.get("target_parameters"))
-    return "gate_up_proj" if name.endswith(".base_layer") or "down_proj" not in targets else "down_proj"
+def fused_parameter(config: Config, name: str) -> str:
+    """Returns which parameter of fused experts an update is for. gate_up_proj comes first, so it is wrapped deeper."""
+    targets_down_proj = "down_proj" in str(config.get("target_parameters"))
+    if targets_down_proj and not name.endswith(".base_layer"):
+        return "down_proj"
+    return "gate_up_proj"
 
 
-def _from_pattern(config: Config, key: str, module: str, default: float) -> float:
-    """The first pattern that fits the end of the name counts."""
-    try:
-        fitting = (own for text, own in (config.get(key) or {}).items() if re.match(rf"(.*\.)?({text})$", module))
-        return float(next(fitting, default))
-    except (re.error, AttributeError, TypeError, ValueError) as error:
-        raise Unrepairable(f"its {key} is not a mapping from patterns to numbers") from error
-
-
-def _update(config: Config, name: str, pair: dict[str, Tensor], model: ModelOutline) -> LowRankUpdate:
-    if len(pair) < 2 or not all(len(matrix.shape) == 2 and matrix.plain for matrix in pair.values()):
+def _read_update(config: Config, name: str, pair: Mapping[str, Tensor], model: ModelOutline) -> LowRankUpdate:
+    """Returns the update that a module's matrices stand for, given under "A" and "B". Raises Unrepairable."""
+    are_float_matrices = all(len(matrix.shape) == 2 and matrix.is_float for matrix in pair.values())
+    if len(pair) < 2 or not are_float_matrices:
         raise Unrepairable(f"it doesn't have the two matrices of a linear layer for {name}")
-    a, b, count = pair["A"], pair["B"], 1
-    # Patterns were written for the names that it was trained with.
-    module = a.key.partition(".lora_")[0].removeprefix(PEFT_PREFIX)
-    if fused := FUSED.fullmatch(module):
-        if not (stack := model.experts(name)):
+    a = pair["A"]
+    b = pair["B"]
+    # The config's patterns were written for the names that the adapter was trained with.
+    original_key = AdapterKey.parse(a.key)
+    trained_name = original_key.module
+    experts = 1
+    if fused := FUSED_EXPERTS.fullmatch(trained_name):
+        stack = model.experts(name)
+        if not stack:
             raise Unrepairable(f"this tool finds no unquantised experts in the model for {name}")
-        module, count = f"{fused[1]}.{parameter_of(config, name)}", stack.count
-    rank = _from_pattern(config, "rank_pattern", module, config["r"])
-    if not 0 < rank * count == a.shape[0] == b.shape[1]:
+        trained_name = f"{fused['module']}.{fused_parameter(config, name)}"
+        experts = stack.count
+    rank = _value_from_pattern(config, "rank_pattern", trained_name, default=config["r"])
+    if not 0 < rank * experts == a.shape[0] == b.shape[1]:
         raise Unrepairable(f"its config gives {name} rank {rank:g}, but its matrices are {a.shape} and {b.shape}")
-    alpha = _from_pattern(config, "alpha_pattern", module, config["lora_alpha"])
+    alpha = _value_from_pattern(config, "alpha_pattern", trained_name, default=config["lora_alpha"])
     scale = alpha / (rank**0.5 if config.get("use_rslora") else rank)
-    return LowRankUpdate(a, b, scale, ".lora_embedding_" in a.key, count)
+    return LowRankUpdate(a, b, scale, original_key.is_embedding, experts)
+
+
+def _value_from_pattern(config: Config, config_key: str, module: str, default: float) -> float:
+    """Returns the value of the first pattern under `config_key` that fits the end of the module's name."""
+    patterns = config.get(config_key) or {}
+    try:
+        for pattern, value in patterns.items():
+            if re.match(rf"(.*\.)?({pattern})$", module):
+                return float(value)
+    except (re.error, AttributeError, TypeError, ValueError) as error:
+        raise Unrepairable(f"its {config_key} is not a mapping from patterns to numbers") from error
+    return float(default)

@@ -2,38 +2,55 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 from packaging.version import InvalidVersion, Version
 
 from lora_parity.core.features import Config
-from lora_parity.models.modules import ExpertStack
+from lora_parity.models.modules import ExpertStack, target_parameters
 from lora_parity.models.names import last_part
-from lora_parity.models.repair.adapter import FUSED, LoraAdapter, LowRankUpdate, Unrepairable, parameter_of
-from lora_parity.models.repair.outline import EXPERT_MODULES, ModelOutline
+from lora_parity.models.repair.adapter import (
+    FUSED_EXPERTS,
+    LoraAdapter,
+    LowRankUpdate,
+    RepairChange,
+    Unrepairable,
+    fused_parameter,
+)
+from lora_parity.models.repair.outline import EXPERT_SPELLINGS, ExpertNames, ModelOutline
 from lora_parity.models.tensors import AnyTensor, Array, Computed, zeros
 from lora_parity_harness.module_places import EXPERT
 
 #: Before this release, peft gave A the outputs of a fused parameter and B its inputs.
 INPUTS_IN_A = Version("0.19.0.dev0")
+#: An expert's projections are numbered in this order, as in `EXPERT_SPELLINGS` and `ExpertStack.module_sizes`.
+GATE, UP, DOWN = range(3)
 
 
 def in_checkpoints_layout(adapter: LoraAdapter, model: ModelOutline) -> LoraAdapter:
-    """That is the one which engines take without being told."""
-    if model.expert_names and any(map(FUSED.fullmatch, adapter.updates)):
-        return _split(adapter, model)
-    if model.stored.expert_stacks and not model.stored.each_expert and any(map(EXPERT.search, adapter.updates)):
-        return _fused(adapter, model)
+    """Returns the adapter with its experts laid out as the checkpoint's are, which engines take without being told."""
+    if model.expert_names and any(FUSED_EXPERTS.fullmatch(name) for name in adapter.updates):
+        return _with_experts_split(adapter, model, model.expert_names)
+    if model.stores_experts_fused and any(EXPERT.search(name) for name in adapter.updates):
+        return _with_experts_fused(adapter, model)
     return adapter
 
 
-def _sizes(stack: ExpertStack) -> dict[str, tuple[int, int]]:
-    return {"gate_up_proj": (2 * stack.inner, stack.hidden), "down_proj": (stack.hidden, stack.inner)}
+def updates_of_each_expert(config: Config, name: str, fused: LowRankUpdate, stack: ExpertStack) -> list[LowRankUpdate]:
+    """Returns the updates that a fused one holds, each for a weight with its outputs first. Raises Unrepairable."""
+    sizes = stack.parameter_sizes[fused_parameter(config, name)]
+    if fused.sizes not in (sizes, sizes[::-1]):
+        raise Unrepairable(f"{name} is {list(fused.sizes)}, where the model's experts are {list(sizes)}")
+    outputs, inputs = sizes
+    # The sizes of a square weight don't show which way round its update is.
+    is_transposed = _has_outputs_in_a(config) if outputs == inputs else fused.sizes != sizes
+    return [_update_of_expert(fused, expert, sizes, is_transposed=is_transposed) for expert in range(fused.experts)]
 
 
-def _is_older(config: Config) -> bool:
+def _has_outputs_in_a(config: Config) -> bool:
+    """Says whether the adapter was saved by a release of peft that had fused matrices the other way round."""
     try:
         return Version(str(config.get("peft_version"))) < INPUTS_IN_A
     except InvalidVersion:
@@ -42,96 +59,145 @@ def _is_older(config: Config) -> bool:
 
 @functools.lru_cache(maxsize=4)
 def _read_once(tensor: AnyTensor) -> Array:
-    """Every expert's matrices are cut from the same tensors."""
+    """Returns the tensor's values and keeps them a while, since every expert's matrices are cut from the same."""
     return tensor.read()
 
 
-def each_expert(config: Config, name: str, fused: LowRankUpdate, stack: ExpertStack) -> list[LowRankUpdate]:
-    """The updates in a fused one, each for a weight with its outputs first."""
-    expected, rank, count = _sizes(stack)[parameter_of(config, name)], fused.rank, fused.experts
-    if fused.sizes not in (expected, expected[::-1]):
-        raise Unrepairable(f"{name} is {list(fused.sizes)}, where the model's experts are {list(expected)}")
-    swapped = _is_older(config) if expected[0] == expected[1] else fused.sizes != expected
+def _update_of_expert(
+    fused: LowRankUpdate, expert: int, sizes: tuple[int, int], *, is_transposed: bool
+) -> LowRankUpdate:
+    outputs, inputs = sizes
+    rank = fused.rank
 
-    def update(at: int) -> LowRankUpdate:
-        def rows() -> Array:
-            return _read_once(fused.a)[at * rank : (at + 1) * rank]
+    def rows_of_a() -> Array:
+        return _read_once(fused.a)[expert * rank : (expert + 1) * rank]
 
-        def columns() -> Array:
-            return _read_once(fused.b)[:, at::count]
+    def columns_of_b() -> Array:
+        return _read_once(fused.b)[:, expert :: fused.experts]
 
-        own_a, own_b = (lambda: columns().T, lambda: rows().T) if swapped else (rows, columns)
-        dtype = fused.a.dtype if fused.a.dtype == fused.b.dtype else "F32"
-        return LowRankUpdate(
-            Computed([rank, expected[1]], own_a, dtype), Computed([expected[0], rank], own_b, dtype), fused.scale
-        )
-
-    return list(map(update, range(count)))
-
-
-def _halves(update: LowRankUpdate) -> Iterator[LowRankUpdate]:
-    """gate_proj's outputs come before up_proj's."""
-
-    def half(at: int) -> Array:
-        return np.split(update.b.read(), 2)[at]
-
-    for at in range(2):
-        b = Computed([update.sizes[0] // 2, update.rank], functools.partial(half, at), update.b.dtype)
-        yield replace(update, b=b)
+    dtype = fused.a.dtype if fused.a.dtype == fused.b.dtype else "F32"
+    if is_transposed:
+        a = Computed([rank, inputs], lambda: columns_of_b().T, dtype)
+        b = Computed([outputs, rank], lambda: rows_of_a().T, dtype)
+    else:
+        a = Computed([rank, inputs], rows_of_a, dtype)
+        b = Computed([outputs, rank], columns_of_b, dtype)
+    return LowRankUpdate(a, b, fused.scale)
 
 
-def _split(adapter: LoraAdapter, model: ModelOutline) -> LoraAdapter:
-    assert model.expert_names
-    (block, (gate, up, down)), updates = model.expert_names, {}
-    for name, fused in adapter.updates.items():
-        if not (found := FUSED.fullmatch(name)) or not (stack := model.experts(name)):
-            updates[name] = fused
+def _with_experts_split(adapter: LoraAdapter, model: ModelOutline, names: ExpertNames) -> LoraAdapter:
+    """Returns the adapter with each fused update replaced by one for each module of each expert."""
+    gate, up, down = names.modules
+    updates = {}
+    for name, update in adapter.updates.items():
+        fused = FUSED_EXPERTS.fullmatch(name)
+        stack = model.experts(name) if fused else None
+        if not fused or not stack:
+            updates[name] = update
             continue
-        layer = found[1].rsplit(".", 2)[0]
-        for at, update in enumerate(each_expert(adapter.config, name, fused, stack)):
-            is_down = parameter_of(adapter.config, name) == "down_proj"
-            parts = [(down, update)] if is_down else zip((gate, up), _halves(update), strict=True)
-            updates |= {f"{layer}.{block}.experts.{at}.{module}": part for module, part in parts}
-    return replace(adapter, updates=updates).configured("target_parameters").changed("experts", layout="each")
+        layer = fused["module"].rsplit(".", 2)[0]
+        is_down = fused_parameter(adapter.config, name) == "down_proj"
+        for number, expert_update in enumerate(updates_of_each_expert(adapter.config, name, update, stack)):
+            expert = f"{layer}.{names.block}.experts.{number}"
+            if is_down:
+                updates[f"{expert}.{down}"] = expert_update
+            else:
+                # gate_proj's outputs come before up_proj's.
+                updates[f"{expert}.{gate}"] = _half_of_outputs(expert_update, 0)
+                updates[f"{expert}.{up}"] = _half_of_outputs(expert_update, 1)
+    adapter = adapter.with_updates(updates).without_config(["target_parameters"])
+    return adapter.with_change(RepairChange(kind="experts", layout="each"))
+
+
+def _half_of_outputs(update: LowRankUpdate, half: int) -> LowRankUpdate:
+    """Returns the update to the first (0) or the second (1) half of the outputs."""
+    outputs, _ = update.sizes
+    b = Computed([outputs // 2, update.rank], lambda: np.split(update.b.read(), 2)[half], update.b.dtype)
+    return replace(update, b=b)
+
+
+def _with_experts_fused(adapter: LoraAdapter, model: ModelOutline) -> LoraAdapter:
+    """Returns the adapter with two updates for each layer's experts: one to gate_up_proj, and one to down_proj."""
+    if model.modules.config.get("model_type") == "gpt_oss":
+        raise Unrepairable("gpt-oss interleaves its experts' projections, and this tool can't fuse an adapter for that")
+    updates = {}
+    by_stack: dict[str, dict[tuple[int, int], LowRankUpdate]] = defaultdict(dict)
+    for name, update in adapter.updates.items():
+        expert = EXPERT.search(name)
+        if expert:
+            stack_name = f"{name[: expert.start()]}.experts"
+            by_stack[stack_name][int(expert[1]), _projection_number(name)] = update
+        else:
+            updates[name] = update
+    for stack_name, stack_updates in by_stack.items():
+        experts = _complete_experts(stack_name, stack_updates, model)
+        updates[f"{stack_name}.base_layer"] = _joined([[expert[GATE], expert[UP]] for expert in experts])
+        updates[stack_name] = _joined([[expert[DOWN]] for expert in experts])
+    first_stack_name = next(iter(by_stack))
+    adapter = adapter.with_updates(updates).with_config(target_parameters=target_parameters(first_stack_name))
+    return adapter.with_change(RepairChange(kind="experts", layout="fused"))
+
+
+def _projection_number(name: str) -> int:
+    """Returns GATE, UP or DOWN for one of an expert's modules. Raises Unrepairable for an unknown one."""
+    for spelling in EXPERT_SPELLINGS:
+        if last_part(name) in spelling:
+            return spelling.index(last_part(name))
+    raise Unrepairable(f"this tool doesn't know which part of the fused experts {name} is")
+
+
+def _complete_experts(
+    stack_name: str, updates: Mapping[tuple[int, int], LowRankUpdate], model: ModelOutline
+) -> list[list[LowRankUpdate]]:
+    """Returns three updates for every expert of a layer, all of one rank. Those that the adapter lacks are zero.
+
+    `updates` are keyed by the numbers of their expert and their projection.
+    """
+    stack = model.experts(stack_name)
+    if not stack:
+        raise Unrepairable(f"the model has no experts for {stack_name}")
+    for (expert, projection), update in updates.items():
+        if expert >= stack.count or update.sizes != stack.module_sizes[projection]:
+            raise Unrepairable(f"its matrices in {stack_name} don't fit the model's experts")
+    rank = max(update.rank for update in updates.values())
+    absent = [LowRankUpdate(zeros(rank, inputs), zeros(outputs, rank), 1) for outputs, inputs in stack.module_sizes]
+    experts = []
+    for expert in range(stack.count):
+        projections = [updates.get((expert, projection), absent[projection]) for projection in (GATE, UP, DOWN)]
+        experts.append([update.with_rank(rank) for update in projections])
+    return experts
 
 
 def _joined(experts: list[list[LowRankUpdate]]) -> LowRankUpdate:
-    """Each expert's modules have one input and rank. Their outputs follow each other, and their ranks add up."""
-    parts, count = experts[0], len(experts)
-    rank, outputs = len(parts) * parts[0].rank, len(parts) * parts[0].sizes[0]
+    """Returns one fused update, given for each expert the updates to the modules that a fused parameter holds.
 
-    def diagonal(own: list[LowRankUpdate]) -> Array:
-        blocks = [part.scale * part.b.read() for part in own]
-        return np.block([[block * (row == at) for at in range(len(own))] for row, block in enumerate(blocks)])
+    Those modules have one input and one rank. Their outputs follow each other, and their ranks add up.
+    """
+    modules_per_expert = len(experts[0])
+    first_update = experts[0][0]
+    module_outputs, inputs = first_update.sizes
+    outputs = modules_per_expert * module_outputs
+    total_rank = len(experts) * modules_per_expert * first_update.rank
 
-    a = Computed([count * rank, parts[0].sizes[1]], lambda: np.vstack([p.a.read() for own in experts for p in own]))
-    b = Computed([outputs, rank * count], lambda: np.stack(list(map(diagonal, experts)), -1).reshape(outputs, -1))
-    return LowRankUpdate(a, b, 1, experts=count)
+    def joined_a() -> Array:
+        matrices: list[Array] = []
+        for updates in experts:
+            matrices.extend(update.a.read() for update in updates)
+        return np.vstack(matrices)
+
+    def joined_b() -> Array:
+        matrices = [_block_diagonal_b(updates) for updates in experts]
+        return np.stack(matrices, axis=-1).reshape(outputs, -1)
+
+    a = Computed([total_rank, inputs], joined_a)
+    b = Computed([outputs, total_rank], joined_b)
+    return LowRankUpdate(a, b, scale=1, experts=len(experts))
 
 
-def _fused(adapter: LoraAdapter, model: ModelOutline) -> LoraAdapter:
-    if model.modules.config.get("model_type") == "gpt_oss":
-        raise Unrepairable("gpt-oss interleaves its experts' projections, and this tool can't fuse an adapter for that")
-    roles = {module: role for spelling in EXPERT_MODULES for role, module in enumerate(spelling)}
-    updates: dict[str, LowRankUpdate] = {}
-    layers: dict[str, dict[tuple[int, int], LowRankUpdate]] = defaultdict(dict)
-    for name, update in adapter.updates.items():
-        if found := EXPERT.search(name):
-            if last_part(name) not in roles:
-                raise Unrepairable(f"this tool doesn't know which part of the fused experts {name} is")
-            layers[f"{name[: found.start()]}.experts"][int(found[1]), roles[last_part(name)]] = update
-        else:
-            updates[name] = update
-    for name, own in layers.items():
-        if not (stack := model.experts(name)):
-            raise Unrepairable(f"the model has no experts for {name}")
-        rank, sizes = max(update.rank for update in own.values()), stack.module_sizes
-        if any(at >= stack.count or update.sizes != sizes[role] for (at, role), update in own.items()):
-            raise Unrepairable(f"its matrices in {name} don't fit the model's experts")
-        absent = [LowRankUpdate(zeros(rank, inputs), zeros(outputs, rank), 1) for outputs, inputs in sizes]
-        whole = [[own.get((at, role), absent[role]).with_rank(rank) for role in range(3)] for at in range(stack.count)]
-        updates[f"{name}.base_layer"] = _joined([modules[:2] for modules in whole])
-        updates[name] = _joined([modules[2:] for modules in whole])
-    place = ".".join(next(iter(layers)).split(".")[-2:])
-    targets = [f"{place}.gate_up_proj", f"{place}.down_proj"]
-    return replace(adapter, updates=updates).configured(target_parameters=targets).changed("experts", layout="fused")
+def _block_diagonal_b(updates: list[LowRankUpdate]) -> Array:
+    """Returns a matrix with each update's B, times its scale, along the diagonal."""
+    rows = []
+    for row, update in enumerate(updates):
+        block = update.scale * update.b.read()
+        rows.append([block if column == row else 0 * block for column in range(len(updates))])
+    return np.block(rows)

@@ -1,194 +1,261 @@
-"""A checkpoint with an adapter merged into it, in float32."""
+"""Merges an adapter into its model's checkpoint."""
 
-import json
-from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from lora_parity.core.features import features_of
 from lora_parity.core.text import listed
-from lora_parity.models.file_lists import safetensors_of
-from lora_parity.models.modules import CONV1D
-from lora_parity.models.names import EMBEDDING_NAMES, last_part, plain
-from lora_parity.models.repair.adapter import FUSED, LoraAdapter, LowRankUpdate, Unrepairable, parameter_of
-from lora_parity.models.repair.experts import each_expert, in_checkpoints_layout
+from lora_parity.models.names import EMBEDDING_NAMES, last_part
+from lora_parity.models.repair.adapter import FUSED_EXPERTS, LoraAdapter, LowRankUpdate, Unrepairable, fused_parameter
+from lora_parity.models.repair.checkpoints import HEAD, checkpoint_of, place_in_model, write_in_float32
+from lora_parity.models.repair.experts import updates_of_each_expert
 from lora_parity.models.repair.outline import ModelOutline
-from lora_parity.models.repair.rewrites import for_original_weights
-from lora_parity.models.tensors import AnyTensor, Array, Computed, Tensor, byte_size, tensors_in, write_tensors, zeros
+from lora_parity.models.repair.rewrites import for_checkpoint
+from lora_parity.models.tensors import AnyTensor, Array, Computed, zeros
 from lora_parity_harness.model_files import flattened, stored_config
 from lora_parity_harness.module_places import NOT_FOR_TEXT
 
-HEAD = "lm_head.weight"
-#: The keys of a model's config that give these modules a bias.
+#: These keys of a model's config give a bias to each of these modules.
 BIAS_FLAGS = {
     "attention_bias": ("q_proj", "k_proj", "v_proj", "o_proj"),
     "mlp_bias": ("gate_proj", "up_proj", "down_proj"),
 }
-
-
-def place_in_model(key: str) -> str:
-    """The same for a tensor in any checkpoint of the model, and in an adapter."""
-    return plain(key.replace("block_sparse_moe", "mlp").replace(".base_layer", "").replace(".token_adapter", ""))
-
-
-def checkpoint_of(model: Path) -> dict[str, Tensor]:
-    try:
-        return tensors_in(safetensors_of(model))
-    except ValueError as error:
-        raise Unrepairable(f"the model's {error}") from error
+#: The key of the rows that `trainable_token_indices` trained ends with this.
+TRAINED_TOKENS = ".trainable_tokens_delta"
 
 
 class MergedModel:
-    """Raises Unrepairable unless each of the adapter's tensors has its place."""
+    """A model with an adapter merged into it. No weight is computed until it is read or written.
+
+    The adapter's tensors and the model's are matched by their places, as `place_in_model` gives them.
+    """
 
     def __init__(self, adapter: LoraAdapter, model: Path, outline: ModelOutline) -> None:
-        if lacking := [feature.name for feature in features_of(adapter.config) if not feature.repair]:
-            raise Unrepairable(f"this tool can't merge {listed(lacking)}")
+        """Raises Unrepairable unless each of the adapter's tensors has its place in the model."""
+        unmergeable = [feature.name for feature in features_of(adapter.config) if not feature.repair]
+        if unmergeable:
+            raise Unrepairable(f"this tool can't merge {listed(unmergeable)}")
+        #: It is the content of the merged model's config.json.
         self.config = stored_config(str(model))
+        #: These are the model's tensors before the merge, by their keys in the checkpoint.
         self.original = checkpoint_of(model)
         if "quantization_config" in flattened(self.config) or not self.original:
             raise Unrepairable("this tool merges only into unquantised weights in safetensors files")
-        self._adapter = adapter = in_checkpoints_layout(for_original_weights(adapter, outline), outline)
-        self._outline, self._keys = outline, {place_in_model(key): key for key in self.original}
-        self._extras = {place_in_model(key): tensor for key, tensor in adapter.others.items()}
+        #: These are the same after the merge.
         self.tensors: dict[str, AnyTensor] = dict(self.original)
-        self._embedding = next((place for place in self._keys if place.split(".")[0] in EMBEDDING_NAMES), "")
-        #: Whether the model has one tensor for embed_tokens and lm_head, and the adapter changes them apart.
-        self.untied = False
-        self._replace_saved()
-        for name, update in adapter.updates.items():
-            (self._add_to_experts if FUSED.fullmatch(name) else self._add)(name, update)
-        if self._extras:
-            raise Unrepairable(f"this tool finds no place in the model for {next(iter(self._extras))}")
 
-    def _set(self, **values: Any) -> None:
-        """A wrapper has its language model's keys in `text_config`, and some of them at the top too."""
-        text = self.config.get("text_config") or self.config
-        text |= values
-        self.config |= {key: value for key, value in values.items() if key in (*self.config, "tie_word_embeddings")}
+        self._adapter = for_checkpoint(adapter, outline)
+        self._outline = outline
+        self._keys_by_place = {place_in_model(key): key for key in self.original}
+        #: These are the adapter's tensors other than A and B, by their places. Each is removed once it is merged.
+        self._unmerged = {place_in_model(key): tensor for key, tensor in self._adapter.other_tensors.items()}
+        self._embedding_place = self._find_embedding()
+        self._was_tied = self._has_tied_head()
+        #: It says whether the model has one tensor for embed_tokens and lm_head, and the adapter changes them apart.
+        self.untied = self._was_tied and self._changes_head_apart()
 
-    def _replace_saved(self) -> None:
-        """What is loaded into the embeddings reaches a tied lm_head too, unless peft makes a copy of the module."""
-        config, embedding = self._adapter.config, self._embedding
-        tied = bool(embedding) and flattened(self.config).get("tie_word_embeddings", HEAD not in self._keys)
-        both = [place.removesuffix(".weight") for place in (embedding, HEAD)]
-        copied = [name for name in both if name in map(last_part, config.get("modules_to_save") or ())]
-        apart = copied or any(place_in_model(name) in both for name in self._adapter.updates)
-        self.untied = bool(tied and apart and not config.get("ensure_weight_tying"))
-        if tied:
-            shared = [self._extras.get(f"{name}.weight") for name in both if name not in copied]
-            self.tensors[self._keys[embedding]] = next(filter(None, shared), self.tensors[self._keys[embedding]])
-            self._keys.setdefault(HEAD, f"language_model.{HEAD}" if self._keys[embedding][:8] == "language" else HEAD)
-            self.tensors[self._keys[HEAD]] = self.tensors[self._keys[embedding]]
-        for place in self._extras.keys() & self._keys.keys():
-            self.tensors[self._keys[place]] = self._extras.pop(place)
-        for place in [place for place in self._extras if place.endswith(".trainable_tokens_delta")]:
-            self._replace_tokens(place.removesuffix(".trainable_tokens_delta"), self._extras.pop(place), tied=tied)
-        if self.untied:
-            self._set(tie_word_embeddings=False)
-        elif tied:
-            del self.tensors[self._keys.pop(HEAD)]
-        if embedding and (rows := self._tensor(embedding).shape[0]) != self.original[self._keys[embedding]].shape[0]:
-            self._set(vocab_size=rows)
+        self._merge_saved_tensors()
+        for name, update in self._adapter.updates.items():
+            if FUSED_EXPERTS.fullmatch(name):
+                self._merge_into_experts(name, update)
+            else:
+                self._merge_update(name, update)
+        if self._unmerged:
+            raise Unrepairable(f"this tool finds no place in the model for {next(iter(self._unmerged))}")
 
-    def _tensor(self, place: str) -> AnyTensor:
-        if place not in self._keys:
+    def write(self, folder: Path) -> None:
+        """Writes the config and the weights, in float32, into a folder that exists."""
+        write_in_float32(folder, self.config, self.tensors, self.original)
+
+    def _tensor_at(self, place: str) -> AnyTensor:
+        if place not in self._keys_by_place:
             raise Unrepairable(f"this tool finds no {place} in the model's files")
-        return self.tensors[self._keys[place]]
+        return self.tensors[self._keys_by_place[place]]
 
-    def _replace_tokens(self, module: str, rows: AnyTensor, *, tied: bool) -> None:
-        given = self._adapter.config.get("trainable_token_indices")
-        tokens = given.get(module) or next(iter(given.values())) if isinstance(given, dict) else given
-        for place in [self._embedding, HEAD] if tied else [f"{module}.weight"]:
-            weight = self._tensor(place)
-            if rows.shape != [len(tokens or ()), *weight.shape[1:]] or max(tokens or [0]) >= weight.shape[0]:
+    def _put(self, place: str, tensor: AnyTensor) -> None:
+        self.tensors[self._keys_by_place[place]] = tensor
+
+    def _set_in_config(self, key: str, value: object) -> None:
+        """Sets a key of the language model. A wrapper has those in `text_config`, and some of them at the top too."""
+        text_config = self.config.get("text_config") or self.config
+        text_config[key] = value
+        if key in self.config or key == "tie_word_embeddings":
+            self.config[key] = value
+
+    def _find_embedding(self) -> str:
+        """Returns the place of the embedding's weight, or "" if the model has none by a known name."""
+        for place in self._keys_by_place:
+            if place.split(".")[0] in EMBEDDING_NAMES:
+                return place
+        return ""
+
+    def _has_tied_head(self) -> bool:
+        """Says whether lm_head has the embedding's weight. Where the config is silent, the checkpoint tells."""
+        if not self._embedding_place:
+            return False
+        return bool(flattened(self.config).get("tie_word_embeddings", HEAD not in self._keys_by_place))
+
+    @property
+    def _tied_modules(self) -> list[str]:
+        return [self._embedding_place.removesuffix(".weight"), "lm_head"]
+
+    def _is_copied_by_peft(self, module: str) -> bool:
+        """Says whether `modules_to_save` names the module, so that peft trained a copy which is tied to nothing."""
+        saved_modules = self._adapter.config.get("modules_to_save") or ()
+        return any(last_part(name) == module for name in saved_modules)
+
+    def _changes_head_apart(self) -> bool:
+        """Says whether the adapter changes the embedding or lm_head in a way that doesn't reach the other."""
+        if self._adapter.config.get("ensure_weight_tying"):
+            return False
+        if any(self._is_copied_by_peft(module) for module in self._tied_modules):
+            return True
+        return any(place_in_model(name) in self._tied_modules for name in self._adapter.updates)
+
+    def _merge_saved_tensors(self) -> None:
+        """Puts the whole tensors and the rows of tokens that the adapter holds in place of the model's."""
+        if self._was_tied:
+            self._fill_tied_head()
+        for place in self._unmerged.keys() & self._keys_by_place.keys():
+            self._put(place, self._unmerged.pop(place))
+        for place in list(self._unmerged):
+            if place.endswith(TRAINED_TOKENS):
+                self._merge_trained_tokens(place.removesuffix(TRAINED_TOKENS), self._unmerged.pop(place))
+        if self.untied:
+            self._set_in_config("tie_word_embeddings", False)
+        elif self._was_tied:
+            head_key = self._keys_by_place.pop(HEAD)
+            del self.tensors[head_key]
+        if self._embedding_place:
+            self._update_vocab_size()
+
+    def _fill_tied_head(self) -> None:
+        """Gives the embedding and lm_head their shared weight, each under its own key.
+
+        What the adapter loads into either reaches the other too, unless peft makes a copy of the module.
+        """
+        shared_weight = self._tensor_at(self._embedding_place)
+        for module in self._tied_modules:
+            saved_weight = self._unmerged.get(f"{module}.weight")
+            if saved_weight and not self._is_copied_by_peft(module):
+                shared_weight = saved_weight
+                break
+        is_within_language_model = self._keys_by_place[self._embedding_place].startswith("language")
+        self._keys_by_place.setdefault(HEAD, f"language_model.{HEAD}" if is_within_language_model else HEAD)
+        self._put(self._embedding_place, shared_weight)
+        self._put(HEAD, shared_weight)
+
+    def _update_vocab_size(self) -> None:
+        original_embedding = self.original[self._keys_by_place[self._embedding_place]]
+        vocab_size = self._tensor_at(self._embedding_place).shape[0]
+        if vocab_size != original_embedding.shape[0]:
+            self._set_in_config("vocab_size", vocab_size)
+
+    def _merge_trained_tokens(self, module: str, rows: AnyTensor) -> None:
+        """Puts the trained rows into the module's weight, or into both of the tied weights."""
+        indices = self._adapter.config.get("trainable_token_indices")
+        if isinstance(indices, dict):
+            indices = indices.get(module) or next(iter(indices.values()))
+        tokens = indices or []
+        places = [self._embedding_place, HEAD] if self._was_tied else [f"{module}.weight"]
+        for place in places:
+            weight = self._tensor_at(place)
+            if rows.shape != [len(tokens), *weight.shape[1:]] or max(tokens, default=0) >= weight.shape[0]:
                 raise Unrepairable(f"its trainable_token_indices don't fit {place}")
+            self._put(place, _with_rows(weight, tokens, rows))
 
-            def replaced(weight: AnyTensor = weight) -> Array:
-                values = weight.read().copy()
-                values[tokens] = rows.read()
-                return values
-
-            self.tensors[self._keys[place]] = Computed(weight.shape, replaced)
-
-    def _add(self, name: str, update: LowRankUpdate) -> None:
+    def _merge_update(self, name: str, update: LowRankUpdate) -> None:
+        """Adds an update to a linear layer or an embedding, with DoRA's magnitudes and B's bias if it has them."""
         module = place_in_model(name)
-        if f"{module}.weight" == HEAD and HEAD not in self._keys:
+        if module == "lm_head" and HEAD not in self._keys_by_place:
             return  # With ensure_weight_tying, this is the embeddings' update once more.
-        weight = self._tensor(f"{module}.weight")
-        conv1d = self._outline.modules.config.get("model_type") in CONV1D and module != "lm_head"
-        inputs_first = update.embedding or conv1d
-        if weight.shape != list(update.sizes[::-1] if inputs_first else update.sizes):
+        weight = self._tensor_at(f"{module}.weight")
+        is_conv1d = self._outline.modules.has_conv1d and module != "lm_head"
+        inputs_first = update.is_embedding or is_conv1d
+        update_shape = update.sizes[::-1] if inputs_first else update.sizes
+        if weight.shape != list(update_shape):
             raise Unrepairable(f"its matrices for {module} don't fit that weight, which is {weight.shape}")
-        found = [self._extras.pop(f"{module}.lora_magnitude_vector{end}", None) for end in ("", ".weight")]
-        magnitudes = next(filter(None, found), None)
+        magnitudes = self._take_magnitudes(module)
 
         def merged() -> Array:
             values = update.product()
             values += weight.read().T if inputs_first else weight.read()
             if magnitudes:
-                values *= (magnitudes.read().ravel() / np.linalg.norm(values, axis=1))[:, None]
+                row_factors = magnitudes.read().ravel() / np.linalg.norm(values, axis=1)
+                values *= row_factors[:, None]
             return values.T if inputs_first else values
 
-        self.tensors[self._keys[f"{module}.weight"]] = Computed(weight.shape, merged)
-        if more := self._extras.pop(f"{module}.lora_B.bias", None):
-            bias = self._bias(module)
-            self.tensors[self._keys[f"{module}.bias"]] = Computed(
-                bias.shape, lambda: bias.read() + update.scale * more.read()
-            )
+        self._put(f"{module}.weight", Computed(weight.shape, merged))
+        lora_bias = self._unmerged.pop(f"{module}.lora_B.bias", None)
+        if lora_bias:
+            self._merge_bias(module, lora_bias, update.scale)
 
-    def _bias(self, module: str) -> AnyTensor:
-        """If the module has none, the config's flag gives one to all of its kind."""
-        if f"{module}.bias" not in self._keys:
-            flag = next((flag for flag, names in BIAS_FLAGS.items() if last_part(module) in names), "")
-            config = flattened(self.config)
-            # Llama has both flags, though its older configs don't name them.
-            if not flag or config.get(flag, None if config.get("model_type") != "llama" else False) is not False:
-                raise Unrepairable(f"the model's {last_part(module)} has no bias to merge lora_bias into")
-            self._set(**{flag: True})
-            for place, key in list(self._keys.items()):
-                name = place.removesuffix(".weight")
-                if last_part(name) in BIAS_FLAGS[flag] and not NOT_FOR_TEXT.search(place):
-                    self._keys[f"{name}.bias"] = key.removesuffix("weight") + "bias"
-                    self.tensors[self._keys[f"{name}.bias"]] = zeros(self.tensors[key].shape[0])
-        return self._tensor(f"{module}.bias")
+    def _take_magnitudes(self, module: str) -> AnyTensor | None:
+        """Removes DoRA's magnitudes for the module from the unmerged tensors, in either spelling, and returns them."""
+        without_suffix = self._unmerged.pop(f"{module}.lora_magnitude_vector", None)
+        with_suffix = self._unmerged.pop(f"{module}.lora_magnitude_vector.weight", None)
+        return without_suffix or with_suffix
 
-    def _add_to_experts(self, name: str, fused: LowRankUpdate) -> None:
-        module, stack = place_in_model(name), self._outline.experts(name)
+    def _merge_bias(self, module: str, lora_bias: AnyTensor, scale: float) -> None:
+        place = f"{module}.bias"
+        if place not in self._keys_by_place:
+            self._add_biases_like(last_part(module))
+        bias = self._tensor_at(place)
+        self._put(place, Computed(bias.shape, lambda: bias.read() + scale * lora_bias.read()))
+
+    def _add_biases_like(self, short_name: str) -> None:
+        """Sets the config's flag that gives such a module a bias, and adds zeros for all modules that it covers."""
+        flag = self._unset_bias_flag(short_name)
+        if flag is None:
+            raise Unrepairable(f"the model's {short_name} has no bias to merge lora_bias into")
+        self._set_in_config(flag, True)
+        for place, key in list(self._keys_by_place.items()):
+            module = place.removesuffix(".weight")
+            if last_part(module) in BIAS_FLAGS[flag] and not NOT_FOR_TEXT.search(place):
+                outputs = self.tensors[key].shape[0]
+                self._keys_by_place[f"{module}.bias"] = key.removesuffix("weight") + "bias"
+                self._put(f"{module}.bias", zeros(outputs))
+
+    def _unset_bias_flag(self, short_name: str) -> str | None:
+        """Returns the flag that would give such a module a bias, if the model has one and it is turned off."""
+        config = flattened(self.config)
+        # Llama has both flags, though its older configs don't name them.
+        default = False if config.get("model_type") == "llama" else None
+        for flag, modules in BIAS_FLAGS.items():
+            if short_name in modules and config.get(flag, default) is False:
+                return flag
+        return None
+
+    def _merge_into_experts(self, name: str, fused: LowRankUpdate) -> None:
+        """Adds a fused update to the tensor that holds all of a layer's experts."""
+        module = place_in_model(name)
+        stack = self._outline.experts(name)
         assert stack
-        place = f"{module}.{parameter_of(self._adapter.config, name)}"
-        weight, updates = self._tensor(place), each_expert(self._adapter.config, name, fused, stack)
-        # One of a layer's two tensors may be square, but never both.
-        ends = [self._tensor(f"{module}.{own}").shape[1:] for own in ("gate_up_proj", "down_proj")]
-        inputs_first = ends != [[2 * stack.inner, stack.hidden], [stack.hidden, stack.inner]]
+        place = f"{module}.{fused_parameter(self._adapter.config, name)}"
+        weight = self._tensor_at(place)
+        updates = updates_of_each_expert(self._adapter.config, name, fused, stack)
+        # Both of a layer's tensors are looked at, since one of them may be square, but never both.
+        stored_sizes = {}
+        for parameter in stack.parameter_sizes:
+            stored_sizes[parameter] = tuple(self._tensor_at(f"{module}.{parameter}").shape[1:])
+        inputs_first = stored_sizes != stack.parameter_sizes
 
         def merged() -> Array:
             values = weight.read().copy()
-            for at, update in enumerate(updates):
-                values[at] += update.product().T if inputs_first else update.product()
+            for expert, update in enumerate(updates):
+                values[expert] += update.product().T if inputs_first else update.product()
             return values
 
-        self.tensors[self._keys[place]] = Computed(weight.shape, merged)
-
-    def write(self, folder: Path) -> None:
-        """Its config and weights. In half precision, much of a small update would be rounded away."""
-        shards: dict[str, dict[str, AnyTensor]] = defaultdict(dict)
-        first = next(iter(self.original.values()))
-        for key, tensor in self.tensors.items():
-            is_float = isinstance(tensor, Computed) or tensor.plain
-            wide = Computed(tensor.shape, tensor.read) if is_float else tensor
-            shards[self.original.get(key, first).file.name][key] = wide
-        for name, tensors in shards.items():
-            write_tensors(folder / name, tensors)
-        if len(shards) > 1:
-            size = sum(byte_size(tensor) for tensors in shards.values() for tensor in tensors.values())
-            index = {"metadata": {"total_size": size}, "weight_map": {k: n for n, own in shards.items() for k in own}}
-            (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), "utf-8")
-        (folder / "config.json").write_text(json.dumps(_in_float32(self.config), indent=2) + "\n", "utf-8")
+        self._put(place, Computed(weight.shape, merged))
 
 
-def _in_float32(config: dict[str, Any]) -> dict[str, Any]:
-    parts = {key: _in_float32(own) for key, own in config.items() if key.endswith("_config") and isinstance(own, dict)}
-    return config | parts | {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
+def _with_rows(weight: AnyTensor, tokens: list[int], rows: AnyTensor) -> Computed:
+    """Returns the weight with these rows in place of those that it has for the tokens."""
+
+    def replaced() -> Array:
+        values = weight.read().copy()
+        values[tokens] = rows.read()
+        return values
+
+    return Computed(weight.shape, replaced)

@@ -1,18 +1,19 @@
-"""Chooses a repair, and writes it into a folder with the files that go with it."""
+"""Works out a repair, which is a rewritten adapter or a merged checkpoint, with the files that go with it."""
 
 import contextlib
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from lora_parity.core.engines import ENGINES
+from lora_parity.core.features import Config, Feature
 from lora_parity.core.text import listed
-from lora_parity.models.miniature import KEPT_FILES
-from lora_parity.models.repair.adapter import ChangeFields, LoraAdapter, Unrepairable, read_adapter
+from lora_parity.models.file_lists import companion_files
+from lora_parity.models.repair.adapter import RepairChange, Unrepairable, read_adapter
 from lora_parity.models.repair.merging import MergedModel
 from lora_parity.models.repair.outline import ModelOutline
-from lora_parity.models.repair.rewrites import rewritten, without_rewrite
+from lora_parity.models.repair.rewrites import features_without_rewrite, rewritten
 from lora_parity.spec.locations import TOKENIZER_FILES
 
 #: Raise it when `possible_changes` would find something else, since what it finds is cached.
@@ -21,62 +22,78 @@ REPAIR_VERSION = 1
 
 @dataclass(frozen=True)
 class Repair:
-    changes: list[ChangeFields]
+    """A repair that is worked out, and can be written into any folder."""
+
+    changes: list[RepairChange]
+    #: It writes the new config and weights into the folder that it is given.
     write_weights: Callable[[Path], None]
-    #: They are copied. Of two with one name, the later counts.
+    #: These are copied beside the weights. Of two with one name, the later counts.
     files: list[Path]
-    #: For each engine that needs some, the options without which it would run these files wrongly.
+    #: For each engine that needs some, these are the options without which it would run the new files wrongly.
     options: dict[str, dict[str, str]] = field(default_factory=dict)
 
     def write(self, folder: Path) -> None:
+        """Writes all of the repair's files into a folder that exists."""
         self.write_weights(folder)
         for file in self.files:
             shutil.copyfile(file, folder / file.name)
 
 
-def _kept(folder: Path) -> list[Path]:
-    return [file for file in sorted(folder.iterdir()) if file.is_file() and KEPT_FILES.fullmatch(file.name)]
-
-
-def _no_rewrite(adapter: LoraAdapter) -> Unrepairable:
-    features = without_rewrite(adapter.config)
-    can_merge = all(feature.repair for feature in features)
-    return Unrepairable(
-        f"no plain adapter means the same as one with {listed(feature.name for feature in features)}"
-        + (". With --merge, a merged checkpoint is written" if can_merge else ", and this tool can't merge it either")
-    )
-
-
 def rewrite(folder: Path, model: ModelOutline, *, only_for_peft: bool = False) -> Repair:
-    """Where no other engine is to load it, an adapter may keep features that have no rewrite. Raises Unrepairable."""
+    """Returns the repair that turns the adapter in the folder into a plain one. Raises Unrepairable.
+
+    With `only_for_peft` no other engine is to load it, so it may keep features that have no rewrite, if anything else
+    about it can be repaired.
+    """
     adapter = rewritten(read_adapter(folder, model), model)
-    if without_rewrite(adapter.config) and not (only_for_peft and adapter.changes):
-        raise _no_rewrite(adapter)
-    return Repair(adapter.changes, adapter.write, _kept(folder))
+    features_left = features_without_rewrite(adapter.config)
+    may_keep_features = only_for_peft and adapter.changes
+    if features_left and not may_keep_features:
+        raise Unrepairable(_why_no_rewrite(features_left))
+    return Repair(adapter.changes, adapter.write, companion_files(folder))
+
+
+def _why_no_rewrite(features: list[Feature]) -> str:
+    reason = f"no plain adapter means the same as one with {listed(feature.name for feature in features)}"
+    if all(feature.repair for feature in features):
+        return f"{reason}. With --merge, a merged checkpoint is written"
+    return f"{reason}, and this tool can't merge it either"
 
 
 def merge(folder: Path, model: Path, tokenizer: Path) -> Repair:
-    """Raises Unrepairable."""
+    """Returns the repair that merges the adapter in the folder into the model. Raises Unrepairable."""
     outline = ModelOutline.of(model)
     adapter = read_adapter(folder, outline)
     merged = MergedModel(adapter, model, outline)
-    # A template file that is left from the model would take the place of the tokenizer's own.
-    files: Iterable[Path] = (file for file in _kept(model) if file.name not in TOKENIZER_FILES)
-    files = [*files, *model.glob("*.py"), *(f for f in _kept(tokenizer) if f.name != "generation_config.json")]
-    options = {
-        engine: dict(needed)
-        for engine, row in ENGINES.items()
-        for (model_type, flag), needed in row.options_for_flags.items()
-        if merged.config.get("model_type") == model_type and merged.config.get(flag)
-    }
-    return Repair([*adapter.changes, {"kind": "merge", "untied": merged.untied}], merged.write, files, options)
+    # A template file that is left from the model would take the place of the tokenizer's.
+    model_files = [file for file in companion_files(model) if file.name not in TOKENIZER_FILES]
+    code_files = list(model.glob("*.py"))
+    tokenizer_files = [file for file in companion_files(tokenizer) if file.name != "generation_config.json"]
+    return Repair(
+        changes=[*adapter.changes, RepairChange(kind="merge", untied=merged.untied)],
+        write_weights=merged.write,
+        files=model_files + code_files + tokenizer_files,
+        options=_engine_options(merged.config),
+    )
+
+
+def _engine_options(model_config: Config) -> dict[str, dict[str, str]]:
+    """Returns the options that each engine needs to heed the flags that are set in a model's config."""
+    options = {}
+    for engine, engine_type in ENGINES.items():
+        for (model_type, flag), needed_options in engine_type.options_for_flags.items():
+            if model_config.get("model_type") == model_type and model_config.get(flag):
+                options[engine] = dict(needed_options)
+    return options
 
 
 def possible_changes(adapter: Path, model: Path) -> list[str]:
-    """The kinds of change that `fix` would make, with and without --merge."""
-    kinds = []
+    """Returns the kinds of change that `fix` would make to the adapter, and "merge" if --merge would work."""
+    kinds: list[str] = []
     with contextlib.suppress(Unrepairable, ValueError):
-        kinds += [change["kind"] for change in rewrite(adapter, ModelOutline.of(model)).changes]
+        repair = rewrite(adapter, ModelOutline.of(model))
+        kinds.extend(change["kind"] for change in repair.changes)
     with contextlib.suppress(Unrepairable, ValueError):
-        kinds += [merge(adapter, model, model).changes[-1]["kind"]]
+        merge(adapter, model, tokenizer=model)
+        kinds.append("merge")
     return kinds
