@@ -1,3 +1,5 @@
+"""Each fault in an adapter's files is named, and a sound adapter has none."""
+
 import json
 
 import ml_dtypes
@@ -12,7 +14,9 @@ A, B = np.ones((2, 6), np.float32), np.ones((4, 2), np.float32)
 
 
 @pytest.fixture
-def look(tmp_path):
+def problems_of(tmp_path):
+    """Gives a function that writes an adapter on one module of a model, and returns the problems found in it."""
+
     def call(a=A, b=B, module=MODULE, content=None, name="adapter_model.safetensors", weights=None, **config):
         save_file(weights or {"model.layers.0.q_proj.weight": np.ones((4, 6))}, tmp_path / "model.safetensors")
         adapter = tmp_path / "adapter"
@@ -56,9 +60,10 @@ def look(tmp_path):
         ({"base_model_name_or_path": "maker/Small"}, "another_model", "trained on maker/Small,"),
     ],
 )
-def test_each_problem_is_named(look, given, kind, words):
-    (found,) = look(**given)
-    assert (found["kind"], words in found["text"] + found["advice"]) == (kind, True), found
+def test_each_problem_is_named(problems_of, given, kind, words):
+    (problem,) = problems_of(**given)
+    assert problem["kind"] == kind
+    assert words in problem["text"] + problem["advice"]
 
 
 @pytest.mark.parametrize(
@@ -77,5 +82,5 @@ def test_each_problem_is_named(look, given, kind, words):
         {"module": "base_model.model.transformer.h.0.c_attn", "weights": {"h.0.c_attn.weight": np.ones((6, 4))}},
     ],
 )
-def test_a_sound_adapter_has_none(look, given):
-    assert look(**given) == []
+def test_a_sound_adapter_has_none(problems_of, given):
+    assert problems_of(**given) == []

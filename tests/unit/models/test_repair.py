@@ -1,4 +1,4 @@
-"""Rewrites and merges, held against a second account of what peft does. tests/integration holds them against peft."""
+"""Rewrites and merges are held against a second account of what peft does. tests/integration uses peft itself."""
 
 import json
 import tracemalloc
@@ -32,13 +32,14 @@ CONFIGS = st.fixed_dictionaries(
 
 
 def written(repair, folder):
+    """Writes the repair into a new folder, and returns that."""
     folder.mkdir()
     repair.write(folder)
     return folder
 
 
-def kinds(repair):
-    return [change["kind"] for change in repair.changes]
+def contents_of(folder):
+    return [file.read_bytes() for file in sorted(folder.iterdir())]
 
 
 def config_of(folder, name="adapter_config.json"):
@@ -48,22 +49,26 @@ def config_of(folder, name="adapter_config.json"):
 @given(st.data(), CONFIGS, st.sampled_from([None, "each", "fused"]), st.sampled_from(["float32", "bfloat16"]))
 def test_every_update_is_kept_and_a_second_repair_changes_nothing(tmp_path_factory, data, config, experts, dtype):
     folder = tmp_path_factory.mktemp("repair")
-    weights, fused = lora.write_model(folder / "model", experts), bool(experts) and data.draw(st.booleans())
+    weights = lora.write_model(folder / "model", experts)
+    fused = bool(experts) and data.draw(st.booleans())
     known = {name: sizes for name, sizes in lora.linear_modules(experts).items() if not (fused and "experts" in name)}
     modules = {name: known[name] for name in data.draw(st.lists(st.sampled_from(sorted(known)), min_size=1))}
-    if fused or experts == "fused":
+    # PiSSA and OLoRA can't be undone on experts, which another test shows.
+    if fused or experts == "fused" or any(".experts." in name for name in modules):
         config.pop("init_lora_weights", None)
     prefix = data.draw(st.sampled_from(PREFIXES))
     old = lora.write_adapter(folder / "old", modules, config, fused=fused, dtype=dtype, prefix=prefix)
     model = ModelOutline.of(folder / "model")
     new = written(rewrite(old, model), folder / "new")
-    before, after = lora.updates_of(old, weights), lora.updates_of(new, weights)
+    before = lora.updates_of(old, weights)
+    after = lora.updates_of(new, weights)
     merged = lora.weights_in(written(merge(old, folder / "model", folder / "model"), folder / "merged"))
     assert before.keys() <= after.keys()
     for name, weight in weights.items():
         np.testing.assert_allclose(after.get(name, 0), before.get(name, 0), rtol=1e-4, atol=1e-4, err_msg=name)
         np.testing.assert_allclose(merged[name], weight + before.get(name, 0), rtol=1e-4, atol=1e-4, err_msg=name)
-    plain, keys = config_of(new), load_file(new / "adapter_model.safetensors")
+    plain = config_of(new)
+    keys = load_file(new / "adapter_model.safetensors")
     assert not plain.keys() & {"use_rslora", "rank_pattern", "alpha_pattern", "qalora_group_size"}
     assert isinstance(plain["target_modules"], list)
     assert all(key.startswith(f"{lora.PREFIX}model.layers.") for key in keys)
@@ -71,7 +76,7 @@ def test_every_update_is_kept_and_a_second_repair_changes_nothing(tmp_path_facto
     second = rewrite(new, model)
     again = written(second, folder / "again")
     assert second.changes == []
-    assert [file.read_bytes() for file in sorted(again.iterdir())] == [f.read_bytes() for f in sorted(new.iterdir())]
+    assert contents_of(again) == contents_of(new)
 
 
 @pytest.fixture
@@ -100,7 +105,7 @@ def test_a_state_dicts_keys_are_mended_and_the_tokenizer_comes_along(tmp_path, m
     old = lora.write_adapter(tmp_path / "old", QV, {})
     tensors = load_file(old / "adapter_model.safetensors")
     save_file(
-        {key.replace(".weight", ".default.weight"): own for key, own in tensors.items()},
+        {key.replace(".weight", ".default.weight"): values for key, values in tensors.items()},
         old / "adapter_model.safetensors",
     )
     for name in ("tokenizer.json", "optimizer.pt"):
@@ -135,6 +140,14 @@ def test_what_has_no_exact_rewrite_is_refused_with_the_reason(tmp_path, model, c
     assert possible_changes(old, model) == possible
 
 
+def test_pissa_on_an_expert_is_refused(tmp_path):
+    lora.write_model(tmp_path / "model", "each")
+    modules = {"model.layers.0.mlp.experts.0.down_proj": lora.MLP["down_proj"]}
+    old = lora.write_adapter(tmp_path / "old", modules, {"init_lora_weights": "pissa"})
+    with pytest.raises(Unrepairable, match="which it needs to undo pissa"):
+        rewrite(old, ModelOutline.of(tmp_path / "model"))
+
+
 def test_a_rank_that_the_config_doesnt_give_is_refused(tmp_path, model):
     old = lora.write_adapter(tmp_path / "old", QV, {})
     (old / "adapter_config.json").write_text(json.dumps(config_of(old) | {"r": 2}))
@@ -143,14 +156,17 @@ def test_a_rank_that_the_config_doesnt_give_is_refused(tmp_path, model):
 
 
 def test_a_merge_has_magnitudes_biases_and_saved_modules_in_float32(tmp_path):
-    weights, name = lora.write_model(model := tmp_path / "model", dtype="bfloat16"), "model.layers.0.self_attn.v_proj"
-    head, magnitudes = np.full((lora.TOKENS, lora.HIDDEN), 3, np.float32), np.arange(1, 9, dtype=np.float32)
+    model = tmp_path / "model"
+    weights = lora.write_model(model, dtype="bfloat16")
+    name = "model.layers.0.self_attn.v_proj"
+    head = np.full((lora.TOKENS, lora.HIDDEN), 3, np.float32)
+    magnitudes = np.arange(1, 9, dtype=np.float32)
     more = {f"{name}.lora_magnitude_vector": magnitudes, f"{name}.lora_B.bias": magnitudes, "lm_head.weight": head}
     config = {"use_dora": True, "lora_bias": True, "modules_to_save": ["lm_head"]}
-    old = lora.write_adapter(
-        tmp_path / "old", {name: QV[name]}, config, more={lora.PREFIX + k: v for k, v in more.items()}
-    )
-    merged = lora.weights_in(new := written(merge(old, model, model), tmp_path / "new"))
+    prefixed = {lora.PREFIX + key: values for key, values in more.items()}
+    old = lora.write_adapter(tmp_path / "old", {name: QV[name]}, config, more=prefixed)
+    new = written(merge(old, model, model), tmp_path / "new")
+    merged = lora.weights_in(new)
     direction = weights[name] + lora.updates_of(old, weights)[name]
     np.testing.assert_allclose(
         merged[name], direction * (magnitudes / np.linalg.norm(direction, axis=1))[:, None], 1e-4
@@ -168,7 +184,8 @@ def test_a_merge_has_magnitudes_biases_and_saved_modules_in_float32(tmp_path):
     ("module", "engines"), [("self_attn.v_proj", []), ("mlp.up_proj", ["sglang", "sglang-server"])]
 )
 def test_only_biases_in_the_mlp_need_an_option(tmp_path, model, module, engines):
-    sizes = lora.linear_modules()[name := f"model.layers.0.{module}"]
+    name = f"model.layers.0.{module}"
+    sizes = lora.linear_modules()[name]
     more = {f"{lora.PREFIX}{name}.lora_B.bias": np.ones(sizes[0], np.float32)}
     old = lora.write_adapter(tmp_path / "old", {name: sizes}, {"lora_bias": True}, more=more)
     assert merge(old, model, model).options == {engine: {"model_impl": "transformers"} for engine in engines}
@@ -183,15 +200,18 @@ def test_a_tensor_that_has_no_place_is_never_dropped_from_a_merge(tmp_path, mode
 def test_a_sharded_model_keeps_its_shards(tmp_path, model):
     tensors = load_file(model / "model.safetensors")
     (model / "model.safetensors").unlink()
-    shards = {key: f"model-0000{1 + ('layers.1' in key)}-of-00002.safetensors" for key in tensors}
+    shards = {}
+    for key in tensors:
+        number = 2 if "layers.1" in key else 1
+        shards[key] = f"model-{number:05}-of-00002.safetensors"
     for shard in set(shards.values()):
-        save_file({key: own for key, own in tensors.items() if shards[key] == shard}, model / shard)
+        save_file({key: values for key, values in tensors.items() if shards[key] == shard}, model / shard)
     new = written(merge(lora.write_adapter(tmp_path / "old", QV, {}), model, model), tmp_path / "new")
     assert config_of(new, "model.safetensors.index.json")["weight_map"] == shards
 
 
 def test_a_rewrite_holds_only_a_few_tensors_at_once(tmp_path, model):
-    modules = {f"model.layers.{at}.self_attn.o_proj": (2048, 2048) for at in range(32)}
+    modules = {f"model.layers.{layer}.self_attn.o_proj": (2048, 2048) for layer in range(32)}
     old = lora.write_adapter(tmp_path / "old", modules, {"r": 16, "use_rslora": True})
     tracemalloc.start()
     written(rewrite(old, ModelOutline.of(model)), tmp_path / "new")

@@ -16,35 +16,44 @@ WEIGHTS = "adapter_model.safetensors"
 
 
 def shapes(hidden, keys, inner, layers, experts):
-    each = {
+    """Returns the shapes of the tensors of a model with these sizes."""
+    in_each_layer = {
         "self_attn.q_proj.weight": [hidden, hidden],
         "self_attn.v_proj.weight": [keys, hidden],
         "mlp.experts.gate_up_proj": [experts, 2 * inner, hidden],
         "mlp.experts.down_proj": [experts, hidden, inner],
     }
-    found = {f"model.layers.{at}.{name}": shape for at in range(layers) for name, shape in each.items()}
-    return found | {"model.embed_tokens.weight": [50, hidden]}
+    in_layers = {}
+    for layer in range(layers):
+        for name, shape in in_each_layer.items():
+            in_layers[f"model.layers.{layer}.{name}"] = shape
+    return in_layers | {"model.embed_tokens.weight": [50, hidden]}
 
 
 def pairs(modules=(("self_attn.q_proj", 48, 48), ("self_attn.v_proj", 24, 48)), prefix=PREFIX, rank=3):
-    return {
-        f"{prefix}layers.{at}.{name}.lora_{part}.weight": np.full(shape, 0.123, np.float32)
-        for at in range(12)
-        for name, outputs, inputs in modules
-        for part, shape in (("A", (rank, inputs)), ("B", (outputs, rank)))
-    }
+    """Returns A and B in every layer, for modules that are each given with their outputs and inputs."""
+    tensors = {}
+    for layer in range(12):
+        for name, outputs, inputs in modules:
+            module = f"{prefix}layers.{layer}.{name}"
+            tensors[f"{module}.lora_A.weight"] = np.full((rank, inputs), 0.123, np.float32)
+            tensors[f"{module}.lora_B.weight"] = np.full((outputs, rank), 0.123, np.float32)
+    return tensors
 
 
 @pytest.fixture
 def shrink(tmp_path):
-    """Gives what the adapter needs, its miniature's tensors, and the codes of the problems found in those."""
+    """Gives a function that shrinks an adapter, and returns its needs, its new tensors and their problems' codes."""
 
     def call(tensors, **config):
-        (real := tmp_path / "real").mkdir()
+        real = tmp_path / "real"
+        real.mkdir()
         (real / "adapter_config.json").write_text(json.dumps({"r": 3, "lora_alpha": 6} | config), "utf-8-sig")
         save_file(tensors, real / WEIGHTS)
-        needs = needs_of(outline := outline_of(real), REAL)
-        layers, experts = max(2, needs.layers), max(4, needs.experts)
+        outline = outline_of(real)
+        needs = needs_of(outline, REAL)
+        layers = max(2, needs.layers)
+        experts = max(4, needs.experts)
         small = shapes(16, 8, 6, layers, experts)
         layout = Layout(
             {"hidden_size": 16},
@@ -55,7 +64,8 @@ def shrink(tmp_path):
             {key: {"shape": shape, "fill": 0} for key, shape in small.items()},
         )
         write_model(layout, real, tmp_path / "model")
-        write_adapter(outline, real, layout, made := tmp_path / "small")
+        made = tmp_path / "small"
+        write_adapter(outline, real, layout, made)
         assert (made / "adapter_config.json").read_bytes() == (real / "adapter_config.json").read_bytes()
         problems = inspect(made, tmp_path / "model", None)["problems"]
         return needs, load_file(made / WEIGHTS), [problem["code"] for problem in problems]
@@ -110,28 +120,31 @@ def test_a_fault_survives(shrink, tensors, code):
 
 def test_fused_experts_keep_their_rank_for_each_expert(shrink):
     _, tensors, _ = shrink(pairs([("mlp.experts.base_layer", 20, 48), ("mlp.experts", 48, 10)], rank=3 * 16))
-    found = {key.partition(".experts.")[2]: values.shape for key, values in tensors.items()}
-    assert [found[f"{wrapper}lora_{part}.weight"] for wrapper in ("base_layer.", "") for part in "AB"] == [
-        (12, 16),
-        (12, 12),
-        (12, 6),
-        (16, 12),
-    ]
+    assert {key.partition(".experts.")[2]: values.shape for key, values in tensors.items()} == {
+        "base_layer.lora_A.weight": (12, 16),
+        "base_layer.lora_B.weight": (12, 12),
+        "lora_A.weight": (12, 6),
+        "lora_B.weight": (16, 12),
+    }
 
 
 @pytest.mark.parametrize(("lacking", "kept"), [(None, [0, 1, 2, 3]), (6, [0, 1, 2, 3, 4, 5])])
 def test_experts_are_cut_but_for_one_that_stands_out(shrink, lacking, kept):
-    needs, tensors, _ = shrink(pairs([(f"mlp.experts.{at}.up_proj", 10, 48) for at in range(16) if at != lacking]))
-    assert (sorted({int(key.split(".")[7]) for key in tensors}), needs.experts) == (kept, 7 if lacking else 1)
+    modules = [(f"mlp.experts.{expert}.up_proj", 10, 48) for expert in range(16) if expert != lacking]
+    needs, tensors, _ = shrink(pairs(modules))
+    assert sorted({int(key.split(".")[7]) for key in tensors}) == kept
+    assert needs.experts == (7 if lacking else 1)
     assert {values.shape for values in tensors.values()} == {(3, 16), (6, 3)}
 
 
 @pytest.mark.parametrize("trained", [False, True])
 def test_a_saved_embedding_is_the_miniatures_own_unless_it_was_trained(shrink, tmp_path, trained):
-    key = f"{PREFIX}embed_tokens.{'' if trained else 'base_layer.'}weight"
-    _, tensors, _ = shrink(pairs() | {key: np.ones((52, 48))}, modules_to_save=["embed_tokens"] * trained)
-    own = load_file(tmp_path / "model/model.safetensors")["model.embed_tokens.weight"]
-    assert (tensors[key].shape, np.array_equal(tensors[key][:50], own)) == ((52, 16), not trained)
+    key = f"{PREFIX}embed_tokens.weight" if trained else f"{PREFIX}embed_tokens.base_layer.weight"
+    saved_modules = ["embed_tokens"] if trained else []
+    _, tensors, _ = shrink(pairs() | {key: np.ones((52, 48))}, modules_to_save=saved_modules)
+    model_embedding = load_file(tmp_path / "model/model.safetensors")["model.embed_tokens.weight"]
+    assert tensors[key].shape == (52, 16)
+    assert np.array_equal(tensors[key][:50], model_embedding) == (not trained)
 
 
 def test_the_miniature_gets_no_file_that_may_be_private(tmp_path):
@@ -139,5 +152,5 @@ def test_the_miniature_gets_no_file_that_may_be_private(tmp_path):
     for name in [*kept, "train.json", "notes.txt", "train.py", "model.safetensors.index.json"]:
         (tmp_path / name).touch()
     write_model(Layout({"hidden_size": 4}, "Model", {}, {}, {}, {}), tmp_path, tmp_path / "small")
-    own = {"config.json", "model.safetensors", "weights_recipe.json"}
-    assert {file.name for file in (tmp_path / "small").iterdir()} - own == set(kept)
+    generated = {"config.json", "model.safetensors", "weights_recipe.json"}
+    assert {file.name for file in (tmp_path / "small").iterdir()} - generated == set(kept)

@@ -1,4 +1,4 @@
-"""Synthetic adapters for models whose modules are not named like Llama's."""
+"""Synthetic adapters fit models whose modules are not named like Llama's."""
 
 import json
 
@@ -15,7 +15,7 @@ WRAPPER = (
     {"vision_config": {}},
     {"language_model.model.layers.0.self_attn.q_proj": (6, 8), "vision_tower.layers.0.q_proj": (4, 4)},
 )
-EXPERTS = {f"model.layers.0.block_sparse_moe.experts.{at}.w1": (5, 8) for at in range(2)}
+EXPERTS = {f"model.layers.0.block_sparse_moe.experts.{expert}.w1": (5, 8) for expert in range(2)}
 MIXTRAL = (
     {"hidden_size": 8, "num_hidden_layers": 1},
     EXPERTS
@@ -27,15 +27,19 @@ MIXTRAL = (
 )
 
 
-def made(folder, model, kind):
+def make_adapter(folder, model, kind):
+    """Writes the model and an adapter for it. Returns the shape of B for each module, and the inspection."""
     config, shapes = model
     (folder / "config.json").write_text(json.dumps(config))
     save_file({f"{name}.weight": np.ones(shape) for name, shape in shapes.items()}, folder / "model.safetensors")
     write_adapter(Synthetic(kind, 0), folder, folder / "adapter")
     tensors = load_file(folder / "adapter/adapter_model.safetensors")
-    found = {key.removeprefix("base_model.model."): values.shape for key, values in tensors.items() if "_B" in key}
-    modules = {key.partition(".lora_")[0]: shape for key, shape in found.items()}
-    return modules, inspect(folder / "adapter", folder, None)
+    shapes_of_b = {}
+    for key, values in tensors.items():
+        if "_B" in key:
+            module = key.removeprefix("base_model.model.").partition(".lora_")[0]
+            shapes_of_b[module] = values.shape
+    return shapes_of_b, inspect(folder / "adapter", folder, None)
 
 
 @pytest.mark.parametrize(
@@ -61,10 +65,10 @@ def made(folder, model, kind):
     ],
 )
 def test_it_is_on_the_models_own_modules_as_they_are_loaded(tmp_path, model, kind, expected):
-    shapes, inspected = made(tmp_path, model, kind)
+    shapes, inspected = make_adapter(tmp_path, model, kind)
     assert (shapes, inspected["problems"]) == (expected, [])
 
 
 def test_a_dense_model_gets_no_adapter_for_experts(tmp_path):
     with pytest.raises(ValueError, match="no unquantised experts"):
-        made(tmp_path, GPT2, "experts")
+        make_adapter(tmp_path, GPT2, "experts")
