@@ -9,16 +9,17 @@ import argparse
 import json
 from pathlib import Path
 
-from lora_parity.analysis.calibration import Calibration
-from lora_parity.analysis.comparison import Comparison
-from lora_parity.analysis.sides import Side
-from lora_parity.analysis.verdict import climb
+from lora_parity.analysis.records.sides import Side
+from lora_parity.analysis.scores.calibration import Calibration
+from lora_parity.analysis.scores.comparison import Comparison
+from lora_parity.analysis.verdicts.ladder import climb
 from lora_parity.core.checks import AGAIN, VARIED
 from lora_parity.core.engines import ENGINES
 from lora_parity.spec.cases import varied_texts
 from lora_parity_harness import engines
 from lora_parity_harness.measurements import measure
-from lora_parity_harness.protocol import Record, Request, Setup
+from lora_parity_harness.protocol import Record, Setup
+from lora_parity_harness.requests import Batch, BatchRequest, GenerateRequest, Prompt, ScoreRequest, text_prompts
 
 CASES = Path(__file__).resolve().parents[1] / "matrix/specs/ticket-router/cases.jsonl"
 GREEDY = {"max_new_tokens": 8}
@@ -40,20 +41,23 @@ def run(given, dtype, attention, texts, scripts):
     engine = engines.start(setup)
     print(engine.describe())
 
-    def record(*request):
-        return Record("ok", list(measure(engine, setup, Request(*request))), loaded=engine.describe())
+    def record(request):
+        return Record("ok", list(measure(engine, setup, request)), loaded=engine.describe())
+
+    def scores(sequences, adapter=None):
+        return record(ScoreRequest(text_prompts(sequences), adapter))
 
     prompts, varied = ([engine.tokenize(text) for text in part] for part in (texts, varied_texts()))
     sides = {}
     for adapter in given.adapters:
-        records = {"greedy": record("generate", prompts, adapter, GREEDY)}
+        records = {"greedy": record(GenerateRequest(text_prompts(prompts), adapter, GREEDY))}
         own = [ids + item["ids"] for ids, item in zip(prompts, records["greedy"].items, strict=True)]
         script = scripts.setdefault(adapter, own)
-        records["batch"] = record("batch", [{"prompts": prompts, "long": [], "crowd": 0}], adapter, GREEDY)
-        records["scored_twice"] = record("score", 2 * script[:1], adapter)
+        records["batch"] = record(BatchRequest([Batch(text_prompts(prompts), Prompt([]), crowd=0)], adapter, GREEDY))
+        records["scored_twice"] = scores(2 * script[:1], adapter)
         for name, folder in (("adapter_scores", adapter), ("base_scores", None)):
-            records |= {name: record("score", script, folder), VARIED[name]: record("score", varied, folder)}
-        records[AGAIN] = record("score", [ids[:-3] for ids in script[:4]])
+            records |= {name: scores(script, folder), VARIED[name]: scores(varied, folder)}
+        records[AGAIN] = scores([ids[:-3] for ids in script[:4]])
         sides[adapter] = Side(records, dtype, GREEDY)
     return sides
 

@@ -14,7 +14,17 @@ from lora_parity.core.engines import ENGINES
 from lora_parity_harness.engines.base import Refusal
 from lora_parity_harness.engines.openai import Api
 from lora_parity_harness.measurements import measure
-from lora_parity_harness.protocol import Request, Setup
+from lora_parity_harness.protocol import Setup
+from lora_parity_harness.requests import (
+    Batch,
+    BatchRequest,
+    Draws,
+    GenerateRequest,
+    Prompt,
+    SampleRequest,
+    ScoreRequest,
+    TokenizeRequest,
+)
 from standins import Breach, Release
 
 SETTINGS = [
@@ -61,15 +71,16 @@ class Report:
 
 
 def _requests(adapter):
-    batch = {"prompts": [IDS, [*IDS, 7]], "long": IDS, "crowd": 2}
+    prompt = Prompt(IDS)
+    batch = Batch([prompt, Prompt([*IDS, 7])], prompt, crowd=2)
     return {
-        "tokenize": Request("tokenize", ["text"]),
-        "chat": Request("tokenize", [[{"role": "user", "content": "text"}]]),
-        "score": Request("score", [IDS], adapter),
-        "greedy": Request("generate", [IDS], adapter, SHORT),
-        "batch": Request("batch", [batch], adapter, SHORT),
-        **{str(more): Request("generate", [IDS], adapter, SHORT | more) for more in GENERATION},
-        **{str(more): Request("sample", [{"ids": IDS, "draws": 2}], adapter, more) for more in SAMPLING},
+        "tokenize": TokenizeRequest(["text"]),
+        "chat": TokenizeRequest([[{"role": "user", "content": "text"}]]),
+        "score": ScoreRequest([prompt], adapter),
+        "greedy": GenerateRequest([prompt], adapter, SHORT),
+        "batch": BatchRequest([batch], adapter, SHORT),
+        **{str(more): GenerateRequest([prompt], adapter, SHORT | more) for more in GENERATION},
+        **{str(more): SampleRequest([Draws(prompt, 2)], adapter, more) for more in SAMPLING},
     }
 
 

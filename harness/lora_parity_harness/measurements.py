@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
-from lora_parity_harness.engines.base import Engine, Lacking, Prompt, Server
+from lora_parity_harness.engines.base import Lacking, LoadedEngine, Prompt, Server
 from lora_parity_harness.model_files import file_ids
-from lora_parity_harness.protocol import ONLY_PART, Item, Request, Setup
+from lora_parity_harness.protocol import ONLY_PART, Item, Setup
+from lora_parity_harness.requests import AnyRequest
 from lora_parity_harness.shimmed import SETUP_VARIABLE
 from lora_parity_harness.tracing import trace
 from lora_parity_harness.variations import changed, decoy, only_part
@@ -24,7 +25,12 @@ MOST_DECOYS = 16
 
 
 def batches(
-    engine: Engine, adapter: str | None, settings: dict[str, Any], prompts: list[list[int]], long: list[int], crowd: int
+    engine: LoadedEngine,
+    adapter: str | None,
+    settings: dict[str, Any],
+    prompts: list[list[int]],
+    long: list[int],
+    crowd: int,
 ) -> Item:
     """The ways in which a prompt can reach an engine, each of which must end as the prompt does alone."""
     server = cast(Server, engine) if hasattr(engine, "slots") else None
@@ -100,7 +106,7 @@ def scoring_groups(sequences: list[list[int]]) -> Iterator[list[list[int]]]:
         yield group
 
 
-def _with_part(engine: Engine, setup: Setup, request: Request) -> Iterator[Item]:
+def _with_part(engine: LoadedEngine, setup: Setup, request: AnyRequest) -> Iterator[Item]:
     """There are many parts, each as large as the adapter, so none is kept."""
     if not importlib.util.find_spec("safetensors"):
         raise Lacking("taking an adapter apart needs safetensors")
@@ -110,7 +116,7 @@ def _with_part(engine: Engine, setup: Setup, request: Request) -> Iterator[Item]
             cast(Server, engine).unload(folder)
 
 
-def measure(engine: Engine, setup: Setup, request: Request) -> Iterator[Item]:
+def measure(engine: LoadedEngine, setup: Setup, request: AnyRequest) -> Iterator[Item]:
     adapter, settings = request.adapter, request.generation
     if ONLY_PART in request.changes:
         yield from _with_part(engine, setup, request)
@@ -125,11 +131,13 @@ def measure(engine: Engine, setup: Setup, request: Request) -> Iterator[Item]:
     batched = size > 1 and (settings.get("num_beams", 1) == 1 or getattr(engine, "batches_beams", False))
     if request.measurement == "generate" and batched:
         for start in range(0, len(request.inputs), size):
-            items = engine.generate_together([(ids, adapter) for ids in request.inputs[start : start + size]], settings)
+            items = engine.generate_together(
+                [(prompt.ids, adapter) for prompt in request.inputs[start : start + size]], settings
+            )
             yield from ({"text": engine.decode(item["ids"]), **item} for item in items)
         return
     if request.measurement == "score" and getattr(engine, "scores_together", False):
-        for group in scoring_groups(request.inputs):
+        for group in scoring_groups([prompt.ids for prompt in request.inputs]):
             scores = cast(Any, engine).score_together(group)
             yield from ({"ids": ids, **item} for ids, item in zip(group, scores))
         return
@@ -140,24 +148,29 @@ def measure(engine: Engine, setup: Setup, request: Request) -> Iterator[Item]:
         elif request.measurement == "decode":
             yield {"text": engine.decode(value)}
         elif request.measurement == "score":
-            yield {"ids": value, **engine.score(value)}
+            yield {"ids": value.ids, **engine.score(value.ids)}
         elif request.measurement == "next":
-            yield {"ids": value, "next": next(iter(engine.generate(value, {"max_new_tokens": 1}).get("top", ())), [])}
+            yield {
+                "ids": value.ids,
+                "next": next(iter(engine.generate(value.ids, {"max_new_tokens": 1}).get("top", ())), []),
+            }
         elif request.measurement == "batch":
-            yield batches(engine, adapter, settings, **value)
+            yield batches(
+                engine, adapter, settings, [prompt.ids for prompt in value.prompts], value.long.ids, value.crowd
+            )
         elif request.measurement == "sample":
-            counts = Counter(engine.sample(value["ids"], settings, value["draws"]))
-            yield {"ids": value["ids"], "counts": counts.most_common()}
+            counts = Counter(engine.sample(value.prompt.ids, settings, value.count))
+            yield {"ids": value.prompt.ids, "counts": counts.most_common()}
         elif request.measurement == "choose":
-            yield choose(engine, **value)
+            yield choose(engine, value.question, value.choices)
         elif request.measurement == "trace":
-            yield trace(Path(os.environ[SETUP_VARIABLE]).parent, engine.score, **value)
+            yield trace(Path(os.environ[SETUP_VARIABLE]).parent, engine.score, value.prompt.ids, value.positions)
         else:
-            item = engine.generate(value, settings)
+            item = engine.generate(value.ids, settings)
             yield {"text": engine.decode(item["ids"]), **item}
 
 
-def choose(engine: Engine, prompt: Any, choices: list[str]) -> Item:
+def choose(engine: LoadedEngine, prompt: Any, choices: list[str]) -> Item:
     """Sums each choice's logprobs, from the first token that is not the prompt's in all of them."""
     context = engine.tokenize(prompt)
     if isinstance(prompt, str):
@@ -173,7 +186,7 @@ def choose(engine: Engine, prompt: Any, choices: list[str]) -> Item:
     return {"logprobs": sums, "text": choices[sums.index(max(finite))] if len(finite) == len(sums) else ""}
 
 
-def pieces(engine: Engine, items: list[Item]) -> dict[str, str]:
+def pieces(engine: LoadedEngine, items: list[Item]) -> dict[str, str]:
     ids = {token for item in items for token in item.get("ids", ())}
     ids |= {token for item in items for top in item.get("top", ()) for token, _ in top}
     ids |= {token for item in items for token, _ in item.get("counts", ())}

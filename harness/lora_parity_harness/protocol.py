@@ -6,20 +6,22 @@ network. The orchestrator writes a setup and then numbered requests; the harness
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Optional, TypedDict
+
+from lora_parity_harness.requests import AnyRequest, Request
 
 RECORD_FORMAT = 1
 TOP_TOKENS = 5
-#: In a request's `changes`, a key that starts so has a pattern for tensors to leave out.
+#: In a request's `changes`, a key that starts like this holds a pattern for the tensors to leave out.
 WITHOUT_TENSORS = "without_tensors_"
-#: There, this key leaves only the updates with one `name`, and perhaps one `layer` or `expert`, times a `gain`.
+#: In a request's `changes`, this key keeps only the updates with one `name`, and perhaps one `layer` or `expert`.
+#: It multiplies them by a `gain`.
 ONLY_PART = "only_part"
 TRACEBACK_CHARACTERS = 6000
 #: The most threads of an engine on the CPU.
@@ -42,10 +44,47 @@ CPU_LIMIT_WORDS = (
 #: Holds a server's key, which is never written to a file.
 KEY_VARIABLE = "LORA_PARITY_API_KEY"
 
-Measurement = Literal["tokenize", "score", "next", "generate", "decode", "batch", "sample", "choose", "trace"]
 Outcome = Literal["ok", "unsupported", "skipped", "crashed", "timeout"]
 FailureCode = Literal["", "out_of_memory", "killed", "full_disk", "cpu_limit"]
-Item = dict[str, Any]
+#: The ways in which a prompt can reach an engine, other than alone.
+BatchWay = Literal["repeated", "together", "crowded", "mixed", "cached", "reloaded"]
+#: The likeliest tokens at one position, each with its logprob. The likeliest is first.
+TopTokens = list[tuple[int, float]]
+#: Pairs of `Item`s. They are not typed as such, because mypy crashes on a TypedDict that holds itself.
+ItemPairs = list[tuple[Any, Any]]
+#: A layer, a kind of block, a norm's name, and a short projection of the block's output at each traced position.
+TracePoint = tuple[Optional[int], str, str, list[list[Optional[float]]]]
+
+
+class Item(TypedDict, total=False):
+    """What was measured for one input. Each class in `requests` says which of these keys its items have.
+
+    An item that was read from JSON has lists in the place of tuples.
+    """
+
+    ids: list[int]
+    #: The ids as text, without the special tokens and with them.
+    text: str
+    spell: str
+    #: The ids that tokenizer.json gives when it is asked directly, if it can be.
+    file_ids: list[int] | None
+    #: Whether the engine gave only text, from which the ids were then made.
+    from_text: bool
+    #: A logprob that is not a finite number is None.
+    logprobs: list[float | None]
+    top: list[TopTokens]
+    next: TopTokens
+    #: Each token id that was drawn, with how often.
+    counts: list[tuple[int, int]]
+    #: In the order in which the blocks ran.
+    points: list[TracePoint]
+    #: For each `BatchWay`: what was generated for each prompt alone, and what was generated in that way.
+    repeated: ItemPairs
+    together: ItemPairs
+    crowded: ItemPairs
+    mixed: ItemPairs
+    cached: ItemPairs
+    reloaded: ItemPairs
 
 
 @dataclass(frozen=True)
@@ -85,46 +124,28 @@ class Setup:
     #: A running server's address, and its name for each folder in `adapters`.
     url: str | None = None
     served_names: dict[str, str] = field(default_factory=dict)
+    #: For an engine that converts its files: its function for that, as `module:name`, and each folder's converted copy.
+    converter: str | None = None
+    converted: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Request:
-    """One measurement, of each input.
+class Conversion:
+    """Asks an engine's `convert` to write a model or an adapter in the engine's own format."""
 
-    tokenize: a prompt, chat messages, or `messages` with `tools`
-    score, next, generate, decode: token ids
-    batch: `prompts` as ids, a `long` one that fills a block of any prefix cache, and the size of the `crowd`
-    sample: `ids`, the number of `draws`, and which `part` of all the draws they are
-    choose: a `prompt` or chat messages, and the `choices` that may follow
-    trace: `ids`, and the `positions` among them at which to note each block's output
-    """
-
-    measurement: Measurement
-    inputs: list[Any]
-    adapter: str | None = None
-    generation: dict[str, Any] = field(default_factory=dict)
-    #: Keys of the adapter's config to replace, in a copy of it. See also WITHOUT_TENSORS and ONLY_PART.
-    changes: dict[str, Any] = field(default_factory=dict)
+    kind: Literal["model", "adapter"]
+    #: The folder to convert, and that of the model. For a model they are the same.
+    source: str
+    model: str
+    #: The empty folder to write into.
+    target: str
+    #: The spec's `settings`, which can choose a quantisation.
+    settings: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Record:
-    """The answer to a request, with one item for each input.
-
-    tokenize: `ids`, the text that they `spell`, and `file_ids` where tokenizer.json can be asked directly
-    score: the `ids`, with `logprobs` and `top` ([id, logprob] pairs) for every token but the first
-    next: the `ids`, and the likeliest `next` tokens as [id, logprob] pairs, from generating one
-    generate: the new `ids` and their `text`; except in beam search, `logprobs` and `top` as well. With
-        `from_text`, the engine gave only the text, and the ids were made of that
-    decode: `text`
-    batch: for each way of sending prompts that the engine has, pairs of generated items: alone, and in that way
-    sample: the `ids`, and `counts` of the next token, as [id, count] pairs
-    choose: the `logprobs` of the choices, and the likeliest one's `text`
-    trace: the `ids`, their `logprobs`, and `points` in the order in which they ran. Each is a layer, a kind of block,
-        a norm's name, and a short projection of the output at each position
-
-    A logprob that is not a finite number is null.
-    """
+    """The answer to a request. If its outcome is `ok`, it has one item for each input."""
 
     outcome: Outcome
     items: Sequence[Item] = field(default_factory=list)
@@ -205,10 +226,11 @@ class Mailbox:
         return self.folder / f"record-{number}.json"
 
 
-def post(path: Path, message: Setup | Request | Record) -> None:
+def post(path: Path, message: Setup | AnyRequest | Record) -> None:
     """Writes a message so that the other side sees all of it or nothing."""
     draft = path.with_suffix(".draft")
-    draft.write_text(json.dumps(dataclasses.asdict(message), allow_nan=False), "utf-8")
+    text = message.to_text() if isinstance(message, Request) else json.dumps(vars(message), allow_nan=False)
+    draft.write_text(text, "utf-8")
     os.replace(draft, path)
 
 

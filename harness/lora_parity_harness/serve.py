@@ -18,9 +18,10 @@ from typing import Any
 
 from lora_parity_harness import engines, protocol
 from lora_parity_harness.cpu import shims
-from lora_parity_harness.engines.base import Engine, Failure, Lacking, Refusal, Unavailable
+from lora_parity_harness.engines.base import Failure, Lacking, LoadedEngine, Refusal, Unavailable
 from lora_parity_harness.measurements import measure, pieces
 from lora_parity_harness.model_files import model_facts
+from lora_parity_harness.requests import AnyRequest, BatchRequest, read_request
 from lora_parity_harness.shimmed import SETUP_VARIABLE, imported_packages, prepare_worker
 
 ORPHAN_SECONDS = 120
@@ -85,7 +86,7 @@ def _judged(error: Exception) -> protocol.Record:
     )
 
 
-def answer(engine: Engine, setup: protocol.Setup, request: protocol.Request, progress: Path) -> list[protocol.Item]:
+def answer(engine: LoadedEngine, setup: protocol.Setup, request: AnyRequest, progress: Path) -> list[protocol.Item]:
     items = []
     for item in measure(engine, setup, request):
         items.append(item)
@@ -94,11 +95,14 @@ def answer(engine: Engine, setup: protocol.Setup, request: protocol.Request, pro
     return items
 
 
-def asked(setup: protocol.Setup, file: Path) -> dict[str, Any]:
+def asked(setup: protocol.Setup, request: AnyRequest) -> dict[str, Any]:
     """What it takes to send the request again, beside what the record and its cell hold."""
-    request = protocol.fields_in(file)
-    inputs = request["inputs"] if request["measurement"] == "batch" else []
-    return {"context": setup.context, "generation": request["generation"], "inputs": inputs}
+    inputs = []
+    if isinstance(request, BatchRequest):
+        for batch in request.inputs:
+            prompts = [prompt.ids for prompt in batch.prompts]
+            inputs.append({"prompts": prompts, "long": batch.long.ids, "crowd": batch.crowd})
+    return {"context": setup.context, "generation": request.generation, "inputs": inputs}
 
 
 def end_when_orphaned(heartbeat: Path) -> None:
@@ -135,8 +139,8 @@ def serve(mailbox: protocol.Mailbox) -> None:
     for number in itertools.count(1):
         while not mailbox.request(number).exists():
             time.sleep(0.005)
+        request = read_request(mailbox.request(number).read_text("utf-8"))
         try:
-            request = protocol.Request(**protocol.fields_in(mailbox.request(number)))
             mailbox.launches.write_text("")
             items = answer(engine, setup, request, mailbox.progress)
             launched = {"kernels": sorted(set(mailbox.launches.read_text().split()))} if setup.interpreted else {}
@@ -151,7 +155,7 @@ def serve(mailbox: protocol.Mailbox) -> None:
             )
         except Exception as error:
             record = failure(error, setup.device)
-        calls = {**getattr(engine, "calls", {}), "asked": asked(setup, mailbox.request(number))}
+        calls = {**getattr(engine, "calls", {}), "asked": asked(setup, request)}
         protocol.post(mailbox.record(number), dataclasses.replace(record, calls=calls))
 
 

@@ -1,11 +1,12 @@
 """A check and a runtime as a contributor would add them. This module is also the check."""
 
-from lora_parity.analysis.script import RecordRequest
 from lora_parity.envs.runtimes.venv import VenvRuntime
+from lora_parity_harness.requests import ScoreRequest, text_prompts
 
 
-def requests(replay):
-    yield RecordRequest("backwards", "score", [ids[::-1] for ids in replay.script.prompts])
+def questions(replay):
+    prompts = text_prompts(ids[::-1] for ids in replay.script.prompts)
+    yield from replay.ask("backwards", ScoreRequest(prompts, replay.adapter))
 
 
 def check(comparison):

@@ -16,7 +16,7 @@ from lora_parity.core.cache import Cache
 from lora_parity.envs import index
 from lora_parity.envs.quirks import Quirks
 from lora_parity.envs.runtimes.base import Launch
-from lora_parity.runner import setups
+from lora_parity.runner import programs
 from lora_parity.spec.load import load_spec
 from lora_parity.workflows.run import run
 from support.index import serving
@@ -57,7 +57,7 @@ def cache(tmp_path, tmp_path_factory, monkeypatch, index_server):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-docker.sock")
     monkeypatch.setattr(index, "PAUSES", (0, 0))
-    monkeypatch.setattr(setups, "Launch", with_pythons_own_bytecode)
+    monkeypatch.setattr(programs, "Launch", with_pythons_own_bytecode)
     return Cache.default()
 
 

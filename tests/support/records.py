@@ -1,7 +1,12 @@
 """Small records for the tests of checks and searches."""
 
-from lora_parity.analysis.comparison import Comparison
-from lora_parity.analysis.sides import Side
+import pytest
+
+from lora_parity.analysis.causes.evidence import Evidence
+from lora_parity.analysis.records.questions import answered
+from lora_parity.analysis.records.sides import Side
+from lora_parity.analysis.scores.comparison import Comparison
+from lora_parity.analysis.verdicts.ladder import diagnose
 from lora_parity_harness.protocol import Record
 
 CASES = ["one", "two"]
@@ -41,6 +46,21 @@ def side(dtype="float32", loaded=None, settings=None, facts=None, **changes):
         name: value if isinstance(value, Record) else Record("ok", value, loaded=facts) for name, value in items.items()
     }
     return Side(records, dtype, settings or {"max_new_tokens": 2})
+
+
+def without_questions(asking):
+    """The result of a piece of analysis that must need no further record."""
+    return answered(asking, lambda question: pytest.fail(f"it asks for {question.name}"))
+
+
+def diagnosed(comparison, findings, trial=None):
+    """`trial` is a plain function from changes of the adapter's config to the reference's side with them."""
+
+    def asking_trial(changes):
+        yield from ()
+        return trial(changes)
+
+    return without_questions(diagnose(Evidence(comparison, findings, trial and asking_trial)))
 
 
 def against_healthy(candidate):

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from lora_parity.analysis.calibration import Calibration
-from lora_parity.analysis.comparison import Comparison
-from lora_parity.analysis.sides import Side
+from lora_parity.analysis.records.sides import Side
+from lora_parity.analysis.scores.calibration import Calibration
+from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.core.engines import ENGINES
 from lora_parity_harness.protocol import Record
 

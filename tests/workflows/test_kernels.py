@@ -7,7 +7,7 @@ import pytest
 from lora_parity import api
 from lora_parity.envs.quirks import Quirks
 from lora_parity.reports.terminal import plan_text, terminal_report
-from lora_parity.runner import interpreter
+from lora_parity.runner.kernels import interpreted
 from support.fixtures import REFERENCE
 
 HEAD = "adapters: {a: good}\nstress: none\n"
@@ -61,7 +61,7 @@ def test_it_agrees_only_if_a_lora_kernel_ran_and_the_interpreters_failure_is_no_
 
 
 def test_a_full_size_model_gets_fewer_cases_unless_the_spec_says_how_many(spec, project, monkeypatch, tmp_path):
-    monkeypatch.setattr(interpreter, "FULL_SIZE", 0)
+    monkeypatch.setattr(interpreted, "FULL_SIZE", 0)
     (project.folder / "cases.jsonl").write_text("".join(f'{{"prompt": "{n} is the case"}}\n' for n in range(9)))
     text = "matrix: [{engine: sglang, settings: {kernels: [native, triton]}, env: {FAKE: kernels}}]\n"
     matrix = api.run(spec(text), tmp_path / "out")

@@ -1,10 +1,13 @@
 """An engine, a check and a runtime are each added by one row, as docs/architecture.md says."""
 
 import json
+from types import ModuleType
 
+from lora_parity.analysis.checks import LADDER, Check
 from lora_parity.core.checks import CHECKS, CheckType
 from lora_parity.core.engines import ENGINES, EngineType, Packages
 from lora_parity.core.runtimes import RUNTIMES, RuntimeType
+from support import additions
 
 SPEC = """
 runtime: marked
@@ -15,8 +18,11 @@ matrix: [{engine: new, packages: {lib: ['1.0', '1.1']}, env: {FAULTS: adapter if
 
 
 def test_an_engine_a_check_and_a_runtime_are_added_through_their_tables_alone(monkeypatch, command, project, tmp_path):
-    monkeypatch.setitem(ENGINES, "new", EngineType("fake_engine", Packages("lib", ("lib", "transformers", "torch"))))
-    monkeypatch.setitem(CHECKS, "backwards", CheckType("support.additions", ("backwards",), follows=("adapter",)))
+    monkeypatch.setitem(
+        ENGINES, "new", EngineType(ModuleType("fake_engine"), Packages("lib", ("lib", "transformers", "torch")))
+    )
+    monkeypatch.setitem(CHECKS, "backwards", CheckType(("backwards",), follows=("adapter",)))
+    monkeypatch.setitem(LADDER, "backwards", Check(additions.questions, additions.check))
     monkeypatch.setitem(RUNTIMES, "marked", RuntimeType("support.additions:MarkedVenvs", "venvs", "here", "session"))
 
     found = json.loads(command("run", project.spec(SPEC), "--out=out", "--json")[1])

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import importlib
 
-from lora_parity_harness.engines.base import Engine, Unavailable
+from lora_parity_harness.engines.base import LoadedEngine, Unavailable
 from lora_parity_harness.protocol import Setup
 
 
-def start(setup: Setup) -> Engine:
+def start(setup: Setup) -> LoadedEngine:
     if setup.device == "cuda" and setup.weights:
         _require_gpu(setup.cuda)
-    engine: Engine = importlib.import_module(setup.module).start(setup)
+    engine: LoadedEngine = importlib.import_module(setup.module).start(setup)
     return engine
 
 

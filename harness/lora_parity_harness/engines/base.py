@@ -8,10 +8,11 @@ import json
 import math
 import sys
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, Optional, Protocol, Union
+from typing import Any, Optional, Protocol
 
 from lora_parity_harness.model_files import model_config, positions
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
+from lora_parity_harness.requests import Chat
 from lora_parity_harness.variations import config_of
 
 #: Both serving engines know these under transformers' names.
@@ -24,8 +25,6 @@ SLOTS = 2
 
 #: Token ids, and the folder of the adapter to continue them with.
 Prompt = tuple[list[int], Optional[str]]
-#: Messages, or `messages` with `tools`.
-Chat = Union[list[dict[str, Any]], dict[str, Any]]
 
 
 class Refusal(Exception):
@@ -44,8 +43,8 @@ class Unavailable(Exception):
     """This machine can't run the engine."""
 
 
-class Engine(Protocol):
-    """Each module in this package has `start(setup) -> Engine`. Items are described in `protocol.Record`."""
+class LoadedEngine(Protocol):
+    """Each module in this package has `start(setup) -> LoadedEngine`. Items are described in `protocol.Record`."""
 
     def describe(self) -> dict[str, Any]:
         """What was really loaded."""
@@ -74,7 +73,7 @@ class Engine(Protocol):
         """The next token, drawn that many times."""
 
 
-class Server(Engine, Protocol):
+class Server(LoadedEngine, Protocol):
     """An engine that schedules requests, and holds several adapters under names."""
 
     #: Adapters that one batch can hold. 0 where they can't be loaded while it runs, or can't be mixed.

@@ -8,10 +8,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import transformers
-
 from lora_parity_harness.engines import base
-from lora_parity_harness.model_classes import as_trained, whole_class
 from lora_parity_harness.model_files import model_config, token_count
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
 from lora_parity_harness.variations import tensor_shapes
@@ -65,6 +62,8 @@ SETTINGS = (
 
 
 def load_tokenizer(setup: Setup) -> Any:
+    import transformers
+
     mode = setup.settings.get("tokenizer_mode")
     fast = {"use_fast": mode == "fast"} if mode else {}
     tokenizer = transformers.AutoTokenizer.from_pretrained(
@@ -76,6 +75,7 @@ def load_tokenizer(setup: Setup) -> Any:
 
 def arguments(setup: Setup) -> dict[str, Any]:
     import torch
+    import transformers
 
     chosen: dict[str, Any] = {"trust_remote_code": setup.trust_remote_code}
     if setup.dtype != "auto":
@@ -148,6 +148,9 @@ class Transformers(base.HasTokenizer):
 
     def _load(self) -> Any:
         import torch
+        import transformers
+
+        from lora_parity_harness.model_classes import whole_class
 
         torch.manual_seed(0)
         chosen = {**arguments(self.setup), **self.options}
@@ -192,6 +195,8 @@ class Transformers(base.HasTokenizer):
         import peft
 
         shapes = shapes_in(folder)
+        from lora_parity_harness.model_classes import as_trained
+
         self.base, rows = as_trained(self.base, shapes), token_count(shapes)
         if rows and rows != rows_of(self.base):
             resize_embeddings(self.base, rows, "as the adapter has them")
@@ -261,6 +266,8 @@ class Transformers(base.HasTokenizer):
         return [new[0] for size in sizes for new in self._continue([ids] * size, settings)]
 
     def _continue(self, prompts: list[list[int]], settings: dict[str, Any]) -> list[list[int]]:
+        import transformers
+
         self.calls["generate"] = settings
         keywords = dict(settings)
         if self.call == "config":

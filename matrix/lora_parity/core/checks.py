@@ -1,26 +1,16 @@
-"""The table of checks, and the names of the records that they read.
+"""What every level knows of each check, and the names of the records that checks read.
 
-A check is a module with these functions, of which only the first is required:
-
-    check(comparison)                its finding against the reference
-    requests(replay)                 what a run must measure for the check's own record
-    compare(comparison)              its finding between two runs, either of which may be wrong; else that of `check`
-    under_stress(comparison)         its finding on one stress case
-    cause(evidence)                  why it differs, or None if that is not known
-    cause_if_inconclusive(evidence)  the same, where rounding or too few cases would not be the cause
+A check's code is in `analysis.checks`, under the same name. It can't be here, since specs and results need these facts
+and lie below analysis.
 """
 
-import importlib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-_CHECKS = "lora_parity.analysis.checks"
-
 
 @dataclass(frozen=True)
 class CheckType:
-    module: str
     #: What it needs from each side. The last is its own record.
     records: tuple[str, ...]
     #: Where the cause of its fault lies, if the checks below it agree.
@@ -35,7 +25,7 @@ class CheckType:
     #: What a spec must have for it to run by default, and whether it then still has to be asked for on the CPU.
     default_with: Literal["anything", "adapters", "settings", "sampling", "answers"] = "anything"
     slow_on_cpu: bool = False
-    #: Whether it takes so many requests that Triton's interpreter needs hours for them on a full-size model.
+    #: Whether it takes so many requests that slow kernels need hours for them on a full-size model.
     many_requests: bool = False
     #: Whether its record can be shown case by case, and the key of its items that has text worth quoting.
     by_case: bool = True
@@ -48,14 +38,10 @@ class CheckType:
         """Whether it can fail for an engine that drops the adapter."""
         return self.uses_adapter and not self.held_to_itself
 
-    def load(self) -> Any:
-        return importlib.import_module(self.module)
-
 
 #: The ladder, from the lowest rung up.
 CHECKS = {
     "tokens": CheckType(
-        f"{_CHECKS}.tokens",
         ("prompt_ids",),
         "the tokenizer or chat template",
         uses_weights=False,
@@ -63,22 +49,16 @@ CHECKS = {
         text_key="spell",
         repro_action="tokenize",
     ),
-    "base": CheckType(
-        f"{_CHECKS}.base", ("base_scores",), "the base model, not the adapter", uses_adapter=False, repro_action="score"
-    ),
+    "base": CheckType(("base_scores",), "the base model, not the adapter", uses_adapter=False, repro_action="score"),
     "adapter": CheckType(
-        f"{_CHECKS}.adapter",
         ("base_scores", "adapter_scores"),
         "how the adapter is loaded or applied",
         follows=("base",),
         default_with="adapters",
         repro_action="score",
     ),
-    "greedy": CheckType(
-        f"{_CHECKS}.greedy", ("greedy",), "decoding", ("base", "adapter"), text_key="text", repro_action="generate"
-    ),
+    "greedy": CheckType(("greedy",), "decoding", ("base", "adapter"), text_key="text", repro_action="generate"),
     "generation": CheckType(
-        f"{_CHECKS}.generation",
         ("generation",),
         "how the generation settings are applied",
         follows=("base", "adapter", "greedy"),
@@ -87,7 +67,6 @@ CHECKS = {
         repro_action="generate",
     ),
     "text": CheckType(
-        f"{_CHECKS}.text",
         ("text",),
         "turning ids into text",
         uses_weights=False,
@@ -95,11 +74,8 @@ CHECKS = {
         text_key="text",
         repro_action="decode",
     ),
-    "batch": CheckType(
-        f"{_CHECKS}.batch", ("scored_twice", "batch"), held_to_itself=True, many_requests=True, repro_action="batch"
-    ),
+    "batch": CheckType(("scored_twice", "batch"), held_to_itself=True, many_requests=True, repro_action="batch"),
     "sampling": CheckType(
-        f"{_CHECKS}.sampling",
         ("samples",),
         "how tokens are drawn",
         follows=("base", "adapter"),
@@ -110,7 +86,6 @@ CHECKS = {
         repro_action="sample",
     ),
     "task": CheckType(
-        f"{_CHECKS}.task",
         ("answers",),
         follows=("tokens", "base", "adapter", "greedy", "generation", "text"),
         default_with="answers",
@@ -119,7 +94,7 @@ CHECKS = {
     ),
 }
 #: Stands for a check in results from a later release.
-UNKNOWN_CHECK = CheckType("", ("",), by_case=False)
+UNKNOWN_CHECK = CheckType(("",), by_case=False)
 #: Starts the names of the stress cases' records.
 STRESS = "stress/"
 #: Greedy output from a run's own prompt ids, for the cases where they are not the reference's.

@@ -1,10 +1,13 @@
 """The table of engines. All else asks it what an engine is like, and never goes by an engine's name."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Protocol
 
-_HARNESS = "lora_parity_harness.engines"
+from lora_parity_harness.engines import hf, openai, script, sglang, sglang_server, vllm, vllm_server
+from lora_parity_harness.engines.base import LoadedEngine
+from lora_parity_harness.protocol import Conversion, Setup
+
 _GIB = 2**30
 
 
@@ -21,12 +24,25 @@ class Packages:
     cuda_wheels: tuple[str, ...] = ()
 
 
+class EngineModule(Protocol):
+    """An engine's module in the harness. It imports its libraries only in functions, which run in its environment."""
+
+    @property
+    def __name__(self) -> str: ...
+
+    def start(self, setup: Setup) -> LoadedEngine:
+        """Loads the model, and returns the object that answers requests."""
+
+
 @dataclass(frozen=True)
 class EngineType:
-    #: The module with `start(setup)`, which is imported inside the environment.
-    module: str
+    """All that the orchestrator knows of one engine."""
+
+    harness: EngineModule
     #: What it is installed as; or the name of the engine whose packages it shares.
     packages: Packages | str
+    #: If it reads only a format of its own: the function of its module that writes a model or an adapter in that.
+    convert: Callable[[Conversion], None] | None = None
     #: Other names for it in a spec, and what tables call it if that is not its name.
     aliases: tuple[str, ...] = ()
     label: str = ""
@@ -34,6 +50,8 @@ class EngineType:
     memory: int = 5 * _GIB
     #: Whether it is a serving engine, which has a package of its own, with wheels only for Linux.
     serving: bool = False
+    #: Whether its GPU kernels can run on the CPU, in Triton's interpreter. It then takes the setting `kernels`.
+    interpretable: bool = False
     #: Whether the harness starts it as a program, which then gets the CPU shims in the harness's place.
     own_process: bool = False
     #: Whether it is a server that already runs. Then it needs a `url`, and no GPU or weights here.
@@ -48,6 +66,8 @@ class EngineType:
     default_top_k: int | None = None
     #: The values that some of its `options` can take.
     option_choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    #: Those of its `options` that multiply the number of GPUs that it takes.
+    parallel_options: tuple[str, ...] = ()
     #: Patterns for its errors that say too little, each with its cause's code. Named groups are the fields.
     known_errors: Mapping[str, str] = field(default_factory=dict)
     #: The same for those that it gives for a LoRA feature without naming it, each with the keys of those it can be.
@@ -63,72 +83,101 @@ class EngineType:
     #: The template of its script in a `repro` folder.
     repro_template: str | None = None
 
+    @property
+    def module(self) -> str:
+        """The name by which the harness imports the engine's module."""
+        return self.harness.__name__
+
+    @property
+    def converter(self) -> str | None:
+        """The name by which the harness finds the engine's `convert`."""
+        if self.convert is None:
+            return None
+        return f"{self.convert.__module__}:{self.convert.__qualname__}"
+
 
 # Slow Llama tokenizers need sentencepiece and protobuf, and chat templates need jinja2.
 _TOKENIZER = Packages("transformers", ("transformers>=4.31.0", "sentencepiece", "protobuf", "jinja2"))
-_VLLM: dict[str, Any] = {
-    "known_errors": {"contains fused 3D MoE weights": "fused_experts"},
-    "attention_line": r"(?:cuda|selector)\.py:\d+\] Using (?!backend)(?:\w+Enum\.)?(.+?)(?: attention)? backend",
-    "prefers_consolidated": True,
-}
-_VLLM_WARNINGS = {
-    r"module \S+\.(?P<key>\w+) .* could not be wrapped by any LoRA layer": "module_unsupported",
-    r"Ignoring weights for disabled embedding modules .*\b(?P<key>lm_head)": "module_disabled",
-}
-_SGLANG: dict[str, Any] = {
-    "options_for_flags": {("llama", "mlp_bias"): {"model_impl": "transformers"}},
-    "known_errors": {
-        # A bare KeyError, from joining q_proj, k_proj and v_proj into one module.
+_TRANSFORMERS = EngineType(
+    hf,
+    replace(_TOKENIZER, with_weights=("torch", "peft>=0.4.0", "accelerate")),
+    aliases=("transformers", "peft"),
+    label="transformers",
+    memory=2 * _GIB,
+    training_library=True,
+    default_top_k=50,
+    option_choices={"call": ("keywords", "config")},
+    repro_template="hf.py",
+)
+
+_VLLM = EngineType(
+    vllm,
+    Packages("vllm", ("vllm>=0.3.2",), cuda_wheels=("vllm",)),
+    serving=True,
+    interpretable=True,
+    reads_sampling_defaults=False,
+    parallel_options=("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+    known_errors={"contains fused 3D MoE weights": "fused_experts"},
+    known_warnings={
+        r"module \S+\.(?P<key>\w+) .* could not be wrapped by any LoRA layer": "module_unsupported",
+        r"Ignoring weights for disabled embedding modules .*\b(?P<key>lm_head)": "module_disabled",
+    },
+    attention_line=r"(?:cuda|selector)\.py:\d+\] Using (?!backend)(?:\w+Enum\.)?(.+?)(?: attention)? backend",
+    prefers_consolidated=True,
+    repro_template="vllm.py",
+)
+
+_SGLANG = EngineType(
+    sglang,
+    Packages("sglang", ("sglang>=0.4.0",), cuda_wheels=("sgl-kernel", "sglang-kernel")),
+    serving=True,
+    interpretable=True,
+    reads_sampling_defaults=False,
+    # Its server takes vLLM's names as well as its own.
+    parallel_options=(*_VLLM.parallel_options, "tp_size", "pp_size", "dp_size"),
+    known_errors={
+        # This is a bare KeyError, from joining q_proj, k_proj and v_proj into one module.
         r": '[\w.]+\.(?P<key>[kv]_proj)\.lora_[AB]\.weight'": "missing_partner",
         "can be used as the string for target module": "targets_pattern",
     },
-    "feature_errors": {
+    feature_errors={
         r"index \d+ is out of range|list index out of range": ("layer_replication",),
         "Sizes of tensors must match|does not match weight shape": ("rank_pattern", "use_bdlora"),
-        "too many indices for tensor of dimension 1|Cannot find target module name for [\\w.]+norm": (
+        r"too many indices for tensor of dimension 1|Cannot find target module name for [\w.]+norm": (
             "kasa_config",
             "modules_to_save",
             "base_bias",
         ),
     },
-}
+    options_for_flags={("llama", "mlp_bias"): {"model_impl": "transformers"}},
+    repro_template="sglang.py",
+)
+
+
+def _server_of(library: EngineType, packages: str, harness: EngineModule) -> EngineType:
+    """Returns the engine that runs a library as a server. Its warnings stay in that server's process."""
+    return replace(
+        library,
+        harness=harness,
+        packages=packages,
+        own_process=True,
+        reads_sampling_defaults=True,
+        known_warnings={},
+        repro_template=None,
+    )
+
 
 ENGINES = {
-    "hf": EngineType(
-        f"{_HARNESS}.hf",
-        replace(_TOKENIZER, with_weights=("torch", "peft>=0.4.0", "accelerate")),
-        aliases=("transformers", "peft"),
-        label="transformers",
-        memory=2 * _GIB,
-        training_library=True,
-        default_top_k=50,
-        option_choices={"call": ("keywords", "config")},
-        repro_template="hf.py",
-    ),
-    "vllm": EngineType(
-        f"{_HARNESS}.vllm",
-        Packages("vllm", ("vllm>=0.3.2",), cuda_wheels=("vllm",)),
-        serving=True,
-        reads_sampling_defaults=False,
-        known_warnings=_VLLM_WARNINGS,
-        repro_template="vllm.py",
-        **_VLLM,
-    ),
-    "sglang": EngineType(
-        f"{_HARNESS}.sglang",
-        Packages("sglang", ("sglang>=0.4.0",), cuda_wheels=("sgl-kernel", "sglang-kernel")),
-        serving=True,
-        reads_sampling_defaults=False,
-        repro_template="sglang.py",
-        **_SGLANG,
-    ),
-    "vllm-server": EngineType(f"{_HARNESS}.vllm_server", "vllm", serving=True, own_process=True, **_VLLM),
-    "sglang-server": EngineType(f"{_HARNESS}.sglang_server", "sglang", serving=True, own_process=True, **_SGLANG),
+    "hf": _TRANSFORMERS,
+    "vllm": _VLLM,
+    "sglang": _SGLANG,
+    "vllm-server": _server_of(_VLLM, "vllm", vllm_server),
+    "sglang-server": _server_of(_SGLANG, "sglang", sglang_server),
     # It needs a tokenizer to spell the ids that a server gives.
-    "openai": EngineType(f"{_HARNESS}.openai", _TOKENIZER, memory=_GIB // 2, remote=True, may_lack_logprobs=True),
+    "openai": EngineType(openai, _TOKENIZER, memory=_GIB // 2, remote=True, may_lack_logprobs=True),
 }
-#: The row for every engine that is a file of the user's.
-OWN_CODE = EngineType(f"{_HARNESS}.script", "hf", may_lack_logprobs=True)
+#: This stands for every engine that is a file of the user's. Such a file may run either serving engine.
+OWN_CODE = EngineType(script, "hf", may_lack_logprobs=True, parallel_options=_SGLANG.parallel_options)
 
 
 def is_script(engine: str) -> bool:

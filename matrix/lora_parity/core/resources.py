@@ -14,10 +14,12 @@ _ROOT = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parents[
 DOCKERFILES = _ROOT / "dockerfiles"
 SPECS = _ROOT / "matrix" / "specs"
 HARNESS = Path(protocol.__file__).resolve().parent
-#: The harness's programs that answer requests, compile vLLM's CPU kernels, and work out a miniature's shapes.
+#: The harness's programs that answer requests, compile vLLM's CPU kernels, work out a small model's shapes,
+#: and convert files for an engine.
 SERVER = f"{HARNESS.name}.serve"
 KERNEL_BUILDER = f"{HARNESS.name}.cpu.vllm_kernels"
 LAYOUT_MAKER = f"{HARNESS.name}.layout"
+CONVERTER = f"{HARNESS.name}.conversion"
 #: And the one that lists what an environment has.
 LISTER = f"{HARNESS.name}.installed"
 
@@ -27,6 +29,17 @@ def harness_digest(*modules: str) -> str:
     """Of these modules, with all of the harness that they import; or with none, of the whole harness."""
     files = {file for module in modules for file in _imported_by(module)} or HARNESS.rglob("*.py")
     return digest({file.relative_to(HARNESS).as_posix(): file.read_text("utf-8") for file in files})
+
+
+@functools.cache
+def code_digest(*packages: str) -> str:
+    """Returns a digest of the source of these packages of the orchestrator, and of the shared code that they use.
+
+    It belongs in the key of whatever they work out for the cache, so that other code never takes it for its own.
+    """
+    files = [file for package in ("core", *packages) for file in (_PACKAGE / package).rglob("*.py")]
+    sources = {file.relative_to(_PACKAGE).as_posix(): file.read_text("utf-8") for file in files}
+    return digest(sources, harness_digest())
 
 
 def _imported_by(module: str) -> set[Path]:

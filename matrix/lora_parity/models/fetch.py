@@ -5,7 +5,7 @@ import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,17 @@ from typing import Any
 from lora_parity.core.cache import Cache, digest
 from lora_parity.core.errors import HubRefused, HubUnreachable, InputError, http_status, not_fetched
 from lora_parity.core.events import Listener
+from lora_parity.core.resources import code_digest
 from lora_parity.models.file_lists import CONSOLIDATED, needed_files, weight_files
 from lora_parity.spec.load import Synthetic
 from lora_parity.spec.locations import Location, folder_problem
 from lora_parity_harness.model_files import model_config
 
-#: Raise it when `synthetic.py` would write other weights.
-SYNTHETIC_VERSION = 3
-#: These types of model get the same weights as from version 2, so their adapters keep their digests.
-AS_IN_VERSION_2 = (None, "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi3")
+#: Stored results name a synthetic adapter by a digest that has one of these two numbers in it, by the type of model.
+#: They are never changed: the cache goes by the code that writes the adapter.
+FIRST_MODEL_TYPES = (None, "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi3")
+FIRST_TYPES_NUMBER = 2
+OTHER_TYPES_NUMBER = 3
 
 
 class Withheld(HubRefused):
@@ -43,13 +45,24 @@ class Source:
     synthetic: Synthetic | None = None
     #: A model's config.json, for which no weights are fetched.
     config: Callable[[], dict[str, Any]] = dict
-    #: For a miniature, what gives its architecture and the sizes that were shrunk; for its adapter, nothing.
-    miniature: Callable[[], dict[str, Any]] | None = None
+    #: What results say of it, beside its name and digest.
+    labels: Mapping[str, Any] = field(default_factory=dict)
+    #: Whether this tool writes its files. Its `digest` then stands for their recipe.
+    generated: bool = False
+
+    @property
+    def key(self) -> str:
+        """What the cache knows it by. Results name it by `digest`, which stays the same from release to release."""
+        return generated_key(self.digest) if self.generated else self.digest
 
     def to_json(self) -> dict[str, Any]:
         recipe = {"synthetic": self.synthetic.kind, "seed": self.synthetic.seed} if self.synthetic else {}
-        small = {"miniature": True} if self.miniature else {}
-        return {"name": self.name, "revision": self.revision, "digest": self.digest, **recipe, **small}
+        return {"name": self.name, "revision": self.revision, "digest": self.digest, **recipe, **self.labels}
+
+
+def generated_key(recipe: str) -> str:
+    """Returns the key in the cache of the files that this release's code writes for a recipe's digest."""
+    return digest(recipe, code_digest("models"))
 
 
 def _bytes_each(config: Mapping[str, Any]) -> int:
@@ -87,8 +100,8 @@ class Sources:
         return self.synthetic(given, self.get(model, "model"), model.where)
 
     def synthetic(self, given: Synthetic, base: Source, where: str) -> Source:
-        version = 2 if base.config().get("model_type") in AS_IN_VERSION_2 else SYNTHETIC_VERSION
-        key = digest(given.kind, given.seed, version, base.digest)
+        number = FIRST_TYPES_NUMBER if base.config().get("model_type") in FIRST_MODEL_TYPES else OTHER_TYPES_NUMBER
+        recipe = digest(given.kind, given.seed, number, base.digest)
 
         def make(folder: Path) -> None:
             from lora_parity.models.synthetic import write_adapter
@@ -98,8 +111,8 @@ class Sources:
             except ValueError as error:
                 raise InputError(f"{where}: no synthetic adapter `{given.kind}` fits this model: {error}.") from error
 
-        folder = functools.partial(self._cache.made, "adapters", key, make)
-        return Source(f"synthetic {given.kind}", key, folder, problem=base.problem, synthetic=given)
+        folder = functools.partial(self._cache.made, "adapters", generated_key(recipe), make)
+        return Source(f"synthetic {given.kind}", recipe, folder, problem=base.problem, synthetic=given, generated=True)
 
     def _local(self, name: str, folder: Path, kind: str) -> Source:
         names = sorted(file for file in os.listdir(folder) if (folder / file).is_file())

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 
 from lora_parity.core.engines import ENGINES, engine_type
 from lora_parity.core.errors import RunFailure
@@ -14,15 +15,6 @@ from lora_parity.spec.variants import Variant
 #: Bytes of memory that a parameter takes, with room to work in.
 FLOAT32_BYTES = 5
 HALF_BYTES = 2.5
-#: The engines' own options that multiply the GPUs of a run.
-PARALLEL_OPTIONS = (
-    "tensor_parallel_size",
-    "pipeline_parallel_size",
-    "data_parallel_size",
-    "tp_size",
-    "pp_size",
-    "dp_size",
-)
 
 
 def _lacks(reason: str) -> RunFailure:
@@ -38,7 +30,9 @@ def check_gpu(variant: Variant, machine: Machine, device: str) -> None:
         raise _lacks(f"it asks for CUDA {cuda}, but the device is the CPU")
 
 
-def check_runnable(variant: Variant, lock: Lock, rules: list[Rule], machine: Machine, device: str, gpus: int) -> None:
+def check_runnable(
+    variant: Variant, lock: Lock, rules: Sequence[Rule], machine: Machine, device: str, gpus: int
+) -> None:
     check_gpu(variant, machine, device)
     if device == "cuda" and (reason := old_driver(lock.cuda, machine)):
         raise _lacks(reason)
@@ -61,7 +55,10 @@ def alike(machine: Machine) -> list[int]:
 
 def parallel_ways(variant: Variant, device: str = "cuda") -> int:
     options = variant.under(f"options.{variant.engine}.") if device == "cuda" else {}
-    asked = [variant.axes.get("settings.tensor_parallel", 1), *(options.get(name, 1) for name in PARALLEL_OPTIONS)]
+    asked = [
+        variant.axes.get("settings.tensor_parallel", 1),
+        *(options.get(name, 1) for name in variant.kind.parallel_options),
+    ]
     return math.prod(value for value in asked if isinstance(value, int))
 
 

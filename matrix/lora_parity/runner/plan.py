@@ -1,8 +1,8 @@
 """A plan and its runs: each with its lock and settings, or with the reason why it can't happen."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any, cast
 
@@ -15,6 +15,8 @@ from lora_parity.envs.quirks import Rule
 from lora_parity.envs.runtimes.base import Launch, Poll, Runtime, RuntimeFacts
 from lora_parity.envs.runtimes.existing import ExistingRuntime
 from lora_parity.models.fetch import Source
+from lora_parity.runner.kernels.base import Kernels
+from lora_parity.runner.subject import Subject
 from lora_parity.spec.load import Spec
 from lora_parity.spec.variants import Variant
 from lora_parity.spec.versions import brief
@@ -29,30 +31,42 @@ class Run:
     dtype: str
     #: False where the checks need only a tokenizer, and the engine can load one alone.
     weights: bool
-    model: Source
-    tokenizer: Source
-    adapters: dict[str, Source]
-    lock: Lock | None
-    #: The quirks of this run's engine.
-    rules: list[Rule]
-    failure: RunFailure | None
-    #: Whether it is the reference once more, run only to measure noise.
-    rerun: bool = False
-    #: Whether its GPU kernels run in Triton's interpreter.
-    interpreted: bool = False
-    #: Where that would take too long for all the cases, how many of the first it takes.
-    most_cases: int | None = None
-    #: For each of the spec's adapters that is not among its own, the merged checkpoint and that one's tokenizer.
-    merged: dict[str, tuple[Source, Source]] = field(default_factory=dict)
+    subject: Subject
+    kernels: Kernels
+    lock: Lock | None = None
+    failure: RunFailure | None = None
 
-    def of_merged(self, adapter: str) -> "Run":
-        """The same run with that checkpoint for its model."""
-        model, tokenizer = self.merged[adapter]
-        label = f"{self.label}, on the merged checkpoint"
-        return replace(self, label=label, model=model, tokenizer=tokenizer, adapters={}, merged={})
+    def on_substitute(self, adapter: str) -> "Run":
+        """Returns the same run on the model that is to answer in that adapter's place."""
+        substitute = self.subject.substitutes[adapter]
+        return replace(self, label=f"{self.label}, on {substitute.title}", subject=substitute)
 
-    def source_of(self, adapter: str) -> Source:
-        return self.merged[adapter][0] if adapter in self.merged else self.adapters[adapter]
+    def with_setting(self, name: str, value: object) -> "Run":
+        """Returns the same run with one more of the spec's `settings`."""
+        axes = self.variant.axes | {f"settings.{name}": value}
+        return replace(self, variant=Variant(self.variant.side, self.variant.engine, axes))
+
+    @property
+    def model(self) -> Source:
+        return self.subject.model
+
+    @property
+    def tokenizer(self) -> Source:
+        return self.subject.tokenizer
+
+    @property
+    def adapters(self) -> Mapping[str, Source]:
+        return self.subject.adapters
+
+    @property
+    def rules(self) -> Sequence[Rule]:
+        """The quirks of this run's engine."""
+        return self.kernels.rules
+
+    @property
+    def compiled(self) -> bool:
+        """Whether its engine compiles the model, whose blocks are then not called one by one."""
+        return self.device == "cuda" and self.variant.kind.serving and not self.settings.get("eager")
 
     @property
     def options(self) -> dict[str, Any]:
@@ -62,7 +76,7 @@ class Run:
     def settings(self) -> dict[str, Any]:
         """Those that its engine is given. The choice of kernels is made before that starts."""
         given = self.variant.under("settings.")
-        return {name: value for name, value in given.items() if name != "kernels" or not self.variant.kind.serving}
+        return {name: value for name, value in given.items() if name != "kernels" or not self.kernels.name}
 
     @property
     def url(self) -> str | None:

@@ -17,13 +17,13 @@ from lora_parity.envs.lock import Lock, Target
 from lora_parity.envs.quirks import quirks
 from lora_parity.envs.resolve import LockRequest, Resolver, for_cuda
 from lora_parity.envs.wheels import PackageSources
-from lora_parity.models.fetch import Source
+from lora_parity.models.fetch import Sources
 from lora_parity.runner.devices import check_gpu, check_runnable, default_dtype, gpus_needed
 from lora_parity.runner.existing import existing_locks
 from lora_parity.runner.gpu_needs import builds_for, check_needs, check_wheels, half_dtype, old_driver
-from lora_parity.runner.inputs import Inputs
-from lora_parity.runner.interpreter import asks_for_interpreter, check_kernels, most_cases, rules_of, takes_interpreter
+from lora_parity.runner.kernels.choice import KernelChooser
 from lora_parity.runner.plan import Plan, Run, labels
+from lora_parity.runner.subjects import Subjects
 from lora_parity.runner.worker import Executor
 from lora_parity.spec.cases import LONG_TEXT_TOKENS, past_the_models_limits
 from lora_parity.spec.load import Spec
@@ -94,12 +94,15 @@ class Planner:
     ) -> None:
         """With `lenient`, a model that the hub withholds fails its runs and not the plan.
 
-        With `alike`, all runs of an engine take Triton's interpreter if one needs it, so that only packages differ.
+        With `alike`, all runs of an engine take the same kind of kernels, so that only their packages differ.
         """
         for note in spec.notes:
             listener.note(note)
         cache, index, refresh = package_sources.cache, package_sources.index, package_sources.refresh
-        self._inputs = Inputs(spec, variants, cache, listener, refresh=refresh, lenient=lenient)
+        consolidated = any(variant.kind.prefers_consolidated for variant in variants)
+        sources = Sources(cache, listener, refresh=refresh, lenient=lenient, consolidated=consolidated)
+        # A wrong model's name is told before any runtime is looked for.
+        models = [sources.get(variant.side.subject.model, "config") for variant in variants]
         self._existing = existing_locks(spec, variants, cache)
         runtime, device = executor.settle({variant.axes["python"] for variant in variants if "python" in variant.axes})
         self._neighbours = Neighbours()
@@ -108,25 +111,19 @@ class Planner:
         self._pythons = python_choices(index, runtime.pythons(), [{}, *(variant.pins for variant in variants)])[0]
         spec = spec.on(device)
         if spec.stress.long and needs_weights(spec.checks):
-            spec = dataclasses.replace(spec, stress=past_the_models_limits(spec.stress, self._inputs.config()))
+            spec = dataclasses.replace(spec, stress=past_the_models_limits(spec.stress, models[0].config()))
         #: The identities of the variants that the driver is too old for, and that run on the CPU.
         self._moved_to_cpu: set[str] = set()
         self._listener = listener
         self.plan = Plan(spec, cache, index, runtime, device, _context(spec, variants), False, [])
-        self._inputs.settle(lambda: self.plan)
-        self._interpreted = {
-            variant.package
-            for variant in variants
-            if alike
-            and device == "cpu"
-            and "settings.kernels" not in variant.axes
-            and _seems_interpreted(variant, self._inputs.of(variant)[0])
-        }
-        coarse = bool(self._interpreted) or any(_may_be_coarse(variant, device) for variant in variants)
+        self._subjects = Subjects(variants, sources, lambda: self.plan, listener, lenient=lenient)
+        kept_alike = variants if alike and device == "cpu" else []
+        self._kernels = KernelChooser(spec, [(variant, self._subjects.of(variant)) for variant in kept_alike])
+        coarse = any(_may_be_coarse(variant, device) or self._kernels.may_be_coarse(variant) for variant in variants)
         self.plan = dataclasses.replace(self.plan, expects_coarse=coarse)
 
     def _device(self, variant: Variant) -> str:
-        on_cpu = variant.kind.remote or (asks_for_interpreter(variant) and "cuda" not in variant.axes)
+        on_cpu = variant.kind.remote or self._kernels.needs_cpu(variant)
         on_cpu = on_cpu or variant.identity in self._moved_to_cpu
         return "cpu" if on_cpu else "cuda" if "cuda" in variant.axes else self.plan.device
 
@@ -201,14 +198,14 @@ class Planner:
 
     def _run(self, variant: Variant, label: str, find_lock: Callable[[], Lock] | None = None) -> Run:
         plan, machine, device = self.plan, self.plan.runtime.machine, self._device(variant)
-        model, tokenizer, adapters = self._inputs.of(variant)
+        subject = self._subjects.of(variant)
+        model = subject.model
         default = default_dtype(variant.engine, variant.side is plan.spec.reference, model.parameters, machine, device)
         default = half_dtype(model.config()) if default == "float16" else default
         dtype = variant.axes.get("dtype", default)
         dtype = default if variant.kind.remote and dtype == "auto" else dtype
         light = variant.kind.remote or (variant.kind.training_library and not needs_weights(plan.spec.checks))
-        run = Run(variant, label, device, dtype, not light, model, tokenizer, adapters, None, [], None)
-        run = dataclasses.replace(run, merged=self._inputs.merged(variant))
+        run = Run(variant, label, device, dtype, not light, subject, self._kernels.without_lock(variant))
         try:
             lock = find_lock() if find_lock else self._own_lock(variant, label)
             if device == "cuda" and not find_lock and (why := old_driver(lock.cuda, machine)):
@@ -218,8 +215,11 @@ class Planner:
             lock = dataclasses.replace(lock, origins=self.wheels.origins)
             if not lock.existing:
                 self._neighbours.resolved(variant, lock)
-            run = self._with_kernels(dataclasses.replace(run, lock=lock), lock.pins[variant.package])
-            self._inputs.check(variant)
+            kernels = self._kernels.choose(variant, lock.pins[variant.package], subject, device)
+            if kernels.default_dtype and "dtype" not in variant.axes:
+                dtype = kernels.default_dtype
+            run = dataclasses.replace(run, lock=lock, kernels=kernels, dtype=dtype)
+            subject.check(variant)
             gpus = gpus_needed(variant, run.dtype, model.parameters, machine, device)
             check_runnable(
                 variant,
@@ -230,7 +230,7 @@ class Planner:
                 gpus,
             )
             check_needs(run, machine, plan.runtime_of(lock))
-            check_kernels(run)
+            kernels.check(variant, dtype)
             plan.runtime_of(lock).base(lock.target.python)
         except RunFailure as error:
             return dataclasses.replace(run, failure=_with_hardware(error, variant, plan))
@@ -253,18 +253,6 @@ class Planner:
             self._listener.note(f"{label}: {why}. No other build can be had, so it runs on the CPU.")
             self._moved_to_cpu.add(variant.identity)
         return lock
-
-    def _with_kernels(self, run: Run, version: str) -> Run:
-        """With the rules, the dtype and the number of cases that go with its kind of kernels."""
-        variant, spec = run.variant, self.plan.spec
-        like_others = variant.package in self._interpreted
-        interpreted = run.device == "cpu" and takes_interpreter(variant, version, run.model, like_others=like_others)
-        run = dataclasses.replace(run, rules=rules_of(variant, version, run.model, run.device, interpreted=interpreted))
-        if not interpreted:
-            return run
-        # The reference writes the script for all the others.
-        few = None if variant.side is spec.reference else most_cases(spec, run.model)
-        return dataclasses.replace(run, interpreted=True, dtype=variant.axes.get("dtype", "float16"), most_cases=few)
 
 
 def make_plan(
@@ -293,14 +281,8 @@ def _with_hardware(failure: RunFailure, variant: Variant, plan: Plan) -> RunFail
     return failure
 
 
-def _seems_interpreted(variant: Variant, model: Source) -> bool:
-    """As far as its pins tell."""
-    pin = variant.pins.get(variant.package)
-    return takes_interpreter(variant, None if pin is None or pin.startswith(GIT) else pin, model)
-
-
 def _may_be_coarse(variant: Variant, device: str) -> bool:
-    default = "float32" if device == "cpu" and not (variant.kind.remote or asks_for_interpreter(variant)) else None
+    default = "float32" if device == "cpu" and not variant.kind.remote else None
     return variant.axes.get("dtype", default) != "float32" or bool(variant.axes.get("settings.autocast"))
 
 

@@ -14,27 +14,21 @@ from lora_parity.core.events import Listener
 from lora_parity.core.resources import SERVER
 from lora_parity.envs.runtimes.base import Poll, append
 from lora_parity.envs.runtimes.ledger import in_use, trim
+from lora_parity.runner.crashes import log_tail, why_ended, with_root_cause
 from lora_parity.runner.plan import Plan, Run
+from lora_parity.runner.programs import launch
 from lora_parity.runner.scheduler import Host, ResourceRequest, allotted
-from lora_parity.runner.setups import (
-    launch,
-    log_tail,
-    prepare,
-    readable_paths,
-    server_variables,
-    why_ended,
-    with_root_cause,
-)
+from lora_parity.runner.setups import prepare, readable_paths, server_variables
 from lora_parity_harness.protocol import (
     TRACEBACK_CHARACTERS,
     Mailbox,
     Record,
-    Request,
     Setup,
     cpu_limit,
     fields_in,
     post,
 )
+from lora_parity_harness.requests import AnyRequest
 
 
 @contextlib.contextmanager
@@ -76,7 +70,7 @@ class EngineSession:
     def started(self) -> Record:
         return self._wait(lambda _: None)
 
-    def ask(self, request: Request, on_progress: Callable[[int], None]) -> Record:
+    def ask(self, request: AnyRequest, on_progress: Callable[[int], None]) -> Record:
         """`on_progress` is told how many inputs are done."""
         self._asked += 1
         self._mailbox.progress.unlink(missing_ok=True)
@@ -189,14 +183,14 @@ class LocalProcess:
         if run.device == "cuda" and (pattern := run.variant.kind.attention_line):
             names = re.findall(pattern, log_tail(self._log, LONG_TAIL))
             self._loaded = {"attention": names[-1]} if names else {}
-        how = "with its GPU kernels interpreted" if run.interpreted else run.model.miniature and "on the miniature"
+        how = run.kernels.caveat or run.subject.caveat
         if how and record.outcome == "crashed" and record.code in ("", "killed"):
             # No adapter and no case has reached it yet, and it has never started like this for a user.
             reason = f"it doesn't start {how}, which may be this tool's doing: {record.reason}"
             return Record("skipped", reason=reason, code="cpu_limit")
         return record
 
-    def ask(self, request: Request, what: str, on_progress: Callable[[int], None]) -> Record:
+    def ask(self, request: AnyRequest, what: str, on_progress: Callable[[int], None]) -> Record:
         assert self._session
         if request.adapter is not None:
             request = dataclasses.replace(request, adapter=str(self._run.adapters[request.adapter].folder()))

@@ -14,7 +14,8 @@ from lora_parity.core.events import Listener, Update
 from lora_parity.envs.runtimes.base import RuntimeFacts
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.scheduler import Host, ResourceRequest, Scheduler
-from lora_parity_harness.protocol import Record, Request
+from lora_parity_harness.protocol import Record
+from lora_parity_harness.requests import AnyRequest
 
 
 class HostLost(Exception):
@@ -32,7 +33,7 @@ class Process(Protocol):
 
     def start(self) -> Record: ...
 
-    def ask(self, request: Request, what: str, on_progress: Callable[[int], None]) -> Record:
+    def ask(self, request: AnyRequest, what: str, on_progress: Callable[[int], None]) -> Record:
         """The request names its adapter as the spec does. `on_progress` is told how many inputs are done."""
 
     def stop(self) -> None:
@@ -96,7 +97,7 @@ class Worker:
         finally:
             self._resources.close()
 
-    def ask(self, request: Request, what: str) -> Record:
+    def ask(self, request: AnyRequest, what: str) -> Record:
         """Raises RunFailure if there can be no engine."""
         if earlier := self._failed_start or self._fatal.get(request.adapter):
             return earlier
@@ -119,7 +120,7 @@ class Worker:
             self.close()
         return record
 
-    def _anywhere(self, request: Request, what: str) -> Record:
+    def _anywhere(self, request: AnyRequest, what: str) -> Record:
         while True:
             try:
                 return self._attempt(request, what)
@@ -132,7 +133,7 @@ class Worker:
             except OSError as error:
                 raise RunFailure("not_run", f"its environment could not be set up or reached: {error}") from error
 
-    def _attempt(self, request: Request, what: str) -> Record:
+    def _attempt(self, request: AnyRequest, what: str) -> Record:
         if not self._started:
             self._process.prepare()
             self._process.move_to(self._resources.enter_context(self._scheduler.admitted(self._resources_needed)))
@@ -171,9 +172,10 @@ class WorkerForEachAdapter:
             if worker is not but:
                 worker.close()
 
-    def ask(self, request: Request, what: str) -> Record:
+    def ask(self, request: AnyRequest, what: str) -> Record:
         if (name := request.adapter) not in self._workers:
             adapters = {name: self._run.adapters[name]} if name else {}
-            self._workers[name] = self._make(dataclasses.replace(self._run, adapters=adapters))
+            subject = dataclasses.replace(self._run.subject, adapters=adapters)
+            self._workers[name] = self._make(dataclasses.replace(self._run, subject=subject))
         self.close(but=self._workers[name])
         return self._workers[name].ask(request, what)

@@ -13,7 +13,8 @@ from lora_parity.results.model import FORMAT
 from lora_parity.runner.local import LocalExecutor
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.planner import make_plan
-from lora_parity.runner.setups import launch, prepare, run_to_end
+from lora_parity.runner.programs import launch, run_to_end
+from lora_parity.runner.setups import prepare
 from lora_parity.spec.load import Spec
 from lora_parity.workflows.inspecting import warn_of_problems
 
@@ -46,8 +47,8 @@ def _build(plan: Plan, run: Run, imported: dict[str, dict[str, Any]], listener: 
     log.parent.mkdir(parents=True, exist_ok=True)
     with in_use(plan.cache, plan.local_runtime, lock):
         prepare(plan, run, lock, log, listener)
-        for adapter in run.merged:
-            prepare(plan, run.of_merged(adapter), lock, log, listener)
+        for adapter in run.subject.substitutes:
+            prepare(plan, run.on_substitute(adapter), lock, log, listener)
         if lock.digest not in imported:
             with listener.step(f"{run.label}: importing its packages"):
                 imported[lock.digest] = _try_imports(plan, run, lock, log)

@@ -26,7 +26,7 @@ from lora_parity.reports.checking import SPEC_NAME
 from lora_parity.results.folder import check_writable
 from lora_parity.results.known import known_faults
 from lora_parity.results.model import FORMAT
-from lora_parity.runner.inputs import NeedsMiniature
+from lora_parity.runner.subjects.miniature import NeedsMiniature
 from lora_parity.spec.cases import varied_texts
 from lora_parity.spec.environments import Environment, environment_at
 from lora_parity.spec.load import load_spec
@@ -88,10 +88,7 @@ def check(
 
 
 def _located(text: str, where: str, kind: str) -> Location:
-    try:
-        return locate(Path.cwd() / SPEC_NAME, text, where, kind)
-    except InputError as error:
-        raise InputError(str(error).replace("; paths are relative to the spec", "")) from error
+    return locate(Path.cwd() / SPEC_NAME, text, where, kind, in_spec=False)
 
 
 def _written(location: Location) -> str:

@@ -12,7 +12,7 @@ from lora_parity.core.errors import InputError, unknown
 from lora_parity.core.events import Listener, LogListener
 from lora_parity.core.features import SYNTHETIC
 from lora_parity.core.files import PathArgument, user_path
-from lora_parity.models.fetch import Sources
+from lora_parity.models.fetch import Sources, generated_key
 from lora_parity.models.file_lists import needed_files
 from lora_parity.reports.explanation import explanation
 from lora_parity.reports.repro import write_repro
@@ -49,7 +49,7 @@ def repro(
 
 
 def _made_for_miniature(kind: str, source: dict[str, Any]) -> Path:
-    folder = Cache.default().root / kind / Path(source["digest"]).name
+    folder = Cache.default().root / kind / generated_key(source["digest"])
     if not folder.is_dir():
         raise InputError(f"The miniature of {source['name']} is not in this machine's cache. Run the spec here first.")
     return folder
@@ -73,25 +73,24 @@ def _adapter_files(cell: Cell, given: Path | None, listener: Listener) -> list[P
     wanted, model = cell.sources.get("adapter"), cell.sources.get("model", {})
     if wanted is None or wanted.get("revision"):
         return []
-    if model.get("miniature"):
-        files = list(_made_for_miniature("adapters", wanted).iterdir())
-        return [file for file in files if wanted.get("synthetic") or file.suffix != ".safetensors"]
     cache = Cache.default()
     sources = Sources(cache, listener)
-    folder = cache.root / "adapters" / Path(wanted["digest"]).name
-    if kind := wanted.get("synthetic"):
-        if kind not in SYNTHETIC:
-            raise InputError(unknown("synthetic adapter", kind, SYNTHETIC))
-        if not (folder / "adapter_config.json").is_file():
+    kind = wanted.get("synthetic")
+    if kind and kind not in SYNTHETIC:
+        raise InputError(unknown("synthetic adapter", kind, SYNTHETIC))
+    if model.get("miniature") and not kind:
+        return [file for file in _made_for_miniature("adapters", wanted).iterdir() if file.suffix != ".safetensors"]
+    if kind:
+        if model.get("miniature"):
+            local = _made_for_miniature("miniatures", model)
+        else:
             local = cache.read("folders", Path(model.get("digest", "")).name)
-            if not (local or model.get("revision")):
-                raise InputError(
-                    f"The adapter {cell.adapter} is made from a model that is not here. Run the spec first."
-                )
-            base = Location(f"{model['name']}@{model['revision']}", "the cell's model", local and Path(local))
-            folder = sources.adapter(Synthetic(kind, wanted.get("seed", 0)), base).folder()
+        if not (local or model.get("revision")):
+            raise InputError(f"The adapter {cell.adapter} is made from a model that is not here. Run the spec first.")
+        base = Location(f"{model['name']}@{model['revision']}", "the cell's model", local and Path(local))
+        folder = sources.adapter(Synthetic(kind, wanted.get("seed", 0)), base).folder()
     else:
-        known = [Path(path) for path in (given, cache.read("folders", folder.name)) if path]
+        known = [Path(path) for path in (given, cache.read("folders", Path(wanted["digest"]).name)) if path]
         places = [Location(str(path), "--adapter", path) for path in known if not folder_problem(path, "adapter")]
         same = [place.folder for place in places if sources.get(place, "adapter").digest == wanted["digest"]]
         if not (same and same[0]):

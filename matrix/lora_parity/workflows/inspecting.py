@@ -1,4 +1,4 @@
-"""What the files of a run's adapters and merged checkpoints show, for warnings, causes and advice."""
+"""What the files of a run's adapters show, for warnings, causes and advice."""
 
 import dataclasses
 import itertools
@@ -7,16 +7,14 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from lora_parity import __version__
-from lora_parity.analysis.merged import is_risk
-from lora_parity.analysis.sides import Side
+from lora_parity.analysis.records.sides import Side, SideRule
 from lora_parity.core.cache import digest
 from lora_parity.core.events import Listener
-from lora_parity.models.inspection import INSPECTION_VERSION, inspect
+from lora_parity.core.resources import code_digest
+from lora_parity.models.inspection import inspect
 from lora_parity.results.causes import CAUSES
 from lora_parity.results.model import Diagnosis, Finding
 from lora_parity.results.wording import coded_cause
-from lora_parity.runner.interpreter import asks_for_interpreter
 from lora_parity.runner.measurer import RunOutcome
 from lora_parity.runner.plan import Plan, Run
 from lora_parity_harness.module_places import ModulePlace
@@ -28,30 +26,20 @@ def _inspection(plan: Plan, run: Run, adapter: str | None, *, fetch: bool) -> di
     if source is None or run.failure or not run.weights or not (fetch or source.local):
         return {"config": {}, "modules": [], "places": [], "problems": [], "notes": []}
     model_id, whole = model.name if model.revision else None, fetch or model.local
-    key = digest(__version__, INSPECTION_VERSION, source.digest, model.digest, model_id, whole)
+    key = digest(code_digest("models", "results"), source.key, model.key, model_id, whole)
     found = plan.cache.remember(
         "inspections", key, lambda: inspect(source.folder(), model.folder() if whole else None, model_id)
     )
     return {**found, "problems": list(map(Diagnosis.from_json, found["problems"]))}
 
 
-def _export_problems(plan: Plan, run: Run, adapter: str | None) -> list[Diagnosis] | None:
-    if adapter is None or adapter not in run.merged:
-        return None
-    reference = plan.runs[0]
-    if run.failure or not reference.weights:
+def _substitute_rules(plan: Plan, run: Run, adapter: str | None) -> list[SideRule]:
+    """Returns how it bears on a verdict that another model answers in the adapter's place, if one does."""
+    if adapter is None or adapter not in run.subject.substitutes:
         return []
-    from lora_parity.models.exports import EXPORT_VERSION, inspect_export
-
-    export, tokenizer = run.merged[adapter]
-    sources = export, reference.model, reference.adapters[adapter], reference.tokenizer, tokenizer
-
-    def look() -> list[dict[str, Any]]:
-        merged, model, own, *tokenizers = (source.folder() for source in sources)
-        return [problem.to_json() for problem in inspect_export(merged, model, own, (tokenizers[0], tokenizers[1]))]
-
-    key = digest(__version__, EXPORT_VERSION, [source.digest for source in sources])
-    return list(map(Diagnosis.from_json, plan.cache.remember("inspections", key, look)))
+    reference = plan.runs[0]
+    original = reference.subject if reference.weights and not run.failure else None
+    return run.subject.substitutes[adapter].side_rules(plan.cache, original, adapter)
 
 
 def warn_of_problems(plan: Plan, listener: Listener, *, fetch: bool = True) -> None:
@@ -59,7 +47,9 @@ def warn_of_problems(plan: Plan, listener: Listener, *, fetch: bool = True) -> N
     lines = []
     for run, adapter in itertools.product(plan.runs, plan.adapters):
         found = _inspection(plan, run, adapter, fetch=fetch)
-        problems = [*found["problems"], *filter(is_risk, (fetch and _export_problems(plan, run, adapter)) or ())]
+        problems = found["problems"]
+        for rule in _substitute_rules(plan, run, adapter) if fetch else ():
+            problems += rule.risks()
         lines += [f"Adapter {adapter}: {problem.text}. Try this: {problem.advice}." for problem in problems]
         lines += [f"Adapter {adapter}: {note}." for note in found["notes"]]
     for line in dict.fromkeys(lines):
@@ -73,14 +63,15 @@ def side_of(plan: Plan, outcome: RunOutcome, adapter: str | None) -> Side:
         run.dtype,
         run.generation,
         run.variant.kind,
-        {"model": run.model.digest, **({"adapter": run.source_of(adapter).digest} if adapter else {})},
+        {"model": run.model.digest, **({"adapter": run.subject.adapter_source(adapter).digest} if adapter else {})},
         found["config"],
         found["problems"],
         found["modules"],
-        run.most_cases,
-        asks_for_interpreter(run.variant),
+        run.kernels.most_cases,
         [ModulePlace(*place) for place in found["places"]],
-        _export_problems(plan, run, adapter),
+        applies_adapter=adapter not in run.subject.substitutes,
+        compiled=run.compiled,
+        rules=[*run.kernels.side_rules(), *_substitute_rules(plan, run, adapter)],
     )
 
 
@@ -92,19 +83,23 @@ def with_fix_command(plan: Plan, run: Run, adapter: str | None, finding: Finding
     source, model = reference.adapters[adapter], reference.model
     if run.adapters.get(adapter, source).digest != source.digest:
         return finding
-    from lora_parity.models.repair.planning import REPAIR_VERSION, possible_changes
+    from lora_parity.models.repair.planning import possible_changes
 
-    key = digest(__version__, REPAIR_VERSION, source.digest, model.digest)
+    key = digest(code_digest("models"), source.key, model.key)
     possible = plan.cache.remember("inspections", key, lambda: possible_changes(source.folder(), model.folder()))
     if "ignored" in cause.fields and not all("experts" in name for name in cause.fields["ignored"]):
         mending = mending[-1:]
-    # Whether the real weights can be merged into, a miniature doesn't show.
-    if not (kinds := [kind for kind in mending if kind in possible and not (kind == "merge" and model.miniature)]):
+    # Only the trained weights can show whether the adapter can be merged into them.
+    if not (
+        kinds := [
+            kind for kind in mending if kind in possible and (kind != "merge" or reference.subject.has_trained_weights)
+        ]
+    ):
         return finding
     merge = kinds[0] == "merge"
     folder = re.sub(r"\W+", "-", adapter).strip("-") + ("-merged" if merge else "-fixed")
     words = ["lora-parity", "fix", _from_here(plan.spec.document.path), f"--adapter={adapter}", f"--out={folder}"]
-    command = shlex.join([*words, *["--merge"] * merge, *["--miniature"] * bool(model.miniature)])
+    command = shlex.join([*words, *["--merge"] * merge, *reference.subject.command_options])
     return dataclasses.replace(finding, cause=coded_cause(cause.code, **{**cause.fields, "command": command}))
 
 

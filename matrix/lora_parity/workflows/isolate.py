@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
 
-from lora_parity.analysis.delta_debugging import GOOD, Changes, Isolator, MinimalChanges
+from lora_parity.analysis.searches.delta_debugging import GOOD, Changes, Isolator, MinimalChanges
 from lora_parity.core.cache import Cache
 from lora_parity.core.engines import main_packages
 from lora_parity.core.errors import InputError, JobError, RunFailure

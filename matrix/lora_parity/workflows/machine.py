@@ -14,7 +14,6 @@ from lora_parity.core.runtimes import RUNTIMES
 from lora_parity.envs.index import Index
 from lora_parity.envs.quirks import quirks
 from lora_parity.envs.runtimes.base import Machine, Runtime, RuntimeOptions, host_machine
-from lora_parity.reports.tables import INTERPRETED
 from lora_parity.runner import open_executor
 from lora_parity.runner.gpu_needs import BUILDS, old_driver
 from lora_parity.runner.plan import Run
@@ -59,7 +58,7 @@ def doctor(spec: Spec | None = None, *, pull: bool = False, listener: Listener |
 
 def _runs(spec: Spec, cache: Cache, listener: Listener) -> dict[str, dict[str, Any]]:
     def detail(run: Run) -> str:
-        kernels = f", with {INTERPRETED}" * run.interpreted
+        kernels = f", with {run.kernels.description}" if run.kernels.description else ""
         return f"{run.failure.status}: {run.failure}" if run.failure else f"in {run.dtype} on {run.device}{kernels}"
 
     with open_executor(spec.file, cache, listener) as executor:

@@ -10,26 +10,27 @@ from typing import Any, TypeVar
 
 from lora_parity import __version__
 from lora_parity.analysis.boundaries import AxisPoint, find_boundaries, find_groups, find_pairs
-from lora_parity.analysis.comparison import Comparison
-from lora_parity.analysis.excerpts import outputs, profile
-from lora_parity.analysis.judge import Verdict
-from lora_parity.analysis.locating import locate
-from lora_parity.analysis.script import Script
-from lora_parity.analysis.sides import Side
-from lora_parity.analysis.verdict import between, climb, status_of
+from lora_parity.analysis.places.locating import locate
+from lora_parity.analysis.records.questions import CellRun, in_turn
+from lora_parity.analysis.records.script import Script
+from lora_parity.analysis.records.sides import Side
+from lora_parity.analysis.scores.comparison import Comparison
+from lora_parity.analysis.verdicts.excerpts import outputs, profile
+from lora_parity.analysis.verdicts.judge import Verdict
+from lora_parity.analysis.verdicts.ladder import between, climb
+from lora_parity.analysis.verdicts.status import CellStatus, status_of
 from lora_parity.core.cache import digest
 from lora_parity.core.engines import main_packages
 from lora_parity.results.folder import CASES_FILE, EVIDENCE, STRESS_FILE, lock_path
 from lora_parity.results.model import PACKAGES, Boundary, Cell, Finding, Matrix
-from lora_parity.results.wording import coded_cause
+from lora_parity.runner.cpu_kernels import head_sizes
+from lora_parity.runner.crashes import log_tail
 from lora_parity.runner.measurer import RunOutcome
 from lora_parity.runner.plan import Plan, Run
-from lora_parity.runner.setups import head_sizes, log_tail
 from lora_parity.runner.store import as_json
 from lora_parity.spec.versions import brief
 from lora_parity.workflows.inspecting import with_fix_command
 from lora_parity.workflows.judging import Judging
-from lora_parity.workflows.locating import located
 
 
 def subject_of(plan: Plan) -> dict[str, Any]:
@@ -43,14 +44,14 @@ def subject_of(plan: Plan) -> dict[str, Any]:
         "settings": {"generation": reference.generation, "digest": digest(reference.generation)},
         "adapters": {name: source.digest for name, source in reference.adapters.items()},
         "checks": plan.spec.checks,
-        **({"miniature": model.miniature()} if model.miniature else {}),
+        **reference.subject.facts(),
     }
 
 
 def cell_id(plan: Plan, subject: dict[str, Any], run: Run, adapter: str | None) -> str:
     """Other adapters and the choice of checks are no part of it, so adding one renames no cell."""
     shared = [subject[part]["digest"] for part in ("model", "tokenizer", "cases", "settings")]
-    own = [run.variant.identity, adapter, run.source_of(adapter).digest if adapter else None]
+    own = [run.variant.identity, adapter, run.subject.adapter_source(adapter).digest if adapter else None]
     version = brief(run.variant.pins.get(run.variant.package, run.variant.installed or ""))
     readable = "-".join(filter(None, [PurePath(run.variant.engine).stem, version, adapter]))
     safe = re.sub(r"[^A-Za-z0-9._-]+", "_", readable)[:60]
@@ -81,18 +82,14 @@ def packages_of(run: Run) -> dict[str, str]:
     return {name: run.lock.pins[name] for name in (*main_packages(), *run.variant.pins) if name in run.lock.pins}
 
 
-def sources_of(run: Run, adapter: str | None) -> dict[str, dict[str, Any]]:
-    sources = {"model": run.model.to_json(), "tokenizer": run.tokenizer.to_json()}
-    if adapter and adapter in run.merged:
-        model, tokenizer = run.merged[adapter]
-        return sources | {"tokenizer": tokenizer.to_json(), "adapter": model.to_json() | {"merged": True}}
-    return sources | ({"adapter": run.adapters[adapter].to_json()} if adapter else {})
-
-
 def setup_of(run: Run, *, started: bool) -> dict[str, Any]:
     variables = {name: value for rule in run.rules for name, value in rule.env.items()}
     kernels = {"head_sizes": head_sizes(run.model.folder())} if started and run.needs_kernels else {}
-    return {"variables": variables, **kernels, **({"most_cases": run.most_cases} if run.most_cases else {})}
+    return {
+        "variables": variables,
+        **kernels,
+        **({"most_cases": run.kernels.most_cases} if run.kernels.most_cases else {}),
+    }
 
 
 def releases_before(plan: Plan, run: Run) -> dict[str, str]:
@@ -110,7 +107,7 @@ def settings_of(plan: Plan, run: Run) -> dict[str, Any]:
         "python": run.lock.target.python if run.lock and not run.url else run.variant.axes.get("python"),
         "generation": run.generation,
         "settings": run.variant.under("settings."),
-        **({"kernels": "triton" if run.interpreted else "native"} if run.variant.kind.serving else {}),
+        **({"kernels": run.kernels.name} if run.kernels.name else {}),
         "options": run.options,
         "env": run.variant.under("env."),
         "force": run.variant.side.entry.force,
@@ -159,7 +156,7 @@ def _with_cause(judging: Judging, boundary: B, labels: Mapping[str, str], sides:
     if boundary.check not in judging.plan.spec.checks or not {good, bad} <= sides.keys():
         return boundary
     comparison = judging.comparison(sides[good], sides[bad], boundary.adapter)
-    cause = judging.settled(lambda: judging.judge.boundary_cause(comparison, boundary, (labels[good], labels[bad])))
+    cause = judging.answered(judging.judge.boundary_cause(comparison, boundary, (labels[good], labels[bad])))
     return dataclasses.replace(boundary, cause=cause)
 
 
@@ -184,8 +181,11 @@ def judge_cells(
     judged = {at: _verdict(judging, *compared[at]) for at in by_adapter}
     verdicts = [judged[at] for at in range(len(compared))]
     if with_places:
-        pairs = zip(compared, verdicts, strict=True)
-        placed = located(judging, [(o, name, locate(c, verdict.findings, name)) for (o, name, c), verdict in pairs])
+        locating = [
+            locate(comparison, verdicts[number].findings, adapter, CellRun(number))
+            for number, (_, adapter, comparison) in enumerate(compared)
+        ]
+        placed = judging.answered(in_turn(locating), [outcome for outcome, _, _ in compared])
         verdicts = [dataclasses.replace(verdict, findings=own) for verdict, own in zip(verdicts, placed, strict=True)]
     cells, sides = [], {}
     for (outcome, adapter, comparison), verdict in zip(compared, verdicts, strict=True):
@@ -211,15 +211,20 @@ def judge_cells(
 
 
 def tally(judging: Judging, outcomes: Iterable[RunOutcome]) -> dict[str, int]:
-    """What the reference measures for tolerances and causes counts as part of its run."""
+    """What a run measures later, for tolerances, causes and places, counts as part of it."""
     outcomes = [outcome for outcome in outcomes if not outcome.failure]
-    executed = [outcome.executed or (judging.reference_runs.executed and not at) for at, outcome in enumerate(outcomes)]
+    executed = []
+    further = set(judging.further_runs.executed)
+    for outcome in outcomes:
+        executed.append(outcome.executed or outcome.run in further)
+        # A search can have several outcomes of one run, and only the first counts those.
+        further.discard(outcome.run)
     return {"executed": executed.count(True), "cached": executed.count(False)}
 
 
 def _verdict(judging: Judging, outcome: RunOutcome, adapter: str | None, comparison: Comparison) -> Verdict:
     findings = climb(comparison, outcome.scope.checks)
-    return judging.settled(lambda: judging.judge.verdict(comparison, findings, adapter))
+    return judging.answered(judging.judge.verdict(comparison, findings, adapter))
 
 
 def _cell(
@@ -233,17 +238,16 @@ def _cell(
     plan, run, side, script = judging.plan, outcome.run, comparison.right, judging.scripts[adapter]
     findings = {name: with_fix_command(plan, run, adapter, found) for name, found in verdict.findings.items()}
     if outcome.failure:
-        status, reason = str(outcome.failure.status), outcome.failure.reason
+        status = CellStatus(outcome.failure.status, outcome.failure.reason)
     elif side is not comparison.left and not isinstance(script, Script):
-        status, reason = "not_run", f"the reference can't run this adapter: {script.reason}"
+        status = CellStatus("not_run", f"the reference can't run this adapter: {script.reason}")
     else:
-        status, reason = status_of(side, findings, asked=bool(plan.spec.file.checks))
-    causes = [f.cause for f in findings.values() if f.cause and f.reason == reason]
-    causes += [f.cause for f in findings.values() if f.cause and status == "agree"]
-    if status == "agree" and (unearned := verdict.unearned):
-        status, reason, causes = unearned.status, unearned.reason, list(filter(None, [unearned.cause]))
-    if any(record.code == "out_of_memory" and record.reason == reason for record in side.records.values()):
-        causes.append(coded_cause("out_of_memory"))
+        status = status_of(side, findings, asked=bool(plan.spec.file.checks))
+    if status.status == "agree" and (unearned := verdict.unearned):
+        status = CellStatus(unearned.status, unearned.reason, unearned.cause)
+    loaded = dict(side.loaded)
+    for rule in side.rules:
+        loaded |= rule.loaded(side)
     findings = {name: findings.get(name, Finding("not_run")) for name in plan.spec.checks}
     unmeasured = [name for name, finding in findings.items() if finding.status in ("not_run", "unsupported")]
     return Cell(
@@ -251,16 +255,16 @@ def _cell(
         hardware=plan.runtime.machine.hardware(plan.device if run.url else run.device),
         shims=run.shims,
         date=max((record.date for record in side.records.values()), default=None),
-        status=status,
+        status=status.status,
         failed_checks=[name for name, finding in findings.items() if finding.status == "differs"],
         not_measured=unmeasured + plan.spec.left_out,
-        reason=reason,
+        reason=status.reason,
         checks=findings,
-        loaded=side.loaded | ({"kernels": side.kernels()} if side.interpreted else {}),
-        cause=next(iter(causes), None),
+        loaded=loaded,
+        cause=status.cause,
         risks=[] if outcome.failure else verdict.risks,
         calibrated=all(f.figures.get("tolerance", {}).get("source") != "default" for f in findings.values()),
-        sources=sources_of(run, adapter),
+        sources={role: source.to_json() for role, source in run.subject.sources(adapter).items()},
         setup=setup_of(run, started=bool(side.records)),
         follows=releases_before(plan, run),
         profile=profile(comparison, findings),

@@ -7,9 +7,10 @@ from lora_parity.core.cache import Cache
 from lora_parity.core.events import Listener, LogListener
 from lora_parity.results.model import FORMAT
 from lora_parity.runner import open_executor
-from lora_parity.runner.interpreter import estimated_seconds
+from lora_parity.runner.execution import pending
+from lora_parity.runner.kernels.choice import ESTIMATES_KEY
 from lora_parity.runner.local import disk_needed
-from lora_parity.runner.measurer import Measurer, pending
+from lora_parity.runner.measurer import Measurer
 from lora_parity.runner.planner import make_plan
 from lora_parity.spec.load import Spec
 from lora_parity.workflows.inspecting import warn_of_problems
@@ -38,16 +39,16 @@ def plan(spec: Spec, *, refresh: bool = False, listener: Listener | None = None)
         for run, done in zip(made.runs, cached, strict=True)
         for adapter in made.adapters
     ]
+    estimates = []
+    for run in made.runs:
+        if run in planned and (estimate := run.kernels.estimate(made.spec, run.subject, run.generation)):
+            estimates.append({"label": run.label, **estimate})
     return {
         "format": FORMAT,
         "subject": subject,
         "cells": cells,
         "locks": {run.lock.digest: run.lock.pins for run in made.runs if run.lock},
         "runs": {"planned": len(planned), "cached": sum(cached)},
-        "interpreted": [
-            {"label": run.label, "seconds": estimated_seconds(made, run), "most_cases": run.most_cases}
-            for run in made.runs
-            if run.interpreted and run in planned
-        ],
+        ESTIMATES_KEY: estimates,
         "disk": {"needed_bytes": needed, "free_bytes": shutil.disk_usage(made.cache.root).free},
     }

@@ -12,12 +12,12 @@ from lora_parity.reports import write_reports
 from lora_parity.results.folder import check_writable, write_folder
 from lora_parity.results.model import Matrix, Shard
 from lora_parity.runner import open_executor
-from lora_parity.runner.measurer import Measurer, execute, shard_of
+from lora_parity.runner.execution import execute, shard_of
+from lora_parity.runner.measurer import Measurer
 from lora_parity.runner.planner import make_plan
 from lora_parity.spec.load import Spec
 from lora_parity.workflows.inspecting import warn_of_problems
-from lora_parity.workflows.judging import Judging
-from lora_parity.workflows.locating import ask_ahead
+from lora_parity.workflows.judging import Judging, locate_ahead
 from lora_parity.workflows.matrix import merge
 
 
@@ -40,7 +40,7 @@ def run(
         whole = make_plan(spec, cache, executor, listener, refresh=refresh)
         plan = shard_of(whole, *shard)
         warn_of_problems(plan, listener)
-        measurer = Measurer(plan, executor, listener, before_ending=functools.partial(ask_ahead, plan))
+        measurer = Measurer(plan, executor, listener, before_ending=functools.partial(locate_ahead, plan))
         outcomes = execute(measurer)
         with contextlib.closing(Judging(measurer)) as judging:
             matrix, evidence = merge(judging, outcomes)

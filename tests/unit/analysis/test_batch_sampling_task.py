@@ -6,13 +6,13 @@ from collections import Counter
 import pytest
 
 from lora_parity.analysis.checks.task import Matcher
-from lora_parity.analysis.comparison import Comparison
-from lora_parity.analysis.evidence import Evidence
+from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.statistics import sign_test
-from lora_parity.analysis.verdict import between, climb, diagnose, status_of
+from lora_parity.analysis.verdicts.ladder import between, climb
+from lora_parity.analysis.verdicts.status import status_of
 from lora_parity.spec.cases import Case, Task
 from lora_parity_harness.protocol import Record
-from support.records import CASES, against_healthy, batch, output, scores, side
+from support.records import CASES, against_healthy, batch, diagnosed, output, scores, side
 
 
 @pytest.mark.parametrize(
@@ -50,12 +50,12 @@ def test_batch_needs_nothing_from_the_reference_and_differs_between_neighbours_o
 def test_an_engine_may_lack_a_check_that_the_spec_did_not_ask_for(asked, status):
     lacking = side(batch=Record("unsupported"), text=Record("unsupported", lacking=True))
     for comparison in (against_healthy(lacking), Comparison(lacking, side(), CASES)):
-        assert status_of(comparison.right, climb(comparison, ["base", "text", "batch"]), asked=asked)[0] == status
+        assert status_of(comparison.right, climb(comparison, ["base", "text", "batch"]), asked=asked).status == status
 
 
 def test_an_engine_that_lacks_every_check_does_not_agree():
     lacking = side(text=Record("unsupported", lacking=True))
-    assert status_of(lacking, climb(against_healthy(lacking), ["text"]))[0] == "unsupported"
+    assert status_of(lacking, climb(against_healthy(lacking), ["text"])).status == "unsupported"
 
 
 def sampled(seed, temperature=1.0, top_k=1000, draws=512):
@@ -140,4 +140,4 @@ def test_a_choice_between_near_ties_raises_no_doubt(other, status):
 
 def test_nan_in_a_padded_row_is_named():
     comparison = against_healthy(side(batch=batch(together=output([0, 0]) | {"logprobs": [None, None]})))
-    assert diagnose(Evidence(comparison, climb(comparison, ["batch"])))["batch"].cause.kind == "nan"
+    assert diagnosed(comparison, climb(comparison, ["batch"]))["batch"].cause.kind == "nan"

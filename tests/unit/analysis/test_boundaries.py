@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lora_parity.analysis.boundaries import AxisPoint, find_boundaries, find_pairs
-from lora_parity.analysis.comparison import Comparison
-from lora_parity.analysis.verdict import between, climb
+from lora_parity.analysis.scores.comparison import Comparison
+from lora_parity.analysis.verdicts.ladder import between, climb
 from lora_parity_harness.protocol import Record
 from support.records import CASES, CHECKS, against_healthy, scores, side
 

@@ -4,9 +4,9 @@ import dataclasses
 
 import pytest
 
-from lora_parity.analysis.calibration import Calibration
-from lora_parity.analysis.comparison import Comparison
-from lora_parity.analysis.verdict import climb
+from lora_parity.analysis.scores.calibration import Calibration
+from lora_parity.analysis.scores.comparison import Comparison
+from lora_parity.analysis.verdicts.ladder import climb
 from lora_parity_harness.protocol import Record
 from support.simulated import Model
 

@@ -4,14 +4,14 @@ import re
 import numpy as np
 import pytest
 
-from lora_parity.analysis.comparison import Comparison
-from lora_parity.analysis.evidence import Evidence
-from lora_parity.analysis.verdict import climb, diagnose, risks
+from lora_parity.analysis.causes.evidence import Evidence
+from lora_parity.analysis.scores.comparison import Comparison
+from lora_parity.analysis.verdicts.ladder import climb, risks
 from lora_parity.core.engines import ENGINES
 from lora_parity.core.features import features_of
 from lora_parity.results.wording import coded_cause
 from lora_parity_harness.protocol import Record
-from support.records import CASES, CHECKS, batch, output, scores, side
+from support.records import CASES, CHECKS, batch, diagnosed, output, scores, side
 from support.simulated import PLAIN, Model
 
 BEAMS = {"max_new_tokens": 2, "num_beams": 4}
@@ -20,7 +20,7 @@ PENALISED = output([5, 7]) | {"top": [[[5, -0.1]], [[6, -0.01], [7, -0.1]]]}
 
 def causes(left, right, checks=(*CHECKS, "batch")):
     comparison = Comparison(left, right, CASES)
-    findings = diagnose(Evidence(comparison, climb(comparison, checks)))
+    findings = diagnosed(comparison, climb(comparison, checks))
     return {name: finding.cause for name, finding in findings.items() if finding.cause}
 
 
@@ -160,7 +160,7 @@ def simulated_cause(model, check, cell):
         return model.run(scale=changes.get("lora_alpha", 16) / 16 / (8**0.5 if "use_rslora" in changes else 1))
 
     comparison = model.against_reference(cell)
-    return diagnose(Evidence(comparison, climb(comparison, ["base", "adapter"]), trial))[check].cause
+    return diagnosed(comparison, climb(comparison, ["base", "adapter"]), trial)[check].cause
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -189,7 +189,7 @@ def test_a_scale_is_found_where_the_cell_and_the_trials_score_different_texts():
     cell = model.run(scale=0.8)
     cell = dataclasses.replace(cell, records={n: r for n, r in cell.records.items() if not n.startswith("varied")})
     comparison = model.against_reference(cell)
-    cause = diagnose(Evidence(comparison, climb(comparison, ["adapter"]), trial))["adapter"].cause
+    cause = diagnosed(comparison, climb(comparison, ["adapter"]), trial)["adapter"].cause
     assert float(re.search(r"about ([\d.]+);", cause.text)[1]) == pytest.approx(0.8, abs=0.02)
 
 
@@ -236,4 +236,4 @@ def test_an_engines_warning_is_the_cause_only_if_the_adapter_is_on_that_module(w
     comparison = model.against_reference(
         dataclasses.replace(cell, records=warned, engine=ENGINES["vllm"], adapter_modules=[module])
     )
-    assert diagnose(Evidence(comparison, climb(comparison, ["adapter"])))["adapter"].cause.code == code
+    assert diagnosed(comparison, climb(comparison, ["adapter"]))["adapter"].cause.code == code

@@ -3,8 +3,9 @@ import math
 
 import pytest
 
-from lora_parity.analysis.comparison import Comparison
-from lora_parity.analysis.verdict import climb, status_of
+from lora_parity.analysis.scores.comparison import Comparison
+from lora_parity.analysis.verdicts.ladder import climb
+from lora_parity.analysis.verdicts.status import CellStatus, status_of
 from lora_parity.core.engines import engine_type
 from lora_parity_harness.protocol import Record
 from support.records import CASES, CHECKS, against_healthy, output, scores, side
@@ -158,9 +159,11 @@ def test_ids_unlike_the_tokenizer_file_are_a_risk_even_where_both_sides_agree():
 )
 def test_a_cells_status_is_the_first_that_applies(changes, status):
     candidate = side(**changes)
-    assert status_of(candidate, judge(against_healthy(candidate))[0])[0] == status
+    assert status_of(candidate, judge(against_healthy(candidate))[0]).status == status
 
 
 def test_a_check_that_the_reference_lacks_leaves_the_cell_open():
     comparison = Comparison(side(generation=Record("unsupported", reason="no beams")), side(), CASES)
-    assert status_of(side(), judge(comparison)[0]) == ("inconclusive", "the reference has no answer: no beams")
+    assert status_of(side(), judge(comparison)[0]) == CellStatus(
+        "inconclusive", "the reference has no answer: no beams"
+    )

@@ -1,36 +1,55 @@
 import dataclasses
-import json
+import functools
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lora_parity.analysis.judge import Judge, Wanted
-from lora_parity.analysis.verdict import climb, status_of
+from lora_parity.analysis.records.questions import ReferenceRun, answered
+from lora_parity.analysis.records.replay import Replay
+from lora_parity.analysis.records.script import Script
+from lora_parity.analysis.scores.comparison import Comparison
+from lora_parity.analysis.verdicts.judge import Judge, Reference
+from lora_parity.analysis.verdicts.ladder import climb
+from lora_parity.analysis.verdicts.status import status_of
 from lora_parity.core.checks import CHECKS
+from lora_parity.core.engines import ENGINES
 from lora_parity.spec.load import load_spec
 from lora_parity_harness.protocol import Record
-from support.records import output, scores, side
+from lora_parity_harness.requests import Prompt
+from support.records import CASES, output, scores, side, without_questions
 from support.simulated import Model
 
 
-def test_judging_returns_the_records_that_it_wants_until_it_has_them(project):
-    model = Model(effect=2, cases=2, tokens=200)
-    judge, asked = Judge(load_spec(project.spec("")), ["float32"]), []
+def judge_of(spec):
+    """Its reference has written a script for adapter `a`."""
+    script = Script([[1, 2]] * 2, varied=[[3, 4]])
+    replay = Replay(spec, script, "a", {}, {}, "cpu", calibrates=True)
+    return Judge(spec, Reference(ENGINES["hf"], "float32", True, {"a": replay}))
 
-    def settled(ask):
-        while isinstance(answer := ask(), Wanted):
-            asked.append(answer)
-            judge.supplied[answer] = model.run(
-                answer.dtype, json.loads(answer.changes or "{}").get("lora_alpha", 16) / 16
-            )
-        return answer
+
+def test_judging_asks_once_for_each_record_that_it_wants(project):
+    model = Model(effect=2, cases=2, tokens=200)
+    judge, asked = judge_of(load_spec(project.spec(""))), []
+    run = functools.cache(model.run)
+
+    def answer(question):
+        asked.append(question)
+        request = question.request
+        records = run(question.run.dtype, request.changes.get("lora_alpha", 16) / 16).records
+        if not request.changes:
+            return records[question.name]
+        return records["varied_adapter_scores" if request.inputs == [Prompt([3, 4])] else "adapter_scores"]
 
     left, right = model.run(), model.run("bfloat16", scale=2)
-    comparison = settled(lambda: judge.comparison(left, right, "a"))
-    assert asked == [Wanted("a", "float32"), Wanted("a", "bfloat16")]
-    verdict = settled(lambda: judge.verdict(comparison, climb(comparison, ["base", "adapter"]), "a"))
-    assert json.loads(asked[-1].changes) == {"lora_alpha": 32}
+    comparison = answered(judge.comparison(left, right, "a"), answer)
+    assert [question.run for question in asked] == 5 * [ReferenceRun("float32")] + 5 * [ReferenceRun("bfloat16")]
+    findings = climb(comparison, ["base", "adapter"])
+    verdict = answered(judge.verdict(comparison, findings, "a"), answer)
+    assert asked[-1].request.changes == {"lora_alpha": 32}
     assert verdict.findings["adapter"].cause.fields["factor"] == 2
+
+    assert without_questions(judge.comparison(left, right, "a")).calibration is comparison.calibration
+    assert without_questions(judge.verdict(comparison, findings, "a")) == verdict
 
 
 GARBAGE = {
@@ -70,14 +89,12 @@ def test_agree_is_earned_whatever_an_engine_lacks_or_garbles(project):
         reference, base = side(), side(adapter_scores=scores(), **without)
         own = base if drops else reference
         records = {name: damaged(own.records[name], name, fate[name]) for name in GARBAGE}
-        judge, checks = Judge(spec, ["float32"]), [name for name in LADDER if name in asked]
-        comparison = judge.comparison(
-            reference, dataclasses.replace(own, records=own.records | records), "a", calibrate=False
-        )
+        checks = [name for name in LADDER if name in asked]
+        comparison = Comparison(reference, dataclasses.replace(own, records=own.records | records), CASES)
         findings = climb(comparison, checks)
-        while isinstance(verdict := judge.verdict(comparison, findings, "a"), Wanted):
-            judge.supplied[verdict] = base
-        status = verdict.unearned.status if verdict.unearned else status_of(comparison.right, findings)[0]
+        asking = judge_of(spec).verdict(comparison, findings, "a")
+        verdict = answered(asking, lambda question: base.records[question.name])
+        status = (verdict.unearned or status_of(comparison.right, findings)).status
         about_adapter = bool(asked & {"adapter", "greedy", "generation"})
         seen.add((status, drops, about_adapter))
         if status == "agree":

@@ -1,12 +1,13 @@
 import pytest
 
-from lora_parity.analysis import next_tokens
-from lora_parity.analysis.comparison import Comparison
-from lora_parity.analysis.evidence import Evidence
-from lora_parity.analysis.script import Replay, Script, Turn
-from lora_parity.analysis.verdict import climb, diagnose
+from lora_parity.analysis.causes import next_tokens
+from lora_parity.analysis.records.questions import answered
+from lora_parity.analysis.records.replay import Replay, Turn
+from lora_parity.analysis.records.script import Script
+from lora_parity.analysis.scores.comparison import Comparison
+from lora_parity.analysis.verdicts.ladder import climb
 from lora_parity_harness.protocol import Record
-from support.records import CASES, side
+from support.records import CASES, diagnosed, side
 
 IDS = [1, 2, 3, 4]
 
@@ -19,8 +20,15 @@ def scored(*errors):
 @pytest.mark.parametrize(("errors", "prefixes"), [((0, 0, 0.001), []), ((0.1, 0, 0.5), [[[1, 2, 3], [1], [1, 2]]])])
 def test_the_prefixes_that_are_furthest_off_are_asked_for_only_if_any_is(errors, prefixes):
     script = Script([IDS], scores={"adapter_scores": scored(0, 0, 0)})
-    replay = Replay(None, script, {"adapter_scores": Record("ok", scored(*errors))}, {}, {}, "cpu", False, False)
-    assert [request.inputs for request in next_tokens.requests(replay, "adapter_scores", Turn.ADAPTER)] == prefixes
+    replay = Replay(None, script, "a", {}, {}, "cpu", records={"adapter_scores": Record("ok", scored(*errors))})
+    asked = []
+
+    def answer(question):
+        asked.append([prompt.ids for prompt in question.request.inputs])
+        return Record("ok")
+
+    answered(next_tokens.questions(replay, "adapter_scores", "a", Turn.ADAPTER), answer)
+    assert asked == prefixes
 
 
 @pytest.mark.parametrize("check", ["base", "adapter"])
@@ -30,5 +38,5 @@ def test_the_prefixes_that_are_furthest_off_are_asked_for_only_if_any_is(errors,
 def test_prompt_logprobs_are_blamed_only_if_the_next_tokens_agree(check, top, named):
     own = {f"{check}_scores": scored(0, 0, 0.5), f"{check}_next_tokens": [{"ids": IDS[:3], "next": top}]}
     comparison = Comparison(side(**{f"{check}_scores": scored(0, 0, 0)}), side(**own), CASES)
-    cause = diagnose(Evidence(comparison, climb(comparison, [check])))[check].cause
+    cause = diagnosed(comparison, climb(comparison, [check]))[check].cause
     assert (cause.kind == "prompt_logprobs") == named

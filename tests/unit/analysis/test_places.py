@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from lora_parity.analysis import parts
-from lora_parity.analysis.depth import depth_figures
-from lora_parity.analysis.logprobs import DEFAULTS, Tolerance
-from lora_parity.analysis.parts import NOTHING, AdapterPart
+from lora_parity.analysis.places import parts
+from lora_parity.analysis.places.depth import depth_figures
+from lora_parity.analysis.places.parts import NOTHING, AdapterPart
+from lora_parity.analysis.scores.logprobs import DEFAULTS, Tolerance
 from lora_parity.reports.places import beginning, depth_lines
 from lora_parity_harness.module_places import place_of
 

@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from lora_parity.analysis.logprobs import Distance, top_figures
-from lora_parity.analysis.score_table import ScoreTable
+from lora_parity.analysis.records.score_table import ScoreTable
+from lora_parity.analysis.scores.logprobs import Distance, top_figures
 
 
 def test_a_shared_start_counts_once_and_what_either_side_lacks_is_broken():

@@ -8,9 +8,9 @@ import random
 
 import pytest
 
-from lora_parity.analysis.bisection import ParallelProbes, every_step, first_step
-from lora_parity.analysis.delta_debugging import GOOD, Isolator
-from lora_parity.analysis.voting import UNSTABLE, MajorityVote, Vote
+from lora_parity.analysis.searches.bisection import ParallelProbes, every_step, first_step
+from lora_parity.analysis.searches.delta_debugging import GOOD, Isolator
+from lora_parity.analysis.searches.voting import UNSTABLE, MajorityVote, Vote
 
 BROKEN = "broken"
 SEEDS = range(int(os.environ.get("SEARCH_SEEDS", "100")))

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from lora_parity.runner.setups import why_ended
+from lora_parity.runner.crashes import why_ended
 from lora_parity_harness.cpu.vllm_kernels import KernelError, _compile, avx2_sources, only_head_sizes, plain_bindings
 from lora_parity_harness.engines.base import Refusal, at_least, scored, translate
 

@@ -12,9 +12,9 @@ from lora_parity.envs.quirks import quirks
 from lora_parity.envs.runtimes import docker
 from lora_parity.envs.runtimes.base import Launch, Machine
 from lora_parity.envs.runtimes.containers import gpu_requests, mounts
+from lora_parity.runner.cpu_kernels import head_sizes, kernels
 from lora_parity.runner.devices import check_runnable, default_dtype, gpus_needed
 from lora_parity.runner.local import TOOLKIT_BYTES, disk_needed
-from lora_parity.runner.setups import head_sizes, kernels
 from lora_parity.spec.variants import Variant
 from lora_parity_harness.probe import visible_gpus
 

@@ -3,12 +3,9 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterator
 
-from lora_parity.analysis import next_tokens
-from lora_parity.analysis.calibration import slope
-from lora_parity.analysis.comparison import Comparison
-from lora_parity.analysis.evidence import (
+from lora_parity.analysis.causes import next_tokens, trials
+from lora_parity.analysis.causes.evidence import (
     Evidence,
     effect_size,
     not_a_number,
@@ -17,12 +14,14 @@ from lora_parity.analysis.evidence import (
     repeated_token,
     varies,
 )
-from lora_parity.analysis.logprobs import Distance, Tolerance, top_figures
-from lora_parity.analysis.score_table import ScoreTable
-from lora_parity.analysis.script import RecordRequest, Replay, Turn
-from lora_parity.analysis.sides import Side
+from lora_parity.analysis.records.questions import Asking
+from lora_parity.analysis.records.replay import Replay, Turn
+from lora_parity.analysis.records.score_table import ScoreTable
+from lora_parity.analysis.records.sides import Side
+from lora_parity.analysis.scores.calibration import slope
+from lora_parity.analysis.scores.comparison import Comparison
+from lora_parity.analysis.scores.logprobs import Distance, Tolerance, top_figures
 from lora_parity.analysis.statistics import Estimate, rounded
-from lora_parity.analysis.trials import cause_by_trial
 from lora_parity.core.features import features_of
 from lora_parity.results.mappings import Fields
 from lora_parity.results.model import NO_EFFECT, Diagnosis, Finding
@@ -32,10 +31,11 @@ from lora_parity.results.wording import coded_cause, coded_finding
 RULED_OUT = (0.85, 1.18)
 
 
-def requests(replay: Replay) -> Iterator[RecordRequest]:
-    yield from replay.scores("adapter_scores", Turn.ADAPTER, varied=replay.calibrates or replay.coarse)
-    yield from next_tokens.requests(replay, "adapter_scores", Turn.ADAPTER)
-    yield from replay.on_stress_cases("adapter_scores", "score")
+def questions(replay: Replay) -> Asking[None]:
+    varied = replay.calibrates or replay.coarse
+    yield from replay.ask_scores("adapter_scores", replay.adapter, Turn.ADAPTER, varied=varied)
+    yield from next_tokens.questions(replay, "adapter_scores", replay.adapter, Turn.ADAPTER)
+    yield from replay.ask_stress_scores("adapter_scores", replay.adapter, Turn.STRESS)
 
 
 def effects(side: Side) -> ScoreTable:
@@ -136,13 +136,17 @@ def cause(evidence: Evidence) -> Diagnosis | None:
         return coded_cause(known or "peft_ignores_adapter", sides=names)
     if any(idle):
         return coded_cause("adapter_ignored", side=names[-1])
-    return (
-        (None if right.merged and not left.merged else other_source(evidence, "adapter"))
-        or varies(evidence, "adapter")
-        or _admitted(evidence)
-        or cause_by_trial(evidence)
-        or repeated_token(evidence)
-    )
+    # Weights that hold the adapter already are never the same files as the adapter.
+    comparable_files = right.applies_adapter or not left.applies_adapter
+    if comparable_files and (found := other_source(evidence, "adapter")):
+        return found
+    return varies(evidence, "adapter") or _admitted(evidence)
+
+
+def cause_by_trial(evidence: Evidence) -> Asking[Diagnosis | None]:
+    """Returns what the reference must be altered by to score like the cell, or else a symptom of the cell's."""
+    proved = yield from trials.proved_cause(evidence)
+    return proved or repeated_token(evidence)
 
 
 def _admitted(evidence: Evidence) -> Diagnosis | None:

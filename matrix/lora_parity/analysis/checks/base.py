@@ -1,17 +1,18 @@
 """`base`: without the adapter, the script must get the same logprobs."""
 
-from collections.abc import Iterator
 from statistics import fmean, median
 from typing import Any
 
-from lora_parity.analysis import next_tokens
-from lora_parity.analysis.comparison import Comparison
-from lora_parity.analysis.evidence import Evidence, not_a_number, other_source, repeated_token, varies
-from lora_parity.analysis.logprobs import LEAST_TOKENS, Distance, top_figures
-from lora_parity.analysis.script import RecordRequest, Replay, Turn
+from lora_parity.analysis.causes import next_tokens
+from lora_parity.analysis.causes.evidence import Evidence, not_a_number, other_source, repeated_token, varies
+from lora_parity.analysis.records.questions import Asking
+from lora_parity.analysis.records.replay import Replay, Turn
+from lora_parity.analysis.scores.comparison import Comparison
+from lora_parity.analysis.scores.logprobs import LEAST_TOKENS, Distance, top_figures
 from lora_parity.core.checks import AGAIN
 from lora_parity.results.model import Diagnosis, Finding
 from lora_parity.results.wording import coded_cause, coded_finding
+from lora_parity_harness.requests import ScoreRequest, text_prompts
 
 SCORED_AGAIN = 4
 #: The error in the second half of the cases must be this many times that at the early positions.
@@ -20,13 +21,13 @@ EARLY = 4
 LEAST_POSITIONS = 8
 
 
-def requests(replay: Replay) -> Iterator[RecordRequest]:
-    yield from replay.scores("base_scores", Turn.BASE_MODEL, varied=replay.calibrates)
-    yield from next_tokens.requests(replay, "base_scores", Turn.BASE_MODEL)
+def questions(replay: Replay) -> Asking[None]:
+    yield from replay.ask_scores("base_scores", None, Turn.BASE_MODEL, varied=replay.calibrates)
+    yield from next_tokens.questions(replay, "base_scores", None, Turn.BASE_MODEL)
     if replay.calibrates:
         shorter = [ids[: max(2, len(ids) - 3)] for ids in replay.script.sequences[:SCORED_AGAIN]]
-        yield RecordRequest(AGAIN, "score", shorter, Turn.BASE_MODEL)
-    yield from replay.on_stress_cases("base_scores", "score", Turn.BASE_MODEL)
+        yield from replay.ask(AGAIN, ScoreRequest(text_prompts(shorter)), Turn.BASE_MODEL)
+    yield from replay.ask_stress_scores("base_scores", None, Turn.BASE_MODEL)
 
 
 def check(comparison: Comparison) -> Finding:

@@ -1,17 +1,25 @@
 """`batch`: however a prompt reaches an engine, it must be continued as it is alone. Each side is held to itself."""
 
 import dataclasses
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from lora_parity.analysis.comparison import Comparison
-from lora_parity.analysis.evidence import Evidence, not_a_number, variation
-from lora_parity.analysis.logprobs import Flips
-from lora_parity.analysis.script import CACHED_TOKENS, RecordRequest, Replay, Turn
+from lora_parity.analysis.causes.evidence import Evidence, not_a_number, variation
+from lora_parity.analysis.records.questions import Asking
+from lora_parity.analysis.records.replay import Replay, Turn
+from lora_parity.analysis.records.script import CACHED_TOKENS
+from lora_parity.analysis.scores.comparison import Comparison
+from lora_parity.analysis.scores.logprobs import Flips
 from lora_parity.analysis.statistics import rounded
 from lora_parity.results.mappings import Fields
 from lora_parity.results.model import Diagnosis, Finding
 from lora_parity.results.wording import coded_cause, coded_finding
+from lora_parity_harness.requests import (
+    Batch,
+    BatchRequest,
+    Prompt,
+    ScoreRequest,
+    text_prompts,
+)
 
 #: From the simplest on, so the first that fails says the most.
 WAYS = ("repeated", "together", "crowded", "mixed", "cached", "reloaded")
@@ -28,15 +36,16 @@ class BatchSize:
 BATCH_SIZES = {"cpu": BatchSize(3, 3, 20), "cuda": BatchSize(16, 16, 1100)}
 
 
-def requests(replay: Replay) -> Iterator[RecordRequest]:
+def questions(replay: Replay) -> Asking[None]:
     script, size = replay.script, BATCH_SIZES[replay.device]
     # A trained adapter is so sure of its own answers that they hide variation, which shows on the prompt.
-    yield RecordRequest("scored_twice", "score", 2 * [max(script.sequences, key=len)], Turn.RISKY)
+    longest = Prompt(max(script.sequences, key=len))
+    yield from replay.ask("scored_twice", ScoreRequest([longest, longest], replay.adapter), Turn.RISKY)
     new_tokens = min(size.new_tokens, replay.greedy["max_new_tokens"])
     positions = next(record.loaded.get("positions") for record in replay.records.values())
     long = script.cacheable((positions or CACHED_TOKENS + new_tokens) - new_tokens)
-    ways = {"prompts": script.of_all_lengths(size.prompts), "long": long, "crowd": size.crowd}
-    yield RecordRequest("batch", "batch", [ways], Turn.RISKY, {"max_new_tokens": new_tokens})
+    batch = Batch(text_prompts(script.of_all_lengths(size.prompts)), Prompt(long), size.crowd)
+    yield from replay.ask("batch", BatchRequest([batch], replay.adapter, {"max_new_tokens": new_tokens}), Turn.RISKY)
 
 
 def check(comparison: Comparison) -> Finding:

@@ -1,19 +1,20 @@
 """`generation`: with the user's settings, the same prompt ids must end in the same ids."""
 
-from collections.abc import Iterator
-
-from lora_parity.analysis.comparison import Comparison
-from lora_parity.analysis.evidence import Evidence, one_sided_default, other_settings, other_stop, repeated_token
-from lora_parity.analysis.script import RecordRequest, Replay
+from lora_parity.analysis.causes.evidence import Evidence, one_sided_default, other_settings, other_stop, repeated_token
+from lora_parity.analysis.records.questions import Asking
+from lora_parity.analysis.records.replay import Replay
+from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.statistics import sign_test
 from lora_parity.results.model import Diagnosis, Finding
 from lora_parity.results.wording import coded_cause, coded_finding
+from lora_parity_harness.requests import GenerateRequest, text_prompts
 
 SIGNIFICANT = 0.01
 
 
-def requests(replay: Replay) -> Iterator[RecordRequest]:
-    yield RecordRequest("generation", "generate", replay.script.prompts, generation=replay.generation)
+def questions(replay: Replay) -> Asking[None]:
+    prompts = text_prompts(replay.script.prompts)
+    yield from replay.ask("generation", GenerateRequest(prompts, replay.adapter, replay.generation))
 
 
 def check(comparison: Comparison) -> Finding:

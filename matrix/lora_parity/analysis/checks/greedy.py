@@ -1,16 +1,24 @@
 """`greedy`: the same prompt ids must be continued alike. A flip between two near-tied tokens is no fault."""
 
-from collections.abc import Iterator
-
-from lora_parity.analysis.comparison import Comparison
-from lora_parity.analysis.evidence import Evidence, not_a_number, one_sided_default, other_stop, repeated_token, varies
-from lora_parity.analysis.script import RecordRequest, Replay
+from lora_parity.analysis.causes.evidence import (
+    Evidence,
+    not_a_number,
+    one_sided_default,
+    other_stop,
+    repeated_token,
+    varies,
+)
+from lora_parity.analysis.records.questions import Asking
+from lora_parity.analysis.records.replay import Replay
+from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.results.model import Diagnosis, Finding
 from lora_parity.results.wording import coded_cause, coded_finding
+from lora_parity_harness.requests import GenerateRequest, text_prompts
 
 
-def requests(replay: Replay) -> Iterator[RecordRequest]:
-    yield RecordRequest("greedy", "generate", replay.script.prompts, generation=replay.greedy)
+def questions(replay: Replay) -> Asking[None]:
+    prompts = text_prompts(replay.script.prompts)
+    yield from replay.ask("greedy", GenerateRequest(prompts, replay.adapter, replay.greedy))
 
 
 def check(comparison: Comparison) -> Finding:

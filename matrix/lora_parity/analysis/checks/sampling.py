@@ -1,16 +1,21 @@
 """`sampling`: after the same ids, the user's settings must draw the same tokens equally often."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 
-from lora_parity.analysis.comparison import Comparison
-from lora_parity.analysis.evidence import Evidence, model_defaults, other_settings
-from lora_parity.analysis.script import RecordRequest, Replay
-from lora_parity.analysis.sides import Side
+from lora_parity.analysis.causes.evidence import Evidence, model_defaults, other_settings
+from lora_parity.analysis.records.questions import Asking
+from lora_parity.analysis.records.replay import Replay
+from lora_parity.analysis.records.sides import Side
+from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.statistics import rounded, same_distribution
 from lora_parity.results.mappings import Fields
 from lora_parity.results.model import Diagnosis, Finding
 from lora_parity.results.wording import coded_cause, coded_finding
+from lora_parity_harness.requests import (
+    Draws,
+    Prompt,
+    SampleRequest,
+)
 
 SIGNIFICANT = 0.001
 LEAST_DRAWS = 256
@@ -23,7 +28,7 @@ DRAWS = 64
 SAMPLING = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "typical_p": 1, "repetition_penalty": 1}
 
 
-def requests(replay: Replay) -> Iterator[RecordRequest]:
+def questions(replay: Replay) -> Asking[None]:
     spec, settings = replay.spec, replay.generation
     sides = filter(None, [spec.reference, *spec.matrix])
     if not settings.get("do_sample") and any(side.subject.generation.get("do_sample") for side in sides):
@@ -35,8 +40,8 @@ def requests(replay: Replay) -> Iterator[RecordRequest]:
         settings = settings | {"min_new_tokens": 1}
     total = spec.file.samples or DEFAULT_SAMPLES
     draws = [min(DRAWS, total - done) for done in range(0, total, DRAWS)]
-    inputs = [{"ids": ids, "draws": n, "part": at} for ids in replay.script.least_sure() for at, n in enumerate(draws)]
-    yield RecordRequest("samples", "sample", inputs, generation=settings)
+    inputs = [Draws(Prompt(ids), n, at) for ids in replay.script.least_sure() for at, n in enumerate(draws)]
+    yield from replay.ask("samples", SampleRequest(inputs, replay.adapter, settings))
 
 
 def counts(side: Side) -> list[Counter[int]]:

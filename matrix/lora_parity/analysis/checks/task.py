@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -11,14 +11,21 @@ from typing import Any
 import numpy as np
 
 from lora_parity.analysis import statistics
-from lora_parity.analysis.comparison import Comparison
-from lora_parity.analysis.evidence import other_settings
-from lora_parity.analysis.logprobs import Paired
-from lora_parity.analysis.script import RecordRequest, Replay
+from lora_parity.analysis.records.questions import Asking, Question
+from lora_parity.analysis.records.replay import Replay, Turn
+from lora_parity.analysis.scores.comparison import Comparison
+from lora_parity.analysis.scores.logprobs import Paired
 from lora_parity.analysis.statistics import rounded, sign_test
 from lora_parity.results.mappings import Fields
 from lora_parity.results.model import Finding
 from lora_parity.results.wording import coded_finding
+from lora_parity_harness.requests import (
+    Choices,
+    ChooseRequest,
+    GenerateRequest,
+    TokenizeRequest,
+    text_prompts,
+)
 
 SIGNIFICANT = 0.01
 #: With more than this share of the answers changed, and not at near-ties, equal accuracy is not yet agreement.
@@ -68,16 +75,25 @@ class Matcher:
         return answer is not None and answer in wanted
 
 
-def requests(replay: Replay) -> Iterator[RecordRequest]:
+def questions(replay: Replay) -> Asking[None]:
     task, settings = replay.spec.task, replay.generation
     assert task
     if task.match == "choice":
-        yield RecordRequest(
-            "answers", "choose", [{"prompt": case.prompt, "choices": case.choices} for case in task.cases]
-        )
-    else:
-        settings = settings | {"do_sample": False} if settings.get("do_sample") else settings
-        yield RecordRequest("answers", "generate", [], generation=settings, from_cases=task.cases)
+        choices = [Choices(case.prompt, list(case.choices)) for case in task.cases]
+        yield from replay.ask("answers", ChooseRequest(choices, replay.adapter))
+        return
+    tokenizing = TokenizeRequest([case.prompt for case in task.cases])
+    tokens = yield Question("ids of the task", tokenizing, Turn.ADAPTER, replay.run, aside=True)
+    if not tokens.ok:
+        # The same failure then stands for the answers.
+        yield from replay.ask("answers", tokenizing)
+        return
+    if replay.check_lengths:
+        replay.check_lengths(task.cases, tokens)
+    if settings.get("do_sample"):
+        settings = settings | {"do_sample": False}
+    prompts = text_prompts(item["ids"] for item in tokens.items)
+    yield from replay.ask("answers", GenerateRequest(prompts, replay.adapter, settings))
 
 
 def _ties(changed: list[Paired], comparison: Comparison) -> list[str]:
@@ -128,6 +144,3 @@ def check(comparison: Comparison) -> Finding:
     needed = math.ceil(len(marks) * max(8 * (lost + gained) / (lost - gained) ** 2, 1.5))
     fields["needed"] = needed
     return coded_finding("inconclusive", "task", figures | {"cases_needed": needed}, **fields)
-
-
-cause = cause_if_inconclusive = other_settings

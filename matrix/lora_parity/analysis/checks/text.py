@@ -1,18 +1,20 @@
 """`text`: the same ids must decode to the same text."""
 
-from collections.abc import Iterator
-
-from lora_parity.analysis.comparison import Comparison
-from lora_parity.analysis.evidence import Evidence, tokenizer_classes
-from lora_parity.analysis.script import RecordRequest, Replay, Turn
+from lora_parity.analysis.causes.evidence import Evidence, tokenizer_classes
+from lora_parity.analysis.records.questions import Asking
+from lora_parity.analysis.records.replay import Replay, Turn
+from lora_parity.analysis.scores.comparison import Comparison
+from lora_parity.core.checks import stressed
 from lora_parity.core.text import first_difference, without_spaces
 from lora_parity.results.model import Diagnosis, Finding
 from lora_parity.results.wording import coded_cause, coded_finding
+from lora_parity_harness.requests import DecodeRequest
 
 
-def requests(replay: Replay) -> Iterator[RecordRequest]:
-    yield RecordRequest("text", "decode", replay.script.sequences, Turn.TOKENIZER)
-    yield from replay.on_stress_cases("text", "decode")
+def questions(replay: Replay) -> Asking[None]:
+    yield from replay.ask("text", DecodeRequest(replay.script.sequences), Turn.TOKENIZER)
+    for case, ids in replay.script.stress.items():
+        yield from replay.ask(stressed(case, "text"), DecodeRequest([ids]), Turn.STRESS)
 
 
 def check(comparison: Comparison) -> Finding:
@@ -25,9 +27,6 @@ def check(comparison: Comparison) -> Finding:
     start = max(0, first_difference(left, right) - 10)
     example = f"{case}: {left[start : start + 30]!r} → {right[start : start + 30]!r}"
     return coded_finding("differs", "decoded_text", figures, count=len(differing), total=len(paired), example=example)
-
-
-under_stress = check
 
 
 def cause(evidence: Evidence) -> Diagnosis:

@@ -1,28 +1,31 @@
 """`tokens`: the same text or messages must give the same prompt ids."""
 
-from collections.abc import Iterator
 from typing import Any
 
-from lora_parity.analysis.comparison import Comparison
-from lora_parity.analysis.evidence import Evidence, is_unlike_file, tokenizer_classes
-from lora_parity.analysis.script import RecordRequest, Replay, Turn
+from lora_parity.analysis.causes.evidence import Evidence, is_unlike_file, tokenizer_classes
+from lora_parity.analysis.records.questions import Asking
+from lora_parity.analysis.records.replay import Replay, Turn
+from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.core.checks import OWN_OUTPUT, needs_weights, stressed
 from lora_parity.core.text import first_difference, without_spaces
 from lora_parity.results.model import Diagnosis, Finding
 from lora_parity.results.wording import coded_cause, coded_finding
 from lora_parity_harness.protocol import Item
+from lora_parity_harness.requests import GenerateRequest, TokenizeRequest, text_prompts
 
 
-def requests(replay: Replay) -> Iterator[RecordRequest]:
+def questions(replay: Replay) -> Asking[None]:
     spec, script = replay.spec, replay.script
-    yield RecordRequest("prompt_ids", "tokenize", [case.prompt for case in spec.cases], Turn.TOKENIZER)
-    own = (item["ids"] for item in replay.records["prompt_ids"].items)
+    tokens = yield from replay.ask("prompt_ids", TokenizeRequest([case.prompt for case in spec.cases]), Turn.TOKENIZER)
+    own = (item["ids"] for item in tokens.items)
     other = [ids for ids, prompt in zip(own, script.prompts, strict=False) if ids != prompt]
     if other and needs_weights(spec.checks):
-        yield RecordRequest(OWN_OUTPUT, "generate", other, Turn.RISKY, replay.greedy)
+        yield from replay.ask(
+            OWN_OUTPUT, GenerateRequest(text_prompts(other), replay.adapter, replay.greedy), Turn.RISKY
+        )
     for case in spec.stress.cases:
         if case.id in script.stress:
-            yield RecordRequest(stressed(case.id, "prompt_ids"), "tokenize", [case.prompt], Turn.STRESS)
+            yield from replay.ask(stressed(case.id, "prompt_ids"), TokenizeRequest([case.prompt]), Turn.STRESS)
 
 
 def check(comparison: Comparison) -> Finding:
@@ -43,9 +46,6 @@ def check(comparison: Comparison) -> Finding:
     at = first_difference(left, right)
     example = f"{case} has {right[at : at + 3]} for {left[at : at + 3]} from position {at}"
     return coded_finding("differs", "prompt_ids", figures, count=len(differing), total=len(paired), example=example)
-
-
-under_stress = check
 
 
 def cause(evidence: Evidence) -> Diagnosis:

@@ -28,7 +28,8 @@ from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.scheduler import Host, ResourceRequest, Scheduler
 from lora_parity.runner.worker import HostLost
 from lora_parity.spec.schema import SpecFile
-from lora_parity_harness.protocol import MOST_THREADS, Record, Request
+from lora_parity_harness.protocol import MOST_THREADS, Record
+from lora_parity_harness.requests import AnyRequest
 
 STOP_SECONDS = 30
 
@@ -255,7 +256,7 @@ class RemoteProcess:
         record: Record = self._logged("start")
         return record
 
-    def ask(self, request: Request, what: str, on_progress: Callable[[int], None]) -> Record:
+    def ask(self, request: AnyRequest, what: str, on_progress: Callable[[int], None]) -> Record:
         record: Record = self._logged("ask", request, what)
         on_progress(len(record.items))
         return record

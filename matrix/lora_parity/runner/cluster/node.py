@@ -24,9 +24,11 @@ from lora_parity.models.fetch import Source
 from lora_parity.models.file_lists import needed_files
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.process import LocalProcess
+from lora_parity.runner.subject import Subject
 from lora_parity.spec.load import Spec
 from lora_parity.spec.schema import SpecFile
-from lora_parity_harness.protocol import Record, Request
+from lora_parity_harness.protocol import Record
+from lora_parity_harness.requests import AnyRequest
 
 #: The folder of a node's cache that holds them.
 RECEIVED = "received"
@@ -57,13 +59,13 @@ def packed(cache: Cache, run: Run, root: Path) -> tuple[Run, list[FolderTransfer
         return root / path
 
     def source(given: Source, kind: str, *, needed: bool = True) -> Source:
-        path = f"{RECEIVED}/{kind}-{given.digest}"
+        path = f"{RECEIVED}/{kind}-{given.key}"
         if needed:
             folder = given.folder()
             names = needed_files(sorted(file.name for file in folder.iterdir() if file.is_file()), kind)
             send(path, folder, (folder / name for name in names))
         folder_there = functools.partial(Path, root, path)
-        return dataclasses.replace(given, folder=folder_there, config=dict, miniature=given.miniature and dict)
+        return dataclasses.replace(given, folder=folder_there, config=dict)
 
     def file(path: Path) -> Path:
         along = run.code if path == run.script else [path]
@@ -74,16 +76,15 @@ def packed(cache: Cache, run: Run, root: Path) -> tuple[Run, list[FolderTransfer
         if commit_time(pin) and (wheel := wheel_of(cache, package, pin)):
             send(wheel.parent.relative_to(cache.root).as_posix(), wheel.parent, [wheel])
     side = dataclasses.replace(run.variant.side, files={text: file(at) for text, at in run.variant.side.files.items()})
-    moved = dataclasses.replace(
-        run,
-        variant=dataclasses.replace(run.variant, side=side),
-        model=source(run.model, "model", needed=run.weights),
-        tokenizer=source(run.tokenizer, "tokenizer"),
-        adapters={
-            n: source(given, "adapter", needed=run.weights or bool(run.url)) for n, given in run.adapters.items()
-        },
-        merged={},
+    adapters_needed = run.weights or bool(run.url)
+    # A node only starts the engine, so it needs no more of the subject than its files.
+    subject = Subject(
+        source(run.model, "model", needed=run.weights),
+        source(run.tokenizer, "tokenizer"),
+        {name: source(given, "adapter", needed=adapters_needed) for name, given in run.adapters.items()},
+        caveat=run.subject.caveat,
     )
+    moved = dataclasses.replace(run, variant=dataclasses.replace(run.variant, side=side), subject=subject)
     return moved, transfers
 
 
@@ -159,7 +160,7 @@ class Node:
         assert self._process
         return self._process.start()
 
-    def ask(self, request: Request, what: str) -> Record:
+    def ask(self, request: AnyRequest, what: str) -> Record:
         assert self._process
         return self._process.ask(request, what, lambda _: None)
 

@@ -15,10 +15,9 @@ from lora_parity.models.fetch import Sources
 from lora_parity.reports.repairs import left_by
 from lora_parity.results.model import FORMAT
 from lora_parity.runner import open_executor
-from lora_parity.runner.inputs import NeedsMiniature
-from lora_parity.runner.miniatures import real_shapes
 from lora_parity.runner.plan import Run
 from lora_parity.runner.planner import make_plan
+from lora_parity.runner.subjects.miniature import Miniature, NeedsMiniature, real_shapes
 from lora_parity.spec.load import Spec, Synthetic
 from lora_parity.spec.locations import Location
 from lora_parity.workflows.fix.folder import check_folder, write_repair
@@ -72,7 +71,7 @@ def fix(
         "proved": not left,
         "folder": os.fspath(out),
         "results": results and os.fspath(results),
-        "miniature": bool(reference.model.miniature),
+        "miniature": isinstance(reference.subject, Miniature),
         "keys_mended_in_reference": original is not None,
         "changes": real.changes,
         "options": real.options,
@@ -139,7 +138,7 @@ def _repairs(
 
     measured = repair(reference.adapters[name].folder(), reference.model.folder())
     given, model = spec.subject.adapters[name], spec.reference.subject.model
-    if not reference.model.miniature:
+    if not isinstance(reference.subject, Miniature):
         return measured, None
     if isinstance(given, Synthetic):
         return measured, measured
@@ -165,4 +164,6 @@ def _with_mended_keys(reference: Run, name: str, folder: Path) -> Location | Non
         return None
     folder.mkdir()
     adapter.write(folder)
-    return Location(f"{source.name}, with its keys mended", "--adapter", folder, small=bool(reference.model.miniature))
+    return Location(
+        f"{source.name}, with its keys mended", "--adapter", folder, small=isinstance(reference.subject, Miniature)
+    )

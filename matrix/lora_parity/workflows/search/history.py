@@ -5,9 +5,9 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lora_parity.analysis.bisection import ParallelProbes, Step, every_step, first_step
 from lora_parity.analysis.boundaries import direction
-from lora_parity.analysis.delta_debugging import GOOD, Changes, Isolator
+from lora_parity.analysis.searches.bisection import ParallelProbes, Step, every_step, first_step
+from lora_parity.analysis.searches.delta_debugging import GOOD, Changes, Isolator
 from lora_parity.core.text import listed, some
 from lora_parity.core.threads import side_by_side
 from lora_parity.envs.history import History

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lora_parity.analysis.comparison import Comparison
-from lora_parity.analysis.sides import Side
-from lora_parity.analysis.verdict import between
+from lora_parity.analysis.records.sides import Side
+from lora_parity.analysis.scores.comparison import Comparison
+from lora_parity.analysis.verdicts.ladder import between
 from lora_parity.core.checks import in_ladder_order, records_for
 from lora_parity.core.engines import ENGINES
 from lora_parity.core.errors import InputError, unknown

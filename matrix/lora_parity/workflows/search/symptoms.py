@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol
 
-from lora_parity.analysis.verdict import between, is_near
-from lora_parity.analysis.voting import MajorityVote, Oracle, P, Vote
+from lora_parity.analysis.searches.voting import MajorityVote, Oracle, P, Vote
+from lora_parity.analysis.verdicts.ladder import between, is_near
 from lora_parity.core.checks import CHECKS
 from lora_parity.core.errors import JobError
 from lora_parity.results.model import Finding
@@ -248,4 +248,4 @@ def command(session: SearchSession, job: str, difference: Difference, *arguments
         words += ["--adapter", str(difference.adapter)]
     if plan.spec.file.device != "auto":
         words += ["--device", plan.device]
-    return shlex.join(words + ["--miniature"] * plan.spec.file.miniature)
+    return shlex.join([*words, *plan.runs[0].subject.command_options])

@@ -1,0 +1,1 @@
+"""How far two sides' scores lie apart, and how much of that is rounding."""

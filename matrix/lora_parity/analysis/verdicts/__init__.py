@@ -1,0 +1,1 @@
+"""What the findings of the checks add up to for one cell."""

@@ -1,0 +1,36 @@
+"""What a verdict needs where an engine's GPU kernels ran in Triton's interpreter."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from lora_parity.analysis.records.sides import Side, SideRule
+from lora_parity.results.model import Finding
+from lora_parity.results.wording import coded_finding
+
+
+@dataclass(frozen=True)
+class InterpreterRule(SideRule):
+    """Such a run is meant to test the LoRA kernels, so it agrees only if one of them ran."""
+
+    #: Whether the spec itself asks for the interpreter.
+    asked_for: bool
+
+    def objection(self, side: Side, *, judges_adapter: bool) -> Finding | None:
+        if "kernels" not in side.loaded or not side.applies_adapter:
+            return None
+        if not (judges_adapter or self.asked_for):
+            return None
+        if any("lora" in kernel for kernel in _launched(side)):
+            return None
+        return coded_finding("inconclusive", "no_lora_kernel")
+
+    def loaded(self, side: Side) -> dict[str, Any]:
+        return {"kernels": _launched(side)} if "kernels" in side.loaded else {}
+
+
+def _launched(side: Side) -> list[str]:
+    """Returns the names of the kernels that ran for any of the side's records."""
+    names = set()
+    for record in side.records.values():
+        names.update(record.loaded.get("kernels", ()))
+    return sorted(names)

@@ -1,0 +1,72 @@
+"""Starts the harness's programs in an environment."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from lora_parity.core.events import Listener
+from lora_parity.core.resources import harness_path
+from lora_parity.envs.lock import Lock
+from lora_parity.envs.runtimes.base import Launch
+from lora_parity.envs.runtimes.ledger import environment_key, home_of
+from lora_parity.runner.crashes import log_tail, why_ended
+from lora_parity.runner.plan import Plan, Run
+
+VARIABLES = {
+    "HF_HUB_OFFLINE": "1",
+    "TRANSFORMERS_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "TOKENIZERS_PARALLELISM": "false",
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONUTF8": "1",
+    "PYTHONFAULTHANDLER": "1",
+    # torch asks for the user's name, and a container's user has no entry in /etc/passwd.
+    "USER": "lora-parity",
+}
+
+
+def launch(
+    plan: Plan,
+    lock: Lock,
+    module: str,
+    arguments: Sequence[str | Path],
+    *,
+    log: Path,
+    folder: Path,
+    readable: Sequence[Path],
+    env: dict[str, str] | None = None,
+) -> Launch:
+    """`folder` is the program's to write in."""
+    harness = harness_path(plan.cache)
+    home = home_of(plan.cache, environment_key(plan.runtime, lock))
+    home.mkdir(parents=True, exist_ok=True)
+    # Bytecode is made on first import and kept here, which costs far less than compiling every layer whole.
+    own = {"HOME": str(home), "PYTHONPYCACHEPREFIX": str(home / "bytecode"), "PYTHONPATH": str(harness)}
+    return Launch(
+        module,
+        [str(argument) for argument in arguments],
+        log,
+        VARIABLES | (env or {}) | own,
+        [harness, *readable],
+        [home, folder],
+    )
+
+
+def run_to_end(plan: Plan, lock: Lock, program: Launch, seconds: float) -> str | None:
+    """Why it failed, if it did."""
+    deadline = time.monotonic() + seconds
+    with plan.start(lock, program) as poll:
+        while (code := poll()) is None:
+            if time.monotonic() > deadline:
+                return f"it did not finish in {seconds:g} seconds"
+            time.sleep(0.05)
+    return why_ended(code, log_tail(program.log)).reason if code else None
+
+
+def build_environment(plan: Plan, run: Run, lock: Lock, log: Path, listener: Listener) -> None:
+    if not lock.existing:
+        with listener.step(f"{run.label}: building the environment") as update:
+            plan.local_runtime.build(lock, log, update)
