@@ -1,239 +1,255 @@
-"""What the package index says about releases. Answers are kept, so a rerun needs no network."""
+"""Asks the package index about releases. Its answers are kept in the cache, so a rerun needs no network."""
 
 from __future__ import annotations
 
 import dataclasses
-import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from packaging.version import InvalidVersion, Version
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 from lora_parity.core.cache import Cache, digest
 from lora_parity.core.errors import JobError, http_status, nearest, not_fetched
 from lora_parity.core.threads import side_by_side
-from lora_parity.envs.uv import installer_settings
+from lora_parity.envs.installer_settings import installer_settings
+from lora_parity.envs.releases import Release, releases_of
 from lora_parity.spec.versions import GIT, is_range
-
-T = TypeVar("T")
-
-#: Seconds before each further try.
-PAUSES = (1, 4, 10)
-
-
-def patiently(request: Callable[[], T]) -> T:
-    """Tries again after a lost connection, a cut download or a server's error, but not after a refusal."""
-    import pypi_simple
-    import requests
-    import tenacity
-
-    def may_pass(error: BaseException) -> bool:
-        status = http_status(error) or 500
-        failed = isinstance(error, (requests.RequestException, pypi_simple.DigestMismatchError))
-        return failed and (not 400 <= status < 500 or status in (408, 429))
-
-    return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(may_pass),
-        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, PAUSES)),
-        stop=tenacity.stop_after_attempt(len(PAUSES) + 1),
-        reraise=True,
-    )(request)
-
-
-def briefly(error: Exception) -> str:
-    """The error's own text would hold the address, and with it perhaps a password."""
-    return f"HTTP {http_status(error)}" if http_status(error) else type(error).__name__
-
 
 if TYPE_CHECKING:
     from pypi_simple import DistributionPackage
 
+T = TypeVar("T")
+
+#: The seconds to wait before each further try of a request.
+PAUSES = (1, 4, 10)
+#: The client errors that may pass: Request Timeout and Too Many Requests.
+PASSING_STATUSES = (408, 429)
+REQUESTS_AT_ONCE = 8
+#: The names that are suggested for a package which the index doesn't have.
 USUAL_PACKAGES = ("torch", "transformers", "peft", "accelerate", "tokenizers", "vllm", "sglang", "numpy", "triton")
+#: The Pythons that an environment may have, best first: 3.11 has wheels for the widest span of torch and the engines.
+PYTHONS = ("3.11", "3.12", "3.10", "3.13", "3.14", "3.9")
+
+
+def patiently(request: Callable[[], T]) -> T:
+    """Makes the request, and again after a lost connection, a cut download or a server's error, but not a refusal."""
+    import tenacity
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_may_pass),
+        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, PAUSES)),
+        stop=tenacity.stop_after_attempt(len(PAUSES) + 1),
+        reraise=True,
+    )
+    return retrying(request)
+
+
+def _may_pass(error: BaseException) -> bool:
+    """Returns whether a request that failed in this way is worth making again."""
+    import pypi_simple
+    import requests
+
+    if not isinstance(error, (requests.RequestException, pypi_simple.DigestMismatchError)):
+        return False
+    status = http_status(error)
+    refused = status is not None and 400 <= status < 500
+    return not refused or status in PASSING_STATUSES
+
+
+def without_address(error: Exception) -> str:
+    """Returns a request's error in a word or two. Its own text holds the address, and with it perhaps a password."""
+    status = http_status(error)
+    return f"HTTP {status}" if status else type(error).__name__
 
 
 class NoSourceArchive(JobError):
     """The index answers, and has only wheels of the release."""
 
 
-@dataclass(frozen=True)
-class Release:
-    version: str
-    #: When its first file was uploaded, where the index says so.
-    uploaded: str | None
-    yanked: bool
-    requires_python: str
-    #: The size of a Linux or pure wheel, for each `python-abi` tag that it has.
-    wheels: dict[str, int]
-
-    @property
-    def date(self) -> datetime | None:
-        return datetime.fromisoformat(self.uploaded) if self.uploaded else None
-
-    def wheel_size(self, python: str) -> int | None:
-        minor = int(python.split(".")[1])
-        for tag, size in self.wheels.items():
-            built = re.fullmatch(r"cp3(\d+)-(\w+)", tag)
-            if not built or int(built[1]) == minor or (built[2] == "abi3" and int(built[1]) < minor):
-                return size
-        return None
-
-    def suits(self, python: str) -> bool:
-        try:
-            allowed = SpecifierSet(self.requires_python).contains(f"{python}.99")
-        except InvalidSpecifier:
-            allowed = True
-        return allowed and (not self.wheels or self.wheel_size(python) is not None)
-
-
 class Index:
+    """The user's default package index and any others, seen as one."""
+
     def __init__(self, cache: Cache, *, refresh: bool = False, others: Sequence[str] = ()) -> None:
-        """`others` are indexes beside the default one."""
+        """`others` are the addresses of indexes beside the default one. With `refresh`, kept answers are not used."""
         self._settings = installer_settings()
-        self._others = [*others, *self._settings.extra_indexes]
+        self._other_urls = [*others, *self._settings.extra_indexes]
         self._cache = cache
         self._refresh = refresh
-        self._known: dict[str, dict[Version, Release]] = {}
+        self._releases: dict[str, dict[Version, Release]] = {}
+        #: The packages that the index itself has been asked about, and not only the cache.
         self._fetched: set[str] = set()
 
     def releases(self, package: str, *, current: bool = False) -> dict[Version, Release]:
-        """Oldest first; empty if the index has no such package. `current` asks the index, once a process."""
-        fetch = (current or self._refresh) and package not in self._fetched and not self._cache.offline
-        if fetch or package not in self._known:
-            key = f"{package}-{digest(self._settings.index, *self._others)}"
-            rows = None if fetch else self._cache.read("releases", key)
-            if not rows:
-                rows = [dataclasses.asdict(release) for release in _releases(self.files(package))]
-                self._cache.write("releases", key, rows)
-                self._fetched.add(package)
-            self._known[package] = {Version(row["version"]): Release(**row) for row in rows}
-        return self._known[package]
+        """Returns the package's releases, oldest first, or none if the index has no such package.
+
+        With `current`, the index is asked even if the cache has an answer, but only once for each package.
+        """
+        wants_current = current or self._refresh
+        must_fetch = wants_current and package not in self._fetched and not self._cache.offline
+        if must_fetch or package not in self._releases:
+            releases = self._load_releases(package, must_fetch)
+            self._releases[package] = {Version(release.version): release for release in releases}
+        return self._releases[package]
+
+    def _load_releases(self, package: str, must_fetch: bool) -> list[Release]:
+        key = f"{package}-{digest(self._settings.index, *self._other_urls)}"
+        stored = None if must_fetch else self._cache.read("releases", key)
+        if stored:
+            return [Release(**fields) for fields in stored]
+        releases = releases_of(self.files(package))
+        self._cache.write("releases", key, [dataclasses.asdict(release) for release in releases])
+        self._fetched.add(package)
+        return releases
 
     def release(self, package: str, version: str) -> Release | None:
+        """Returns one release, or None. The index is asked again if the kept list lacks it, since it may be new."""
         wanted = Version(version)
         return self.releases(package).get(wanted) or self.releases(package, current=True).get(wanted)
 
     def stable(self, package: str) -> list[Version]:
-        return [v for v, release in self.releases(package).items() if not release.yanked and not v.is_prerelease]
+        """Returns the versions that are neither yanked nor pre-releases, oldest first."""
+        releases = self.releases(package)
+        return [version for version, release in releases.items() if not (release.yanked or version.is_prerelease)]
 
     def meant_by(self, package: str, value: str) -> list[str]:
-        """A release in the index's spelling; or for a range, the last patch of each minor release in it."""
+        """Returns the pins that a spec's value stands for. Raises LookupError for an unknown package or an empty range.
+
+        A commit stays as it is, and a release gets the index's spelling. A range stands for the last patch of each
+        minor release in it.
+        """
         if value.startswith(GIT):
             return [value]
         if not self.releases(package):
-            match = nearest(package, USUAL_PACKAGES)
-            raise LookupError(f"the index has no package `{package}`." + (f" Did you mean `{match}`?" if match else ""))
-        if not is_range(value):
-            release = self.release(package, value)
-            return [release.version if release else value]
-        last = {v.release[:2]: str(v) for v in self.stable(package) if v in SpecifierSet(value)}
-        if not last:
-            known = self.stable(package) or list(self.releases(package))
-            raise LookupError(f"no release of {package} is in `{value}`; they run from {known[0]} to {known[-1]}.")
-        return list(last.values())
+            message = f"the index has no package `{package}`."
+            if suggestion := nearest(package, USUAL_PACKAGES):
+                message += f" Did you mean `{suggestion}`?"
+            raise LookupError(message)
+        if is_range(value):
+            return self._last_patches(package, value)
+        release = self.release(package, value)
+        return [release.version if release else value]
+
+    def _last_patches(self, package: str, version_range: str) -> list[str]:
+        stable = self.stable(package)
+        last_of_minor = {}
+        for version in stable:
+            if version in SpecifierSet(version_range):
+                last_of_minor[version.release[:2]] = str(version)
+        if not last_of_minor:
+            known = stable or list(self.releases(package))
+            raise LookupError(
+                f"no release of {package} is in `{version_range}`; they run from {known[0]} to {known[-1]}."
+            )
+        return list(last_of_minor.values())
 
     def not_released(self, package: str, version: str) -> str:
-        """The message for a release that the index lacks."""
-        known, wanted = self.stable(package), Version(version)
-        around = [v for v in known if v < wanted][-1:] + [v for v in known if v > wanted][:1]
-        return f"{package} has no release {version}. Nearest: {' and '.join(map(str, around)) or 'none'}."
+        """Returns the message for a release that the index lacks, which names the releases on either side of it."""
+        stable = self.stable(package)
+        wanted = Version(version)
+        older = [str(other) for other in stable if other < wanted]
+        newer = [str(other) for other in stable if other > wanted]
+        neighbours = " and ".join(older[-1:] + newer[:1]) or "none"
+        return f"{package} has no release {version}. Nearest: {neighbours}."
 
     def prefetch(self, packages: Iterable[str]) -> None:
-        side_by_side(self.releases, list(dict.fromkeys(packages)), 8)
+        """Loads the releases of several packages at once, so that later questions about them need not wait."""
+        side_by_side(self.releases, list(dict.fromkeys(packages)), REQUESTS_AT_ONCE)
 
     def adjacent(self, package: str, older: str, newer: str) -> bool:
+        """Returns whether both are releases, with no stable release between them."""
         if older.startswith(GIT) or newer.startswith(GIT):
             return False
         return not any(Version(older) < version < Version(newer) for version in self.stable(package))
 
     def previous(self, package: str, version: str) -> str | None:
-        """The stable release before this one. A commit has none."""
-        older = [] if version.startswith(GIT) else [v for v in self.stable(package) if v < Version(version)]
+        """Returns the stable release before this one. A commit has none."""
+        if version.startswith(GIT):
+            return None
+        older = [other for other in self.stable(package) if other < Version(version)]
         return str(older[-1]) if older else None
 
     def download_sdist(self, package: str, version: str, to: Path) -> None:
+        """Saves the release's source archive as the file `to`. Raises NoSourceArchive, or another JobError."""
         import pypi_simple
         import requests
 
-        files = [file for file in self.files(package) if file.package_type == "sdist" and file.version == version]
-        if not files:
+        sdists = [file for file in self.files(package) if file.package_type == "sdist" and file.version == version]
+        if not sdists:
             raise NoSourceArchive(f"{package} {version} has no source archive on the index")
+        sdist = sdists[0]
         try:
             with pypi_simple.PyPISimple(session=self._settings.session()) as client:
-                patiently(lambda: client.download_package(files[0], to, verify=bool(files[0].digests), timeout=300))
+                patiently(lambda: client.download_package(sdist, to, verify=bool(sdist.digests), timeout=300))
         except (requests.RequestException, pypi_simple.DigestMismatchError) as error:
-            raise JobError(f"the source of {package} {version} could not be fetched: {briefly(error)}") from error
+            reason = without_address(error)
+            raise JobError(f"the source of {package} {version} could not be fetched: {reason}") from error
 
     def files(self, package: str) -> list[DistributionPackage]:
+        """Returns the package's files on all of the indexes. This always asks the network."""
         if self._cache.offline:
-            raise JobError(f"{not_fetched(f'The list of releases of {package}')}.")
-        return [file for url in (self._settings.index, *self._others) for file in self._page(package, url)]
+            message = not_fetched(f"The list of releases of {package}")
+            raise JobError(f"{message}.")
+        files = []
+        for url in (self._settings.index, *self._other_urls):
+            files += self._files_on(url, package)
+        return files
 
-    def _page(self, package: str, url: str | None) -> list[DistributionPackage]:
+    def _files_on(self, url: str | None, package: str) -> list[DistributionPackage]:
+        """Returns the package's files on one index, which is PyPI if `url` is None."""
         import pypi_simple
         import requests
 
+        endpoint = url or pypi_simple.PYPI_SIMPLE_ENDPOINT
         try:
-            with pypi_simple.PyPISimple(
-                url or pypi_simple.PYPI_SIMPLE_ENDPOINT, session=self._settings.session()
-            ) as client:
-                return patiently(lambda: client.get_project_page(package, timeout=120)).packages
+            with pypi_simple.PyPISimple(endpoint, session=self._settings.session()) as client:
+                page = patiently(lambda: client.get_project_page(package, timeout=120))
         except pypi_simple.NoSuchProjectError:
             return []
         except (requests.RequestException, ValueError) as error:
-            if url in self._others:
-                # An index on object storage answers 403 for a package that it lacks.
-                if http_status(error) == 403:
-                    return []
+            reason = without_address(error)
+            if url not in self._other_urls:
                 raise JobError(
-                    f"One of the spec's `indexes`, or an extra one, did not answer for {package} ({briefly(error)})."
+                    f"The package index did not answer for {package} ({reason}). "
+                    "Check the network, and the index, proxy and certificates in pip's or uv's settings."
                 ) from error
+            # An index on object storage answers 403 for a package that it lacks.
+            if http_status(error) == 403:
+                return []
             raise JobError(
-                f"The package index did not answer for {package} ({briefly(error)}). "
-                "Check the network, and the index, proxy and certificates in pip's or uv's settings."
+                f"One of the spec's `indexes`, or an extra one, did not answer for {package} ({reason})."
             ) from error
-
-
-def _releases(files: list[DistributionPackage]) -> list[Release]:
-    grouped: dict[Version, list[DistributionPackage]] = defaultdict(list)
-    for file in files:
-        try:
-            grouped[Version(file.version or "")].append(file)
-        except InvalidVersion:
-            continue
-    return [_release(version, grouped[version]) for version in sorted(grouped)]
-
-
-def _release(version: Version, files: list[DistributionPackage]) -> Release:
-    wheels: dict[str, int] = {}
-    # The newest x86-64 wheel of each tag is the one whose size stays.
-    for file in sorted(files, key=lambda file: ("x86_64" in file.filename, file.filename)):
-        if file.package_type == "wheel" and re.search(r"-(any\.whl|(many)?linux)", file.filename):
-            wheels["-".join(file.filename.split("-")[-3:-1])] = file.size or 0
-    first = min((file.upload_time for file in files if file.upload_time), default=None)
-    yanked = all(file.is_yanked for file in files)
-    return Release(str(version), first.isoformat() if first else None, yanked, files[0].requires_python or "", wheels)
-
-
-#: Best first: 3.11 has wheels for the widest span of torch and the engines.
-PYTHONS = ("3.11", "3.12", "3.10", "3.13", "3.14", "3.9")
+        return page.packages
 
 
 def python_choices(index: Index, offered: Sequence[str], pins: Sequence[dict[str, str]]) -> list[list[str]]:
-    """For each set of pins, the Pythons to try in turn.
+    """Returns, for each set of pins, the Pythons to try in turn.
 
-    Each Python needs its own copy of torch, so the one that suits the most runs comes first for all of them.
+    Each Python needs its own copy of torch, so the one that suits the most sets comes first for all of them.
     """
+    suitable_for_sets = []
+    for pinned in pins:
+        suitable_for_sets.append([python for python in offered if _suits_all(index, python, pinned)])
 
-    def suits(python: str, pinned: dict[str, str]) -> bool:
-        releases = (index.release(name, version) for name, version in pinned.items() if not version.startswith(GIT))
-        return all(release is None or release.suits(python) for release in releases)
+    def sets_suited(python: str) -> int:
+        return sum(python in suitable for suitable in suitable_for_sets)
 
-    suitable = [[python for python in offered if suits(python, pinned)] for pinned in pins]
-    ranked = sorted(offered, key=lambda python: -sum(python in pythons for pythons in suitable))
-    # Where none suits, the resolver is asked anyway, and gives the reason.
-    return [[python for python in ranked if python in pythons] or ranked[:1] for pythons in suitable]
+    ranked = sorted(offered, key=sets_suited, reverse=True)
+    choices = []
+    for suitable in suitable_for_sets:
+        in_order = [python for python in ranked if python in suitable]
+        # Where none suits, the resolver is asked anyway, and gives the reason.
+        choices.append(in_order or ranked[:1])
+    return choices
+
+
+def _suits_all(index: Index, python: str, pins: dict[str, str]) -> bool:
+    """Returns whether the Python suits every pin that the index knows."""
+    for package, version in pins.items():
+        if version.startswith(GIT):
+            continue
+        release = index.release(package, version)
+        if release and not release.suits(python):
+            return False
+    return True

@@ -1,4 +1,7 @@
-"""A lock, which is an exact version for every package, and how it splits into layers."""
+"""Defines a lock, which is an exact version for every package, and how it splits into layers.
+
+A pin is the version that a lock gives one package. A layer is a group of pins that environments can share.
+"""
 
 from __future__ import annotations
 
@@ -20,65 +23,104 @@ from lora_parity.spec.versions import requirement, wheel_parts
 
 
 def commit_pin(version: str, time: int, commit: str, source: str = "") -> str:
-    """A commit as a version, such as 0.4.0+git.1690000000.g1a2b3c4d5e6f, so that it sorts and meets quirks like one.
+    """Returns a commit as a version, such as 0.4.0+git.1690000000.g1a2b3c4d5e6f, so it sorts and meets quirks like one.
 
-    `source` sets a published wheel apart from one built here.
+    `source` is a digest that sets a published wheel apart from one built here.
     """
-    return f"{Version(version).public}+git.{time}.g{commit[:12]}" + (f".w{source[:6]}" if source else "")
+    pin = f"{Version(version).public}+git.{time}.g{commit[:12]}"
+    if source:
+        pin += f".w{source[:6]}"
+    return pin
 
 
 def commit_time(pin: str) -> datetime | None:
-    """None for a release."""
-    found = re.search(r"\+git\.(\d+)\.g", pin)
-    return datetime.fromtimestamp(int(found[1]), timezone.utc) if found else None
+    """Returns when the commit that a pin stands for was made, or None if the pin is a release."""
+    match = re.search(r"\+git\.(\d+)\.g", pin)
+    if not match:
+        return None
+    return datetime.fromtimestamp(int(match[1]), timezone.utc)
+
+
+def wheel_folder(cache: Cache, package: str, pin: str) -> Path:
+    """Returns the folder in which the cache keeps the wheel for a commit's pin."""
+    return cache.root / "wheels" / f"{package}-{pin}"
 
 
 def wheel_of(cache: Cache, package: str, pin: str) -> Path | None:
-    return next((cache.root / "wheels" / f"{package}-{pin}").glob("*.whl"), None)
+    """Returns the wheel for a commit's pin, or None if the cache doesn't have it."""
+    return next(wheel_folder(cache, package, pin).glob("*.whl"), None)
 
 
 @dataclass(frozen=True)
 class Target:
-    """What a lock is resolved for."""
+    """What a lock is resolved for, and where its packages come from. Cache keys hold these fields by name."""
 
     python: str
-    #: In uv's spelling; None for the host's own.
+    #: The platform in uv's spelling, or None for the host's own.
     platform: str | None
     #: Indexes beside the default one, and the addresses of single wheels.
     indexes: tuple[str, ...] = ()
     wheels: tuple[str, ...] = ()
-    #: Like cu129, where torch comes from its makers' own index.
+    #: A build such as cu129, where torch comes from its makers' own index.
     torch_backend: str | None = None
 
-    def arguments(self) -> list[str]:
-        return ["--python-version", self.python, *(["--python-platform", self.platform] if self.platform else [])]
+    def platform_arguments(self) -> list[str]:
+        """Returns the arguments that tell uv the Python and the platform."""
+        arguments = ["--python-version", self.python]
+        if self.platform:
+            arguments += ["--python-platform", self.platform]
+        return arguments
 
-    def sources(self) -> list[str]:
-        """As in pip, the best release on any index wins, and a build like +cu129 is better than a plain one."""
-        indexes = [*(f"--index={url}" for url in self.indexes), "--index-strategy=unsafe-best-match"]
-        return indexes * bool(self.indexes) + [f"--torch-backend={self.torch_backend}"] * bool(self.torch_backend)
+    def index_arguments(self) -> list[str]:
+        """Returns the arguments that tell uv where to look for packages."""
+        arguments = [f"--index={url}" for url in self.indexes]
+        if self.indexes:
+            # As in pip, the best release on any index wins, and a build like +cu129 is better than a plain one.
+            arguments.append("--index-strategy=unsafe-best-match")
+        if self.torch_backend:
+            arguments.append(f"--torch-backend={self.torch_backend}")
+        return arguments
 
     @property
     def wheel_pins(self) -> dict[str, str]:
-        return dict(map(wheel_parts, self.wheels))
+        """The version of each package that is given as a single wheel."""
+        return dict(wheel_parts(url) for url in self.wheels)
 
     def wheel_of(self, package: str) -> str | None:
-        return next((url for url in self.wheels if wheel_parts(url)[0] == package), None)
+        """Returns the address of the single wheel that is given for the package, if there is one."""
+        for url in self.wheels:
+            name, _version = wheel_parts(url)
+            if name == package:
+                return url
+        return None
 
 
 @dataclass(frozen=True)
 class Layer:
+    """A group of pins that is installed in one step, and that other environments can share."""
+
     name: str
     pins: dict[str, str]
 
 
 def requirements(pins: dict[str, str]) -> list[str]:
+    """Returns the pins as sorted lines of a requirements file."""
     return [f"{name}=={version}" for name, version in sorted(pins.items())]
 
 
 def in_layer(layer: str, pins: dict[str, str]) -> dict[str, str]:
+    """Returns the pins whose names match the layer's patterns in quirks.yaml."""
     patterns = quirks().layers[layer]
-    return {name: pin for name, pin in pins.items() if any(fnmatch.fnmatchcase(name, p) for p in patterns)}
+    matching = {}
+    for name, pin in pins.items():
+        if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns):
+            matching[name] = pin
+    return matching
+
+
+def without(pins: dict[str, str], names: Collection[str]) -> dict[str, str]:
+    """Returns the pins of all packages but the named ones."""
+    return {name: pin for name, pin in pins.items() if name not in names}
 
 
 @dataclass(frozen=True)
@@ -86,76 +128,109 @@ class Installation:
     """What was found in an environment of the user's."""
 
     environment: Environment
-    #: The interpreter in it. For an image, also its id and its own PYTHONPATH.
+    #: The interpreter in it.
     python: str
+    #: For an image, its id and the PYTHONPATH that it sets.
     image: str = ""
     python_path: str = ""
     #: It changes with the interpreter, the image, and an edit to the engine or to an editable install.
     fingerprint: str = ""
     #: Whether its packages came with their bytecode.
     compiled: bool = False
+    #: The fields of the `Machine` that is seen from inside it.
     machine: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Lock:
+    """An exact version for every package of an environment."""
+
     target: Target
     pins: dict[str, str]
     #: The packages that belong to torch itself.
     torch_packages: list[str]
     #: `git+URL@commit` for each pin that is a commit.
     origins: dict[str, str] = field(default_factory=dict)
-    #: Where it was not resolved, but read from an environment that exists.
+    #: It is set where the lock was not resolved, but read from an environment that exists.
     existing: Installation | None = None
 
     @cached_property
     def digest(self) -> str:
-        own = [self.existing.fingerprint] if self.existing else self.target.wheels
-        return digest(self.target.python, self.target.platform, self.pins, *own)
+        """A key that is equal for locks which install the same files."""
+        # A version alone doesn't identify the user's own files, or a single wheel.
+        sources = (self.existing.fingerprint,) if self.existing else self.target.wheels
+        return digest(self.target.python, self.target.platform, self.pins, *sources)
 
-    def text(self) -> str:
-        header = f"# Python {self.target.python} on {self.target.platform or 'the host'}. Install with --no-deps."
-        wheels = {name: f"{name} @ {self.target.wheel_of(name)}" for name in self.target.wheel_pins}
-        lines = (wheels.get(name) or requirement(name, self.value(name)) for name in sorted(self.pins))
-        return "\n".join([header, *lines, ""])
-
-    def value(self, package: str) -> str:
-        """As a spec would pin it."""
-        return self.origins.get(self.pins[package], self.pins[package])
-
-    def moved(self, other: Lock) -> set[str]:
-        """The packages that differ, or that only one of the two has."""
-        return {name for name, _ in self.pins.items() ^ other.pins.items()}
-
-    def swapped(self, donor: Lock, names: Collection[str]) -> Lock:
-        """With the donor's releases of these packages, whatever any package requires.
-
-        What only the donor has comes along, in case they import it; and torch brings its own libraries.
-        """
-        torch = donor if "torch" in names else self
-        taken = {*names, *torch.torch_packages} if torch is donor else set(names)
-        spare = set(self.torch_packages if torch is donor else donor.torch_packages) - torch.pins.keys()
-        pins = donor.pins | self.pins | {name: donor.pins[name] for name in taken & donor.pins.keys()}
-        pins = {name: pin for name, pin in pins.items() if name not in spare | (taken - donor.pins.keys())}
-        return Lock(self.target, pins, torch.torch_packages, self.origins | donor.origins)
-
-    def layers(self) -> list[Layer]:
-        """Those that have to be built, heaviest first."""
-        torch = {name: self.pins[name] for name in self.torch_packages}
-        others = {name: pin for name, pin in self.pins.items() if name not in torch}
-        engine = in_layer("engine", others)
-        rest = {name: pin for name, pin in others.items() if name not in engine}
-        layers = () if self.existing else (Layer("torch", torch), Layer("engine", engine), Layer("rest", rest))
-        return [layer for layer in layers if layer.pins]
+    @property
+    def torch_pins(self) -> dict[str, str]:
+        """The pins of torch and of the packages that belong to it."""
+        return {name: self.pins[name] for name in self.torch_packages}
 
     @property
     def cuda(self) -> str | None:
         """The CUDA that its torch was built for."""
-        return cuda_of({name: self.pins[name] for name in self.torch_packages})
+        return cuda_of(self.torch_pins)
+
+    def text(self) -> str:
+        """Returns the lock as a requirements file."""
+        platform = self.target.platform or "the host"
+        lines = [f"# Python {self.target.python} on {platform}. Install with --no-deps."]
+        for name in sorted(self.pins):
+            if url := self.target.wheel_of(name):
+                lines.append(f"{name} @ {url}")
+            else:
+                lines.append(requirement(name, self.value(name)))
+        return "\n".join(lines) + "\n"
+
+    def value(self, package: str) -> str:
+        """Returns the package's version as a spec would pin it, which for a commit is `git+URL@commit`."""
+        pin = self.pins[package]
+        return self.origins.get(pin, pin)
+
+    def moved(self, other: Lock) -> set[str]:
+        """Returns the packages whose pins differ between the two locks, or that only one of them has."""
+        return {name for name, _pin in self.pins.items() ^ other.pins.items()}
+
+    def swapped(self, donor: Lock, names: Collection[str]) -> Lock:
+        """Returns this lock with the donor's releases of the named packages, whatever any package requires.
+
+        Packages that only the donor has come along, in case the named ones import them. torch brings its own
+        libraries, and those of the other torch go.
+        """
+        taken = set(names)
+        if "torch" in names:
+            taken.update(donor.torch_packages)
+            torch_source = donor
+            other_lock = self
+        else:
+            torch_source = self
+            other_lock = donor
+        pins = donor.pins | self.pins
+        for name in taken:
+            if name in donor.pins:
+                pins[name] = donor.pins[name]
+            else:
+                pins.pop(name, None)
+        unused_libraries = set(other_lock.torch_packages) - torch_source.pins.keys()
+        pins = without(pins, unused_libraries)
+        return Lock(self.target, pins, torch_source.torch_packages, self.origins | donor.origins)
+
+    def layers(self) -> list[Layer]:
+        """Returns the layers that have to be built, heaviest first. An environment that exists needs none."""
+        if self.existing:
+            return []
+        torch = self.torch_pins
+        others = without(self.pins, torch)
+        engine = in_layer("engine", others)
+        layers = [Layer("torch", torch), Layer("engine", engine), Layer("rest", without(others, engine))]
+        return [layer for layer in layers if layer.pins]
 
 
 def cuda_of(torch_pins: dict[str, str]) -> str | None:
+    """Returns the CUDA release, such as 12.9, that torch's build tag or else its CUDA runtime library names."""
     if build := re.search(r"\+cu(\d\d)(\d)", torch_pins.get("torch", "")):
         return f"{build[1]}.{build[2]}"
-    runtime = (pin for name, pin in torch_pins.items() if name.startswith("nvidia-cuda-runtime"))
-    return next((".".join(version.split(".")[:2]) for version in runtime), None)
+    for name, pin in torch_pins.items():
+        if name.startswith("nvidia-cuda-runtime"):
+            return ".".join(pin.split(".")[:2])
+    return None

@@ -1,9 +1,13 @@
-"""Reads quirks.yaml, interpreted.yaml and gpu.yaml."""
+"""Reads the facts about packages that their own metadata doesn't give.
+
+They are in quirks.yaml, interpreted.yaml and gpu.yaml, whose comments explain each field.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import yaml
 from packaging.specifiers import SpecifierSet
@@ -11,11 +15,11 @@ from packaging.specifiers import SpecifierSet
 from lora_parity.core.cache import digest
 from lora_parity.core.engines import families
 
-FILES = ("quirks.yaml", "interpreted.yaml", "gpu.yaml")
-
 
 @dataclass(frozen=True)
 class Rule:
+    """What some releases of a package need, or can't do, with the reason."""
+
     package: str
     reason: str
     versions: str = ""
@@ -36,15 +40,22 @@ class Rule:
     plugin: str = ""
 
     def applies(self, versions: Mapping[str, str | None], device: str) -> bool:
-        """A version of None is one that is not known yet."""
+        """Returns whether the rule holds for these packages on this device.
+
+        A version of None is one that is not known yet. Only a rule for all versions holds for it.
+        """
         if self.package not in versions or self.device not in (None, device):
             return False
+        if not self.versions:
+            return True
         version = versions[self.package]
-        return not self.versions or (version is not None and SpecifierSet(self.versions).contains(version, True))
+        return version is not None and SpecifierSet(self.versions).contains(version, prereleases=True)
 
 
 @dataclass(frozen=True)
 class Quirks:
+    """The content of the three files. The fields up to `rules` are the keys of quirks.yaml."""
+
     settings: Mapping[str, Mapping[str, Sequence[str]]]
     built_with_torch: Sequence[str]
     needs_nvcc: Sequence[str]
@@ -54,25 +65,44 @@ class Quirks:
     wheels_only: Sequence[str]
     layers: Mapping[str, Sequence[str]]
     rules: Sequence[Rule]
-    #: Of these and of the engines' packages, since both decide a lock.
+    #: A digest of quirks.yaml and of the engines' packages, since both decide a lock.
     digest: str
-    #: The rules for `kernels: triton`, which needs nothing of what the others skip a release for.
+    #: The rules of interpreted.yaml, for `kernels: triton`.
     interpreted: Sequence[Rule] = ()
+    #: The rules of gpu.yaml.
     on_gpu: Sequence[Rule] = ()
 
     def applying(self, versions: Mapping[str, str | None], device: str, interpreted: bool = False) -> list[Rule]:
-        rules = [*(rule for rule in self.rules if not rule.skip), *self.interpreted] if interpreted else self.rules
-        return [rule for rule in (*rules, *self.on_gpu) if rule.applies(versions, device)]
+        """Returns the rules that hold for these packages on this device. `interpreted` is for `kernels: triton`."""
+        rules = list(self.rules)
+        if interpreted:
+            # Interpreted kernels need nothing of what the ordinary rules skip a release for.
+            rules = [rule for rule in rules if not rule.skip]
+            rules += self.interpreted
+        rules += self.on_gpu
+        return [rule for rule in rules if rule.applies(versions, device)]
 
 
 @functools.cache
 def quirks() -> Quirks:
-    data, more, on_gpu = (yaml.safe_load(Path(__file__).with_name(name).read_bytes()) for name in FILES)
-    engines = {name: {key: value for key, value in vars(own).items() if value} for name, own in families().items()}
-    rules = [Rule(**rule) for rule in data["rules"]]
+    """Returns the content of the three files, which are read once."""
+    content = _read("quirks.yaml")
+    rules = [Rule(**fields) for fields in content["rules"]]
     return Quirks(
-        **(data | {"rules": rules}),
-        digest=digest(data | {"engines": engines}),
-        interpreted=[Rule(**rule) for rule in more],
-        on_gpu=[Rule(**rule, device="cuda") for rule in on_gpu],
+        **(content | {"rules": rules}),
+        digest=digest(content | {"engines": _engine_packages()}),
+        interpreted=[Rule(**fields) for fields in _read("interpreted.yaml")],
+        on_gpu=[Rule(**fields, device="cuda") for fields in _read("gpu.yaml")],
     )
+
+
+def _read(name: str) -> Any:
+    return yaml.safe_load(Path(__file__).with_name(name).read_bytes())
+
+
+def _engine_packages() -> dict[str, dict[str, object]]:
+    """Returns what each engine adds to a lock. Empty fields are left out, so that a new field changes no digest."""
+    engines = {}
+    for engine, packages in families().items():
+        engines[engine] = {name: value for name, value in vars(packages).items() if value}
+    return engines

@@ -1,10 +1,12 @@
-"""Resolves pins to a lock, as of the time of those pins, and for the CUDA that an entry asks for."""
+"""Resolves an entry's pins to a lock, as of the time of those pins, and for the CUDA that the entry asks for.
+
+A package is open if the entry doesn't pin it.
+"""
 
 import contextlib
 import dataclasses
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
-from typing import Any
+from datetime import datetime
 
 from packaging.requirements import Requirement
 from packaging.version import Version
@@ -13,25 +15,28 @@ from lora_parity.core.cache import Cache, digest
 from lora_parity.core.engines import families
 from lora_parity.core.errors import RunFailure
 from lora_parity.core.events import Listener
+from lora_parity.envs.dated import DatedSolver
 from lora_parity.envs.index import PYTHONS, Index
-from lora_parity.envs.lock import Lock, Target, commit_time, cuda_of, in_layer, requirements
+from lora_parity.envs.installer_settings import installer_settings
+from lora_parity.envs.lock import Lock, Target, commit_time, cuda_of, in_layer, requirements, without
 from lora_parity.envs.quirks import quirks
-from lora_parity.envs.uv import Conflict, ResolverInput, Uv, UvError, installer_settings
+from lora_parity.envs.uv import Conflict, ResolverInput, Uv, UvError
 from lora_parity.spec.versions import cuda_tag
 
-GRACE = timedelta(days=7)
 #: Each pass learns from the last which dates and quirks apply. One or two usually settle it.
 MOST_PASSES = 6
 
 
 @dataclass(frozen=True)
 class LockRequest:
-    """What an entry asks of an environment."""
+    """What an entry asks of an environment. Cache keys hold these fields by name."""
 
     engines: tuple[str, ...]
     pins: dict[str, str]
+    #: The packages whose pins hold whatever other packages require.
     force: tuple[str, ...]
     device: str
+    #: Whether any check loads the model's weights.
     weights: bool
     #: Packages to install at no particular version.
     also: tuple[str, ...] = ()
@@ -41,241 +46,282 @@ class LockRequest:
     since: str | None = None
     #: Packages for which the date limit is lifted.
     undated: tuple[str, ...] = ()
-    #: What the entry's `settings` need.
+    #: The packages that the entry's `settings` need.
     extras: tuple[str, ...] = ()
 
     def needs(self) -> tuple[list[str], set[str]]:
-        """The engines' own requirements, and the packages that are left out because no weights are loaded."""
+        """Returns the engines' own requirements, and the packages that are left out because no weights are loaded."""
         engines = [families()[name] for name in self.engines]
-        always = [line for engine in engines for line in engine.requires] + list(self.extras)
-        heavy = [line for engine in engines for line in engine.with_weights]
-        if self.weights or not all(engine.with_weights for engine in engines):
-            return always + heavy, set()
-        return always, {Requirement(line).name for line in heavy}
+        always: list[str] = []
+        for_weights: list[str] = []
+        for engine in engines:
+            always += engine.requires
+            for_weights += engine.with_weights
+        always += self.extras
+        can_go_without = all(engine.with_weights for engine in engines)
+        if can_go_without and not self.weights:
+            return always, {Requirement(line).name for line in for_weights}
+        return always + for_weights, set()
+
+
+@dataclass(frozen=True)
+class ResolvedPins:
+    """The answer for a request that has a solution. The cache stores these fields by name."""
+
+    pins: dict[str, str]
+    torch_packages: list[str]
+
+
+@dataclass(frozen=True)
+class NoSolution:
+    """The answer for a request that has none. The cache stores these fields by name."""
+
+    conflict: str
+    #: Whether another Python might have one.
+    about_python: bool
+
+
+ResolverAnswer = ResolvedPins | NoSolution
 
 
 class Resolver:
+    """Makes locks. It keeps its answers in the cache, also for requests that have no solution."""
+
     def __init__(self, cache: Cache, index: Index, listener: Listener, *, refresh: bool = False) -> None:
         self._cache = cache
         self._index = index
         self._listener = listener
         self._uv = Uv(cache)
-        self._indexes = installer_settings().indexes
+        self._solver = DatedSolver(cache, index)
+        self._index_urls = installer_settings().indexes
         self._refresh = refresh
-        self._done: dict[str, Any] = {}
+        self._answers: dict[str, ResolverAnswer] = {}
 
     def lock(self, request: LockRequest, targets: list[Target], label: str, neighbour: Lock | None = None) -> Lock:
-        """The lock for the first target that has wheels. Open packages keep the neighbour's versions if they can."""
+        """Returns the lock for the first target that has wheels, or else for the first that resolves.
+
+        Open packages keep the neighbour's versions if they can. `label` names the step for the user. Raises RunFailure.
+        """
         self._check_released(request, targets[0])
-        # Asking about every pin takes seconds, which the best Python is spared.
-        choosing = len(targets) > 1 and targets[0].python != PYTHONS[0]
-        from_source, conflicts = [], []
+        # Asking the index about every pin takes seconds, which the best Python is spared.
+        look_for_wheels = len(targets) > 1 and targets[0].python != PYTHONS[0]
+        needing_builds: list[Lock] = []
+        conflicts = []
         for target in targets:
-            answer = self._kept_answer(request, target, label, neighbour)
-            if "pins" in answer:
-                lock = Lock(target, answer["pins"], answer["torch_packages"])
-                if not choosing or self._has_wheels(lock):
+            answer = self._answer(request, target, label, neighbour)
+            if isinstance(answer, ResolvedPins):
+                lock = Lock(target, answer.pins, answer.torch_packages)
+                if not look_for_wheels or self._has_wheels(lock):
                     return lock
-                from_source.append(lock)
-            elif answer["about_python"] or from_source:
-                conflicts.append(answer["conflict"])
+                needing_builds.append(lock)
+            elif answer.about_python or needing_builds:
+                conflicts.append(answer.conflict)
             else:
-                raise RunFailure("unresolvable", answer["conflict"])
-        if from_source:
-            return from_source[0]
+                raise RunFailure("unresolvable", answer.conflict)
+        if needing_builds:
+            return needing_builds[0]
         raise RunFailure("unresolvable", conflicts[0])
 
-    def _has_wheels(self, lock: Lock) -> bool:
-        """False if some pin has wheels only for other Pythons. Its source may need any compiler."""
-
-        def ask() -> list[str]:
-            pins = {
-                name: pin for name, pin in lock.pins.items() if not (commit_time(pin) or lock.target.wheel_of(name))
-            }
-            self._index.prefetch(pins)
-            releases = {name: self._index.release(name, pin) for name, pin in pins.items()}
-            return [name for name, release in releases.items() if release and not release.suits(lock.target.python)]
-
-        key = digest("without wheels", lock.pins, lock.target.python, *self._indexes)
-        return not self._cache.remember("locks", key, ask)
-
-    def _kept_answer(self, request: LockRequest, target: Target, label: str, neighbour: Lock | None) -> Any:
-        key = digest(dataclasses.asdict(request), dataclasses.asdict(target), quirks().digest, *self._indexes)
-        if (answer := self._known(key)) is None:
-            with self._cache.exclusive(f"lock-{key}"):
-                if (answer := self._known(key)) is None:
-                    with self._listener.step(f"resolving {label}"):
-                        answer = self._answer(request, target, neighbour)
-                    self._cache.write("locks", key, answer)
-                self._done[key] = answer
-        self._done[key] = answer
-        return answer
-
-    def _known(self, key: str) -> Any:
-        return self._done.get(key) or (None if self._refresh else self._cache.read("locks", key))
-
     def date_of(self, request: LockRequest) -> str | None:
-        """The ISO time as of which it is resolved."""
-        dates = [date.isoformat() for name, pin in request.pins.items() if (date := self._limit(name, pin))]
-        return max(filter(None, [*dates, request.since]), default=None)
+        """Returns the ISO time as of which the request is resolved: that of its newest pin, unless `since` is later."""
+        limits = [self._solver.date_limit(package, pin) for package, pin in request.pins.items()]
+        dates = [limit.isoformat() for limit in limits if limit]
+        if request.since:
+            dates.append(request.since)
+        return max(dates, default=None)
 
     def holding(self, request: LockRequest, lock: Lock, origin: LockRequest) -> LockRequest:
-        """The request, with open packages held as they are in `lock`, which `origin` resolved to."""
+        """Returns the request with its open packages held as they are in `lock`, which `origin` resolved to."""
         return dataclasses.replace(request, held=lock.pins, since=self.date_of(origin))
 
-    def _check_released(self, request: LockRequest, target: Target) -> None:
-        for name, version in request.pins.items():
-            if not (commit_time(version) or target.wheel_of(name)) and self._index.release(name, version) is None:
-                raise RunFailure("unresolvable", self._index.not_released(name, version))
-
-    def _answer(self, request: LockRequest, target: Target, neighbour: Lock | None) -> dict[str, Any]:
-        nearby = {
-            name: pin for name, pin in (neighbour.pins if neighbour else {}).items() if name not in quirks().dated_by
-        }
-        preferred = {
-            name: pin
-            for name, pin in (request.held or nearby).items()
-            if name not in request.pins and not commit_time(pin)
-        }
+    def default_cuda(self, lock: Lock) -> str | None:
+        """Returns the CUDA of the default index's build of the lock's torch release, or None if that is unknown."""
+        torch = lock.pins["torch"]
+        if "+" not in torch:
+            return lock.cuda
+        default_index = Target(lock.target.python, lock.target.platform)
         try:
-            try:
-                pins = self._settle(request, target, preferred)
-            except Conflict:
-                # The resolver gives up a preference by itself, unless it is a torch that is too old.
-                if not (heavy := in_layer("torch", preferred)):
-                    raise
-                pins = self._settle(
-                    request, target, {name: pin for name, pin in preferred.items() if name not in heavy}
-                )
-            torch = self.torch_alone(pins["torch"], target) if "torch" in pins else {}
+            return cuda_of(self._solver.torch_layer_pins(Version(torch).public, default_index))
+        except UvError:
+            return None
+
+    def _check_released(self, request: LockRequest, target: Target) -> None:
+        for package, pin in _from_an_index(request.pins, target).items():
+            if self._index.release(package, pin) is None:
+                raise RunFailure("unresolvable", self._index.not_released(package, pin))
+
+    def _has_wheels(self, lock: Lock) -> bool:
+        """Returns False if some pin has wheels only for other Pythons. Its source may need any compiler."""
+        key = digest("without wheels", lock.pins, lock.target.python, *self._index_urls)
+        return not self._cache.remember("locks", key, lambda: self._packages_without_wheels(lock))
+
+    def _packages_without_wheels(self, lock: Lock) -> list[str]:
+        pins = _from_an_index(lock.pins, lock.target)
+        self._index.prefetch(pins)
+        packages = []
+        for package, pin in pins.items():
+            release = self._index.release(package, pin)
+            if release and not release.suits(lock.target.python):
+                packages.append(package)
+        return packages
+
+    def _answer(self, request: LockRequest, target: Target, label: str, neighbour: Lock | None) -> ResolverAnswer:
+        """Returns the kept answer, or else resolves the request and keeps that."""
+        key = digest(dataclasses.asdict(request), dataclasses.asdict(target), quirks().digest, *self._index_urls)
+        if answer := self._kept_answer(key):
+            return answer
+        with self._cache.exclusive(f"lock-{key}"):
+            # Another thread or job may have resolved it while this one waited.
+            if answer := self._kept_answer(key):
+                return answer
+            with self._listener.step(f"resolving {label}"):
+                answer = self._resolve(request, target, neighbour)
+            self._cache.write("locks", key, dataclasses.asdict(answer))
+            self._answers[key] = answer
+        return answer
+
+    def _kept_answer(self, key: str) -> ResolverAnswer | None:
+        if key not in self._answers and not self._refresh:
+            stored = self._cache.read("locks", key)
+            if stored is not None:
+                self._answers[key] = ResolvedPins(**stored) if "pins" in stored else NoSolution(**stored)
+        return self._answers.get(key)
+
+    def _resolve(self, request: LockRequest, target: Target, neighbour: Lock | None) -> ResolverAnswer:
+        try:
+            pins = self._resolve_preferring(request, target, _preferred_versions(request, neighbour))
+            torch_layer = self._solver.torch_layer_pins(pins["torch"], target) if "torch" in pins else {}
         except Conflict as conflict:
-            return {"conflict": str(conflict), "about_python": conflict.about_python}
+            return NoSolution(str(conflict), conflict.about_python)
         except UvError as error:
             raise RunFailure("not_run", f"uv could not resolve it: {error}") from error
-        return {"pins": pins, "torch_packages": [name for name in torch if name in pins]}
+        return ResolvedPins(pins, [package for package in torch_layer if package in pins])
 
-    def _settle(self, request: LockRequest, target: Target, preferred: dict[str, str]) -> dict[str, str]:
-        known: dict[str, str | None] = {families()[name].package: None for name in request.engines}
+    def _resolve_preferring(self, request: LockRequest, target: Target, preferred: dict[str, str]) -> dict[str, str]:
+        try:
+            return self._resolve_until_settled(request, target, preferred)
+        except Conflict:
+            # uv gives up a preference by itself, unless it is a torch that is too old.
+            preferred_torch = in_layer("torch", preferred)
+            if not preferred_torch:
+                raise
+            return self._resolve_until_settled(request, target, without(preferred, preferred_torch))
+
+    def _resolve_until_settled(self, request: LockRequest, target: Target, preferred: dict[str, str]) -> dict[str, str]:
+        """Resolves again and again, since the versions that come out decide which quirks and dates apply."""
+        known: dict[str, str | None] = {families()[engine].package: None for engine in request.engines}
         known |= request.pins
-        asked = None
+        last_question = None
         pins: dict[str, str] = {}
         for _ in range(MOST_PASSES):
             question = self._question(request, known, preferred)
-            if question == asked:
+            if question == last_question:
                 break
-            pins = self._with_shared_torch(question, target)
-            asked, known = question, dict(pins)
+            pins = self._solver.solve(question, target)
+            last_question = question
+            known = dict(pins)
         self._check_least_torch(request, pins, target)
         return pins
 
     def _question(self, request: LockRequest, known: dict[str, str | None], preferred: dict[str, str]) -> ResolverInput:
-        needs, left_out = request.needs()
-        pinned = {name: pin for name, pin in request.pins.items() if name not in left_out}
-        rules = quirks().applying({name: v for name, v in known.items() if name not in left_out}, request.device)
+        """Returns what to ask uv. `known` has the versions that are known so far, and None for those that are not."""
+        required, left_out = request.needs()
+        pinned = without(request.pins, left_out)
+        requires = [line for line in required if Requirement(line).name not in pinned]
+        requires += requirements(pinned)
+        requires += request.also
+        constraints: list[str] = []
+        excludes = sorted(left_out)
+        installed = {package: version for package, version in known.items() if package not in left_out}
+        for rule in quirks().applying(installed, request.device):
+            requires += rule.require
+            constraints += rule.constrain
+            excludes += [package for package in rule.exclude if package not in pinned]
+        forced = {package: pin for package, pin in pinned.items() if package in request.force}
         date = self.date_of(request)
-        limits: dict[str, datetime | None] = dict.fromkeys([*pinned, *request.undated])
-        for name, leader in quirks().dated_by.items():
-            if name not in pinned and name not in request.held and (version := known.get(leader)):
-                limits[name] = self._limit(leader, version)
         return ResolverInput(
-            requires=[
-                *(line for line in needs if Requirement(line).name not in pinned),
-                *requirements(pinned),
-                *request.also,
-                *(line for rule in rules for line in rule.require),
-            ],
-            constraints=[line for rule in rules for line in rule.constrain],
-            overrides=requirements({name: pinned[name] for name in request.force if name in pinned}),
-            excludes=[*sorted(left_out), *(name for rule in rules for name in rule.exclude if name not in pinned)],
+            requires=requires,
+            constraints=constraints,
+            overrides=requirements(forced),
+            excludes=excludes,
             preferred=preferred,
-            limit=datetime.fromisoformat(date) if date else None,
-            limits=limits,
+            date_limit=datetime.fromisoformat(date) if date else None,
+            package_limits=self._package_limits(request, pinned, known),
         )
 
-    def _limit(self, package: str, version: str) -> datetime | None:
-        if committed := commit_time(version):
-            return committed + GRACE
-        # A build like +cu129 is as old as its release.
-        release = self._index.release(package, Version(version).public)
-        return release.date + GRACE if release and release.date else None
-
-    def torch_alone(self, version: str, target: Target) -> dict[str, str]:
-        """torch's heavy pins as of its own release, so that every lock with this torch shares one layer."""
-        undated: dict[str, datetime | None] = dict.fromkeys(quirks().built_with_torch if "+" in version else ["torch"])
-        question = ResolverInput([f"torch=={version}"], limit=self._limit("torch", version), limits=undated)
-        key = digest(version, dataclasses.asdict(target), *self._indexes)
-        return in_layer("torch", self._cache.remember("locks", key, lambda: self._dated(question, target)))
-
-    def _with_shared_torch(self, question: ResolverInput, target: Target) -> dict[str, str]:
-        pins = self._dated(question, target)
-        shared = self.torch_alone(pins["torch"], target) if "torch" in pins else {}
-        if all(pins.get(name, pin) == pin for name, pin in shared.items()):
-            return pins
-        held = dataclasses.replace(
-            question,
-            constraints=[*question.constraints, *requirements(shared)],
-            limits=question.limits | dict.fromkeys(shared),
-        )
-        try:
-            return self._dated(held, target)
-        except Conflict:
-            return pins  # It needs other CUDA libraries than torch came with, and so gets a layer of its own.
-
-    def _dated(self, question: ResolverInput, target: Target) -> dict[str, str]:
-        """Lifts the date limit for each package that is in the way, and only for those."""
-        try:
-            return self._uv.compile(question, target)
-        except Conflict as conflict:
-            in_the_way = conflict.dated_out
-        # If there is no solution at any date, this raises with the true reason.
-        undated = self._uv.compile(dataclasses.replace(question, limit=None, limits={}), target)
-        lifted: set[str] = set()
-        while in_the_way - lifted:
-            lifted |= in_the_way
-            try:
-                return self._uv.compile(
-                    dataclasses.replace(question, limits=question.limits | dict.fromkeys(lifted)), target
-                )
-            except Conflict as conflict:
-                in_the_way = conflict.dated_out
-        return undated
+    def _package_limits(
+        self, request: LockRequest, pinned: dict[str, str], known: dict[str, str | None]
+    ) -> dict[str, datetime | None]:
+        """Returns the exceptions to the date limit. Pinned packages have none, and some follow another's date."""
+        limits: dict[str, datetime | None] = dict.fromkeys([*pinned, *request.undated])
+        for follower, leader in quirks().dated_by.items():
+            leader_version = known.get(leader)
+            if leader_version and follower not in pinned and follower not in request.held:
+                limits[follower] = self._solver.date_limit(leader, leader_version)
+        return limits
 
     def _check_least_torch(self, request: LockRequest, pins: dict[str, str], target: Target) -> None:
-        """Where torch is no requirement of the engine's own package, the resolver has not held it against anything."""
-        if not any(families()[name].with_weights for name in request.engines) or "torch" not in pins or request.force:
+        """Raises Conflict if torch is older than a package asks for in an extra.
+
+        Where torch is no requirement of the engine's own package, uv has not held its version against anything.
+        """
+        torch_is_optional = any(families()[engine].with_weights for engine in request.engines)
+        if not torch_is_optional or "torch" not in pins or request.force:
             return
-        for name, extra in quirks().torch_stated_in.items():
-            if name in pins:
-                self._uv.compile(ResolverInput([f"{name}[{extra}]=={pins[name]}", f"torch=={pins['torch']}"]), target)
+        for package, extra in quirks().torch_stated_in.items():
+            if package in pins:
+                question = ResolverInput([f"{package}[{extra}]=={pins[package]}", f"torch=={pins['torch']}"])
+                self._uv.compile(question, target)
+
+
+def _from_an_index(pins: dict[str, str], target: Target) -> dict[str, str]:
+    """Returns the pins that are neither commits nor single wheels."""
+    return {package: pin for package, pin in pins.items() if not (commit_time(pin) or target.wheel_of(package))}
+
+
+def _preferred_versions(request: LockRequest, neighbour: Lock | None) -> dict[str, str]:
+    """Returns the releases that open packages should keep: those that the request holds, or else the neighbour's."""
+    versions = request.held
+    if neighbour and not versions:
+        versions = without(neighbour.pins, quirks().dated_by)
+    return {package: pin for package, pin in without(versions, request.pins).items() if not commit_time(pin)}
 
 
 def for_cuda(resolver: Resolver, request: LockRequest, lock: Lock, cuda: str, label: str) -> Lock:
-    """`lock` is what the request resolves to as it is. Its torch release stays, in another build if need be."""
+    """Returns a lock for this CUDA, given the `lock` that the request resolves to as it is. Raises RunFailure.
+
+    The torch release stays, in another build if need be.
+    """
     if "torch" not in lock.pins:
         return lock
-    torch = Version(lock.pins["torch"]).public
     if not lock.target.indexes:
         # No other index has the engine's wheels, so this is known before PyTorch's is asked.
-        _check_engines(resolver, request, lock, cuda)
+        _check_engine_builds(resolver, request, lock, cuda)
     if lock.cuda != cuda:
-        lock = _with_other_torch(resolver, request, lock, torch, cuda, label)
-    _check_engines(resolver, request, lock, cuda)
+        lock = _with_torch_for(resolver, request, lock, cuda, label)
+    _check_engine_builds(resolver, request, lock, cuda)
     return lock
 
 
-def _with_other_torch(resolver: Resolver, request: LockRequest, lock: Lock, torch: str, cuda: str, label: str) -> Lock:
-    """From the spec's own indexes, or else from PyTorch's."""
-    undated = (*quirks().built_with_torch, *_cuda_wheels(request))
-    # Named in full, or the resolver would fall back on the plain build where the other one's libraries are undated.
-    also = (*request.also, f"torch=={torch}+{cuda_tag(cuda)}")
-    request = dataclasses.replace(request, pins=request.pins | {"torch": torch}, undated=undated, also=also)
+def _with_torch_for(resolver: Resolver, request: LockRequest, lock: Lock, cuda: str, label: str) -> Lock:
+    """Returns a lock with torch's build for this CUDA, from the spec's own indexes or else from PyTorch's."""
+    torch = Version(lock.pins["torch"]).public
+    request = dataclasses.replace(
+        request,
+        pins=request.pins | {"torch": torch},
+        undated=(*quirks().built_with_torch, *_cuda_wheels(request)),
+        # Named in full, or uv would fall back on the plain build where the other one's libraries are undated.
+        also=(*request.also, f"torch=={torch}+{cuda_tag(cuda)}"),
+    )
     label = f"{label} for CUDA {cuda}"
     if lock.target.indexes:
         with contextlib.suppress(RunFailure):
             return resolver.lock(request, [lock.target], label)
+    with_pytorch_index = dataclasses.replace(lock.target, torch_backend=cuda_tag(cuda))
     try:
-        return resolver.lock(request, [dataclasses.replace(lock.target, torch_backend=cuda_tag(cuda))], label)
+        return resolver.lock(request, [with_pytorch_index], label)
     except RunFailure as failure:
+        # uv names the option when it knows no such build.
         if failure.status == "unresolvable" or "--torch-backend" in failure.reason:
             raise RunFailure("unresolvable", f"no build of torch {torch} for CUDA {cuda} fits: {failure}") from failure
         reason = f"the index's torch {torch} is for CUDA {lock.cuda}, and PyTorch's own index did not answer"
@@ -283,28 +329,27 @@ def _with_other_torch(resolver: Resolver, request: LockRequest, lock: Lock, torc
 
 
 def _cuda_wheels(request: LockRequest) -> list[str]:
-    return [name for engine in request.engines for name in families()[engine].cuda_wheels]
+    """Returns the engines' packages that are built for one major release of CUDA."""
+    packages: list[str] = []
+    for engine in request.engines:
+        packages += families()[engine].cuda_wheels
+    return packages
 
 
-def _check_engines(resolver: Resolver, request: LockRequest, lock: Lock, cuda: str) -> None:
-    """Builds for one major release of CUDA work together. A wheel that the spec brings is taken on trust."""
-    for name in _cuda_wheels(request):
-        if name not in lock.pins or lock.target.wheel_of(name) or "+git." in lock.pins[name]:
+def _check_engine_builds(resolver: Resolver, request: LockRequest, lock: Lock, cuda: str) -> None:
+    """Raises RunFailure if an engine is built for another major release of CUDA. Builds for the same work together.
+
+    A commit, or a wheel that the spec brings, is taken on trust.
+    """
+    for package in _cuda_wheels(request):
+        pin = lock.pins.get(package)
+        if pin is None or "+git." in pin or lock.target.wheel_of(package):
             continue
-        built = cuda_of({"torch": lock.pins[name]}) or _default_cuda(resolver, lock)
-        if built and Version(built).major != Version(cuda).major:
+        # An engine's build tag reads like torch's. Without one, it is built for the same CUDA as the index's torch.
+        built_for = cuda_of({"torch": pin}) or resolver.default_cuda(lock)
+        if built_for and Version(built_for).major != Version(cuda).major:
             raise RunFailure(
                 "unresolvable",
-                f"{name} {lock.pins[name]} is built for CUDA {Version(built).major}, not {cuda}. If its makers publish "
+                f"{package} {pin} is built for CUDA {Version(built_for).major}, not {cuda}. If its makers publish "
                 f"a {cuda_tag(cuda)} build, give it under `wheels` or `indexes`.",
             )
-
-
-def _default_cuda(resolver: Resolver, lock: Lock) -> str | None:
-    if "+" not in lock.pins["torch"]:
-        return lock.cuda
-    try:
-        plain = Target(lock.target.python, lock.target.platform)
-        return cuda_of(resolver.torch_alone(Version(lock.pins["torch"]).public, plain))
-    except UvError:
-        return None

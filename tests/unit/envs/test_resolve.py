@@ -1,4 +1,4 @@
-"""The real uv against the test index. support/index.py has the dates."""
+"""Resolves locks with the real uv against the test index, whose releases and dates are in support/index.py."""
 
 import sys
 
@@ -6,9 +6,10 @@ import pytest
 
 from lora_parity.core.errors import JobError, RunFailure
 from lora_parity.core.events import LogListener
-from lora_parity.envs.index import Index, Release, python_choices
+from lora_parity.envs.index import Index, python_choices
 from lora_parity.envs.lock import Target
 from lora_parity.envs.quirks import quirks
+from lora_parity.envs.releases import Release
 from lora_parity.envs.resolve import LockRequest, Resolver
 from lora_parity.envs.uv import UvError
 from lora_parity.runner.planner import LINUX
@@ -143,6 +144,7 @@ def test_a_dependency_is_built_from_source_only_if_no_python_has_its_wheel(cache
 
 
 def test_the_quirks_name_exactly_the_shims_that_the_harness_has():
-    assert {shim for rule in (*quirks().rules, *quirks().interpreted, *quirks().on_gpu) for shim in rule.shims} == set(
-        SHIMS
-    )
+    named = set()
+    for rule in (*quirks().rules, *quirks().interpreted, *quirks().on_gpu):
+        named.update(rule.shims)
+    assert named == set(SHIMS)

@@ -15,22 +15,33 @@ from lora_parity.spec.schema import SpecFile
 def choose_runtime(
     file: SpecFile, cache: Cache, listener: Listener, pythons: Collection[str] = (), *, refresh: bool = False
 ) -> tuple[Runtime, str]:
-    """With the device. `pythons` are those that the spec names: `auto` passes over a runtime that lacks one."""
+    """Returns the runtime and the device for a spec, after clearing away what killed invocations left behind.
+
+    `runtime: auto` takes the first runtime that works here and has all of `pythons`, which are those that the spec
+    names. The last runtime is taken even if it lacks one.
+    """
     sweep(cache)
     host = host_machine()
-    device = file.device if file.device != "auto" else "cuda" if host.gpus else "cpu"
-    options = RuntimeOptions(device == "cuda" and bool(host.gpus), refresh, file.base_image, file.cuda_image)
-    rows = list(RUNTIMES.values()) if file.runtime == "auto" else [RUNTIMES[file.runtime]]
-    for row, next_row in itertools.pairwise(rows):
+    device = file.device
+    if device == "auto":
+        device = "cuda" if host.gpus else "cpu"
+    options = RuntimeOptions(
+        gpu=device == "cuda" and bool(host.gpus),
+        refresh=refresh,
+        base_image=file.base_image,
+        cuda_image=file.cuda_image,
+    )
+    candidates = list(RUNTIMES.values()) if file.runtime == "auto" else [RUNTIMES[file.runtime]]
+    for candidate, fallback in itertools.pairwise(candidates):
         try:
-            runtime: Runtime = row.load()(cache, host, listener, options)
+            runtime: Runtime = candidate.load()(cache, host, listener, options)
             for python in pythons:
                 runtime.base(python)
             return runtime, device
         except RunFailure as failure:
-            listener.note(f"Using {next_row.title}, not {row.title}: {failure}.")
+            listener.note(f"Using {fallback.title}, not {candidate.title}: {failure}.")
     try:
-        return rows[-1].load()(cache, host, listener, options), device
+        return candidates[-1].load()(cache, host, listener, options), device
     except RunFailure as failure:
         raise JobError(
             f"The runtime is {file.runtime}, but {failure}. `--runtime venv` needs only Python."

@@ -1,4 +1,4 @@
-"""One container's life."""
+"""Runs one of the harness's programs in a Docker container, and removes the container afterwards."""
 
 import contextlib
 import json
@@ -7,73 +7,106 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import docker
 import requests
-from docker.errors import DockerException, NotFound
+from docker.errors import APIError, DockerException, NotFound
 from docker.types import DeviceRequest, Mount
 
 from lora_parity.core.cache import Cache
-from lora_parity.envs.runtimes.base import STARTED, Gpu, Launch, Poll
+from lora_parity.core.errors import FailureStatus, RunFailure
+from lora_parity.envs.runtimes.base import STARTED, Gpu, Launch, Poll, build_failure
+from lora_parity.envs.uv import UvError
 
-#: On every image and container of this tool. A container's value is the id of the process that started it.
+#: It is on every image and container of this tool. A container's value is the id of the process that started it.
 LABEL = "lora-parity"
-#: The SDK lets the HTTP library's errors through.
+#: What a call to Docker may raise. Its SDK lets the HTTP library's errors through.
 DOCKER_ERRORS = (DockerException, requests.RequestException)
 #: The engines' workers exchange tensors through /dev/shm. This is a ceiling, and reserves nothing.
 SHARED_MEMORY = "16g"
+#: Docker is asked about a container's state no more often than this.
 POLL_SECONDS = 0.5
+#: Takes the log's path and then the command, so all that varies arrives as arguments and nothing needs quoting.
+#: It also keeps Python from being process 1, which could not be killed from inside.
+START_SCRIPT = 'PATH="/opt/env/bin:/opt/env/site/bin:$PATH:/usr/local/cuda/bin" "$@" >>"$0" 2>&1; exit $?'
 
 
 def connect() -> docker.DockerClient:
+    """Returns a client for the user's Docker engine, which has ten seconds to give its first answer."""
     client = docker.from_env(timeout=10)
     client.api.timeout = 3600  # The engine is silent while it commits a 5 GB layer.
     return client
 
 
+def explanation(error: Exception) -> str:
+    """Returns the Docker engine's own words for an error, without the request around them, or else the error's text."""
+    if isinstance(error, APIError) and error.explanation:
+        return str(error.explanation)
+    return str(error)
+
+
+@contextlib.contextmanager
+def failing_as(status: FailureStatus, what: str) -> Iterator[None]:
+    """Turns an error of Docker or uv into a RunFailure with this status, whose reason starts with `what`."""
+    try:
+        yield
+    except (*DOCKER_ERRORS, UvError) as error:
+        reason = f"{what}: {explanation(error)}"
+        if status == "build_failed":
+            raise build_failure(reason, error) from error
+        raise RunFailure(status, reason) from error
+
+
 def mounts(launch: Launch) -> list[Mount]:
-    return [Mount(str(target), str(source), "bind", read_only=only) for target, source, only in launch.mounts()]
+    """Returns the launch's mounts in the form that Docker takes."""
+    return [Mount(str(mount.target), str(mount.source), "bind", read_only=mount.read_only) for mount in launch.mounts()]
 
 
 def gpu_requests(gpus: Sequence[Gpu] = ()) -> list[DeviceRequest]:
+    """Returns Docker's request for these GPUs. With none, it is for those in CUDA_VISIBLE_DEVICES, or else for all."""
     visible = ",".join(gpu.uuid for gpu in gpus) or os.environ.get("CUDA_VISIBLE_DEVICES")
-    which: dict[str, Any] = {"device_ids": [name.strip() for name in visible.split(",")]} if visible else {"count": -1}
-    return [DeviceRequest(capabilities=[["gpu"]], **which)]
+    if not visible:
+        return [DeviceRequest(capabilities=[["gpu"]], count=-1)]
+    device_ids = [name.strip() for name in visible.split(",")]
+    return [DeviceRequest(capabilities=[["gpu"]], device_ids=device_ids)]
 
 
-def removed(client: docker.DockerClient, name: str) -> bool:
+def remove_container(client: docker.DockerClient, name: str) -> bool:
+    """Kills and removes a container. Returns whether it is gone, which it also is if it never existed."""
     try:
         client.api.remove_container(name, force=True)
-    except DOCKER_ERRORS as error:
-        return isinstance(error, NotFound)
+    except NotFound:
+        return True
+    except DOCKER_ERRORS:
+        return False
     return True
 
 
 @contextlib.contextmanager
-def _named(client: docker.DockerClient, cache: Cache) -> Iterator[str]:
-    """A name whose container is removed with the block; or if Docker doesn't answer then, at the next start."""
+def _container_name(client: docker.DockerClient, cache: Cache) -> Iterator[str]:
+    """Yields a new name, and removes the container of that name afterwards.
+
+    If Docker doesn't answer then, the name stays noted in the cache, and the next invocation removes the container.
+    """
     name = f"lora-parity-{uuid.uuid4().hex[:12]}"
     with cache.claim(STARTED) as claim:
         claim.write_text(json.dumps({"container": name}))
         try:
             yield name
         finally:
-            if removed(client, name):
+            if remove_container(client, name):
                 claim.unlink()
 
 
 @contextlib.contextmanager
 def container(client: docker.DockerClient, cache: Cache, image: str, python: str, launch: Launch) -> Iterator[Poll]:
+    """Runs the program as the user, in a read-only container of this image, until the block ends."""
     launch.log.touch()
-    # The script is fixed: all that varies arrives as arguments. It also keeps Python from being process 1,
-    # which could not be killed from inside.
-    script = 'PATH="/opt/env/bin:/opt/env/site/bin:$PATH:/usr/local/cuda/bin" "$@" >>"$0" 2>&1; exit $?'
-    with _named(client, cache) as name:
+    with _container_name(client, cache) as name:
         started = client.containers.create(
             image,
             [str(launch.log), python, "-m", launch.module, *launch.arguments],
-            entrypoint=["sh", "-c", script],
+            entrypoint=["sh", "-c", START_SCRIPT],
             name=name,
             labels={LABEL: str(os.getpid())},
             user=f"{os.getuid()}:{os.getgid()}",
@@ -90,13 +123,13 @@ def container(client: docker.DockerClient, cache: Cache, image: str, python: str
             device_requests=gpu_requests(launch.gpus) if launch.gpu else None,
         )
         started.start()
-        asked = 0.0
+        last_asked = 0.0
 
         def poll() -> int | None:
-            nonlocal asked
-            if time.monotonic() - asked > POLL_SECONDS:
+            nonlocal last_asked
+            if time.monotonic() - last_asked > POLL_SECONDS:
                 started.reload()
-                asked = time.monotonic()
+                last_asked = time.monotonic()
             state = started.attrs["State"]
             return None if state["Running"] else int(state["ExitCode"])
 
@@ -105,7 +138,7 @@ def container(client: docker.DockerClient, cache: Cache, image: str, python: str
 
 def remove_leftovers(client: docker.DockerClient) -> None:
     """Removes the stopped containers whose orchestrator is gone, also where its cache is gone with it."""
-    for found in client.api.containers(all=True, filters={"label": LABEL, "status": "exited"}):
-        owner = found["Labels"][LABEL]
-        if owner.isdigit() and not Path("/proc", owner).exists():
-            removed(client, found["Id"])
+    for stopped in client.api.containers(all=True, filters={"label": LABEL, "status": "exited"}):
+        owner_pid = stopped["Labels"][LABEL]
+        if owner_pid.isdigit() and not Path("/proc", owner_pid).exists():
+            remove_container(client, stopped["Id"])

@@ -15,46 +15,58 @@ from lora_parity.core.files import remove
 from lora_parity.core.runtimes import RUNTIMES
 from lora_parity.envs.lock import Lock
 from lora_parity.envs.runtimes.base import STARTED, Runtime, RuntimeFacts
-from lora_parity.envs.runtimes.venv import package_of, shared_bytecode
+from lora_parity.envs.runtimes.site_packages import package_of, shared_bytecode
 
+#: The cache's folder that has one entry for each environment, and the name of the lock that guards it.
 LEDGER = "environments"
+#: The cache's folders that environments fill.
+FOLDERS = ("uv", "venvs", "homes", "bytecode")
 
 
 @dataclass(frozen=True)
 class StoredEnvironment:
+    """The ledger's entry for one environment. The cache stores these fields by name."""
+
     key: str
     runtime: str
     python: str
     pins: dict[str, str]
-    #: See `torch_layer`.
+    #: The key that `torch_layer` gives for its lock.
     torch: str
-    #: As `Runtime.parts` gives them, from the base up.
+    #: Its venv or images as `Runtime.parts` gives them, from the base up.
     parts: dict[str, str]
+    #: When it was last used, in seconds since the epoch.
     used: float
 
 
 def environment_key(runtime: RuntimeFacts, lock: Lock) -> str:
-    """That of a user's environment stays when it is upgraded, so that nightly images don't fill the cache."""
+    """Returns the key of an environment's entry and of its home.
+
+    That of a user's environment stays when it is upgraded, so that nightly images don't fill the cache.
+    """
     if lock.existing:
-        return digest(lock.existing.environment.kind, lock.existing.environment.target)
+        environment = lock.existing.environment
+        return digest(environment.kind, environment.target)
     return digest(lock.digest, runtime.base(lock.target.python))
 
 
 def home_of(cache: Cache, key: str) -> Path:
-    """Where an environment's programs keep their own caches."""
+    """Returns the folder in which an environment's programs keep their own caches."""
     return cache.root / "homes" / key
 
 
 def use_lock(key: str) -> str:
+    """Returns the name of the file lock that all jobs which use an environment share."""
     return f"using-{key}"
 
 
 def torch_layer(lock: Lock) -> str:
-    """Equal for the locks that share their heaviest layer."""
-    return digest(lock.target.python, {name: lock.pins[name] for name in lock.torch_packages})
+    """Returns a key that is equal for the locks which share their heaviest layer."""
+    return digest(lock.target.python, lock.torch_pins)
 
 
-def _entry(cache: Cache, key: str) -> StoredEnvironment | None:
+def _read_entry(cache: Cache, key: str) -> StoredEnvironment | None:
+    """Returns None for an entry that is missing or damaged."""
     try:
         return StoredEnvironment(**cache.read(LEDGER, key))
     except TypeError:
@@ -62,101 +74,132 @@ def _entry(cache: Cache, key: str) -> StoredEnvironment | None:
 
 
 def entries(cache: Cache) -> list[StoredEnvironment]:
-    """The least recently used first."""
-    found = (_entry(cache, path.stem) for path in (cache.root / LEDGER).glob("[!.]*.json"))
-    return sorted((entry for entry in found if entry and entry.runtime in RUNTIMES), key=lambda entry: entry.used)
+    """Returns the environments that the cache has, the least recently used first."""
+    stored = []
+    for path in (cache.root / LEDGER).glob("[!.]*.json"):
+        entry = _read_entry(cache, path.stem)
+        if entry and entry.runtime in RUNTIMES:
+            stored.append(entry)
+    return sorted(stored, key=lambda entry: entry.used)
 
 
 @contextlib.contextmanager
 def in_use(cache: Cache, runtime: Runtime, lock: Lock) -> Iterator[None]:
-    """Enter it before building. Nothing of the environment is evicted until the block ends."""
+    """Keeps all of an environment from being evicted until the block ends. Enter it before building."""
     if lock.existing:
         yield
         return
-    key, parts = environment_key(runtime, lock), runtime.parts(lock)
+    key = environment_key(runtime, lock)
+    parts = runtime.parts(lock)
 
-    def note() -> None:
+    def note_use() -> None:
         with cache.exclusive(LEDGER):
-            known = _entry(cache, key)
-            every = (known.parts if known else {}) | parts
+            earlier = _read_entry(cache, key)
+            earlier_parts = earlier.parts if earlier else {}
             entry = StoredEnvironment(
-                key, runtime.name, lock.target.python, lock.pins, torch_layer(lock), every, time.time()
+                key=key,
+                runtime=runtime.name,
+                python=lock.target.python,
+                pins=lock.pins,
+                torch=torch_layer(lock),
+                parts=earlier_parts | parts,
+                used=time.time(),
             )
             cache.write(LEDGER, key, vars(entry))
 
     with cache.shared(use_lock(key)):
-        note()
+        note_use()
         yield
-        note()
-
-
-#: The cache's folders that environments fill.
-FOLDERS = ("uv", "venvs", "homes", "bytecode")
+        note_use()
 
 
 def bytes_in(folders: Iterable[Path]) -> int:
-    """Hard links count once."""
-    sizes = {}
-    waiting = list(map(str, folders))
+    """Returns the size of all files in these folders. Hard links count once, and what can't be read doesn't count."""
+    size_by_inode = {}
+    waiting = [str(folder) for folder in folders]
     while waiting:
-        with contextlib.suppress(OSError), os.scandir(waiting.pop()) as listing:
-            for found in listing:
-                if found.is_dir(follow_symlinks=False):
-                    waiting.append(found.path)
-                elif found.inode() not in sizes:
-                    sizes[found.inode()] = found.stat(follow_symlinks=False).st_size
-    return sum(sizes.values())
+        with contextlib.suppress(OSError), os.scandir(waiting.pop()) as children:
+            for child in children:
+                if child.is_dir(follow_symlinks=False):
+                    waiting.append(child.path)
+                elif child.inode() not in size_by_inode:
+                    size_by_inode[child.inode()] = child.stat(follow_symlinks=False).st_size
+    return sum(size_by_inode.values())
 
 
 def bytes_outside(cache: Cache) -> int:
-    """What the runtimes keep outside the cache, such as images."""
-    parts: dict[str, dict[str, str]] = defaultdict(dict)
+    """Returns the size of what the runtimes keep outside the cache, such as images."""
+    parts_by_runtime: dict[str, dict[str, str]] = defaultdict(dict)
     for entry in entries(cache):
-        parts[entry.runtime] |= entry.parts
-    return sum(RUNTIMES[name].load().bytes_outside(own) for name, own in parts.items())
+        parts_by_runtime[entry.runtime] |= entry.parts
+    return sum(RUNTIMES[name].load().bytes_outside(parts) for name, parts in parts_by_runtime.items())
 
 
 def environment_bytes(cache: Cache) -> int:
+    """Returns the disk space that all environments take, inside the cache and outside it."""
     return bytes_in(cache.root / name for name in FOLDERS) + bytes_outside(cache)
 
 
 def trim(cache: Cache, limit: int) -> list[StoredEnvironment]:
-    """Evicts until the environments take at most `limit` bytes, or all that are left are in use."""
+    """Evicts environments until they take at most `limit` bytes or all that are left are in use, and returns them."""
     evicted = []
     for entry in entries(cache):
+        # With a limit of 0 all must go, so there is no need to measure them.
         if limit and environment_bytes(cache) <= limit:
             break
-        evicted += [entry] * evict(cache, entry)
+        if evict(cache, entry):
+            evicted.append(entry)
     return evicted
 
 
 def evict(cache: Cache, entry: StoredEnvironment) -> bool:
-    """What another environment shares with it stays."""
-    with cache.if_free(use_lock(entry.key)) as free, cache.exclusive(LEDGER):
+    """Removes an environment, but for what it shares with another. Returns False if it has to stay."""
+    with cache.if_free(use_lock(entry.key)) as unused, cache.exclusive(LEDGER):
+        if not unused:
+            return False
         others = [other for other in entries(cache) if other.key != entry.key]
-        own = [part for part in entry.parts if all(part not in other.parts for other in others)]
-        if not free or not RUNTIMES[entry.runtime].load().remove_parts(cache, own):
+        if not RUNTIMES[entry.runtime].load().remove_parts(cache, _unshared_parts(entry, others)):
             return False
         remove(home_of(cache, entry.key))
-        unused = entry.pins.items() - {pin for other in others for pin in other.pins.items()}
-        for package, pin in unused:
-            remove(shared_bytecode(cache, entry.python, package, pin))
-        # uv can forget only all releases of a package at once. It fetches a wheel again whose folder is gone.
-        for info in list(cache.root.glob("uv/archive-v*/*/*.dist-info")):
-            if package_of(info) in unused:
-                cache.discard(info.parent)
+        _remove_unshared_packages(cache, entry, others)
         remove(cache.root / LEDGER / f"{entry.key}.json")
     return True
 
 
+def _unshared_parts(entry: StoredEnvironment, others: list[StoredEnvironment]) -> list[str]:
+    shared: set[str] = set()
+    for other in others:
+        shared.update(other.parts)
+    return [part for part in entry.parts if part not in shared]
+
+
+def _remove_unshared_packages(cache: Cache, entry: StoredEnvironment, others: list[StoredEnvironment]) -> None:
+    """Removes the bytecode and the unpacked wheel of each release that only this environment has."""
+    releases = set(entry.pins.items())
+    for other in others:
+        releases.difference_update(other.pins.items())
+    for package, pin in releases:
+        remove(shared_bytecode(cache, entry.python, package, pin))
+    # uv can forget only all releases of a package at once. It fetches a wheel again whose folder is gone.
+    for dist_info in list(cache.root.glob("uv/archive-v*/*/*.dist-info")):
+        if package_of(dist_info) in releases:
+            cache.discard(dist_info.parent)
+
+
 def sweep(cache: Cache) -> None:
-    """Ends and removes what a killed invocation left behind."""
+    """Ends the programs and removes the temporary folders that a killed invocation left behind."""
     for claim in cache.abandoned(STARTED):
-        try:
-            noted: dict[str, Any] = json.loads(claim.read_text("utf-8"))
-        except (OSError, ValueError):
-            noted = {}
-        if all(row.load().end_leftover(noted) for row in RUNTIMES.values() if row.started_key in noted):
+        if _end_noted_program(claim):
             remove(claim)
     for claim in cache.abandoned("scratch"):
         clear_scratch(claim)
+
+
+def _end_noted_program(claim: Path) -> bool:
+    """Has the runtime that noted a program in this claim end it. Returns False if that must be tried again."""
+    try:
+        noted: dict[str, Any] = json.loads(claim.read_text("utf-8"))
+    except (OSError, ValueError):
+        return True  # Nothing was noted, so there is nothing to end.
+    runtime_types = [runtime_type for runtime_type in RUNTIMES.values() if runtime_type.started_key in noted]
+    return all(runtime_type.load().end_leftover(noted) for runtime_type in runtime_types)

@@ -1,18 +1,13 @@
-"""Environments as uv venvs. This needs nothing but Python, and isolates nothing."""
+"""Builds environments as uv venvs. This needs nothing but Python, and isolates nothing."""
 
-import contextlib
-import csv
 import os
 import shutil
 import subprocess
 import sys
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
-
-from packaging.utils import canonicalize_name
+from typing import Any, TypedDict
 
 from lora_parity.core.cache import Cache, digest
 from lora_parity.core.errors import RunFailure
@@ -21,66 +16,40 @@ from lora_parity.core.files import remove, remove_drafts
 from lora_parity.envs.index import PYTHONS
 from lora_parity.envs.lock import Layer, Lock
 from lora_parity.envs.quirks import quirks
-from lora_parity.envs.runtimes.base import Launch, Machine, Poll, RunningPrograms, RuntimeOptions, append, build_failure
-from lora_parity.envs.runtimes.processes import host_process
+from lora_parity.envs.runtimes.base import (
+    Launch,
+    Machine,
+    Poll,
+    RunningPrograms,
+    Runtime,
+    RuntimeOptions,
+    append,
+    build_failure,
+)
+from lora_parity.envs.runtimes.processes import end_session, host_process
+from lora_parity.envs.runtimes.site_packages import damaged_packages, package_of, share_bytecode
 from lora_parity.envs.uv import Uv, UvError
 
-
-def package_of(info: Path) -> tuple[str, str]:
-    """The name and version of a .dist-info folder."""
-    name, _, version = info.stem.partition("-")
-    return canonicalize_name(name), version
+PRINT_PATH_AND_VERSION = "import os, sys; print(os.path.realpath(sys.executable), sys.version, sep='\\n')"
 
 
-def damaged(site: Path, packages: Collection[str]) -> set[str]:
-    """Those that lack a file, or have one of another size. A file that two of them bring may be either's."""
-    owners: dict[str, dict[str, str]] = defaultdict(dict)
-    found = set(packages)
-    for info in site.glob("*.dist-info"):
-        name = package_of(info)[0]
-        try:
-            with (info / "RECORD").open(encoding="utf-8", newline="") as listing:
-                for path, _, size in filter(None, csv.reader(listing)):
-                    owners[path][name] = size
-        except (OSError, ValueError, csv.Error):
-            continue
-        if name in owners.get(f"{info.name}/RECORD", ()):
-            found.discard(name)
-    for path, sizes in owners.items():
-        try:
-            whole = not {"", str(os.stat(f"{site}/{path}").st_size)}.isdisjoint(sizes.values())
-        except OSError:
-            whole = path.endswith(".pyc")
-        if not whole:
-            found.update(sizes)
-    return found & set(packages)
+class HostPython(TypedDict):
+    """An interpreter on this machine that venvs are made from. A venv's key holds all of its keys."""
+
+    path: str
+    #: Its `sys.version`.
+    version: str
 
 
-def shared_bytecode(cache: Cache, python: str, package: str, pin: str) -> Path:
-    return cache.root / "bytecode" / f"{package}-{pin}-{python}"
+class StoredHostPython(HostPython):
+    """One that is not the tool's own. The cache keeps it for as long as its file is not modified."""
+
+    modified: int
 
 
-def share_bytecode(cache: Cache, lock: Lock, prefix: Path, site: Path, interpreter: Path) -> None:
-    """Lets venvs share the bytecode of the releases that they have in common. Compiling it is half of a first start.
+class VenvRuntime(Runtime):
+    """Makes a venv in the cache for each lock, and runs programs in it as processes of the host."""
 
-    Python keeps a module's bytecode at its path under `prefix`, and holds it against the source before any use.
-    """
-    python = lock.target.python
-    library = interpreter.parents[1] / f"lib/python{python}"
-    folders = {
-        site / name.replace("-", "_"): shared_bytecode(cache, python, name, pin) for name, pin in lock.pins.items()
-    }
-    folders[library] = shared_bytecode(cache, python, "python", digest(str(library)))
-    for source, shared in folders.items():
-        if source.is_dir():
-            link = prefix / source.relative_to("/")
-            shared.mkdir(parents=True, exist_ok=True)
-            link.parent.mkdir(parents=True, exist_ok=True)
-            with contextlib.suppress(FileExistsError):
-                link.symlink_to(shared)
-
-
-class VenvRuntime:
     name = "venv"
 
     def __init__(self, cache: Cache, machine: Machine, listener: Listener, _options: RuntimeOptions) -> None:
@@ -89,142 +58,146 @@ class VenvRuntime:
         self._cache = cache
         self._listener = listener
         self._uv = Uv(cache)
-        self._interpreters: dict[str, dict[str, Any] | RunFailure] = {}
+        #: Each Python that has been looked for, or the reason why it can't be had.
+        self._interpreters: dict[str, HostPython | RunFailure] = {}
 
     def summary(self) -> str:
-        return f"{self._uv.call('--version').strip()} on Python {self.machine.python}"
+        uv_version = self._uv.call("--version").strip()
+        return f"{uv_version} on Python {self.machine.python}"
 
     def pythons(self) -> Sequence[str]:
-        """The tool's own Python comes first, since it needs no download."""
+        """Returns the Pythons to choose from. The tool's own comes first, since it needs no download."""
         return sorted(PYTHONS, key=lambda python: python != self.machine.python)
 
     def base(self, python: str) -> str:
         return f"{self._interpreter(python)['version']} glibc {self.machine.glibc}"
 
-    def _interpreter(self, python: str) -> dict[str, Any]:
+    def _interpreter(self, python: str) -> HostPython:
+        """Returns the interpreter for a version such as 3.11, which is looked for only once. Raises RunFailure."""
         if python not in self._interpreters:
             try:
                 self._interpreters[python] = self._locate(python)
             except UvError as error:
                 reason = f"Python {python} is not installed, and uv could not fetch it: {error}"
                 self._interpreters[python] = RunFailure("skipped", reason)
-        found = self._interpreters[python]
-        if isinstance(found, RunFailure):
-            raise found
-        return found
+        interpreter = self._interpreters[python]
+        if isinstance(interpreter, RunFailure):
+            raise interpreter
+        return interpreter
 
-    def _locate(self, python: str) -> dict[str, Any]:
+    def _interpreter_path(self, lock: Lock) -> Path:
+        return Path(self._interpreter(lock.target.python)["path"])
+
+    def _locate(self, python: str) -> HostPython:
         if python == self.machine.python:
-            return {"path": os.path.realpath(sys.executable), "version": sys.version}
-        known: dict[str, Any] | None = self._cache.read("interpreters", python)
-        if known and os.path.exists(known["path"]) and os.stat(known["path"]).st_mtime_ns == known["modified"]:
-            return known
-        find = ("python", "find", "--system", "--no-project", f"cpython@{python}")
+            return HostPython(path=os.path.realpath(sys.executable), version=sys.version)
+        stored: StoredHostPython | None = self._cache.read("interpreters", python)
+        if stored and _is_unchanged(stored):
+            return stored
+        # What uv finds may be a version manager's script, so the interpreter is asked for its own path.
+        command = [self._find_or_fetch(python), "-c", PRINT_PATH_AND_VERSION]
+        output = subprocess.check_output(command, text=True, cwd=self._cache.root)
+        path, version = output.strip().split("\n", 1)
+        interpreter = StoredHostPython(path=path, version=version, modified=os.stat(path).st_mtime_ns)
+        self._cache.write("interpreters", python, interpreter)
+        return interpreter
+
+    def _find_or_fetch(self, python: str) -> str:
+        """Returns a program that starts this Python, which uv fetches if the machine lacks it."""
+        find_command = ("python", "find", "--system", "--no-project", f"cpython@{python}")
         try:
-            found = self._uv.call(*find)
+            return self._uv.call(*find_command).strip()
         except UvError:
             with self._listener.step(f"fetching Python {python}"):
                 self._uv.call("python", "install", "--no-bin", python)
-            found = self._uv.call(*find)
-        # What uv finds may be a version manager's script, so the interpreter is asked for its own path.
-        ask = [found.strip(), "-c", "import os, sys; print(os.path.realpath(sys.executable), sys.version, sep='\\n')"]
-        path, version = subprocess.check_output(ask, text=True, cwd=self._cache.root).strip().split("\n", 1)
-        known = {"path": path, "version": version, "modified": os.stat(path).st_mtime_ns}
-        self._cache.write("interpreters", python, known)
-        return known
+            return self._uv.call(*find_command).strip()
 
     def lacking_tools(self, lock: Lock) -> str | None:
-        """On a GPU, the engines compile kernels as they start, with the host's programs."""
-        python, interpreter = lock.target.python, Path(self._interpreter(lock.target.python)["path"])
-        if not any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang"])):
+        """Returns what the host lacks of the programs with which engines compile their GPU kernels as they start."""
+        python = lock.target.python
+        python_prefix = self._interpreter_path(lock).parents[1]
+        if not shutil.which(os.environ.get("CC", "gcc")) and not shutil.which("clang"):
             return "Triton needs a C compiler, and this machine has none. Install gcc, or use `--runtime docker`"
-        if not any(interpreter.parents[1].glob(f"include/python{python}*/Python.h")):
+        if not any(python_prefix.glob(f"include/python{python}*/Python.h")):
             return f"Triton needs Python.h. Install python{python}-dev, or use `--runtime docker`"
-        homes = (os.environ.get(name, "/usr/local/cuda") for name in ("CUDA_HOME", "CUDA_PATH"))
-        has_nvcc = shutil.which("nvcc") or any(Path(home, "bin/nvcc").exists() for home in homes)
-        needing = lock.pins.keys() & set(quirks().needs_nvcc)
-        if needing and not has_nvcc and "nvidia-cuda-nvcc" not in lock.pins:
-            return f"{min(needing)} needs nvcc. Set CUDA_HOME to a CUDA toolkit, or use `--runtime docker`"
+        needing_nvcc = lock.pins.keys() & set(quirks().needs_nvcc)
+        if needing_nvcc and "nvidia-cuda-nvcc" not in lock.pins and not _host_has_nvcc():
+            return f"{min(needing_nvcc)} needs nvcc. Set CUDA_HOME to a CUDA toolkit, or use `--runtime docker`"
         return None
 
-    def _key(self, lock: Lock) -> str:
+    def _venv_key(self, lock: Lock) -> str:
         return digest(lock.digest, self._interpreter(lock.target.python))
 
-    def _folder(self, lock: Lock) -> Path:
-        return self._cache.root / "venvs" / self._key(lock)
+    def _venv(self, lock: Lock) -> Path:
+        return _venv_folder(self._cache, self._venv_key(lock))
 
-    def _site(self, lock: Lock) -> Path:
-        return self._folder(lock) / f"lib/python{lock.target.python}/site-packages"
+    def _site_packages(self, lock: Lock) -> Path:
+        return self._venv(lock) / f"lib/python{lock.target.python}/site-packages"
 
     def missing(self, lock: Lock) -> list[Layer]:
-        """Venvs are hard links into uv's cache, so a layer that another venv has costs nothing."""
-        holders = ((layer, self._cache.read("unpacked", _layer_key(lock, layer))) for layer in lock.layers())
-        whole = self._folder(lock).exists()
-        return [
-            layer for layer, key in holders if not (whole or (key and (self._cache.root / f"venvs/{key}").exists()))
-        ]
+        """Returns the layers that no venv has. Venvs are hard links into uv's cache, so any other costs nothing."""
+        layers = lock.layers()
+        if self._venv(lock).exists():
+            return []
+        return [layer for layer in layers if not self._is_in_a_venv(lock, layer)]
+
+    def _is_in_a_venv(self, lock: Lock, layer: Layer) -> bool:
+        venv_key = self._cache.read("unpacked", _layer_key(lock, layer))
+        return bool(venv_key) and _venv_folder(self._cache, str(venv_key)).exists()
 
     def parts(self, lock: Lock) -> dict[str, str]:
-        return {self._key(lock): ""}
+        return {self._venv_key(lock): ""}
 
     def build(self, lock: Lock, log: Path, update: Update) -> None:
-        def make(folder: Path) -> None:
-            python = self._interpreter(lock.target.python)["path"]
-            self._uv.call("venv", "--relocatable", "--no-project", "--python", python, folder)
-            for layer in lock.layers():
-                update(f"{layer.name} layer, {len(layer.pins)} packages")
-                self._uv.install(layer.pins, lock.target, "--python", folder / "bin/python")
-                self._cache.write("unpacked", _layer_key(lock, layer), self._key(lock))
-
-        folder = self._folder(lock)
+        venv = self._venv(lock)
         try:
-            with self._cache.exclusive(f"mending-{folder.name}"):
-                if not ((folder / "bin/python").exists() and (folder / "pyvenv.cfg").exists()):
-                    remove(folder)
-                self._cache.made("venvs", folder.name, make)
-                if broken := {name: lock.pins[name] for name in sorted(damaged(self._site(lock), lock.pins))}:
-                    self._listener.note(f"Files of {', '.join(broken)} are damaged, so they are installed again.")
-                    self._install_afresh(lock, broken)
+            with self._cache.exclusive(f"mending-{venv.name}"):
+                can_start = (venv / "bin/python").exists() and (venv / "pyvenv.cfg").exists()
+                if not can_start:
+                    remove(venv)
+                self._cache.made("venvs", venv.name, lambda draft: self._make_venv(lock, draft, update))
+                self._reinstall_damaged(lock)
         except UvError as error:
             append(log, error.output)
             raise build_failure(str(error), error) from error
 
-    def _install_afresh(self, lock: Lock, pins: dict[str, str]) -> None:
-        """Not from uv's cache, whose files are the same ones."""
-        for info in self._site(lock).glob("*.dist-info"):
-            if package_of(info)[0] in pins:
-                remove(info)
-        self._uv.install(pins, lock.target, "--no-cache", "--python", self._folder(lock) / "bin/python")
+    def _make_venv(self, lock: Lock, folder: Path, update: Update) -> None:
+        self._uv.call("venv", "--relocatable", "--no-project", "--python", self._interpreter_path(lock), folder)
+        for layer in lock.layers():
+            update(f"{layer.name} layer, {len(layer.pins)} packages")
+            self._uv.install(layer.pins, lock.target, "--python", folder / "bin/python")
+            self._cache.write("unpacked", _layer_key(lock, layer), self._venv_key(lock))
+
+    def _reinstall_damaged(self, lock: Lock) -> None:
+        """Installs damaged packages again. They don't come from uv's cache, whose files are the same ones."""
+        site = self._site_packages(lock)
+        damaged = sorted(damaged_packages(site, lock.pins))
+        if not damaged:
+            return
+        self._listener.note(f"Files of {', '.join(damaged)} are damaged, so they are installed again.")
+        for dist_info in site.glob("*.dist-info"):
+            package, _version = package_of(dist_info)
+            if package in damaged:
+                remove(dist_info)
+        pins = {package: lock.pins[package] for package in damaged}
+        self._uv.install(pins, lock.target, "--no-cache", "--python", self._venv(lock) / "bin/python")
 
     def start(self, lock: Lock, launch: Launch) -> AbstractContextManager[Poll]:
         if prefix := launch.env.get("PYTHONPYCACHEPREFIX"):
-            python = Path(self._interpreter(lock.target.python)["path"])
-            share_bytecode(self._cache, lock, Path(prefix), self._site(lock), python)
-        return self.running.counting(host_process(self._cache, self._folder(lock) / "bin/python", launch))
+            share_bytecode(self._cache, lock, Path(prefix), self._site_packages(lock), self._interpreter_path(lock))
+        return self.running.counting(host_process(self._cache, self._venv(lock) / "bin/python", launch))
 
     @staticmethod
     def end_leftover(noted: Mapping[str, Any]) -> bool:
-        """Process ids are used again, so the session counts only if one of its processes works in the noted folder."""
-        import psutil
-
-        folder, members, ours = Path(noted["folder"]), [], False
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error, OSError):
-                if os.getsid(process.pid) == noted["session"]:
-                    members.append(process)
-                    ours |= Path(process.cwd()) == folder
-        for process in members if ours else ():
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        if folder.name.startswith("lp-"):
-            remove(folder)
+        end_session(noted["session"], Path(noted["folder"]))
         return True
 
     @staticmethod
     def remove_parts(cache: Cache, parts: Sequence[str]) -> bool:
         for key in parts:
-            cache.discard(cache.root / "venvs" / key)
-            remove_drafts(cache.root / "venvs" / key)
+            venv = _venv_folder(cache, key)
+            cache.discard(venv)
+            remove_drafts(venv)
         return True
 
     @staticmethod
@@ -232,5 +205,22 @@ class VenvRuntime:
         return 0
 
 
+def _venv_folder(cache: Cache, key: str) -> Path:
+    return cache.root / "venvs" / key
+
+
 def _layer_key(lock: Lock, layer: Layer) -> str:
+    """Returns the key under which the cache notes the last venv that got this layer."""
     return digest(lock.target.python, layer.pins)
+
+
+def _is_unchanged(interpreter: StoredHostPython) -> bool:
+    path = interpreter["path"]
+    return os.path.exists(path) and os.stat(path).st_mtime_ns == interpreter["modified"]
+
+
+def _host_has_nvcc() -> bool:
+    if shutil.which("nvcc"):
+        return True
+    toolkits = [os.environ.get(name, "/usr/local/cuda") for name in ("CUDA_HOME", "CUDA_PATH")]
+    return any(Path(toolkit, "bin/nvcc").exists() for toolkit in toolkits)

@@ -1,6 +1,8 @@
+"""The index, proxy and certificates that a user has given pip or uv are used by this tool too."""
+
 import pytest
 
-from lora_parity.envs.uv import installer_settings
+from lora_parity.envs.installer_settings import installer_settings
 from lora_parity.spec.load import load_spec
 from lora_parity.workflows.plan import plan
 
