@@ -1,5 +1,6 @@
-"""Tables, sentences and pages, made from a matrix and nothing else."""
+"""Makes tables, sentences and pages from a matrix and nothing else, and writes them into its result folder."""
 
+import functools
 import os
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 from lora_parity.core.errors import InputError, unknown
 from lora_parity.core.events import Listener, LogListener
 from lora_parity.core.files import staging
-from lora_parity.reports.exports import FolderEvidence, badge, constraints, csv_report, junit_report
+from lora_parity.reports.exports import badge, constraints, csv_report, junit_report
+from lora_parity.reports.locks import FolderEvidence
 from lora_parity.reports.markdown import compact_table, markdown_report
 from lora_parity.reports.page import page
 from lora_parity.results.folder import REPORTS, own_reports
@@ -15,6 +17,7 @@ from lora_parity.results.model import Matrix
 
 
 def chosen_formats(names: Iterable[str] | None) -> list[str]:
+    """Returns the formats that `--format` names, or all of them if it names none. An unknown name is an error."""
     chosen = list(names or REPORTS)
     for name in chosen:
         if name not in REPORTS:
@@ -25,26 +28,39 @@ def chosen_formats(names: Iterable[str] | None) -> list[str]:
 def write_reports(
     folder: Path, matrix: Matrix, formats: Collection[str] = tuple(REPORTS), listener: Listener | None = None
 ) -> None:
-    """Earlier reports in other formats are removed, since they would show other results. The user's files stay."""
-    files = FolderEvidence(folder)
-    texts: dict[str, Callable[[Matrix], str]] = {
-        "html": lambda matrix: page(matrix, files),
+    """Writes the matrix's reports into the folder.
+
+    Earlier reports in other formats are removed, since they would show other results. The user's own files stay.
+    """
+    listener = listener or LogListener()
+    evidence = FolderEvidence(folder)
+    earlier_reports = set(own_reports(folder))
+    with staging(folder, earlier_reports) as draft:
+        if "constraints" in formats:
+            (draft / REPORTS["constraints"]).mkdir()
+        for name, text in _report_texts(matrix, evidence, formats).items():
+            target = folder / name
+            if os.path.lexists(target) and target not in earlier_reports:
+                listener.note(f"{target} is not from lora-parity, so it is kept, and that report left out.")
+            else:
+                (draft / name).write_bytes(text.encode("utf-8", "backslashreplace"))
+
+
+def _report_texts(matrix: Matrix, evidence: FolderEvidence, formats: Collection[str]) -> dict[str, str]:
+    """Returns the text of each file that the formats ask for, by its path in the result folder."""
+    renderers: dict[str, Callable[[Matrix], str]] = {
+        "html": functools.partial(page, evidence=evidence),
         "markdown": markdown_report,
         "table": compact_table,
         "csv": csv_report,
         "junit": junit_report,
         "badge": badge,
     }
-    own = set(own_reports(folder))
-    with staging(folder, own) as draft:
-        written = [(REPORTS[name], make(matrix)) for name, make in texts.items() if name in formats]
-        if "constraints" in formats:
-            (draft / REPORTS["constraints"]).mkdir()
-            written += [(f"{REPORTS['constraints']}/{name}", text) for name, text in constraints(matrix, files)]
-        for name, text in written:
-            if os.path.lexists(there := folder / name) and there not in own:
-                (listener or LogListener()).note(
-                    f"{there} is not from lora-parity, so it is kept, and that report left out."
-                )
-                continue
-            (draft / name).write_bytes(text.encode("utf-8", "backslashreplace"))
+    texts = {}
+    for name, render in renderers.items():
+        if name in formats:
+            texts[REPORTS[name]] = render(matrix)
+    if "constraints" in formats:
+        for name, text in constraints(matrix, evidence):
+            texts[f"{REPORTS['constraints']}/{name}"] = text
+    return texts

@@ -1,172 +1,196 @@
-"""Results for other programs: a badge, JUnit XML, CSV, and pip's constraints files."""
+"""Writes results for other programs: a badge, JUnit XML, CSV, and pip's constraints files."""
 
 import csv
 import io
-import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from html import escape
-from pathlib import Path
 from xml.etree import ElementTree
 
 from lora_parity.core.text import printable
-from lora_parity.reports.findings import cell_name, gaps
-from lora_parity.reports.sentences import told
+from lora_parity.reports import verdict
+from lora_parity.reports.findings import gaps
+from lora_parity.reports.locks import FolderEvidence, requirement_lines
+from lora_parity.reports.subjects import model_name
 from lora_parity.reports.tables import (
     adapter_of,
+    cell_name,
     circumstances,
     device_of,
     distance_of,
     dtype_of,
     facts,
     heading,
-    model_name,
     name_of,
 )
-from lora_parity.results.folder import evidence_files, pins_in
-from lora_parity.results.model import FAILURES, Cell, Matrix
+from lora_parity.results.model import FAILURES, PACKAGES, Cell, Matrix
 
-LABEL = "LoRA parity"
-#: Pixels. The text is fitted to the width that these give, whichever font there is.
-CHARACTER, MARGIN = 6.4, 7
+BADGE_LABEL = "LoRA parity"
+#: These are in pixels. The text is fitted to the width that they give, whichever font there is.
+CHARACTER_WIDTH = 6.4
+MARGIN = 7
+RED = "#b42318"
+GREEN = "#1a7f37"
+AMBER = "#8a6100"
+
+#: A spreadsheet takes text that starts with one of these signs for a formula.
+FORMULA_SIGNS = ("=", "+", "-", "@")
+FIRST_COLUMNS = ("id", "run", "engine", "adapter", "reference", "status", "conflict", "reason", "cause")
+LAST_COLUMNS = ("python", "model", "commit", "device", "dtype", "shims", "date", "tool")
 
 
 def badge(matrix: Matrix) -> str:
-    cells = [cell for cell in matrix.cells if not cell.reference]
-    agreeing = sum(cell.status == "agree" and not cell.conflicts for cell in cells)
-    words = f"{agreeing} of {len(cells)} agree" if cells else "nothing compared"
-    words += ", incomplete" * bool(cells and matrix.incomplete)
-    wrong = any(cell.status in ("differs", "crashed", "timeout") for cell in matrix.cells)
-    colour = "#b42318" if wrong else "#1a7f37" if agreeing == len(cells) and not matrix.incomplete else "#8a6100"
-    left, right = (round(CHARACTER * len(text)) + 2 * MARGIN for text in (LABEL, words))
+    """Returns an SVG badge that says how many cells agree."""
+    words, colour = _badge_message(matrix)
+    left = _badge_width(BADGE_LABEL)
+    right = _badge_width(words)
     return f"""<svg xmlns="http://www.w3.org/2000/svg" width="{left + right}" height="20" role="img">
-  <title>{LABEL}: {words}. {escape(printable(heading(matrix)))}</title>
+  <title>{BADGE_LABEL}: {words}. {escape(printable(heading(matrix)))}</title>
   <rect width="{left + right}" height="20" rx="3" fill="{colour}"/>
   <path d="M3 0H{left}V20H3a3 3 0 0 1-3-3V3a3 3 0 0 1 3-3z" fill="#444"/>
   <g fill="#fff" font-family="Verdana,DejaVu Sans,sans-serif" font-size="11">
-    <text x="{MARGIN}" y="14" textLength="{left - 2 * MARGIN}">{LABEL}</text>
+    <text x="{MARGIN}" y="14" textLength="{left - 2 * MARGIN}">{BADGE_LABEL}</text>
     <text x="{left + MARGIN}" y="14" textLength="{right - 2 * MARGIN}">{words}</text>
   </g>
 </svg>
 """
 
 
-def _kind(cell: Cell) -> str | None:
-    if cell.status == "differs" or cell.conflicts:
-        return "failure"
-    return None if cell.status == "agree" else "error" if cell.status in FAILURES else "skipped"
+def _badge_width(text: str) -> int:
+    return round(CHARACTER_WIDTH * len(text)) + 2 * MARGIN
+
+
+def _badge_message(matrix: Matrix) -> tuple[str, str]:
+    """Returns the words on the badge's right half, and its colour."""
+    compared = [cell for cell in matrix.cells if not cell.reference]
+    agreeing = [cell for cell in compared if cell.status == "agree" and not cell.conflicts]
+    words = f"{len(agreeing)} of {len(compared)} agree"
+    if not compared:
+        words = "nothing compared"
+    elif matrix.incomplete:
+        words += ", incomplete"
+    if any(cell.status in ("differs", "crashed", "timeout") for cell in matrix.cells):
+        return words, RED
+    if len(agreeing) == len(compared) and not matrix.incomplete:
+        return words, GREEN
+    return words, AMBER
 
 
 def junit_report(matrix: Matrix) -> str:
-    def add(parent: ElementTree.Element, tag: str, **attributes: object) -> ElementTree.Element:
-        return ElementTree.SubElement(parent, tag, {name: printable(str(text)) for name, text in attributes.items()})
-
-    counts = Counter(map(_kind, matrix.cells))
-    totals = {
-        "failures": counts["failure"] + len(gaps(matrix)),
-        "errors": counts["error"],
-        "skipped": counts["skipped"],
-    }
+    """Returns JUnit XML with a test for each cell, and a failed one for each way in which results are incomplete."""
+    result_gaps = gaps(matrix)
+    tags = [_junit_tag(cell) for cell in matrix.cells]
+    counts = Counter(tags)
     root = ElementTree.Element("testsuites")
-    suite = add(root, "testsuite", name="lora-parity", tests=len(matrix.cells) + len(gaps(matrix)), **totals)
-    properties = add(suite, "properties")
+    suite = _add_element(
+        root,
+        "testsuite",
+        name="lora-parity",
+        tests=len(matrix.cells) + len(result_gaps),
+        failures=counts["failure"] + len(result_gaps),
+        errors=counts["error"],
+        skipped=counts["skipped"],
+    )
+    properties = _add_element(suite, "properties")
     for name, value in facts(matrix).items():
-        add(properties, "property", name=name, value=value)
-    for cell in matrix.cells:
-        test = add(
-            suite, "testcase", classname=name_of(cell.label, cell.reference), name=adapter_of(cell) or "no adapter"
-        )
-        if kind := _kind(cell):
-            conflict = "".join(f" Another measurement has the status {other.status}." for other in cell.conflicts)
-            outcome = add(test, kind, type=cell.status, message=cell.reason)
-            outcome.text = printable(f"{cell.id}: {cell.reason}.{told(cell.cause)}{conflict}")
-    for gap in gaps(matrix):
-        add(add(suite, "testcase", classname="results", name="complete"), "failure", type="incomplete", message=gap)
+        _add_element(properties, "property", name=name, value=value)
+    for cell, tag in zip(matrix.cells, tags, strict=True):
+        run = name_of(cell.label, cell.reference)
+        test = _add_element(suite, "testcase", classname=run, name=adapter_of(cell) or "no adapter")
+        if tag:
+            outcome = _add_element(test, tag, type=cell.status, message=cell.reason)
+            outcome.text = _junit_text(cell)
+    for gap in result_gaps:
+        test = _add_element(suite, "testcase", classname="results", name="complete")
+        _add_element(test, "failure", type="incomplete", message=gap)
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 
 
-def _text(value: object) -> str:
-    """A spreadsheet takes text that starts with one of these signs for a formula."""
-    text = "" if value is None else printable(value if isinstance(value, str) else str(value))
-    return f"'{text}" if text.lstrip()[:1] in ("=", "+", "-", "@") else text
+def _add_element(parent: ElementTree.Element, tag: str, **attributes: object) -> ElementTree.Element:
+    texts = {name: printable(str(value)) for name, value in attributes.items()}
+    return ElementTree.SubElement(parent, tag, texts)
+
+
+def _junit_tag(cell: Cell) -> str | None:
+    """Returns the element by which JUnit says that the cell's test did not pass, or None if it did."""
+    if cell.status == "differs" or cell.conflicts:
+        return "failure"
+    if cell.status == "agree":
+        return None
+    return "error" if cell.status in FAILURES else "skipped"
+
+
+def _junit_text(cell: Cell) -> str:
+    text = f"{cell.id}: {verdict.as_paragraph(cell)}"
+    for other in cell.conflicts:
+        text += f" Another measurement has the status {other.status}."
+    return printable(text)
 
 
 def csv_report(matrix: Matrix) -> str:
-    cells, checks = matrix.measurements, matrix.subject["checks"]
-    packages = list(dict.fromkeys(name for cell in cells for name in cell.packages))
-    axes = list(dict.fromkeys(axis for cell in cells for axis in cell.axes if "." in axis))
-    columns = list(dict.fromkeys([*(f"packages.{name}" for name in packages), *axes]))
-    conflicts = {cell.id for cell in matrix.cells if cell.conflicts}
+    """Returns CSV with a row for each measurement of each cell."""
+    measurements = matrix.measurements
+    checks = matrix.subject["checks"]
+    axes = _axis_columns(measurements)
+    conflicting_ids = {cell.id for cell in matrix.cells if cell.conflicts}
     output = io.StringIO()
     writer = csv.writer(output, quoting=csv.QUOTE_ALL, lineterminator="\n")
-    head = ["id", "run", "engine", "adapter", "reference", "status", "conflict", "reason", "cause"]
-    tail = ["python", "model", "commit", "device", "dtype", "shims", "date", "tool"]
-    writer.writerow(map(_text, [*head, *(f"checks.{name}" for name in checks), "mean_abs", "max_abs", *columns, *tail]))
-    for cell in cells:
+    check_columns = [f"checks.{check}" for check in checks]
+    writer.writerow(map(_csv_text, [*FIRST_COLUMNS, *check_columns, "mean_abs", "max_abs", *axes, *LAST_COLUMNS]))
+    for cell in measurements:
         model = cell.sources.get("model", matrix.subject["model"])
-        values = cell.axes | {f"packages.{name}": version for name, version in cell.packages.items()}
-        row = [
-            *(cell.id, cell.label, cell.engine, adapter_of(cell), cell.reference, cell.status, cell.id in conflicts),
-            *(cell.reason, cell.cause and cell.cause.kind),
-            *(cell.checks[name].status for name in checks),
-            *(distance_of(cell) or (None, None)),
-            *map(values.get, columns),
-            *(cell.settings["python"], model_name(model), model.get("revision"), device_of(cell), dtype_of(cell)),
-            *(" ".join(cell.shims), cell.date, matrix.tool),
-        ]
-        writer.writerow(map(_text, row))
+        versions = {PACKAGES + name: version for name, version in cell.packages.items()}
+        axis_values = cell.axes | versions
+        row: list[object] = [cell.id, cell.label, cell.engine, adapter_of(cell), cell.reference, cell.status]
+        row += [cell.id in conflicting_ids, cell.reason, cell.cause.kind if cell.cause else None]
+        row += [cell.checks[check].status for check in checks]
+        row += distance_of(cell) or (None, None)
+        row += map(axis_values.get, axes)
+        row += [cell.settings["python"], model_name(model), model.get("revision"), device_of(cell), dtype_of(cell)]
+        row += [" ".join(cell.shims), cell.date, matrix.tool]
+        writer.writerow(map(_csv_text, row))
     return output.getvalue()
 
 
-class FolderEvidence:
-    """The locks and logs of a result folder, where it has them."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._present = evidence_files(folder)
-        self._pins: dict[str, dict[str, str]] = {}
-
-    def path(self, cell: Cell, kind: str) -> str | None:
-        return cell.evidence[kind] if cell.evidence.get(kind) in self._present else None
-
-    def text(self, path: str) -> str:
-        return (self._folder / path).read_text("utf-8", "replace")
-
-    def pins(self, cell: Cell) -> dict[str, str]:
-        """Without its lock, only the main packages."""
-        if (path := self.path(cell, "lock")) is None:
-            return pins_in("\n".join(f"{name}=={version}" for name, version in cell.packages.items()))
-        if path not in self._pins:
-            self._pins[path] = pins_in(self.text(path))
-        return self._pins[path]
+def _axis_columns(cells: list[Cell]) -> list[str]:
+    """Returns a column's name for each main package, and then for each axis with a dotted name, such as `env.X`."""
+    packages: dict[str, object] = {}
+    axes: dict[str, object] = {}
+    for cell in cells:
+        packages.update(cell.packages)
+        axes.update(cell.axes)
+    columns = [PACKAGES + name for name in packages]
+    columns += [axis for axis in axes if "." in axis]
+    return list(dict.fromkeys(columns))
 
 
-def requirement_lines(pins: Mapping[str, str]) -> str:
-    """A package whose address was scrubbed is left for the reader to supply."""
-
-    def line(name: str, value: str) -> str:
-        if value[0].isdigit():
-            return f"{name}=={value}\n"
-        return f"{name} @ {value}\n" if re.match(r"(git\+)?https://", value) else f"# Also: {name} @ {value}\n"
-
-    return "".join(line(name, value) for name, value in pins.items())
+def _csv_text(value: object) -> str:
+    """Returns a value as text that a spreadsheet won't take for a formula."""
+    if value is None:
+        return ""
+    text = printable(str(value))
+    return f"'{text}" if text.lstrip().startswith(FORMULA_SIGNS) else text
 
 
-def constraints(matrix: Matrix, files: FolderEvidence) -> Iterator[tuple[str, str]]:
-    """Each file's name and text."""
-    lines: dict[str | None, str] = {None: ""}
-    headings: dict[object, str] = {}
+def constraints(matrix: Matrix, evidence: FolderEvidence) -> Iterator[tuple[str, str]]:
+    """Yields the name and text of a constraints file for each cell that agrees."""
+    # Thousands of cells can share a lock and a heading, so each is made once.
+    requirements_by_lock: dict[str | None, str] = {}
+    headings: dict[Hashable, str] = {}
     for cell in matrix.cells:
-        if cell.status == "agree" and not cell.conflicts and cell.lock:
-            lock = files.path(cell, "lock")
-            if lock is None or lock not in lines:
-                lines[lock] = requirement_lines(files.pins(cell))
-            if (key := circumstances(cell)) not in headings:
-                headings[key] = heading(matrix, [cell])
-            notes = [
-                f"These packages agree with the reference: {cell_name(cell)}, on Python {cell.settings['python']}.",
-                f"{headings[key]}.",
-                "Use them with: pip install --constraint THIS_FILE ...",
-            ]
-            yield f"{cell.id}.txt", "".join(f"# {printable(note)}\n" for note in notes) + lines[lock]
+        if cell.status != "agree" or cell.conflicts or not cell.lock:
+            continue
+        lock = evidence.path(cell, "lock")
+        if lock is None or lock not in requirements_by_lock:
+            requirements_by_lock[lock] = requirement_lines(evidence.pins(cell))
+        how_measured = circumstances(cell)
+        if how_measured not in headings:
+            headings[how_measured] = heading(matrix, [cell])
+        notes = [
+            f"These packages agree with the reference: {cell_name(cell)}, on Python {cell.settings['python']}.",
+            f"{headings[how_measured]}.",
+            "Use them with: pip install --constraint THIS_FILE ...",
+        ]
+        comments = "".join(f"# {printable(note)}\n" for note in notes)
+        yield f"{cell.id}.txt", comments + requirements_by_lock[lock]

@@ -1,196 +1,114 @@
-"""A search's findings, and what merging and comparing add to those of a matrix."""
+"""Lists all the findings of a result: those of its matrix or search, and what joining and comparing results adds."""
 
-import dataclasses
-import shlex
+from collections import Counter
 from collections.abc import Callable
 
-from lora_parity.core.text import counted, listed, printable, short, some
-from lora_parity.reports.sentences import UNMEASURED, Statement, boundary_statement, miniature_caveat, statements
-from lora_parity.reports.tables import device_of, dtype_of, grid
-from lora_parity.results.model import Apart, Cell, Matrix, Since
-from lora_parity.results.searches import CRASH, Change, CulpritGroup, Search, SearchBoundary, SearchResult
+from lora_parity.core.text import counted, listed, some
+from lora_parity.reports import verdict
+from lora_parity.reports.searches import search_statements
+from lora_parity.reports.sentences import full_statements
+from lora_parity.reports.statement import Statement, listed_checks, noun_for
+from lora_parity.reports.tables import cell_name, device_of, dtype_of
+from lora_parity.results.model import Apart, Cell, Matrix, Since, StatusChange
+from lora_parity.results.searches import SearchResult
 
-MOST_ROWS = 40
-MOST_NAMES = 4
-REASON_WIDTH = 90
+#: Returns the statements on a matrix that is not a search's, at some length.
+DescribeMatrix = Callable[[Matrix], list[Statement]]
 
-
-def search_tables(result: SearchResult, style: str = "simple", escape: Callable[[str], str] = printable) -> list[str]:
-    search = result.search
-    rows = [
-        [
-            short(p.name),
-            p.verdict,
-            str(p.measured),
-            p.reason if len(p.reason) <= REASON_WIDTH else f"{p.reason[:REASON_WIDTH]}…",
-        ]
-        for p in search.tried
-    ]
-    tables = [grid(["probe", "against the good end", "times measured", "detail"], rows, style, escape)]
-    if changes := [change for change in search.changes if change.verdict != "assumed"]:
-        rows = [[change.package, change.good or "-", change.bad or "-", change.verdict] for change in changes]
-        tables.append(grid(["package", "good", "bad", "verdict"], rows, style, escape))
-    return tables
+MOST_SHARDS = 4
+#: Changes since earlier results are listed in this order.
+CHANGE_ORDER = ("broke", "new", "fixed")
 
 
-def search_statements(result: SearchResult) -> list[Statement]:
-    search = result.search
-    cells = {cell.id: cell for cell in result.cells}
-    found = list(map(Statement, [*search.notes, *assumptions(search.changes), _effort(search)]))
-    found += [
-        Statement(_cause(cause, {change.package: change for change in search.changes})) for cause in search.causes
-    ]
-    for boundary in result.boundaries:
-        statement = boundary_statement(boundary, cells)
-        found.append(dataclasses.replace(statement, more=statement.more + _more(boundary)))
-    if search.job == "bisect" and not result.boundaries:
-        found.append(Statement("No boundary was found."))
-    return found + _verdicts(search)
+def findings(matrix: Matrix, describe: DescribeMatrix = full_statements) -> list[Statement]:
+    """Returns all that a report says of the results, and then where those are that were kept apart from them."""
+    notes = [Statement(apart_sentence(apart)) for apart in matrix.apart]
+    return main_findings(matrix, describe) + notes
 
 
-def search_commands(result: SearchResult) -> list[tuple[str, str]]:
-    """Each with the words that lead up to it."""
-    search = result.search
-    commands = {b.command: f"To see {short(b.before)} → {short(b.after)} again:" for b in result.boundaries}
-    steps = [["pip", "uninstall", *search.remove]] * bool(search.remove) + [["pip", "install", *search.pin]] * bool(
-        search.pin
-    )
-    pin = [("To get the good end's answers back:", " && ".join(map(shlex.join, steps)))] if steps else []
-    return [*((words, command) for command, words in commands.items()), *pin]
-
-
-def _effort(search: Search) -> str:
-    checks = listed(f"`{check}`" for check in search.checks)
-    if search.job == "isolate":
-        return f"{counted(len(search.tried), 'environment')} were compared on {checks}."
-    kind = "commit" if short(search.good) != search.good else "release"
-    return (
-        f"{len(search.tried)} of the {counted(search.candidates or 0, kind)} of {search.package} from "
-        f"{short(search.good)} to {short(search.bad)} were tried, on {checks}."
-    )
-
-
-def _more(boundary: SearchBoundary) -> str:
-    parts = [boundary.blame.reason]
-    if boundary.commit and boundary.exact:
-        parts.append(f'The commit is {boundary.after}, "{boundary.commit}".')
-    reasons: dict[str, list[str]] = {}
-    for name, reason in boundary.hidden_by.items():
-        reasons.setdefault(reason.rstrip("."), []).append(short(name))
-    if reasons:
-        why = "; ".join(f"{listed(names)} ({reason})" for reason, names in list(reasons.items())[:3])
-        more = "; and more" if len(reasons) > 3 else ""
-        parts.append(f"The change may lie at any of those, which could not be judged: {why}{more}.")
-    if boundary.check != CRASH and boundary.check not in ("base", "adapter") and boundary.figures.get("differing"):
-        cases = boundary.figures["differing"]
-        parts.append(f"Cases: {', '.join(cases[:5])}{', …' if cases[5:] else '.'}")
-    return "".join(f" {part}" for part in parts if part)
-
-
-def _moved(change: Change) -> str:
-    if change.good is None or change.bad is None:
-        return f"{'adding' if change.bad else 'removing'} {change.package} {change.bad or change.good}"
-    return f"{change.package} {change.good} → {change.bad}"
-
-
-def _cause(cause: CulpritGroup, changes: dict[str, Change]) -> str:
-    what = listed(_moved(changes[name]) for name in cause.culprits)
-    if len(cause.culprits) == 1:
-        text = f"The culprit is {what}, which is enough to break {cause.reason}."
-    elif cause.each_needed:
-        text = f"The culprits are {what}, which only together break {cause.reason}."
-    else:
-        text = f"{what} together break {cause.reason}. Fewer of them would not run, so one may be innocent."
-    return text + (f" The resolver had to move {some(cause.moved_with, 8)} along." if cause.moved_with else "")
-
-
-def _verdicts(search: Search) -> list[Statement]:
-    meanings = {
-        "cleared": "Cleared, since the answers stay the same with their bad releases",
-        "not exercised": "Not exercised, since the engine never imported them",
-        "not told apart": "Not told apart from a culprit, since they could not be tried without it",
-    }
-    groups = {words: [c.package for c in search.changes if c.verdict == verdict] for verdict, words in meanings.items()}
-    return [Statement(words, ", ".join(names)) for words, names in groups.items() if names]
-
-
-def assumptions(changes: list[Change]) -> list[str]:
-    """The packages in neither list. Those that come and go are mostly torch's CUDA libraries, so few are named."""
-    assumed = [change for change in changes if change.verdict == "assumed"]
-    groups = {
-        "held": ([f"{c.package} {c.good}" for c in assumed if c.good == c.bad], MOST_ROWS),
-        "moved by the resolver": ([_moved(c) for c in assumed if c.good and c.bad and c.good != c.bad], MOST_ROWS),
-        "only at the good end": ([c.package for c in assumed if not c.bad], MOST_NAMES),
-        "only at the bad end": ([c.package for c in assumed if not c.good], MOST_NAMES),
-    }
-    return [f"In neither list, and {words}: {some(names, most)}." for words, (names, most) in groups.items() if names]
-
-
-def findings(matrix: Matrix, of_matrix: Callable[[Matrix], list[Statement]] = statements) -> list[Statement]:
-    own = search_statements(matrix) if isinstance(matrix, SearchResult) else of_matrix(matrix)
+def main_findings(matrix: Matrix, describe: DescribeMatrix) -> list[Statement]:
+    """Returns the gaps, the changes since earlier results and the conflicts, and then what the cells show."""
+    statements = gaps(matrix)
+    if matrix.since:
+        statements += _changes_since(matrix.since, matrix.cells)
+    statements += [_conflict(cell) for cell in matrix.cells if cell.conflicts]
     if isinstance(matrix, SearchResult):
-        own += map(Statement, miniature_caveat(matrix.subject))
-    news = _changes_since(matrix.since, {cell.id: cell for cell in matrix.cells}) if matrix.since else []
-    conflicts = [_conflict(cell) for cell in matrix.cells if cell.conflicts]
-    return [*gaps(matrix), *news, *conflicts, *own, *(Statement(apart_sentence(apart)) for apart in matrix.apart)]
-
-
-def gaps(matrix: Matrix) -> list[Statement]:
-    """Why the results are incomplete."""
-    found = []
-    if missing := [f"{number}/{count}" for number, count in matrix.missing_shards]:
-        lacking = f"shard{'s' * bool(missing[1:])} {some(missing, MOST_NAMES)}"
-        found.append(Statement("Incomplete", f"these results lack {lacking}", " `report` merges the shards' folders."))
-    if matrix.compares_nothing and not all(cell.reference for cell in matrix.cells):
-        found.append(Statement("Incomplete", "no cell could be compared with the reference"))
-    if lost := matrix.since and matrix.since.no_longer_measured:
-        checks = listed(f"`{name}`" for name in dict.fromkeys(name for names in lost.values() for name in names))
-        cells = counted(len(lost), "cell")
-        what = f"in {cells}, the earlier results had {checks} and these don't, so a break there can't show"
-        found.append(Statement("Incomplete", what))
-    return found
-
-
-def cell_name(cell: Cell) -> str:
-    return cell.label + (f" with adapter {cell.adapter}" if cell.adapter and not cell.adapter_untested else "")
-
-
-def _outcome(cell: Cell) -> str:
-    return (
-        f"differs at `{cell.failed_checks[0]}`" if cell.status == "differs" else UNMEASURED.get(cell.status, "agrees")
-    )
-
-
-def _conflict(cell: Cell) -> Statement:
-    places = (
-        f"{_outcome(one)} in {dtype_of(one)} on {device_of(one)}{f' on {one.date[:10]}' if one.date else ''}"
-        for one in (cell, *cell.conflicts)
-    )
-    return Statement("Conflict", f"{cell_name(cell)} {', but '.join(places)}")
-
-
-def _changes_since(since: Since, cells: dict[str, Cell]) -> list[Statement]:
-    then = f"the results of {since.date[:10]}" if since.date else "the earlier results"
-    counts = {change: sum(news.change == change for news in since.news) for change in ("broke", "fixed", "new")}
-    if since.other:
-        found = [Statement(f"Nothing could be held against {then}, which don't share the {listed(since.other)}.")]
-    elif not since.news and since.no_longer_measured:
-        found = []
-    elif not since.news:
-        found = [Statement(f"Nothing broke, and nothing was fixed, since {then}.")]
-    else:
-        new = f", {counted(counts['new'], 'new failure')}" * bool(counts["new"])
-        found = [Statement(f"Since {then}", f"{counts['broke']} broke, {counts['fixed']} fixed{new}")]
-    for news in sorted(since.news, key=lambda news: ("broke", "new", "fixed").index(news.change)):
-        cell = cells[news.cell]
-        before = f"{'it' if news.label == cell.label else news.label} had the status {news.status}"
-        if news.change == "fixed":
-            found.append(Statement("Fixed", f"{cell_name(cell)} agrees, where {before}"))
-        else:
-            start, end = ("Broke", f", where {before}") if news.change == "broke" else ("New", "")
-            found.append(Statement(start, f"{cell_name(cell)} {_outcome(cell)}{end}: {cell.reason}"))
-    return found
+        return statements + search_statements(matrix)
+    return statements + describe(matrix)
 
 
 def apart_sentence(apart: Apart) -> str:
-    return f"Results that don't share the {listed(apart.other or ['subject'])} are kept apart, in {apart.folder}."
+    """Returns the sentence that says where results lie that could not be joined with these, and why not."""
+    not_shared = listed(apart.other or ["subject"])
+    return f"Results that don't share the {not_shared} are kept apart, in {apart.folder}."
+
+
+def gaps(matrix: Matrix) -> list[Statement]:
+    """Returns a statement for each way in which the results are incomplete."""
+    statements = []
+    missing = [f"{number}/{count}" for number, count in matrix.missing_shards]
+    if missing:
+        detail = f"these results lack {noun_for(missing, 'shard')} {some(missing, MOST_SHARDS)}"
+        statements.append(Statement("Incomplete", detail, ("`report` merges the shards' folders.",)))
+    if matrix.compares_nothing and not all(cell.reference for cell in matrix.cells):
+        statements.append(Statement("Incomplete", "no cell could be compared with the reference"))
+    if matrix.since and matrix.since.no_longer_measured:
+        statements.append(_lost_checks(matrix.since.no_longer_measured))
+    return statements
+
+
+def _lost_checks(checks_by_cell: dict[str, list[str]]) -> Statement:
+    lost = []
+    for checks in checks_by_cell.values():
+        lost += checks
+    cells = counted(len(checks_by_cell), "cell")
+    names = listed_checks(dict.fromkeys(lost))
+    detail = f"in {cells}, the earlier results had {names} and these don't, so a break there can't show"
+    return Statement("Incomplete", detail)
+
+
+def _conflict(cell: Cell) -> Statement:
+    """Returns the statement that measurements of one cell contradict each other, with where and when each was made."""
+    accounts = []
+    for measurement in (cell, *cell.conflicts):
+        account = f"{verdict.outcome(measurement)} in {dtype_of(measurement)} on {device_of(measurement)}"
+        if measurement.date:
+            account += f" on {measurement.date[:10]}"
+        accounts.append(account)
+    return Statement("Conflict", f"{cell_name(cell)} {', but '.join(accounts)}")
+
+
+def _changes_since(since: Since, cells: list[Cell]) -> list[Statement]:
+    """Returns how the results stand to earlier ones: in total, and then for each cell that has changed."""
+    cells_by_id = {cell.id: cell for cell in cells}
+    statements = _total_since(since)
+    for change in sorted(since.news, key=lambda change: CHANGE_ORDER.index(change.change)):
+        statements.append(_status_change(change, cells_by_id[change.cell]))
+    return statements
+
+
+def _total_since(since: Since) -> list[Statement]:
+    earlier = f"the results of {since.date[:10]}" if since.date else "the earlier results"
+    if since.other:
+        return [Statement(f"Nothing could be held against {earlier}, which don't share the {listed(since.other)}.")]
+    if since.news:
+        counts = Counter(change.change for change in since.news)
+        tally = f"{counts['broke']} broke, {counts['fixed']} fixed"
+        if counts["new"]:
+            tally += f", {counted(counts['new'], 'new failure')}"
+        return [Statement(f"Since {earlier}", tally)]
+    if since.no_longer_measured:
+        # Something may have broken unseen, and `gaps` says so.
+        return []
+    return [Statement(f"Nothing broke, and nothing was fixed, since {earlier}.")]
+
+
+def _status_change(change: StatusChange, cell: Cell) -> Statement:
+    earlier_run = "it" if change.label == cell.label else change.label
+    then = f"where {earlier_run} had the status {change.status}"
+    if change.change == "fixed":
+        return Statement("Fixed", f"{cell_name(cell)} agrees, {then}")
+    now = f"{cell_name(cell)} {verdict.outcome(cell)}"
+    if change.change == "broke":
+        return Statement("Broke", f"{now}, {then}: {cell.reason}")
+    return Statement("New", f"{now}: {cell.reason}")

@@ -1,39 +1,58 @@
-"""Where a cell goes wrong, in words: at which depth, and in which of the adapter's modules."""
+"""Says where a cell goes wrong: at which depth of the model, and in which of the adapter's modules.
 
+Each function takes the figures of one check's finding.
+"""
+
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 from lora_parity.core.text import some
 
-BLOCKS = {"mlp": "MLP"}
+#: The modules that are spoken of by another name than their own.
+MODULE_NAMES = {"mlp": "MLP"}
 MOST_MODULES = 12
 
 
-def block_name(block: Mapping[str, Any]) -> str:
-    name = BLOCKS.get(block["module"], block["module"])
-    if block["layer"] is None:
-        return f"the {'last norm' if name == 'norm' else name}"
-    return f"layer {block['layer']}'s {name}"
+def place_sentence(figures: Mapping[str, Any]) -> str:
+    """Returns the sentence that names the block in which the difference begins. It is empty if that is not known."""
+    block = figures.get("first_divergence")
+    if not block:
+        return ""
+    return f"The difference begins in {_block_name(block['layer'], block['module'])}."
 
 
 def beginning(figures: Mapping[str, Any]) -> str:
-    """With a space before it."""
-    block = figures.get("first_divergence")
-    return f" The difference begins in {block_name(block)}." if block else ""
+    """Returns the sentence of `place_sentence` with a space before it, to append to a line."""
+    sentence = place_sentence(figures)
+    return f" {sentence}" if sentence else ""
+
+
+def _block_name(layer: int | None, module: str) -> str:
+    name = MODULE_NAMES.get(module, module)
+    if layer is not None:
+        return f"layer {layer}'s {name}"
+    return "the last norm" if module == "norm" else f"the {name}"
 
 
 def module_lines(figures: Mapping[str, Any]) -> list[str]:
+    """Returns a line each for the adapter's modules that the engine applies, ignores and gets wrong."""
     modules = figures.get("modules", {})
-    return [f"{how}: {some(modules[how], MOST_MODULES)}" for how in ("applied", "ignored", "wrong") if modules.get(how)]
+    lines = []
+    for treatment in ("applied", "ignored", "wrong"):
+        if names := modules.get(treatment):
+            lines.append(f"{treatment}: {some(names, MOST_MODULES)}")
+    return lines
 
 
 def depth_lines(figures: Mapping[str, Any]) -> list[str]:
-    """A line for each layer, with a star on each error that is over its limit."""
-    lines: list[tuple[object, str]] = []
-    for block in figures.get("depth", ()):
-        entry = f"{block['module']} {block['error']:.1e}{'*' if block['error'] > block['limit'] else ' '}  "
-        if lines and lines[-1][0] == block["layer"]:
-            lines[-1] = block["layer"], lines[-1][1] + entry
-        else:
-            lines.append((block["layer"], entry))
-    return [f"{'' if layer is None else f'layer {layer}':<10}{text}".rstrip() for layer, text in lines]
+    """Returns a line for each layer with its blocks' errors. A star marks each error that is over its limit."""
+    lines = []
+    for layer, blocks in itertools.groupby(figures.get("depth", ()), key=lambda block: block["layer"]):
+        title = "" if layer is None else f"layer {layer}"
+        line = f"{title:<10}"
+        for block in blocks:
+            star = "*" if block["error"] > block["limit"] else " "
+            line += f"{block['module']} {block['error']:.1e}{star}  "
+        lines.append(line.rstrip())
+    return lines

@@ -1,5 +1,5 @@
-from lora_parity.reports.explanation import worst_cases
-from lora_parity.reports.findings import assumptions
+from lora_parity.reports.searches import assumptions
+from lora_parity.reports.worst_cases import worst_cases
 from lora_parity.results.searches import Change
 
 

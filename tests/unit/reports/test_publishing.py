@@ -15,9 +15,11 @@ from packaging.requirements import Requirement
 from lora_parity.analysis.boundaries import with_boundaries
 from lora_parity.core.errors import InputError
 from lora_parity.core.text import printable
-from lora_parity.reports.exports import FolderEvidence, badge, constraints, csv_report, junit_report
+from lora_parity.reports.exports import badge, constraints, csv_report, junit_report
+from lora_parity.reports.locks import FolderEvidence
 from lora_parity.reports.markdown import compact_table, markdown_report
-from lora_parity.reports.page import details, overview
+from lora_parity.reports.page.data import details, overview
+from lora_parity.reports.page.pairs import PairVerdicts
 from lora_parity.results.folder import Results
 from lora_parity.results.merging import merge_cells, since
 from lora_parity.results.privacy import Scrubber, redacted
@@ -161,5 +163,6 @@ def test_a_damaged_matrix_gives_reports_or_a_clear_error(tmp_path, place, value)
     merged = with_boundaries(merge_cells([found, SOUND]), [found, SOUND], lambda own: own.packages)
     since(found, [SOUND])
     for own in (found, redacted(merged)):
-        assert all(make(own) for make in (markdown_report, compact_table, csv_report, junit_report, badge, overview))
+        assert all(make(own) for make in (markdown_report, compact_table, csv_report, junit_report, badge))
+        assert overview(own, PairVerdicts(own.groups))
         assert [*details(own, FolderEvidence(tmp_path)), *constraints(own, FolderEvidence(tmp_path))]

@@ -11,7 +11,7 @@ function detailsOf(cell) {
 
 const section = (title, ...content) => [make("h3", {}, title), content];
 const hint = (text) => make("p", { class: "hint" }, text);
-const statusLine = (status) => [markOf(status), ` ${spoken(status)}`];
+const statusLine = (status) => [markOf(status), ` ${status.words}`];
 
 function list(head, rows, kind = "list") {
   const titles = head && make("thead", {}, make("tr", {}, head.map((name) => make("th", { scope: "col" }, name))));
@@ -40,13 +40,13 @@ function ladder(checks) {
   return section("The ladder", list(null, rows, "list ladder"));
 }
 
-function places({ modules, depth, first_divergence: first }) {
+function places({ modules, depth, place_sentence: place }) {
   const rows = Object.entries(modules ?? {}).filter(([, names]) => names?.length > 0);
-  const start = first && `The difference begins in ${first.layer === null ? "the" : `layer ${first.layer}'s`} ${first.module}. `;
+  const start = place ? `${place} ` : "";
   return [
     rows.length > 0 && section("The adapter's modules", list(null, rows.map(([how, names]) => [how, [names].flat().join(", ")]))),
     depth?.length > 0 &&
-      section("Error by depth", depthPlot(depth), hint(`${start || ""}Solid: each block's relative error on the worst case. Dashed: the most that rounding explains.`)),
+      section("Error by depth", depthPlot(depth), hint(`${start}Solid: each block's relative error on the worst case. Dashed: the most that rounding explains.`)),
   ];
 }
 
@@ -94,8 +94,7 @@ function cellView(cell) {
   return [
     make("h2", { id: "cell-title" }, nameOf(cell)),
     make("p", {}, statusLine(DATA.statuses[cell.status]), `: ${own.reason}`),
-    own.cause && make("p", {}, make("b", {}, "Diagnosis: "), `${own.cause.text}.`),
-    own.cause?.advice && make("p", {}, make("b", {}, "Try this: "), `${own.cause.advice}.`),
+    own.cause.map(([label, text]) => make("p", {}, make("b", {}, `${label}: `), `${text}.`)),
     others.length > 0 && section(cell.conflict ? "Conflict: its measurements disagree" : "Other measurements", cellLinks(others)),
     ladder(own.checks),
     own.profile &&

@@ -17,7 +17,6 @@ const CELLS = DATA.cells.map(([id, status, place, checks, kind, distance, confli
 const valueOf = (cell, name) => AXES.get(name).values[cell.place[AXES.get(name).at]];
 const nameOf = (cell) => [valueOf(cell, "run"), valueOf(cell, "adapter")].filter((part) => part !== "none").join(", ");
 const statusNamed = (name) => DATA.statuses.find((status) => status.name === name);
-const spoken = (status) => status.name.replace("_", " ");
 const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 const brief = (x) => (x && Math.abs(x) < 0.001 ? x.toExponential(1) : String(Number(x.toPrecision(2))));
 

@@ -40,7 +40,7 @@ function square(entries, key, where) {
   const share = `${entries.filter((entry) => entry.status === worst).length}/${entries.length}`;
   const distance = status.name === "differs" && !check && cell.distance > 0.001 && brief(cell.distance);
   const conflict = entries.some((entry) => entry.cell.conflict);
-  const label = `${where}: ${entries[1] ? `${share} ` : ""}${spoken(status)}${conflict ? ", with a conflict" : ""}`;
+  const label = `${where}: ${entries[1] ? `${share} ` : ""}${status.words}${conflict ? ", with a conflict" : ""}`;
   const attributes = {
     class: conflict ? "mark conflict" : "mark",
     href: link(entries[1] ? { square: key, cell: null } : { cell: cell.key, square: null }),

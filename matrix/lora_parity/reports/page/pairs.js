@@ -40,7 +40,7 @@ function drawPairs(cells) {
     groups.map(([other], column) => {
       const [name, check] = one === other ? ["agree"] : (verdictOf(one, other) ?? ["not_run"]);
       const status = statusNamed(name) ?? statusNamed("not_run");
-      const words = name === "not_run" ? "not compared" : `${spoken(status)}${check ? ` at ${check}` : ""}`;
+      const words = name === "not_run" ? "not compared" : `${status.words}${check ? ` at ${check}` : ""}`;
       const label = `${names[row]} against ${names[column]}: ${words}`;
       const attributes = { class: "mark", "data-mark": status.mark, role: "img", "aria-label": label, title: label };
       return make("td", {}, make("span", attributes, status.mark, check && groups.length < 9 && make("small", {}, check)));
