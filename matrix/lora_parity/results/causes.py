@@ -1,51 +1,59 @@
-"""The table of causes. `wording` fills in its texts."""
+"""The table of the causes that a finding can have. `results.wording` fills in its templates, and explains them."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class CauseType:
+    """How one cause is worded, and how it can be mended."""
+
+    #: The templates for what is wrong, and for what to try.
     text: str
     advice: str = ""
-    #: What scripts go by, where several codes share that. Else it is the code.
+    #: The name that scripts go by, where several codes share one. If it is empty, they go by the code.
     kind: str = ""
-    #: The kinds of change by which `fix` can mend it, the least first.
+    #: The kinds of change by which `fix` can mend it, with the smallest first.
     mended_by: tuple[str, ...] = ()
 
 
+# Several causes share these pieces of text, and these lists of repairs.
 _SEND_IDS = "send token ids instead of text"
 _ONE_TOKENIZER = (
     "use the transformers and tokenizers releases, and the tokenizer files, that the adapter was trained with"
 )
-_CLASSES = "[ ({actual} against {expected})]"
-_LOADED = "the model is loaded in {actual} instead of {expected}"
-_PROOF = "the reference scores the same without it"
-_SUPPORTED = "use a release that supports it, or "
-_MERGE = (
+_TOKENIZER_CLASSES = "[ ({actual} against {expected})]"
+_OTHER_DTYPE = "the model is loaded in {actual} instead of {expected}"
+_SAME_WITHOUT_IT = "the reference scores the same without it"
+_OTHER_RELEASE_OR = "use a release that supports it, or "
+_MERGE_AND_SERVE = (
     "load the model in float32,[ give {untie} a copy of its weights and set tie_word_embeddings to false,]"
     " merge the adapter with peft's merge_and_unload(), and serve that"
 )
-_BAKE = (
+_MAKE_SCALE_PLAIN = (
     "give the adapter a plain scale:[ multiply lora_B by {alpha_factors}, then]"
     "[ multiply lora_B by {rank_factors}, then][ pad every lora_A and lora_B with zeros to rank {padded_rank}, then]"
     " set {config} in adapter_config.json"
 )
-_UNMERGEABLE = "use a release that supports it, or serve it with peft: merge_and_unload() may refuse this adapter"
-_IDLE = "[, so nothing is applied by {sides}]"
-_DEPENDS = "an answer of {side} depends on "
-_STRAYS = "{count} of the adapter's {total} LoRA keys match no module, such as {key}" + _IDLE
-_SCALES = ("rslora", "alpha_pattern", "rank_pattern")
-_FEATURES = ("pissa", "olora", "experts", "merge")
+_OTHER_RELEASE_OR_PEFT = (
+    "use a release that supports it, or serve it with peft: merge_and_unload() may refuse this adapter"
+)
+_NOTHING_APPLIED = "[, so nothing is applied by {sides}]"
+_ANSWER_DEPENDS_ON = "an answer of {side} depends on "
+_STRAY_KEYS = "{count} of the adapter's {total} LoRA keys match no module, such as {key}" + _NOTHING_APPLIED
+_SCALE_REPAIRS = ("rslora", "alpha_pattern", "rank_pattern")
+_FEATURE_REPAIRS = ("pissa", "olora", "experts", "merge")
 _MERGE_ONCE = (
     "merge the adapter into the original model once, with peft's merge_and_unload() and the adapter's own config"
 )
-_OTHER_ENGINE = "use another release, or merge the adapter with peft's merge_and_unload() and serve that"
+_OTHER_RELEASE_OR_MERGE = "use another release, or merge the adapter with peft's merge_and_unload() and serve that"
 
 
-def _in_export(text: str, advice: str, kind: str = "") -> CauseType:
+def _export_cause(text: str, advice: str, kind: str = "") -> CauseType:
+    """Returns a cause that lies in a merged export, and that merging anew mends."""
     return CauseType(text, advice, kind, mended_by=("merge",))
 
 
+#: Each cause, by its code.
 CAUSES = {
     "bos_doubled": CauseType(
         "{side} starts with BOS[ (id {token})] twice",
@@ -62,7 +70,7 @@ CAUSES = {
         "the chat templates differ[: {example}]", "serve with the chat template that the adapter was trained with"
     ),
     "tokenizer": CauseType(
-        "the tokenizers differ" + _CLASSES + "[, and the ids of {sides} don't match tokenizer.json]",
+        "the tokenizers differ" + _TOKENIZER_CLASSES + "[, and the ids of {sides} don't match tokenizer.json]",
         f"{_ONE_TOKENIZER}, or {_SEND_IDS}",
     ),
     "unlike_tokenizer_file": CauseType(
@@ -75,10 +83,14 @@ CAUSES = {
         "set clean_up_tokenization_spaces alike on both sides",
         kind="tokenizer",
     ),
-    "decoded_text": CauseType(f"the tokenizers decode differently{_CLASSES}", _ONE_TOKENIZER, kind="tokenizer"),
-    "dtype": CauseType(_LOADED, "look at the log's warnings"),
+    "decoded_text": CauseType(
+        f"the tokenizers decode differently{_TOKENIZER_CLASSES}", _ONE_TOKENIZER, kind="tokenizer"
+    ),
+    "dtype": CauseType(_OTHER_DTYPE, "look at the log's warnings"),
     "default_dtype": CauseType(
-        f"{_LOADED}, which is its default", "pass the dtype yourself instead of relying on the default", kind="dtype"
+        f"{_OTHER_DTYPE}, which is its default",
+        "pass the dtype yourself instead of relying on the default",
+        kind="dtype",
     ),
     "window": CauseType(
         "the error begins at position {position}, as with a sliding window",
@@ -126,7 +138,7 @@ CAUSES = {
     ),
     "module_unsupported": CauseType(
         "{side} warns that it has no LoRA layer for this model's {key}, and leaves that part of the adapter out",
-        _OTHER_ENGINE,
+        _OTHER_RELEASE_OR_MERGE,
         kind="feature_ignored",
         mended_by=("merge",),
     ),
@@ -138,10 +150,12 @@ CAUSES = {
     ),
     "modules_ignored": CauseType(
         "{side} ignores {ignored}[, gets {wrong} wrong][, and applies {applied}]",
-        _OTHER_ENGINE,
+        _OTHER_RELEASE_OR_MERGE,
         mended_by=("experts", "merge"),
     ),
-    "modules_wrong": CauseType("{side} gets {wrong} wrong, and applies {applied}", _OTHER_ENGINE, mended_by=("merge",)),
+    "modules_wrong": CauseType(
+        "{side} gets {wrong} wrong, and applies {applied}", _OTHER_RELEASE_OR_MERGE, mended_by=("merge",)
+    ),
     "config_key": CauseType(
         "this release of peft doesn't know the key {key} in the adapter's config",
         "use a newer peft",
@@ -173,8 +187,12 @@ CAUSES = {
         "exclude_modules",
         mended_by=("partners",),
     ),
-    "unmergeable_ignored": CauseType("{side} ignores {features}; " + _PROOF, _UNMERGEABLE, kind="feature_ignored"),
-    "unmergeable_refused": CauseType("the engine doesn't support {features}", _UNMERGEABLE, kind="feature_refused"),
+    "unmergeable_ignored": CauseType(
+        "{side} ignores {features}; " + _SAME_WITHOUT_IT, _OTHER_RELEASE_OR_PEFT, kind="feature_ignored"
+    ),
+    "unmergeable_refused": CauseType(
+        "the engine doesn't support {features}", _OTHER_RELEASE_OR_PEFT, kind="feature_refused"
+    ),
     "alpha_zero": CauseType(
         "lora_alpha is 0 in the adapter's config, which scales the whole adapter to nothing",
         "set lora_alpha in adapter_config.json to the value that it was trained with",
@@ -185,23 +203,29 @@ CAUSES = {
         "compare r, lora_alpha and any extra scale on both sides, and check that it isn't merged already",
     ),
     "scaling_ignored": CauseType(
-        "{side} ignores {features}[, and so scales the adapter by {factors}]; " + _PROOF,
-        _SUPPORTED + _BAKE,
+        "{side} ignores {features}[, and so scales the adapter by {factors}]; " + _SAME_WITHOUT_IT,
+        _OTHER_RELEASE_OR + _MAKE_SCALE_PLAIN,
         kind="adapter_scaled",
-        mended_by=(*_SCALES, "merge"),
+        mended_by=(*_SCALE_REPAIRS, "merge"),
     ),
-    "feature_ignored": CauseType("{side} ignores {features}; " + _PROOF, _SUPPORTED + _MERGE, mended_by=_FEATURES),
+    "feature_ignored": CauseType(
+        "{side} ignores {features}; " + _SAME_WITHOUT_IT,
+        _OTHER_RELEASE_OR + _MERGE_AND_SERVE,
+        mended_by=_FEATURE_REPAIRS,
+    ),
     "reference_ignores_feature": CauseType(
         "{side} ignores {features}: it scores the same without",
         "take a reference that supports it, such as a recent peft",
         kind="feature_ignored",
     ),
-    "feature_refused": CauseType("the engine doesn't support {features}", _SUPPORTED + _MERGE, mended_by=_FEATURES),
+    "feature_refused": CauseType(
+        "the engine doesn't support {features}", _OTHER_RELEASE_OR + _MERGE_AND_SERVE, mended_by=_FEATURE_REPAIRS
+    ),
     "scaling_refused": CauseType(
         "the engine doesn't support {features}",
-        _SUPPORTED + _BAKE,
+        _OTHER_RELEASE_OR + _MAKE_SCALE_PLAIN,
         kind="feature_refused",
-        mended_by=(*_SCALES, "merge"),
+        mended_by=(*_SCALE_REPAIRS, "merge"),
     ),
     "stop_token": CauseType(
         "{side} runs on[ after id {stops},] where the other stops",
@@ -236,19 +260,19 @@ CAUSES = {
         'set the tokenizer\'s padding_side to "left" for generation',
     ),
     "batch_together": CauseType(
-        _DEPENDS + "the batch", "check the attention mask and position ids of padded prompts", kind="batch"
+        _ANSWER_DEPENDS_ON + "the batch", "check the attention mask and position ids of padded prompts", kind="batch"
     ),
     "batch_crowded": CauseType(
-        _DEPENDS + "the batch under load", "lower the number of requests that run at once", kind="batch"
+        _ANSWER_DEPENDS_ON + "the batch under load", "lower the number of requests that run at once", kind="batch"
     ),
     "batch_mixed": CauseType(
-        _DEPENDS + "the other adapters in the batch",
+        _ANSWER_DEPENDS_ON + "the other adapters in the batch",
         "give the engine a slot for every adapter, or serve one alone",
         kind="batch",
     ),
-    "batch_cached": CauseType(_DEPENDS + "the prefix cache", "turn prefix caching off", kind="batch"),
+    "batch_cached": CauseType(_ANSWER_DEPENDS_ON + "the prefix cache", "turn prefix caching off", kind="batch"),
     "batch_reloaded": CauseType(
-        _DEPENDS + "the weights that its name had before",
+        _ANSWER_DEPENDS_ON + "the weights that its name had before",
         "give each version of an adapter a new name and id",
         kind="batch",
     ),
@@ -270,14 +294,15 @@ CAUSES = {
         "take a checkpoint from before training diverged",
     ),
     "foreign_keys": CauseType(
-        "none of the adapter's keys is one that peft saves for LoRA, such as {key}" + _IDLE,
+        "none of the adapter's keys is one that peft saves for LoRA, such as {key}" + _NOTHING_APPLIED,
         "save it with save_pretrained(), not from state_dict()",
         kind="adapter_keys",
         mended_by=("keys",),
     ),
-    "stray_keys": CauseType(_STRAYS, "check the spec's `model`", kind="adapter_keys"),
+    "stray_keys": CauseType(_STRAY_KEYS, "check the spec's `model`", kind="adapter_keys"),
     "misnamed_keys": CauseType(
-        "{count} of the adapter's {total} LoRA keys start with `{actual}`, where the model needs `{expected}`" + _IDLE,
+        "{count} of the adapter's {total} LoRA keys start with `{actual}`, where the model needs `{expected}`"
+        + _NOTHING_APPLIED,
         "replace `{actual}` at the start of the keys with `{expected}`",
         kind="adapter_keys",
         mended_by=("keys",),
@@ -288,34 +313,34 @@ CAUSES = {
         "check the spec's `model`, and the adapter's `r`",
     ),
     "another_model": CauseType("the adapter was trained on {expected}, not on {actual}", "check the spec's `model`"),
-    "merge_missing": _in_export(
+    "merge_missing": _export_cause(
         "the adapter was never merged into the export, which has the base model's weights",
         "save the model that merge_and_unload() returns",
     ),
-    "merge_twice": _in_export(
-        "the export has the adapter at twice its scale, as when it is merged twice", _MERGE_ONCE, "merge_scaled"
+    "merge_twice": _export_cause(
+        "the export has the adapter at twice its scale, as when it is merged twice", _MERGE_ONCE, kind="merge_scaled"
     ),
-    "merge_scaled": _in_export("the export has the adapter at about {factor:g} times its scale", _MERGE_ONCE),
-    "merge_rounded": _in_export(
+    "merge_scaled": _export_cause("the export has the adapter at about {factor:g} times its scale", _MERGE_ONCE),
+    "merge_rounded": _export_cause(
         "the export is in {actual}, which rounds {share:.0%} of the adapter's update away, and leaves an error of "
         "{error:.0%} of its size",
         "serve the adapter unmerged, or merge, save and serve in float32",
     ),
-    "merge_template": _in_export(
+    "merge_template": _export_cause(
         "the export has lost the chat template, or has another", "save the training's tokenizer with the export"
     ),
-    "merge_stop_token": _in_export(
+    "merge_stop_token": _export_cause(
         "the export has lost a stop token[: id {stops}]", "copy the model's generation_config.json into the export"
     ),
-    "merge_head_lost": _in_export(
+    "merge_head_lost": _export_cause(
         "the export has lost its lm_head",
         "keep the model's tie_word_embeddings, or save lm_head with the export",
-        "merge_tied_head",
+        kind="merge_tied_head",
     ),
-    "merge_head_tied": _in_export(
+    "merge_head_tied": _export_cause(
         "the adapter changes lm_head apart from the embeddings, and the export ties the two",
         "give lm_head a copy of its weights and set tie_word_embeddings to false, and then merge",
-        "merge_tied_head",
+        kind="merge_tied_head",
     ),
     "near_tie": CauseType("rounding decides between two almost equally likely tokens, which is harmless"),
     "too_few": CauseType("there is too little to judge by", "add cases, or compare in float32"),

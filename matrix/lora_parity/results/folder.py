@@ -11,22 +11,25 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import ValidationError
 
 from lora_parity.core.errors import InputError
 from lora_parity.core.files import remove_drafts, staging, write_text
+from lora_parity.results.file_text import matrix_text, scrubbed_cell, scrubbed_evidence
 from lora_parity.results.model import FORMAT, Cell, Matrix
-from lora_parity.results.privacy import Scrubber
+from lora_parity.results.privacy import AnyMatrix, Scrubber
 from lora_parity.results.searches import SearchResult
 from lora_parity_harness.protocol import RECORD_FORMAT
 
-M = TypeVar("M", bound=Matrix)
-
 MATRIX_FILE = "matrix.json"
+#: The folder of cases, locks, logs and records.
 EVIDENCE = "evidence"
-#: Holds the results that could not be merged with the folder's own.
+#: These two files are under evidence/.
+CASES_FILE = "cases.json"
+STRESS_FILE = "stress.json"
+#: The folder of the results that could not be merged with the main ones.
 APART = "apart"
 #: What each format of report is called in the folder.
 REPORTS = {
@@ -38,7 +41,8 @@ REPORTS = {
     "badge": "badge.svg",
     "constraints": "constraints",
 }
-#: What only this tool's own file of each name has in it. The last is for each file in that folder.
+#: For each report, a pattern that tells this tool's file from a user's of the same name. `constraints` is a folder,
+#: and its pattern is for each file in it.
 SIGNATURES = {
     "index.html": r'id="overview-data"',
     "matrix.md": r"\A# LoRA parity\n",
@@ -48,233 +52,253 @@ SIGNATURES = {
     "badge.svg": r"<title>LoRA parity: ",
     "constraints": r"\A# These packages agree with the reference",
 }
-#: The names that this tool writes under.
-OWN = (MATRIX_FILE, EVIDENCE, APART, *REPORTS.values())
-#: Under evidence/.
-CASES_FILE = "cases.json"
-STRESS_FILE = "stress.json"
+#: Every name that this tool writes in a result folder.
+WRITTEN_NAMES = (MATRIX_FILE, EVIDENCE, APART, *REPORTS.values())
+
+# A matrix.json may be a stranger's, so the paths in it are only followed if they match these.
+_FILE_NAME = r"\w[\w.-]{0,200}"
+EVIDENCE_PATH = re.compile(rf"{EVIDENCE}/((locks|logs|records)/)?{_FILE_NAME}", re.ASCII)
+APART_PATH = re.compile(f"{APART}/{_FILE_NAME}")
+
+#: An error lists at most this many cells to choose from.
+MOST_LISTED = 40
 
 #: For each path under evidence/: its text, or a function that gives it, so that not all are held at once.
 EvidenceFiles = Mapping[str, "str | Callable[[], str]"]
 
 
 def lock_path(digest: str) -> str:
-    """Under evidence/."""
+    """Returns the path of a lock under evidence/."""
     return f"locks/{digest}.txt"
 
 
+def pins_in(lock: str) -> dict[str, str]:
+    """Returns the version, or the address, of each package in a lock's text."""
+    return dict(re.findall(r"^([A-Za-z0-9][\w.-]*)(?:==| @ )([!-~]+)$", lock, re.MULTILINE))
+
+
 def check_writable(folder: Path) -> None:
-    """Refuses a folder in which results would replace anything but earlier results."""
-    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise InputError(f"{existing} is not a folder that you can write in. Choose another with --out.")
-    if link := next((folder / name for name in (EVIDENCE, APART) if (folder / name).is_symlink()), None):
-        raise InputError(f"{link} is a link, and results would be written through it. Choose another --out.")
-    taken = [name for name in OWN if (folder / name).exists()]
+    """Refuses a folder in which results can't be written, or would replace anything but earlier results."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"{nearest} is not a folder that you can write in. Choose another with --out.")
+    for path in (folder / EVIDENCE, folder / APART):
+        if path.is_symlink():
+            raise InputError(f"{path} is a link, and results would be written through it. Choose another --out.")
+    taken = [name for name in WRITTEN_NAMES if (folder / name).exists()]
     if taken and not _holds_results(folder):
         raise InputError(f"{folder / taken[0]} is not from lora-parity, and would be replaced. Choose another --out.")
 
 
 def _holds_results(folder: Path) -> bool:
+    """Returns whether the folder has a matrix.json that this tool wrote."""
+    file = folder / MATRIX_FILE
     try:
-        known = (folder / MATRIX_FILE).stat()
-        return _is_matrix(folder / MATRIX_FILE, (known.st_ino, known.st_size, known.st_ctime_ns))
+        stat = file.stat()
+        return _is_matrix(file, (stat.st_ino, stat.st_size, stat.st_ctime_ns))
     except (OSError, ValueError, RecursionError):
         return False
 
 
 @lru_cache(maxsize=1)
-def _is_matrix(file: Path, _version: object) -> bool:
-    """It is asked before a job and again after it, and a large file takes a second."""
-    content = json.loads(file.read_bytes())
-    return isinstance(content, dict) and {"format", "tool", "cells"} <= content.keys()
+def _is_matrix(file: Path, _file_state: tuple[int, int, int]) -> bool:
+    """Returns whether a file looks like a matrix.json.
+
+    This is asked before a job and again after it, and a large file takes a second. So the answer is kept for as long
+    as the file's state stays the same.
+    """
+    document = json.loads(file.read_bytes())
+    return isinstance(document, dict) and {"format", "tool", "cells"} <= document.keys()
 
 
 def own_reports(folder: Path) -> list[Path]:
-    """The reports there that this tool wrote."""
-    files = {
-        file: pattern for name, pattern in SIGNATURES.items() for file in (folder / name, *folder.glob(f"{name}/*"))
-    }
-    return [
-        file
-        for file, pattern in files.items()
-        if file.is_file() and re.search(pattern, file.read_text("utf-8", "replace"))
-    ]
+    """Returns the reports in a folder that this tool wrote."""
+    reports = []
+    for name, signature in SIGNATURES.items():
+        for file in (folder / name, *folder.glob(f"{name}/*")):
+            if file.is_file() and re.search(signature, file.read_text("utf-8", "replace")):
+                reports.append(file)
+    return reports
 
 
 def own_results(folder: Path) -> list[Path]:
-    """The matrix.json there and the evidence that it names, with all that this tool wrote of the results kept apart."""
+    """Returns the files that new results replace in a folder.
+
+    Those are its matrix.json, the evidence named there, and all that this tool wrote for the results kept apart.
+    """
     if not _holds_results(folder):
         return []
     text = (folder / MATRIX_FILE).read_text("utf-8", "replace")
-    named = {
-        f"{EVIDENCE}/{CASES_FILE}",
-        f"{EVIDENCE}/{STRESS_FILE}",
-        *(found[0] for found in EVIDENCE_PATH.finditer(text)),
-    }
-    apart = [folder / name for name in set(re.findall(f"{APART}/{_NAME}", text)) if not (folder / name).is_symlink()]
-    own = [folder / name for name in (MATRIX_FILE, *named & evidence_files(folder))]
-    return own + [file for inner in apart for file in (*own_results(inner), *own_reports(inner))]
+    named = {f"{EVIDENCE}/{CASES_FILE}", f"{EVIDENCE}/{STRESS_FILE}"}
+    named.update(match[0] for match in EVIDENCE_PATH.finditer(text))
+    files = [folder / MATRIX_FILE]
+    files.extend(folder / name for name in named & evidence_files(folder))
+    for name in set(APART_PATH.findall(text)):
+        if not (folder / name).is_symlink():
+            files.extend(own_results(folder / name))
+            files.extend(own_reports(folder / name))
+    return files
 
 
-def write_folder(folder: Path, matrix: M, evidence: EvidenceFiles) -> M:
-    """Returns the matrix as it was written, which is scrubbed."""
+def evidence_files(folder: Path) -> set[str]:
+    """Returns the path, from the result folder, of each file of evidence.
+
+    Links are left out, since they could lead to any file of whoever publishes a stranger's results.
+    """
+    paths: set[str] = set()
+    for subfolder in (EVIDENCE, f"{EVIDENCE}/locks", f"{EVIDENCE}/logs", f"{EVIDENCE}/records"):
+        place = folder / subfolder
+        if not place.is_dir() or place.is_symlink() or (folder / EVIDENCE).is_symlink():
+            continue
+        with os.scandir(place) as entries:
+            paths.update(f"{subfolder}/{entry.name}" for entry in entries if entry.is_file(follow_symlinks=False))
+    return paths
+
+
+def write_folder(folder: Path, matrix: AnyMatrix, evidence: EvidenceFiles) -> AnyMatrix:
+    """Writes a matrix and its evidence in place of earlier ones. Returns the matrix as written, which is scrubbed."""
     scrubber = Scrubber(matrix)
-    cells, lines = zip(*(_scrubbed(scrubber, cell) for cell in matrix.cells), strict=True)
-    rest = scrubber.value(dataclasses.replace(matrix, cells=[]))
+    cells, cell_lines = zip(*(scrubbed_cell(scrubber, cell) for cell in matrix.cells), strict=True)
+    without_cells = scrubber.value(dataclasses.replace(matrix, cells=[]))
     remove_drafts(folder / MATRIX_FILE)
-    with staging(folder, own_results(folder), last=MATRIX_FILE) as whole:
-        draft = whole / EVIDENCE
-        for parent in {draft, *((draft / name).parent for name in evidence)}:
-            parent.mkdir(parents=True, exist_ok=True)
-        for name, content in evidence.items():
-            text = _scrubbed_file(scrubber, name, content if isinstance(content, str) else content())
-            (draft / name).write_text(text, "utf-8", "backslashreplace")
-        write_text(whole / MATRIX_FILE, _document(rest.to_json(), lines))
-    return dataclasses.replace(rest, cells=list(cells))
+    with staging(folder, own_results(folder), last=MATRIX_FILE) as draft:
+        _write_evidence(draft / EVIDENCE, evidence, scrubber)
+        write_text(draft / MATRIX_FILE, matrix_text(without_cells, cell_lines))
+    return dataclasses.replace(without_cells, cells=list(cells))
 
 
-def _encoded(value: Any) -> str:
-    return json.dumps(value, allow_nan=False, check_circular=False)
-
-
-def _scrubbed(scrubber: Scrubber, cell: Cell) -> tuple[Cell, str]:
-    line = _encoded(cell.to_json())
-    if scrubber.suspects(line):
-        cell = scrubber.value(cell)
-        line = _encoded(cell.to_json())
-    return cell, line
-
-
-def _scrubbed_file(scrubber: Scrubber, name: str, text: str) -> str:
-    """Cases and what the model made of them are the user's own, and must stay whole to be of use."""
-    if name in (CASES_FILE, STRESS_FILE) or not scrubber.suspects(text):
-        return text
-    try:
-        record = json.loads(text) if name.endswith(".json") else None
-    except (ValueError, RecursionError):
-        record = None
-    if not isinstance(record, dict):
-        return scrubber.text(text)
-    return json.dumps({k: value if k in ("items", "pieces") else scrubber.value(value) for k, value in record.items()})
-
-
-def _document(values: dict[str, Any], cells: tuple[str, ...]) -> str:
-    """A line for each cell or boundary, which suits both version control and a large matrix."""
-    parts = []
-    for key, value in values.items():
-        lines = cells if key == "cells" else list(map(_encoded, value)) if isinstance(value, list) else ()
-        parts.append(f"{_encoded(key)}: " + ("[\n  " + ",\n  ".join(lines) + "\n ]" if lines else _encoded(value)))
-    return "{\n " + ",\n ".join(parts) + "\n}\n"
-
-
-MOST_LISTED = 40
-_NAME = r"\w[\w.-]{0,200}"
-EVIDENCE_PATH = re.compile(rf"{EVIDENCE}/((locks|logs|records)/)?{_NAME}", re.ASCII)
+def _write_evidence(folder: Path, evidence: EvidenceFiles, scrubber: Scrubber) -> None:
+    subfolders = {(folder / name).parent for name in evidence}
+    for subfolder in {folder, *subfolders}:
+        subfolder.mkdir(parents=True, exist_ok=True)
+    for name, content in evidence.items():
+        text = content if isinstance(content, str) else content()
+        # Cases are the user's own, and must stay whole to be of use.
+        if name not in (CASES_FILE, STRESS_FILE):
+            text = scrubbed_evidence(scrubber, name, text)
+        (folder / name).write_text(text, "utf-8", "backslashreplace")
 
 
 @dataclass(frozen=True)
 class Results:
+    """A result folder whose matrix has been read. Its evidence is read when it is asked for."""
+
     folder: Path
     matrix: Matrix
 
     @classmethod
     def read(cls, path: Path) -> Results:
-        """`path` is the folder, or its matrix.json."""
+        """Reads a result folder, given the folder or its matrix.json. Raises InputError if it is not a sound one."""
         file = path if path.is_file() else path / MATRIX_FILE
         if not file.is_file():
             raise InputError(f"{path} holds no {MATRIX_FILE}. Give the folder that a run wrote its results to.")
-        document = _json(file)
-        _check_format(file, isinstance(document, dict) and document.get("format"), FORMAT)
-        if not (isinstance(document, dict) and isinstance(document.get("format"), int) and document.get("cells")):
+        document = _read_json(file)
+        stored_format = document.get("format") if isinstance(document, dict) else None
+        _refuse_newer_format(file, stored_format, FORMAT)
+        if not isinstance(stored_format, int) or not document.get("cells"):
             raise InputError(f"{file} is not a result of lora-parity.")
+        matrix_class = SearchResult if "search" in document else Matrix
         try:
-            return cls(file.parent, (SearchResult if "search" in document else Matrix).from_json(document))
+            return cls(file.parent, matrix_class.from_json(document))
         except ValidationError as invalid:
-            first = invalid.errors()[0]
-            place, cause = ".".join(map(str, first["loc"])), first.get("ctx", {}).get("error") or first["msg"].lower()
-            raise InputError(f"{file} is damaged, or was edited: {place and f'{place}: '}{cause}.") from invalid
+            raise InputError(f"{file} is damaged, or was edited: {_first_problem(invalid)}.") from invalid
 
     def with_those_apart(self) -> list[Results]:
-        """Itself, and the results that it names as kept apart, where they came along."""
-        names = [apart.folder for apart in self.matrix.apart if re.fullmatch(f"{APART}/{_NAME}", apart.folder)]
-        return [self, *(Results.read(self.folder / name) for name in names if (self.folder / name).is_dir())]
+        """Returns these results, followed by those that they name as kept apart, if their folders came along."""
+        results = [self]
+        for apart in self.matrix.apart:
+            if APART_PATH.fullmatch(apart.folder) and (self.folder / apart.folder).is_dir():
+                results.append(Results.read(self.folder / apart.folder))
+        return results
 
     def cell(self, name: str | None) -> Cell:
-        """By its id, the start of its id, or its label. With no name, the only cell that doesn't agree."""
+        """Returns the cell with this id, start of an id, or label. With no name, the only cell that doesn't agree."""
+        matches = self._cells_named(name)
+        if len(matches) == 1:
+            return matches[0]
+        if name is None:
+            problem = "Name a cell"
+        elif matches:
+            problem = f"`{name}` names several cells"
+        else:
+            problem = f"`{name}` names no cell"
+        choices = matches or self.matrix.cells
+        lines = [f"{problem}. Give one of these ids, or its start:"]
+        lines.extend(f"  {cell.id}  {cell.status}  {cell.label}" for cell in choices[:MOST_LISTED])
+        raise InputError("\n".join(lines))
+
+    def _cells_named(self, name: str | None) -> list[Cell]:
         cells = self.matrix.cells
         if name is None:
-            found = [cell for cell in cells if cell.status != "agree"]
-        else:
-            found = [cell for cell in cells if cell.id == name]
-            found = found or [cell for cell in cells if cell.id.startswith(name) or cell.label == name]
-        if len(found) == 1:
-            return found[0]
-        cause = "Name a cell" if name is None else f"`{name}` names {'several cells' if found else 'no cell'}"
-        lines = [f"  {cell.id}  {cell.status}  {cell.label}" for cell in (found or cells)[:MOST_LISTED]]
-        raise InputError("\n".join([f"{cause}. Give one of these ids, or its start:", *lines]))
+            return [cell for cell in cells if cell.status != "agree"]
+        with_that_id = [cell for cell in cells if cell.id == name]
+        if with_that_id:
+            return with_that_id
+        return [cell for cell in cells if cell.id.startswith(name) or cell.label == name]
 
     def reference_of(self, cell: Cell) -> Cell:
-        return next((other for other in self.matrix.cells if other.reference and other.adapter == cell.adapter), cell)
+        """Returns the reference's cell for the same adapter, or the cell itself if there is none."""
+        for other in self.matrix.cells:
+            if other.reference and other.adapter == cell.adapter:
+                return other
+        return cell
 
     @contextlib.contextmanager
     def checked(self) -> Iterator[None]:
-        """For code that reads records, whose shape nothing has vouched for."""
+        """Turns the errors of code that reads records into an InputError, since nothing has checked their shape."""
         try:
             yield
         except (KeyError, TypeError, IndexError, AttributeError, ValueError) as error:
             raise InputError(f"{self.folder} is damaged, or was edited: {type(error).__name__}: {error}") from error
 
     def has(self, name: str) -> bool:
+        """Returns whether the folder has this file of evidence. Raises InputError for a path outside evidence/."""
         if not EVIDENCE_PATH.fullmatch(name):
             raise InputError(f"{self.folder / MATRIX_FILE} names {name}, which is outside the folder's {EVIDENCE}/.")
-        return name in self._files
+        return name in self._evidence_files
 
     @cached_property
-    def _files(self) -> set[str]:
+    def _evidence_files(self) -> set[str]:
         return evidence_files(self.folder)
 
     def file(self, name: str) -> Path:
+        """Returns the path of a file of evidence, or raises InputError if it is missing."""
         if not self.has(name):
             raise InputError(f"{self.folder / name} is missing. This needs the result folder with all its {EVIDENCE}/.")
         return self.folder / name
 
     def text(self, name: str) -> str:
+        """Returns the text of a file of evidence."""
         return self.file(name).read_text("utf-8", "replace")
 
     def json(self, name: str) -> Any:
-        found = _json(self.file(name))
-        if isinstance(found, dict) and name.startswith(f"{EVIDENCE}/records/"):
-            _check_format(self.folder / name, found.get("format"), RECORD_FORMAT)
-        return found
+        """Returns the parsed JSON of a file of evidence. Raises InputError for a record of a newer format."""
+        document = _read_json(self.file(name))
+        if isinstance(document, dict) and name.startswith(f"{EVIDENCE}/records/"):
+            _refuse_newer_format(self.folder / name, document.get("format"), RECORD_FORMAT)
+        return document
 
 
-def _check_format(file: Path, found: object, known: int) -> None:
-    if isinstance(found, int) and found > known:
-        raise InputError(f"{file} has format {found}, and this release reads {known}. Upgrade it.")
+def _first_problem(invalid: ValidationError) -> str:
+    """Returns the first thing that pydantic found wrong, after its place in the document if it has one."""
+    error = invalid.errors()[0]
+    problem = error.get("ctx", {}).get("error") or error["msg"].lower()
+    place = ".".join(str(step) for step in error["loc"])
+    return f"{place}: {problem}" if place else str(problem)
 
 
-def evidence_files(folder: Path) -> set[str]:
-    """Not links, which could lead to any file of whoever publishes a stranger's results."""
-    found: set[str] = set()
-    for part in (EVIDENCE, *(f"{EVIDENCE}/{name}" for name in ("locks", "logs", "records"))):
-        if (folder / part).is_dir() and not (folder / part).is_symlink() and not (folder / EVIDENCE).is_symlink():
-            with os.scandir(folder / part) as entries:
-                found.update(f"{part}/{entry.name}" for entry in entries if entry.is_file(follow_symlinks=False))
-    return found
+def _refuse_newer_format(file: Path, stored_format: object, known_format: int) -> None:
+    if isinstance(stored_format, int) and stored_format > known_format:
+        raise InputError(f"{file} has format {stored_format}, and this release reads {known_format}. Upgrade it.")
 
 
-def pins_in(lock: str) -> dict[str, str]:
-    """A lock's text as each package's version, or its address."""
-    return dict(re.findall(r"^([A-Za-z0-9][\w.-]*)(?:==| @ )([!-~]+)$", lock, re.MULTILINE))
-
-
-def _not_a_number(name: str) -> None:
+def _refuse_constant(name: str) -> None:
+    """Refuses NaN and Infinity, which Python's parser takes although they are not JSON."""
     raise ValueError(f"{name} is not a number")
 
 
-def _json(file: Path) -> Any:
+def _read_json(file: Path) -> Any:
     try:
-        return json.loads(file.read_bytes(), parse_constant=_not_a_number)
+        return json.loads(file.read_bytes(), parse_constant=_refuse_constant)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file} is not valid JSON: {error}.") from error

@@ -1,17 +1,36 @@
-"""The faults in the published tables. `scripts/known_faults.py` gathers them."""
+"""Looks up the faults in the published tables, which `scripts/known_faults.py` gathers into known.json."""
 
 import json
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 KNOWN_FILE = Path(__file__).with_name("known.json")
 
 
-def known_faults(architecture: str | None, kinds: Collection[str]) -> tuple[bool, list[dict[str, Any]]]:
-    """Whether the tables have the architecture; and their faults for it, or for any, with these kinds of adapter."""
+class PublishedFault(TypedDict):
+    """A release of an engine that fails with one kind of adapter."""
+
+    #: None for a fault that shows in any model.
+    architecture: str | None
+    #: The kind of adapter.
+    feature: str
+    engine: str
+    version: str
+    #: The status of its cell.
+    status: str
+    #: The first later release that agrees.
+    fixed_in: str | None
+
+
+def known_faults(architecture: str | None, kinds: Collection[str]) -> tuple[bool, list[PublishedFault]]:
+    """Returns whether the tables cover the architecture, and the faults that these kinds of adapter have on it.
+
+    Faults that show in any model are among them, whether or not the architecture is covered.
+    """
     tables = json.loads(KNOWN_FILE.read_bytes())
-    faults = [
-        row for row in tables["faults"] if row["feature"] in kinds and row["architecture"] in (None, architecture)
-    ]
+    faults = []
+    for fault in tables["faults"]:
+        if fault["feature"] in kinds and fault["architecture"] in (None, architecture):
+            faults.append(fault)
     return architecture in tables["architectures"], faults

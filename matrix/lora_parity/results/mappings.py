@@ -1,35 +1,42 @@
-"""The parts of matrix.json that are mappings in Python too. Each names the keys that are relied on; others pass."""
+"""The parts of matrix.json that are plain dicts in Python too.
+
+Each class names the keys that this release relies on, and pydantic checks those when results are read. Any other key is
+kept as it is, since a later release may have written it. Reading puts the keys in the order in which they stand here.
+
+`--redact` keeps the figures in `PublicFigures` and the fields in `PublicFields`, and no others.
+"""
 
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, GetPydanticSchema, with_config
+from pydantic import ConfigDict, Field, with_config
 from typing_extensions import NotRequired, TypedDict
 
+#: A lower and an upper bound.
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
+#: Says which logprobs are meant.
+ScoreKind = Literal["base", "adapter", "effect", "decoding", "any"]
 
 
-def shaped(shape: Any) -> GetPydanticSchema:
-    """Marks a value as one that is read and written like this narrower type."""
-    return GetPydanticSchema(lambda _, handler: handler(shape))
+@with_config(ConfigDict(extra="allow", allow_inf_nan=False))
+class OpenKeys(TypedDict):
+    """A dict that keeps keys which it doesn't declare, and refuses NaN and infinity in those that it does."""
 
 
-_open = with_config(ConfigDict(extra="allow", allow_inf_nan=False))
+class DigestKeys(OpenKeys):
+    """Something that is known by a digest of its content."""
 
-
-@_open
-class _Open(TypedDict):
-    pass
-
-
-class _Digest(_Open):
     digest: str
 
 
-class _Counted(_Digest):
+class CaseSetKeys(DigestKeys):
+    """A set of cases, with how many there are."""
+
     count: int
 
 
-class SourceKeys(_Digest):
+class SourceKeys(DigestKeys):
+    """Where a model, a tokenizer or an adapter came from."""
+
     name: str
     revision: NotRequired[str | None]
     synthetic: NotRequired[str]
@@ -38,111 +45,177 @@ class SourceKeys(_Digest):
     merged: NotRequired[bool]
 
 
-class MiniatureKeys(_Open):
+class MiniatureKeys(OpenKeys):
+    """How a miniature differs from the real model that it stands for."""
+
     architecture: str
     #: Each size in the config that was changed, with its real and its new value.
     shrunk: dict[str, Annotated[list[int], Field(min_length=2, max_length=2)]]
     unquantised: NotRequired[bool]
 
 
-class SubjectKeys(_Open):
+class SubjectKeys(OpenKeys):
+    """What a matrix was measured on. `--redact` keeps every key that is declared here."""
+
     model: SourceKeys
     tokenizer: SourceKeys
-    cases: _Counted
-    task: _Counted | None
-    settings: _Digest
+    cases: CaseSetKeys
+    task: CaseSetKeys | None
+    settings: DigestKeys
+    #: The digest of each adapter, by its name.
     adapters: dict[str, str]
     checks: Annotated[list[str], Field(min_length=1)]
     miniature: NotRequired[MiniatureKeys]
 
 
-class ReferenceKeys(_Open):
+class ReferenceKeys(OpenKeys):
+    """The run that all others are compared with. `--redact` keeps every key that is declared here."""
+
     label: str
     engine: str
     axes: dict[str, Any]
 
 
-class _Gpu(_Open):
+class GpuKeys(OpenKeys):
+    """One GPU of a machine."""
+
     name: str
 
 
-class HardwareKeys(_Open):
+class HardwareKeys(OpenKeys):
+    """The machine that a cell was measured on."""
+
     cpu: str
-    gpus: NotRequired[list[_Gpu]]
+    gpus: NotRequired[list[GpuKeys]]
 
 
-class _GenerationKeys(_Open, total=False):
+class GenerationKeys(OpenKeys, total=False):
+    """The settings that a run generated text with."""
+
     num_beams: int
 
 
-class SettingsKeys(_Open):
+class SettingsKeys(OpenKeys):
+    """The settings that a cell's engine ran with."""
+
     dtype: str
     device: str
     runtime: str
     python: str | None
-    generation: _GenerationKeys
+    generation: GenerationKeys
     options: dict[str, Any]
     env: dict[str, str]
     settings: NotRequired[dict[str, Any]]
     kernels: NotRequired[str]
 
 
-class SetupKeys(_Open, total=False):
+class SetupKeys(OpenKeys, total=False):
+    """What the tool arranged for a cell's engine, beside the shims."""
+
     variables: dict[str, str]
     head_sizes: list[int]
     most_cases: int
 
 
-class ToleranceKeys(_Open):
+class ToleranceKeys(OpenKeys):
+    """How far logprobs may differ, on average and at most, and where those limits came from."""
+
     mean_abs: NotRequired[float]
     max_abs: float
     source: str
 
 
-class ModulesKeys(_Open):
+class ModulesKeys(OpenKeys):
+    """An adapter's modules, by what an engine does with them."""
+
     applied: list[str]
     ignored: list[str]
     wrong: list[str]
 
 
-class BlockKeys(_Open):
+class BlockKeys(OpenKeys):
+    """A place in the model."""
+
     layer: int | None
     module: str
 
 
 class DepthKeys(BlockKeys):
+    """How far the two sides differ at a place in the model, and how far they may."""
+
     error: float
     limit: float
 
 
-#: The figures that hold only numbers and names, by type. `--redact` keeps them, and docs/checks.md explains them.
-_PUBLIC_FIGURES: dict[Any, str] = {
-    float: "mean_abs max_abs top1 kl slope effect reference_effect effect_mean_abs p_value total_variation "
-    "match_rate accuracy accuracy_change reference_accuracy",
-    int: "tokens tokens_needed slope_tokens cases cases_needed places draws distinct_tokens reference_distinct_tokens "
-    "lost gained",
-    Interval: "mean_abs_interval top1_interval kl_interval slope_interval accuracy_change_interval slope_band",
-    list[str]: "differing near_ties unlike_tokenizer_file ways failed_ways",
-    str: "stress_case match",
-    str | None: "worst_case",
-    bool: "lacking",
-    ToleranceKeys: "tolerance",
-    ModulesKeys: "modules",
-    BlockKeys: "first_divergence",
-    list[DepthKeys]: "depth",
-}
-PUBLIC_FIGURES = {name: kind for kind, names in _PUBLIC_FIGURES.items() for name in names.split()}
+class PublicFigures(OpenKeys, total=False):
+    """The figures of a finding that hold only numbers and names. `--redact` keeps these.
+
+    docs/checks.md explains each one.
+    """
+
+    # Measurements.
+    mean_abs: float
+    max_abs: float
+    top1: float
+    kl: float
+    slope: float
+    effect: float
+    reference_effect: float
+    effect_mean_abs: float
+    p_value: float
+    total_variation: float
+    match_rate: float
+    accuracy: float
+    accuracy_change: float
+    reference_accuracy: float
+
+    # Counts.
+    tokens: int
+    tokens_needed: int
+    slope_tokens: int
+    cases: int
+    cases_needed: int
+    places: int
+    draws: int
+    distinct_tokens: int
+    reference_distinct_tokens: int
+    lost: int
+    gained: int
+
+    # Ranges.
+    mean_abs_interval: Interval
+    top1_interval: Interval
+    kl_interval: Interval
+    slope_interval: Interval
+    accuracy_change_interval: Interval
+    slope_band: Interval
+
+    # Names, mostly of cases and of ways to send a request.
+    differing: list[str]
+    near_ties: list[str]
+    unlike_tokenizer_file: list[str]
+    ways: list[str]
+    failed_ways: list[str]
+    stress_case: str
+    match: str
+    worst_case: str | None
+
+    # How the check was judged, and where the fault lies.
+    lacking: bool
+    tolerance: ToleranceKeys
+    modules: ModulesKeys
+    first_divergence: BlockKeys
+    depth: list[DepthKeys]
 
 
-Figures = _open(TypedDict("Figures", PUBLIC_FIGURES | {"own_output": dict[str, str]}, total=False))  # type: ignore[operator]
+class Figures(PublicFigures, total=False):
+    """All the figures of a finding. `--redact` leaves out those that are added here."""
+
+    own_output: dict[str, str]
 
 
-#: Which logprobs are meant.
-ScoreKind = Literal["base", "adapter", "effect", "decoding", "any"]
-
-
-class PublicFields(_Open, total=False):
-    """What a reason or a cause is worded from. These quote no prompt, output or token id, and `--redact` keeps them."""
+class PublicFields(OpenKeys, total=False):
+    """The fields that quote no prompt, output or token id. `--redact` keeps these."""
 
     #: `reference`, `candidate`, or a run's label.
     side: str
@@ -203,6 +276,8 @@ class PublicFields(_Open, total=False):
 
 
 class Fields(PublicFields, total=False):
+    """All the values that a reason or a cause is worded from. `--redact` leaves out those that are added here."""
+
     example: str
     #: An engine's or a library's own words.
     message: str
@@ -210,5 +285,5 @@ class Fields(PublicFields, total=False):
     other_token: int
     stops: list[int]
     settings: str
-    #: The one that repairs the adapter.
+    #: The command that repairs the adapter.
     command: str

@@ -1,4 +1,4 @@
-"""The order of values along an axis."""
+"""Orders the values along an axis, and tells which cells lie on one line along it."""
 
 import functools
 import json
@@ -11,16 +11,17 @@ from lora_parity.results.model import PACKAGES, Cell
 
 
 def is_versioned(axis: str) -> bool:
+    """Returns whether the axis's values are versions, of which one is older than another."""
     return axis.startswith(PACKAGES) or axis in ("python", "cuda")
 
 
 def version_order(value: object) -> tuple[Any, ...]:
-    """Versions first; then any other text, with the numbers in it by their size."""
-    return _order(str(value))
+    """Returns a sort key that puts versions first, and then any other text, with the numbers in it by their size."""
+    return _sort_key(str(value))
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def _order(text: str) -> tuple[Any, ...]:
+def _sort_key(text: str) -> tuple[Any, ...]:
     try:
         return 0, Version(text)
     except ValueError:
@@ -28,6 +29,6 @@ def _order(text: str) -> tuple[Any, ...]:
 
 
 def line_of(cell: Cell, axis: str) -> str:
-    """The same for all cells that differ on this axis alone."""
-    others = {name: value for name, value in cell.axes.items() if name != axis}
-    return json.dumps([cell.engine, cell.adapter, others], sort_keys=True)
+    """Returns a key that is the same for all cells that differ on this axis alone."""
+    other_axes = {name: value for name, value in cell.axes.items() if name != axis}
+    return json.dumps([cell.engine, cell.adapter, other_axes], sort_keys=True)

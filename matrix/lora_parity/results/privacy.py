@@ -4,32 +4,63 @@ import dataclasses
 import functools
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, TypeVar
 
 from lora_parity.core.cache import digest
 from lora_parity.results.causes import CAUSES
-from lora_parity.results.json_object import JsonObject
-from lora_parity.results.mappings import PUBLIC_FIGURES, PublicFields, ReferenceKeys, SubjectKeys
-from lora_parity.results.model import Boundary, Cell, Diagnosis, Finding, Matrix, Risk
-from lora_parity.results.searches import SearchBoundary, SearchResult
+from lora_parity.results.mappings import PublicFields, PublicFigures, ReferenceKeys, SubjectKeys
+from lora_parity.results.model import Boundary, Cell, Diagnosis, Finding, Matrix, Risk, StoredObject
+from lora_parity.results.searches import Search, SearchBoundary, SearchResult
 from lora_parity.results.wording import LEFT_OUT, REASONS, coded_cause, reason_text
 
-T = TypeVar("T")
+Value = TypeVar("Value")
+AnyMatrix = TypeVar("AnyMatrix", bound=Matrix)
+Worded = TypeVar("Worded", Finding, Risk, Boundary)
 
+# What `--redact` keeps of each dict that could hold a prompt, an output or a token id. Any other key is left out.
+PUBLIC_FIGURES = frozenset(PublicFigures.__annotations__)
+PUBLIC_FIELDS = frozenset(PublicFields.__annotations__)
+PUBLIC_SUBJECT = frozenset(SubjectKeys.__annotations__)
+PUBLIC_REFERENCE = {*ReferenceKeys.__annotations__, "lock", "packages", "settings", "script"}
+PUBLIC_EVIDENCE = {"lock"}
+PUBLIC_LOADED = {
+    "versions",
+    "dtype",
+    "cuda",
+    "attention",
+    "tokenizer",
+    "padding_side",
+    "autocast",
+    "positions",
+    "kernels",
+}
+#: With these statuses no engine ran, so nothing that an engine said can be in the cell's reason.
+BEFORE_ANY_CASE = ("unresolvable", "skipped", "build_failed")
+
+# These stand where something private was.
 SECRET = "<secret>"
 ADDRESS = "<url>"
 HOST = "<host>"
+
+#: The name of a variable or a setting whose value is a secret.
 SECRET_NAME = re.compile(r"(?i)(^|[_.-])(token|secret|pass(wd|word)?|key|apikey|credentials?|auth(orization)?)$")
 #: Short values, and special tokens such as <|endoftext|>, are settings and not secrets.
 SECRET_VALUE = re.compile(r"(?![<\[])(?!\d+$).{6,}")
+#: The name of a variable or a setting whose value may name a private host.
 ADDRESS_NAME = re.compile(r"(?i)index|proxy|endpoint|find_links|docker_host")
 #: How the hub, forges, indexes, clouds and model servers start their tokens.
 TOKEN_STARTS = ("hf_", "ghp_", "gho_", "ghs_", "ghu_", "github_pat_", "glpat-", "pypi-", "sk-", "AKIA")
 TOKEN = re.compile(rf"\b(?:{'|'.join(TOKEN_STARTS)})(?=[\w-]*[A-Za-z0-9]{{16}})[\w-]+|(?<=Bearer )[\w.~+/=-]{{8,}}")
 URL = re.compile(
-    r"\b(?!file:)([a-z][a-z0-9]*://)(?:[^/\s\"'<>]*@)?([^/\s\"'<>`?#)]+)((?:/[^\s\"'<>`)]*)?)(?:\?[^\s\"'<>`)]*)?"
+    r"\b(?!file:)(?P<scheme>[a-z][a-z0-9]*://)"
+    r"(?:[^/\s\"'<>]*@)?"  # A user and a password.
+    r"(?P<host>[^/\s\"'<>`?#)]+)"
+    r"(?P<path>(?:/[^\s\"'<>`)]*)?)"
+    r"(?:\?[^\s\"'<>`)]*)?"  # A query.
 )
+#: A host as urllib3 names it in an error.
+QUOTED_HOST = re.compile(r"(?<=\bhost=')[^']+")
 #: The end of an address that says which wheel or commit it is.
 KEPT_END = re.compile(r"(/[^/]+\.whl|@[0-9a-f]{7,40})?[.,:;]?$")
 PUBLIC_HOST = "github.com"
@@ -37,156 +68,237 @@ HOMES = r"/(?:home|Users)/[^/\s\"':]+"
 
 
 class Scrubber:
-    """Knows the secrets among this process's variables and a matrix's settings by their names."""
+    """Takes secrets, private addresses and home folders out of text.
+
+    Beside what looks like one, it knows the values of those of this process's variables, and of the matrix's settings,
+    whose names say that they are secrets or addresses.
+    """
 
     def __init__(self, matrix: Matrix) -> None:
-        named = [*os.environ.items(), *_settings(matrix)]
-        secrets = {value for name, value in named if SECRET_NAME.search(name) and SECRET_VALUE.fullmatch(value)}
-        addresses = (value for name, value in named if ADDRESS_NAME.search(name))
-        hosts = {found[2].rsplit(":", 1)[0] for value in addresses for found in URL.finditer(value)}
-        private = {host for host in hosts if "." in host and host not in (PUBLIC_HOST, "127.0.0.1")}
-        known = dict.fromkeys(private, HOST) | dict.fromkeys(secrets - {SECRET}, SECRET)
-        urls = (cell.axes.get("url") for cell in matrix.measurements)
-        self._servers = sorted({url for url in urls if isinstance(url, str) and URL.match(url)}, key=len, reverse=True)
-        self._known = sorted(known.items(), key=lambda pair: -len(pair[0]))
+        stand_ins = _stand_ins([*os.environ.items(), *_text_settings(matrix)])
         home = os.path.expanduser("~").rstrip("/")
-        self._homes = re.compile(rf"(?<![\w.~-])(?:{HOMES}{f'|{re.escape(home)}' if home else ''})(?![\w.-])")
-        # A known value is looked for by its longest piece that JSON writes as it is.
-        pieces = (max(re.split(r'[^ -~]|["\\]', value), key=len) for value in (*known, home or "/home/"))
-        self._marks = ("://", "/home/", "/Users/", "Bearer ", "host=", *TOKEN_STARTS, *pieces)
-        self.text = functools.lru_cache(maxsize=1 << 14)(self._text)
+        # The longest go first, since one value may hold another.
+        self._server_urls = sorted(_server_urls(matrix), key=len, reverse=True)
+        self._stand_ins = {value: stand_ins[value] for value in sorted(stand_ins, key=len, reverse=True)}
+        self._homes = _home_pattern(home)
+        self._marks = ["://", "/home/", "/Users/", "Bearer ", "host=", *TOKEN_STARTS]
+        for value in (*stand_ins, home or "/home/"):
+            self._marks.append(_longest_unescaped_piece(value))
+        #: Returns a text scrubbed. It remembers, since a matrix repeats the same texts in many cells.
+        self.text = functools.lru_cache(maxsize=1 << 14)(self._scrub)
 
     def suspects(self, text: str) -> bool:
-        """A quick look, at text or at its JSON."""
+        """Returns whether a text, or its JSON, may hold something to scrub. This is much faster than scrubbing."""
         return any(mark in text for mark in self._marks)
 
-    def _text(self, text: str) -> str:
+    def value(self, value: Value) -> Value:
+        """Returns a copy of a value in which every text is scrubbed."""
+        return with_text_changed(value, self.text)
+
+    def _scrub(self, text: str) -> str:
         if not self.suspects(text):
             return text
-        for url in self._servers:
+        for url in self._server_urls:
             text = text.replace(url, server_name(url))
-        text = re.sub(r"(?<=\bhost=')[^']+", HOST, URL.sub(_address, text))
-        for value, stand_in in self._known:
+        text = URL.sub(_public_part, text)
+        text = QUOTED_HOST.sub(HOST, text)
+        for value, stand_in in self._stand_ins.items():
             text = text.replace(value, stand_in)
-        return self._homes.sub("~", TOKEN.sub(SECRET, text))
-
-    def value(self, value: T) -> T:
-        return with_text_changed(value, self.text)
+        text = TOKEN.sub(SECRET, text)
+        return self._homes.sub("~", text)
 
 
 def server_name(url: str) -> str:
-    """What stands for a running server's address. It is the same in all results, and keeps two servers apart."""
+    """Returns what stands for a running server's address. It is the same in all results, and tells servers apart."""
     return f"<url-{digest(url)[:4]}>"
 
 
-def with_text_changed(value: T, change: Callable[[str], str]) -> T:
-    """At any depth."""
-    found: Any = value
+def with_text_changed(value: Value, change: Callable[[str], str]) -> Value:
+    """Returns a copy of a value with `change` applied to every text in it, at any depth, and to the keys of dicts."""
+    changed: Value = _change_texts(value, change)
+    return changed
+
+
+def _change_texts(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
-        found = change(value)
-    elif isinstance(value, (list, tuple)):
-        found = type(value)(with_text_changed(item, change) for item in value)
-    elif isinstance(value, dict):
-        found = {with_text_changed(key, change): with_text_changed(item, change) for key, item in value.items()}
-    elif isinstance(value, JsonObject):
-        found = type(value)(**{name: with_text_changed(item, change) for name, item in vars(value).items()})
-    return cast(T, found)
+        return change(value)
+    if isinstance(value, (list, tuple)):
+        return type(value)(_change_texts(item, change) for item in value)
+    if isinstance(value, dict):
+        return {_change_texts(key, change): _change_texts(item, change) for key, item in value.items()}
+    if isinstance(value, StoredObject):
+        attributes = {name: _change_texts(item, change) for name, item in vars(value).items()}
+        return type(value)(**attributes)
+    return value
 
 
-def _address(found: re.Match[str]) -> str:
-    scheme, host, path = found[1], found[2], re.split(r"[?#]", found[3])[0]
+def _text_settings(matrix: Matrix) -> set[tuple[str, str]]:
+    """Returns the name and value of each text among the cells' axes, variables and options."""
+    settings: set[tuple[str, str]] = set()
+    for cell in matrix.measurements:
+        for mapping in (cell.axes, cell.settings["env"], cell.settings["options"]):
+            settings.update(_named_texts(mapping))
+    return settings
+
+
+def _named_texts(mapping: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yields each key whose value is a text, with that text, from nested dicts too."""
+    for name, value in mapping.items():
+        if isinstance(value, dict):
+            yield from _named_texts(value)
+        elif isinstance(value, str):
+            yield name, value
+
+
+def _stand_ins(settings: list[tuple[str, str]]) -> dict[str, str]:
+    """Returns what is to replace each private host and each secret among these names and values."""
+    hosts: list[str] = []
+    secrets = []
+    for name, value in settings:
+        if ADDRESS_NAME.search(name):
+            hosts.extend(_private_hosts(value))
+        if SECRET_NAME.search(name) and SECRET_VALUE.fullmatch(value):
+            secrets.append(value)
+    return dict.fromkeys(hosts, HOST) | dict.fromkeys(secrets, SECRET)
+
+
+def _private_hosts(text: str) -> Iterator[str]:
+    """Yields the host of each address in a text, without its port, unless it gives nothing away."""
+    for url in URL.finditer(text):
+        host = url["host"].rsplit(":", 1)[0]
+        if "." in host and host not in (PUBLIC_HOST, "127.0.0.1"):
+            yield host
+
+
+def _server_urls(matrix: Matrix) -> set[str]:
+    """Returns the addresses of the running servers that the matrix measured."""
+    urls = (cell.axes.get("url") for cell in matrix.measurements)
+    return {url for url in urls if isinstance(url, str) and URL.match(url)}
+
+
+def _home_pattern(home: str) -> re.Pattern[str]:
+    """Returns a pattern for anyone's home folder in the usual places, and for this user's wherever it is."""
+    homes = f"{HOMES}|{re.escape(home)}" if home else HOMES
+    return re.compile(rf"(?<![\w.~-])(?:{homes})(?![\w.-])")
+
+
+def _longest_unescaped_piece(value: str) -> str:
+    """Returns the longest piece of a value that JSON writes as it is, by which the value can be looked for in JSON."""
+    return max(re.split(r'[^ -~]|["\\]', value), key=len)
+
+
+def _public_part(url: re.Match[str]) -> str:
+    """Returns what may be shown of an address: of a private one, only the wheel or the commit that it names."""
+    path = re.split(r"[?#]", url["path"])[0]
+    if url["host"] == PUBLIC_HOST:
+        return url["scheme"] + url["host"] + path
     end = KEPT_END.search(path)
-    return scheme + host + path if host == PUBLIC_HOST else ADDRESS + (end[0] if end else "")
+    return ADDRESS + end[0] if end else ADDRESS
 
 
-def _settings(matrix: Matrix) -> Iterable[tuple[str, str]]:
-    def named(values: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
-        for name, value in values.items():
-            yield from named(value) if isinstance(value, dict) else [(name, value)] * isinstance(value, str)
+def redacted(matrix: AnyMatrix) -> AnyMatrix:
+    """Returns the matrix without prompts, outputs and token ids.
 
-    parts = (
-        part for cell in matrix.measurements for part in (cell.axes, cell.settings["env"], cell.settings["options"])
-    )
-    return {pair for part in parts for pair in named(part)}
-
-
-M = TypeVar("M", bound=Matrix)
-Worded = TypeVar("Worded", Finding, Risk, Boundary)
-
-#: No engine ran, so nothing that it said can be in the reason.
-BEFORE_ANY_CASE = ("unresolvable", "skipped", "build_failed")
-SUBJECT = tuple(SubjectKeys.__annotations__)
-REFERENCE = (*ReferenceKeys.__annotations__, "lock", "packages", "settings", "script")
-LOADED = ("versions", "dtype", "cuda", "attention", "tokenizer", "padding_side", "autocast", "positions", "kernels")
-
-
-def redacted(matrix: M) -> M:
-    """Without prompts, outputs and token ids. Of what could hold any, only what is known to be safe is kept."""
-    changes: dict[str, Any] = {"cells": list(map(_redacted_cell, matrix.cells)), "redacted": True}
-    changes["boundaries"] = list(map(_redacted_boundary, matrix.boundaries))
-    changes["subject"] = _only(SUBJECT, matrix.subject)
-    changes["reference"] = _only(REFERENCE, matrix.reference)
+    Of the parts that could hold any, only what is known to be safe is kept.
+    """
+    changes: dict[str, Any] = {
+        "cells": [_redacted_cell(cell) for cell in matrix.cells],
+        "boundaries": [_redacted_boundary(boundary) for boundary in matrix.boundaries],
+        "subject": _only(PUBLIC_SUBJECT, matrix.subject),
+        "reference": _only(PUBLIC_REFERENCE, matrix.reference),
+        "redacted": True,
+    }
     if isinstance(matrix, SearchResult):
-        search = matrix.search
-        changes["search"] = dataclasses.replace(
-            search,
-            tried=[dataclasses.replace(probe, reason=probe.reason and LEFT_OUT) for probe in search.tried],
-            causes=[dataclasses.replace(cause, reason="agreement") for cause in search.causes],
-        )
-    return cast(M, _without_extra(dataclasses.replace(matrix, **changes)))
+        changes["search"] = _redacted_search(matrix.search)
+    public: AnyMatrix = _without_extra(dataclasses.replace(matrix, **changes))
+    return public
 
 
-def _only(names: Collection[str], values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if name in names}
+def _only(allowed: Collection[str], mapping: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in mapping.items() if key in allowed}
+
+
+def _left_out(text: str) -> str:
+    """Returns what stands for a redacted text. An empty one stays empty."""
+    return LEFT_OUT if text else ""
 
 
 def _without_extra(value: Any) -> Any:
-    """Nobody knows what the keys of a later release hold."""
-    if isinstance(value, JsonObject):
-        return type(value)(**{name: _without_extra(item) for name, item in vars(value).items() if name != "extra"})
-    return list(map(_without_extra, value)) if isinstance(value, list) else value
+    """Returns a copy without the keys that a later release wrote, since nobody knows what those hold."""
+    if isinstance(value, StoredObject):
+        attributes = {name: _without_extra(item) for name, item in vars(value).items() if name != "extra"}
+        return type(value)(**attributes)
+    if isinstance(value, list):
+        return [_without_extra(item) for item in value]
+    return value
 
 
 def _redacted_cause(cause: Diagnosis | None) -> Diagnosis | None:
-    if cause and cause.code in CAUSES:
-        return coded_cause(cause.code, **_only(PublicFields.__annotations__, cause.fields))
-    return cause and Diagnosis(cause.kind, LEFT_OUT)
+    """Returns a cause worded again from its public fields. If its code is unknown, only its kind is kept."""
+    if cause is None:
+        return None
+    if cause.code in CAUSES:
+        return coded_cause(cause.code, **_only(PUBLIC_FIELDS, cause.fields))
+    return Diagnosis(cause.kind, LEFT_OUT)
 
 
-def _reworded(found: Worded) -> Worded:
-    """Its reason and cause, worded again from their public fields alone."""
-    fields = _only(PublicFields.__annotations__, found.fields)
-    reason = reason_text(found.code, fields) if found.code in REASONS else found.reason and LEFT_OUT
-    changes: dict[str, Any] = {"reason": reason, "fields": fields, "cause": _redacted_cause(found.cause)}
-    if isinstance(found, Finding | SearchBoundary):
-        changes["figures"] = _only(PUBLIC_FIGURES, found.figures)
-    return dataclasses.replace(found, **changes)
+def _reworded(original: Worded) -> Worded:
+    """Returns a copy with only its public fields and figures, whose reason and cause are worded again from those."""
+    fields = _only(PUBLIC_FIELDS, original.fields)
+    reason = reason_text(original.code, fields) if original.code in REASONS else _left_out(original.reason)
+    changes: dict[str, Any] = {"reason": reason, "fields": fields, "cause": _redacted_cause(original.cause)}
+    if isinstance(original, Finding | SearchBoundary):
+        changes["figures"] = _only(PUBLIC_FIGURES, original.figures)
+    return dataclasses.replace(original, **changes)
 
 
 def _redacted_cell(cell: Cell) -> Cell:
-    checks = {name: _reworded(finding) for name, finding in cell.checks.items()}
-    own = (checks[name].reason for name, finding in cell.checks.items() if finding.reason == cell.reason)
-    risks = map(_reworded, cell.risks)
+    findings = {check: _reworded(finding) for check, finding in cell.checks.items()}
     return dataclasses.replace(
         cell,
-        reason=cell.reason
-        if cell.status == "agree" or (cell.status in BEFORE_ANY_CASE and not cell.date)
-        else next(own, LEFT_OUT),
-        checks=checks,
-        loaded=_only(LOADED, cell.loaded),
-        evidence=_only(["lock"], cell.evidence),
+        reason=_redacted_cell_reason(cell, findings),
+        checks=findings,
+        loaded=_only(PUBLIC_LOADED, cell.loaded),
+        evidence=_only(PUBLIC_EVIDENCE, cell.evidence),
         cause=_redacted_cause(cell.cause),
-        risks=[dataclasses.replace(r, reason=r.cause.text) if r.case is None and r.cause else r for r in risks],
+        risks=[_redacted_risk(risk) for risk in cell.risks],
         outputs=[],
-        also=list(map(_redacted_cell, cell.also)),
+        also=[_redacted_cell(other) for other in cell.also],
     )
 
 
+def _redacted_cell_reason(cell: Cell, redacted_findings: dict[str, Finding]) -> str:
+    """Returns what may be shown of a cell's reason.
+
+    A cell has no code to word its reason from, so it takes the new words of the finding that its reason is a copy of.
+    """
+    if cell.status == "agree" or (cell.status in BEFORE_ANY_CASE and not cell.date):
+        return cell.reason
+    for check, finding in cell.checks.items():
+        if finding.reason == cell.reason:
+            return redacted_findings[check].reason
+    return LEFT_OUT
+
+
+def _redacted_risk(risk: Risk) -> Risk:
+    risk = _reworded(risk)
+    if risk.case is None and risk.cause:
+        # A fault in the adapter's files has its cause's text as its reason.
+        return dataclasses.replace(risk, reason=risk.cause.text)
+    return risk
+
+
 def _redacted_boundary(boundary: Boundary) -> Boundary:
-    found = _reworded(boundary)
-    if not isinstance(found, SearchBoundary):
-        return found
-    blame = found.blame
+    boundary = _reworded(boundary)
+    if not isinstance(boundary, SearchBoundary):
+        return boundary
+    blame = boundary.blame
     if blame.cause == "unknown":
         blame = dataclasses.replace(blame, reason="Which package is to blame is not known.")
-    return dataclasses.replace(found, hidden_by=dict.fromkeys(found.hidden_by, LEFT_OUT), blame=blame)
+    return dataclasses.replace(boundary, hidden_by=dict.fromkeys(boundary.hidden_by, LEFT_OUT), blame=blame)
+
+
+def _redacted_search(search: Search) -> Search:
+    probes = [dataclasses.replace(probe, reason=_left_out(probe.reason)) for probe in search.tried]
+    causes = [dataclasses.replace(cause, reason="agreement") for cause in search.causes]
+    return dataclasses.replace(search, tried=probes, causes=causes)

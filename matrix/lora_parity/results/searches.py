@@ -1,4 +1,4 @@
-"""What `bisect` and `isolate` add to matrix.json. The same promise holds: add keys, and never change or drop one."""
+"""What `bisect` and `isolate` add to matrix.json. Scripts rely on it, so add keys, and never change or drop one."""
 
 from __future__ import annotations
 
@@ -7,16 +7,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import model_validator
 
-from lora_parity.results.json_object import JsonObject
-from lora_parity.results.mappings import Figures, shaped
-from lora_parity.results.model import Boundary, Matrix
+from lora_parity.results.mappings import Figures
+from lora_parity.results.model import Boundary, Matrix, StoredObject, stored_as
 
-#: A boundary's `check` in a search for a crash.
+#: A boundary has this as its `check` in a search for a crash.
 CRASH = "crash"
 
 
 @dataclass(frozen=True)
-class Blame(JsonObject):
+class Blame(StoredObject):
     """Whether a boundary is its package's doing, or that of the packages that moved with it."""
 
     cause: Literal["package", "others", "together", "unknown"]
@@ -27,23 +26,25 @@ class Blame(JsonObject):
 
 @dataclass(frozen=True)
 class SearchBoundary(Boundary):
-    """A boundary that a search has found, with both of its sides repeated."""
+    """A boundary that a search has found, and has confirmed by measuring both of its sides again."""
 
     #: The size of the change.
-    figures: Annotated[dict[str, Any], shaped(Figures)]
-    #: Each release between the two sides, with why it was stepped around.
+    figures: Annotated[dict[str, Any], stored_as(Figures)]
+    #: Each release between the two sides, with why the search stepped around it.
     hidden_by: dict[str, str]
     blame: Blame
-    #: Shows it again.
+    #: The command that shows the boundary again.
     command: str
     #: The newer side's subject line, where that is a commit.
     commit: str | None
 
 
 @dataclass(frozen=True)
-class Probe(JsonObject):
+class Probe(StoredObject):
+    """One release, commit or set of packages that a search tried."""
+
     name: str
-    #: Against the good end.
+    #: How it compares with the good end.
     verdict: Literal["same", "differs", "unusable"]
     reason: str
     measured: int
@@ -53,7 +54,9 @@ class Probe(JsonObject):
 
 
 @dataclass(frozen=True)
-class Change(JsonObject):
+class Change(StoredObject):
+    """A package's version at the good and the bad end, and whether that change is to blame."""
+
     package: str
     #: None where that end doesn't have the package.
     good: str | None
@@ -62,11 +65,11 @@ class Change(JsonObject):
 
 
 @dataclass(frozen=True)
-class CulpritGroup(JsonObject):
-    """Changes that are enough to break agreement."""
+class CulpritGroup(StoredObject):
+    """Changes that together are enough to break agreement."""
 
     culprits: list[str]
-    #: The listed packages that they only resolve with.
+    #: The listed packages that must change too for the culprits to resolve.
     moved_with: list[str]
     #: False if the rest would not run without one of the culprits, which then may be innocent.
     each_needed: bool
@@ -74,12 +77,14 @@ class CulpritGroup(JsonObject):
 
 
 @dataclass(frozen=True)
-class Search(JsonObject):
+class Search(StoredObject):
+    """What a search was asked, what it tried, and what it concluded."""
+
     job: Literal["bisect", "isolate"]
-    #: Releases, commits or files.
+    #: The two ends, which are releases, commits or files.
     good: str
     bad: str
-    #: What probes were compared on.
+    #: The checks and the adapters that probes were compared on.
     checks: list[str]
     adapters: list[str | None]
     tried: list[Probe]
@@ -89,7 +94,7 @@ class Search(JsonObject):
     #: Limits of this search, and input that was not taken as written.
     notes: list[str]
     package: str | None = None
-    #: Releases or commits from end to end.
+    #: How many releases or commits there are from end to end.
     candidates: int | None = None
     causes: list[CulpritGroup] = field(default_factory=list)
     #: The listed packages that differ, and those in neither list.
@@ -97,15 +102,17 @@ class Search(JsonObject):
 
     @model_validator(mode="after")
     def _check_links(self) -> Search:
+        """Refuses a search that has no checks, or a cause whose culprits are not among its changes."""
         changed = {change.package for change in self.changes}
-        if not self.checks or not all(cause.culprits and changed.issuperset(cause.culprits) for cause in self.causes):
+        culprits_are_listed = all(cause.culprits and changed.issuperset(cause.culprits) for cause in self.causes)
+        if not self.checks or not culprits_are_listed:
             raise ValueError("its checks or culprits are missing")
         return self
 
 
 @dataclass(frozen=True)
 class SearchResult(Matrix):
-    """Each probe's cells are among `cells`."""
+    """The matrix.json of a search. Each probe's cells are among `cells`."""
 
     DERIVED_KEYS = ("format", "probes", "culprits")
 
@@ -113,9 +120,12 @@ class SearchResult(Matrix):
     search: Search
 
     def to_json(self) -> dict[str, Any]:
-        search = self.search
-        document = super().to_json() | {"probes": [probe.name for probe in search.tried]}
-        if search.job == "isolate":
-            culprits = (change for change in search.changes if change.verdict == "culprit")
-            document["culprits"] = [{"package": c.package, "from": c.good, "to": c.bad} for c in culprits]
+        document = super().to_json()
+        document["probes"] = [probe.name for probe in self.search.tried]
+        if self.search.job == "isolate":
+            document["culprits"] = [
+                {"package": change.package, "from": change.good, "to": change.bad}
+                for change in self.search.changes
+                if change.verdict == "culprit"
+            ]
         return document

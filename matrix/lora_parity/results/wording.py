@@ -1,6 +1,7 @@
 """The table of reasons, and how a reason or a cause is worded from its code and fields.
 
-No program goes by this text. A part in square brackets is left out unless all of its fields are there.
+No program goes by this text. A template names fields in braces, as for `str.format`. A part of it in square brackets is
+left out unless all of its fields are there.
 """
 
 import json
@@ -15,9 +16,15 @@ from lora_parity.results.causes import CAUSES
 from lora_parity.results.mappings import Fields
 from lora_parity.results.model import CheckStatus, Diagnosis, Finding
 
-#: Stands where a field that the text needs has been left out.
+#: This stands for a whole text if a field that the text needs has been left out.
 LEFT_OUT = "the details are redacted"
+#: A text names at most this many modules, and this many of their scales.
 MOST_MODULES = 7
+MOST_SCALES = 3
+
+#: Every reason starts with this, and every cause's advice ends with that.
+_REASON_START = "[on the stress case {stress_case}, ][{way}, ]"
+_ADVICE_END = "[; or run `{command}`]"
 
 _DISTANCE = "{scores} differ by {mean:.2g} on average and {largest:.2g} at most"
 _NAN = "{scores} are NaN, infinite or missing at {count} positions"
@@ -28,6 +35,7 @@ _TASK = (
     + "[, and accuracy goes from {before:.1%} to {after:.1%} ({lost} lost, {gained} gained, p = {p_value:.2g})]"
 )
 
+#: The template of each reason, by its code.
 REASONS = {
     "prompt_ids": "prompt ids differ in {count} of {total} cases[ ({example})]",
     "unlike_tokenizer_file": "prompt ids don't match the model's tokenizer.json",
@@ -65,6 +73,7 @@ REASONS = {
     "other_distance": "they miss the reference by {before:.2g} and by {after:.2g}",
 }
 
+# These tables give the words for the values of the fields `side`, `scores`, `way` and `slips`.
 _SIDES = {"reference": "the reference", "candidate": "this run"}
 _SCORES = {
     "base": "the base model's logprobs",
@@ -88,53 +97,90 @@ _SLIPS = {
 }
 
 
-def _each_factor(factors: dict[str, float]) -> str:
-    overlap = " (the first that matches counts)" if len(factors) > 1 and "." in "".join(factors) else ""
-    return " and by ".join(f"{factor:.7g} in {module}" for module, factor in factors.items()) + overlap
+def _side_phrase(side: str) -> str:
+    return _SIDES.get(side, side)
 
 
-#: The fields that don't stand in a text as they are.
+def _modules_phrase(modules: list[str]) -> str:
+    return some(modules or ["nothing"], MOST_MODULES)
+
+
+def _scales_phrase(factors: dict[str, float]) -> str:
+    """Returns rough words for the factors by which modules are scaled. A factor may have no module's name."""
+    phrases = []
+    for module, factor in list(factors.items())[:MOST_SCALES]:
+        phrase = f"about {factor:.2g}"
+        if module:
+            phrase += f" in {module}"
+        phrases.append(phrase)
+    return ", ".join(phrases)
+
+
+def _multipliers_phrase(factors: dict[str, float]) -> str:
+    """Returns exact words for the factors by which the user is to multiply the weights of modules."""
+    phrase = " and by ".join(f"{factor:.7g} in {module}" for module, factor in factors.items())
+    names_may_overlap = len(factors) > 1 and any("." in module for module in factors)
+    if names_may_overlap:
+        phrase += " (the first that matches counts)"
+    return phrase
+
+
+def _config_phrase(changes: dict[str, Any]) -> str:
+    return ", ".join(f'"{key}": {json.dumps(value)}' for key, value in changes.items())
+
+
+#: For each field that doesn't stand in a text as it is, the function that puts its value into words.
 _PHRASES: dict[str, Callable[[Any], str]] = {
-    "side": lambda side: _SIDES.get(side, side),
-    "sides": lambda sides: " and ".join(_SIDES.get(side, side) for side in sides),
+    "side": _side_phrase,
+    "sides": lambda sides: " and ".join(_side_phrase(side) for side in sides),
     "scores": lambda scores: _SCORES.get(scores, "logprobs"),
     "way": lambda way: _WAYS.get(way, way),
     "slips": lambda slips: " or ".join(_SLIPS.get(slip, slip) for slip in slips),
     "features": " and ".join,
-    "factors": lambda factors: ", ".join(
-        f"about {factor:.2g}{module and f' in {module}'}" for module, factor in list(factors.items())[:3]
-    ),
-    "alpha_factors": _each_factor,
-    "rank_factors": _each_factor,
-    "config": lambda changes: ", ".join(f'"{key}": {json.dumps(value)}' for key, value in changes.items()),
-    "stops": lambda stops: ", ".join(map(str, stops)),
-    **dict.fromkeys(("applied", "ignored", "wrong"), lambda modules: some(modules or ["nothing"], MOST_MODULES)),
+    "factors": _scales_phrase,
+    "alpha_factors": _multipliers_phrase,
+    "rank_factors": _multipliers_phrase,
+    "config": _config_phrase,
+    "stops": lambda stops: ", ".join(str(token) for token in stops),
+    "applied": _modules_phrase,
+    "ignored": _modules_phrase,
+    "wrong": _modules_phrase,
 }
 
 
-def _worded(template: str, fields: Mapping[str, Any]) -> str:
-    values = {name: _PHRASES[name](value) if name in _PHRASES else value for name, value in fields.items()}
+def _filled_in(template: str, fields: Mapping[str, Any]) -> str:
+    """Returns a template with its fields filled in, or `LEFT_OUT` if one outside square brackets is missing."""
+    values = dict(fields)
+    for name, value in fields.items():
+        if name in _PHRASES:
+            values[name] = _PHRASES[name](value)
     text = ""
-    for at, part in enumerate(re.split(r"[][]", template)):
+    # Brackets don't nest, so every second part is inside a pair of them.
+    for index, part in enumerate(re.split(r"[][]", template)):
+        is_optional = index % 2 == 1
         try:
             text += part.format_map(values)
         except KeyError:
-            if at % 2 == 0:
+            if not is_optional:
                 return LEFT_OUT
     return text
 
 
 def reason_text(code: str, fields: Mapping[str, Any]) -> str:
-    return _worded("[on the stress case {stress_case}, ][{way}, ]" + REASONS[code], fields)
+    """Returns the words for a code of `REASONS` with these fields."""
+    return _filled_in(_REASON_START + REASONS[code], fields)
 
 
 def coded_finding(
     status: CheckStatus, code: str, figures: dict[str, Any] | None = None, /, **fields: Unpack[Fields]
 ) -> Finding:
+    """Returns a finding whose reason is worded from a code of `REASONS` and these fields."""
     return Finding(status, reason_text(code, fields), figures or {}, code=code, fields=dict(fields))
 
 
 def coded_cause(code: str, /, **fields: Unpack[Fields]) -> Diagnosis:
-    row = CAUSES[code]
-    texts = _worded(row.text, fields), _worded(row.advice + "[; or run `{command}`]", fields)
-    return Diagnosis(row.kind or code, *texts, code=code, fields=dict(fields))
+    """Returns a cause whose text and advice are worded from a code of `CAUSES` and these fields."""
+    cause_type = CAUSES[code]
+    text = _filled_in(cause_type.text, fields)
+    advice = _filled_in(cause_type.advice + _ADVICE_END, fields)
+    return Diagnosis(cause_type.kind or code, text, advice, code=code, fields=dict(fields))

@@ -13,7 +13,7 @@ SAMPLES = Path(__file__).parents[2] / "samples"
 
 
 def holds(new, old):
-    """Later releases may add keys."""
+    """Returns whether `new` has everything that `old` has. It may have more, since later releases may add keys."""
     if isinstance(old, dict):
         return all(key in new and holds(new[key], value) for key, value in old.items())
     if isinstance(old, list):
@@ -30,7 +30,8 @@ def test_results_of_format_1_open_whole(command):
 
 def test_a_stored_record_of_format_1_opens_whole(cache):
     (cache.root / "records").mkdir(parents=True)
-    stored = json.loads(shutil.copy(SAMPLES / "stored-record-1.json", cache.root / "records/key.json").read_text())
+    file = shutil.copy(SAMPLES / "stored-record-1.json", cache.root / "records/key.json")
+    stored = json.loads(file.read_text())
     del stored["sha256"]
     assert holds(vars(Store(cache).get("key")), stored)
 
