@@ -8,7 +8,7 @@ import pytest
 from lora_parity.reports.markdown import markdown_report
 from lora_parity.reports.sentences import sentences
 from lora_parity.reports.terminal import terminal_report
-from lora_parity.workflows.judging import ReferenceRuns
+from lora_parity.workflows.judging import Judging
 from support import matrices
 
 HALVED = "adapters: {a: lora}\nmatrix: [{engine: vllm, packages: {vllm: [1.0.0, 1.1.0]}}]\n"
@@ -32,7 +32,7 @@ def test_half_precision_is_judged_by_the_references_own_noise(run_spec):
     ("fits", "engine", "source"), [(True, "hf", "measured"), (False, "hf", "spread"), (False, "sglang", "default")]
 )
 def test_a_reference_in_half_precision_is_calibrated_as_well_as_can_be(run_spec, monkeypatch, fits, engine, source):
-    monkeypatch.setattr(ReferenceRuns, "has_float32", lambda _: fits)
+    monkeypatch.setattr(Judging, "has_float32", lambda _: fits)
     text = "matrix: [{engine: sglang, dtype: bfloat16, env: {X: 1}}]"
     matrix = run_spec(text, f"reference: {{engine: {engine}, dtype: bfloat16}}\n")
     assert matrix.cells[1].checks["base"].figures["tolerance"]["source"] == source

@@ -20,8 +20,9 @@ from lora_parity.core.features import FEATURES, features_of
 from lora_parity.core.files import PathArgument, user_path, write_text
 from lora_parity.envs.index import Index
 from lora_parity.envs.runtimes.existing import look_into
+from lora_parity.models.adapter_files import AdapterFiles
 from lora_parity.models.fetch import Sources
-from lora_parity.models.inspection import inspect
+from lora_parity.models.inspection import Inspection, inspect
 from lora_parity.reports.checking import SPEC_NAME
 from lora_parity.results.folder import check_writable
 from lora_parity.results.known import known_faults
@@ -142,12 +143,10 @@ def _quick(given: Location, adapter: Path, model: PathArgument | None, sources: 
     }
 
 
-def _kinds(adapter: Path, found: dict[str, Any], model: dict[str, Any]) -> list[str]:
+def _kinds(adapter: Path, found: Inspection, model: dict[str, Any]) -> list[str]:
     """Those of the tables' adapters that this one is like."""
-    from lora_parity.models.tensors import tensors_in
-
     features, names = features_of(found["config"]), {name for name, _, _ in found["places"]}
-    keys = " ".join(tensors_in(adapter.glob("adapter_model.safetensors")) if names else ())
+    keys = " ".join(key.text for key in AdapterFiles.read(adapter).shapes) if names else ""
     has = {kind: feature in features for kind, feature in FEATURES.items() if kind != "embeddings"}
     has |= {"embeddings": "embed_tokens" in names, "lm_head": "lm_head" in names, "fused_experts": "experts" in names}
     has["experts"] = any(name.startswith("experts.") for name in names)

@@ -34,11 +34,15 @@ class Judging:
     @functools.cached_property
     def judge(self) -> Judge:
         run = self.plan.runs[0]
-        fits = float32_fits(run.variant.engine, run.model.parameters, self.plan.runtime.machine, run.device)
-        has_float32 = fits and all("float32" in rule.dtypes for rule in run.rules if rule.dtypes)
         adapters = [adapter for adapter, script in self.scripts.items() if isinstance(script, Script)]
         replays = {adapter: self.measurer.replay_of(run, adapter) for adapter in adapters}
-        return Judge(self.plan.spec, Reference(run.variant.kind, run.dtype, has_float32, replays))
+        return Judge(self.plan.spec, Reference(run.variant.kind, run.dtype, self.has_float32(), replays))
+
+    def has_float32(self) -> bool:
+        """Whether the reference can be run in float32 on this machine."""
+        run = self.plan.runs[0]
+        fits = float32_fits(run.variant.engine, run.model.parameters, self.plan.runtime.machine, run.device)
+        return fits and all("float32" in rule.dtypes for rule in run.rules if rule.dtypes)
 
     def close(self) -> None:
         self.further_runs.close()
