@@ -1,4 +1,4 @@
-"""A check and a runtime as a contributor would add them. This module is also the check."""
+"""A check and a runtime as a contributor would add them."""
 
 from lora_parity.envs.runtimes.venv import VenvRuntime
 from lora_parity_harness.requests import ScoreRequest, text_prompts

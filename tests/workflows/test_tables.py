@@ -7,6 +7,7 @@ from lora_parity.analysis.checks import LADDER, Check
 from lora_parity.core.checks import CHECKS, CheckType
 from lora_parity.core.engines import ENGINES, EngineType, Packages
 from lora_parity.core.runtimes import RUNTIMES, RuntimeType
+from lora_parity.envs.runtimes.table import RUNTIME_CLASSES
 from support import additions
 
 SPEC = """
@@ -23,7 +24,8 @@ def test_an_engine_a_check_and_a_runtime_are_added_through_their_tables_alone(mo
     )
     monkeypatch.setitem(CHECKS, "backwards", CheckType(("backwards",), follows=("adapter",)))
     monkeypatch.setitem(LADDER, "backwards", Check(additions.questions, additions.check))
-    monkeypatch.setitem(RUNTIMES, "marked", RuntimeType("support.additions:MarkedVenvs", "venvs", "here", "session"))
+    monkeypatch.setitem(RUNTIMES, "marked", RuntimeType("venvs", "here", "session"))
+    monkeypatch.setitem(RUNTIME_CLASSES, "marked", lambda: additions.MarkedVenvs)
 
     found = json.loads(command("run", project.spec(SPEC), "--out=out", "--json")[1])
     _, sound, faulty = found["cells"]

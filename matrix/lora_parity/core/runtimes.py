@@ -1,30 +1,24 @@
-"""The table of runtimes."""
+"""What every level knows of each runtime. Its class is in `envs.runtimes.table`, under the same name."""
 
-import pkgutil
 from dataclasses import dataclass
-from typing import Any
 
 
 @dataclass(frozen=True)
 class RuntimeType:
-    #: As `module:Class`, which must be an `envs.runtimes.base.Runtime`. It is imported only when it is needed.
-    implementation: str
-    #: What messages call it, and the system from which its environments take programs such as g++.
+    """One way to build environments, and to start programs in them."""
+
+    #: What messages call it.
     title: str
+    #: What messages call the system from which its environments take programs such as g++.
     system: str
-    #: The key under which it notes a program that it has started, for `end_leftover`.
+    #: The key under which it notes a program that it has started, so that a later invocation can end that.
     started_key: str
     #: Whether it holds a copy of each layer beside the unpacked wheels.
     copies_layers: bool = False
 
-    def load(self) -> Any:
-        return pkgutil.resolve_name(self.implementation)
-
 
 #: `runtime: auto` takes the first that works. The last must work anywhere.
 RUNTIMES = {
-    "docker": RuntimeType(
-        "lora_parity.envs.runtimes.docker:DockerRuntime", "Docker", "the base image", "container", copies_layers=True
-    ),
-    "venv": RuntimeType("lora_parity.envs.runtimes.venv:VenvRuntime", "venvs", "this machine", "session"),
+    "docker": RuntimeType("Docker", system="the base image", started_key="container", copies_layers=True),
+    "venv": RuntimeType("venvs", system="this machine", started_key="session"),
 }

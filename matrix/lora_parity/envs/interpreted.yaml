@@ -2,7 +2,7 @@
 # of kernels share an environment.
 #   dtypes    those that it can run in
 #   model_has the rule is only for a model whose config sets one of these keys, and which vLLM's CPU code can't run
-#   miniature the rule is only for a miniature
+#   subject   the rule is only for this kind of subject
 #   skip      runs are skipped, unless their entry chooses an `attention`
 #   setting   the rule is only for an entry that has this one among its `settings`
 - package: vllm
@@ -38,7 +38,7 @@
   reason: Its CPU kernels for gated delta nets are left out.
 
 - package: vllm
-  miniature: true
+  subject: miniature
   shims: [vllm_any_float16]
   reason: It refuses float16 for some families, and the interpreter has nothing else.
 

@@ -33,7 +33,7 @@ class Rule:
     skip: bool = False
     dtypes: Sequence[str] = ()
     model_has: Sequence[str] = ()
-    miniature: bool = False
+    subject: str = ""
     setting: str = ""
     capability: str = ""
     one_adapter: bool = False

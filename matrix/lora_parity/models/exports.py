@@ -18,8 +18,6 @@ from lora_parity.results.wording import coded_cause
 from lora_parity.spec.locations import chat_template
 from lora_parity_harness.model_files import json_in, model_config
 
-#: Raise it when `inspect_export` would find something else, since what it finds is cached.
-EXPORT_VERSION = 1
 #: One weight is read for each name of a module, up to this many.
 SAMPLED_WEIGHTS = 8
 #: This many values of each of those weights are compared.

@@ -24,8 +24,6 @@ from lora_parity.results.wording import coded_cause
 from lora_parity_harness.model_files import model_config, token_count
 from lora_parity_harness.module_places import ModulePlace, layer_of
 
-#: Raise it when `inspect` would find something else, since what it finds is cached.
-INSPECTION_VERSION = 6
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 

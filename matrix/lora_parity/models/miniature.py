@@ -21,8 +21,6 @@ from lora_parity_harness.model_files import EXPERT_COUNTS, flattened
 from lora_parity_harness.module_places import layer_of
 from lora_parity_harness.shrinking import HIDDEN, size_of
 
-#: Raise it when this module or `small_adapter.py` would write other weights.
-MINIATURE_VERSION = 1
 #: It is how far norms and biases lie from the value that their class starts them at.
 VECTOR_SPREAD = 0.1
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from tabulate import tabulate
 
 from lora_parity.core.text import counted, printable, some
-from lora_parity.reports.kernels import INTERPRETED as INTERPRETED
 from lora_parity.reports.kernels import device_note
 from lora_parity.reports.subjects import model_identity, model_name
 from lora_parity.results.model import Cell, Matrix

@@ -9,7 +9,7 @@ from lora_parity.core.errors import RunFailure
 from lora_parity.envs.lock import Lock, Target
 from lora_parity.envs.quirks import quirks
 from lora_parity.envs.resolve import LockRequest
-from lora_parity.envs.runtimes.base import Machine
+from lora_parity.envs.runtimes.base import Machine, Runtime, RuntimeFacts
 from lora_parity.runner.plan import Run
 
 #: torch's builds, the best first.
@@ -65,8 +65,8 @@ def _wrong_gpu(run: Run, lock: Lock, gpu: Mapping[str, Any]) -> str | None:
     return None
 
 
-def check_needs(run: Run, machine: Machine, runtime: object) -> None:
-    """Raises RunFailure. A runtime that takes compilers from the host has `lacking_tools(lock)`."""
+def check_needs(run: Run, machine: Machine, runtime: RuntimeFacts) -> None:
+    """Raises RunFailure."""
     assert run.lock
     if run.device != "cuda" or not run.weights:
         return
@@ -74,8 +74,8 @@ def check_needs(run: Run, machine: Machine, runtime: object) -> None:
         if rule.plugin and rule.plugin not in run.lock.pins:
             raise RunFailure("skipped", f"{rule.reason} Pin a plugin for it under `packages`, such as {rule.plugin}.")
     reason = _wrong_gpu(run, run.lock, machine.gpus[0]) if machine.gpus else None
-    if not reason and run.variant.kind.serving and (ask := getattr(runtime, "lacking_tools", None)):
-        reason = ask(run.lock)
+    if not reason and run.variant.kind.serving and isinstance(runtime, Runtime):
+        reason = runtime.lacking_tools(run.lock)
     if reason:
         raise RunFailure("skipped", reason, elsewhere=True)
 

@@ -10,10 +10,10 @@ from lora_parity.core.cache import Cache
 from lora_parity.core.engines import ENGINES, families
 from lora_parity.core.errors import InputError, JobError, RunFailure
 from lora_parity.core.events import Listener, LogListener
-from lora_parity.core.runtimes import RUNTIMES
 from lora_parity.envs.index import Index
 from lora_parity.envs.quirks import quirks
 from lora_parity.envs.runtimes.base import Machine, Runtime, RuntimeOptions, host_machine
+from lora_parity.envs.runtimes.table import RUNTIME_CLASSES
 from lora_parity.runner import open_executor
 from lora_parity.runner.gpu_needs import BUILDS, old_driver
 from lora_parity.runner.plan import Run
@@ -32,11 +32,9 @@ def doctor(spec: Spec | None = None, *, pull: bool = False, listener: Listener |
     except JobError as error:
         can = {"index": (False, str(error))}
     usable: list[Runtime] = []
-    for name, row in RUNTIMES.items():
+    for name, load in RUNTIME_CLASSES.items():
         try:
-            usable.append(
-                row.load()(cache, host, listener or LogListener(), RuntimeOptions(bool(host.gpus), refresh=True))
-            )
+            usable.append(load()(cache, host, listener or LogListener(), RuntimeOptions(bool(host.gpus), refresh=True)))
             can[name] = True, usable[-1].summary()
         except RunFailure as failure:
             can[name] = False, failure.reason

@@ -28,6 +28,31 @@ def test_results_of_format_1_open_whole(command):
     assert "4.35.2 → 4.36.2 fixes `generation`" in command("report", folder, "--out=site")[1]
 
 
+@pytest.mark.parametrize("folder", [path.parent for path in SAMPLES.glob("*/matrix.json")], ids=lambda path: path.name)
+def test_every_sample_opens_whole_and_is_published_whole(folder, tmp_path):
+    stored = json.loads((folder / "matrix.json").read_text())
+    assert holds(api.read_results(folder).to_json(), stored)
+    for cell in stored["cells"]:
+        assert holds(api.explain(folder, cell["id"])["cell"], cell)
+    api.report([folder], tmp_path / "site")
+    assert holds(json.loads((tmp_path / "site/matrix.json").read_text()), stored)
+    for record in folder.glob("evidence/records/*"):
+        assert json.loads((tmp_path / "site" / record.relative_to(folder)).read_text()) == json.loads(
+            record.read_text()
+        )
+
+
+def test_a_stored_miniature_keeps_its_modules_and_its_existing_environment(command):
+    folder = SAMPLES / "miniature-in-existing-environment"
+    matrix = api.read_results(folder)
+    cell = matrix.cells[1]
+    assert matrix.subject["miniature"]["architecture"] == "LlamaForCausalLM"
+    assert cell.checks["adapter"].figures["modules"]["wrong"] == ["down_proj", "v_proj"]
+    assert "/srv/serve/.venv" in cell.axes["environment"]
+    assert "down_proj and v_proj" in command("explain", folder)[1]
+    assert "This is a miniature" in command("report", folder, "--out=site")[1]
+
+
 def test_a_stored_record_of_format_1_opens_whole(cache):
     (cache.root / "records").mkdir(parents=True)
     file = shutil.copy(SAMPLES / "stored-record-1.json", cache.root / "records/key.json")

@@ -1,4 +1,4 @@
-"""Runtimes build a lock into an environment, and start the harness in it. `core.runtimes` lists them."""
+"""Runtimes build a lock into an environment, and start the harness in it. `table` lists them."""
 
 import itertools
 from collections.abc import Collection
@@ -9,6 +9,7 @@ from lora_parity.core.events import Listener
 from lora_parity.core.runtimes import RUNTIMES
 from lora_parity.envs.runtimes.base import Runtime, RuntimeOptions, host_machine
 from lora_parity.envs.runtimes.ledger import sweep
+from lora_parity.envs.runtimes.table import RUNTIME_CLASSES
 from lora_parity.spec.schema import SpecFile
 
 
@@ -31,17 +32,22 @@ def choose_runtime(
         base_image=file.base_image,
         cuda_image=file.cuda_image,
     )
-    candidates = list(RUNTIMES.values()) if file.runtime == "auto" else [RUNTIMES[file.runtime]]
+    candidates = list(RUNTIMES) if file.runtime == "auto" else [file.runtime]
+
+    def open_runtime(name: str) -> Runtime:
+        runtime_class = RUNTIME_CLASSES[name]()
+        return runtime_class(cache, host, listener, options)
+
     for candidate, fallback in itertools.pairwise(candidates):
         try:
-            runtime: Runtime = candidate.load()(cache, host, listener, options)
+            runtime = open_runtime(candidate)
             for python in pythons:
                 runtime.base(python)
             return runtime, device
         except RunFailure as failure:
-            listener.note(f"Using {fallback.title}, not {candidate.title}: {failure}.")
+            listener.note(f"Using {RUNTIMES[fallback].title}, not {RUNTIMES[candidate].title}: {failure}.")
     try:
-        return candidates[-1].load()(cache, host, listener, options), device
+        return open_runtime(candidates[-1]), device
     except RunFailure as failure:
         raise JobError(
             f"The runtime is {file.runtime}, but {failure}. `--runtime venv` needs only Python."

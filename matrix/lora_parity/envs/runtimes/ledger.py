@@ -16,6 +16,7 @@ from lora_parity.core.runtimes import RUNTIMES
 from lora_parity.envs.lock import Lock
 from lora_parity.envs.runtimes.base import STARTED, Runtime, RuntimeFacts
 from lora_parity.envs.runtimes.site_packages import package_of, shared_bytecode
+from lora_parity.envs.runtimes.table import RUNTIME_CLASSES
 
 #: The cache's folder that has one entry for each environment, and the name of the lock that guards it.
 LEDGER = "environments"
@@ -132,7 +133,7 @@ def bytes_outside(cache: Cache) -> int:
     parts_by_runtime: dict[str, dict[str, str]] = defaultdict(dict)
     for entry in entries(cache):
         parts_by_runtime[entry.runtime] |= entry.parts
-    return sum(RUNTIMES[name].load().bytes_outside(parts) for name, parts in parts_by_runtime.items())
+    return sum(RUNTIME_CLASSES[name]().bytes_outside(parts) for name, parts in parts_by_runtime.items())
 
 
 def environment_bytes(cache: Cache) -> int:
@@ -158,7 +159,7 @@ def evict(cache: Cache, entry: StoredEnvironment) -> bool:
         if not unused:
             return False
         others = [other for other in entries(cache) if other.key != entry.key]
-        if not RUNTIMES[entry.runtime].load().remove_parts(cache, _unshared_parts(entry, others)):
+        if not RUNTIME_CLASSES[entry.runtime]().remove_parts(cache, _unshared_parts(entry, others)):
             return False
         remove(home_of(cache, entry.key))
         _remove_unshared_packages(cache, entry, others)
@@ -201,5 +202,5 @@ def _end_noted_program(claim: Path) -> bool:
         noted: dict[str, Any] = json.loads(claim.read_text("utf-8"))
     except (OSError, ValueError):
         return True  # Nothing was noted, so there is nothing to end.
-    runtime_types = [runtime_type for runtime_type in RUNTIMES.values() if runtime_type.started_key in noted]
-    return all(runtime_type.load().end_leftover(noted) for runtime_type in runtime_types)
+    names = [name for name, runtime_type in RUNTIMES.items() if runtime_type.started_key in noted]
+    return all(RUNTIME_CLASSES[name]().end_leftover(noted) for name in names)

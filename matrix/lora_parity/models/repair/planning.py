@@ -16,9 +16,6 @@ from lora_parity.models.repair.outline import ModelOutline
 from lora_parity.models.repair.rewrites import features_without_rewrite, rewritten
 from lora_parity.spec.locations import TOKENIZER_FILES
 
-#: Raise it when `possible_changes` would find something else, since what it finds is cached.
-REPAIR_VERSION = 1
-
 
 @dataclass(frozen=True)
 class Repair:

@@ -95,7 +95,7 @@ def _rules(variant: Variant, version: str, subject: Subject, device: str, *, int
     for rule in quirks().applying({variant.package: version}, device, interpreted):
         if rule.model_has and not _config_has(subject, rule.model_has):
             continue
-        if rule.miniature and subject.kind != "miniature":
+        if rule.subject and rule.subject != subject.kind:
             continue
         if rule.setting and not _has_setting(variant, rule.setting):
             continue

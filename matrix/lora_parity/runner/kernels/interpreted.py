@@ -8,7 +8,7 @@ from typing import Any
 from lora_parity.analysis.records.sides import SideRule
 from lora_parity.analysis.verdicts.kernels import InterpreterRule
 from lora_parity.core.checks import CHECKS
-from lora_parity.reports.tables import INTERPRETED
+from lora_parity.reports.kernels import INTERPRETED
 from lora_parity.runner.kernels.base import Kernels
 from lora_parity.runner.subject import Subject
 from lora_parity.spec.cases import varied_texts
