@@ -1,4 +1,4 @@
-"""Intervals and tests. All are seeded, so the same records always get the same verdict."""
+"""Confidence intervals and statistical tests. All are seeded, so the same records always get the same verdict."""
 
 import functools
 import math
@@ -8,77 +8,121 @@ from typing import Any
 
 import numpy as np
 
-#: One of numpy's.
+#: A numpy array.
 Array = Any
 
+#: The number of bootstrap resamples behind an interval.
 RESAMPLES = 2000
-#: In percent.
+#: The number of random tables behind a permutation test.
+PERMUTATIONS = 4000
+#: The confidence of an interval, in percent.
 CONFIDENCE = 99
-#: With fewer cases than this, stretches of each case are resampled instead.
+#: With fewer cases than this, stretches of each case are resampled instead of whole cases.
 LEAST_GROUPS = 8
 
 
 def rounded(value: float) -> float:
+    """Returns the value with four significant digits, which is how results show a figure."""
     return float(f"{value:.4g}")
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A measured value with its confidence interval."""
+
     value: float
     low: float
     high: float
-    #: The terms that it rests on.
+    #: The number of terms that it rests on.
     count: int
 
     def figures(self, name: str) -> dict[str, Any]:
+        """Returns the value and its interval as figures of a finding, under `name` and `name_interval`."""
         return {name: rounded(self.value), f"{name}_interval": [rounded(self.low), rounded(self.high)]}
 
 
-@functools.lru_cache(maxsize=16)
-def _resamples(groups: int) -> Any:
-    return np.random.RandomState(0).multinomial(groups, [1 / groups] * groups, RESAMPLES).astype(float)
-
-
-def ratio(cases: Array, numerators: Array, denominators: Array) -> Estimate | None:
-    """The sum of all numerators over that of all denominators, with a bootstrap interval over the cases.
-
-    `cases` has the number of each term's case, in rising order.
-    """
-    if not (below := denominators.sum()):
-        return None
-    starts = np.flatnonzero(np.diff(cases, prepend=-1))
-    if len(starts) < LEAST_GROUPS:
-        terms = np.split(np.arange(len(cases)), starts[1:])
-        stretches = (np.array_split(own, 2 * LEAST_GROUPS // len(terms)) for own in terms)
-        starts = np.array([stretch[0] for own in stretches for stretch in own if len(stretch)])
-    drawn = _resamples(len(starts)) @ np.add.reduceat(np.stack([numerators, denominators], axis=1), starts)
-    values = np.sort(drawn[drawn[:, 1] > 0, 0] / drawn[drawn[:, 1] > 0, 1])
-    tail = int(len(values) * (100 - CONFIDENCE) / 200)
-    return Estimate(float(numerators.sum() / below), float(values[tail]), float(values[-1 - tail]), len(cases))
-
-
 def mean(cases: Array, values: Array) -> Estimate | None:
+    """Returns the mean of the values, or None if there are none. `cases` is as for `ratio`."""
     return ratio(cases, values, np.ones(len(values)))
 
 
+def ratio(cases: Array, numerators: Array, denominators: Array) -> Estimate | None:
+    """Returns the sum of the numerators over the sum of the denominators, or None if the latter is 0.
+
+    `cases` holds the number of each term's case, in rising order. The interval is a bootstrap over the cases.
+    """
+    denominator = denominators.sum()
+    if not denominator:
+        return None
+    starts = _group_starts(cases)
+    terms = np.stack([numerators, denominators], axis=1)
+    group_sums = np.add.reduceat(terms, starts)
+    resampled_sums = _resamples(len(starts)) @ group_sums
+
+    defined = resampled_sums[:, 1] > 0
+    ratios = np.sort(resampled_sums[defined, 0] / resampled_sums[defined, 1])
+    tail = int(len(ratios) * (100 - CONFIDENCE) / 200)
+    value = numerators.sum() / denominator
+    return Estimate(float(value), float(ratios[tail]), float(ratios[-1 - tail]), len(cases))
+
+
+def _group_starts(cases: Array) -> Array:
+    """Returns the index of the first term of each group that is resampled as a whole."""
+    case_starts = np.flatnonzero(np.diff(cases, prepend=-1))
+    if len(case_starts) >= LEAST_GROUPS:
+        return case_starts
+
+    terms_by_case = np.split(np.arange(len(cases)), case_starts[1:])
+    stretches_per_case = 2 * LEAST_GROUPS // len(terms_by_case)
+    stretch_starts = []
+    for terms in terms_by_case:
+        for stretch in np.array_split(terms, stretches_per_case):
+            if len(stretch):
+                stretch_starts.append(stretch[0])
+    return np.array(stretch_starts)
+
+
+@functools.lru_cache(maxsize=16)
+def _resamples(groups: int) -> Array:
+    """Returns one row for each resample, which says how often it draws each group."""
+    chances = [1 / groups] * groups
+    return np.random.RandomState(0).multinomial(groups, chances, RESAMPLES).astype(float)
+
+
 def sign_test(one_way: int, other_way: int) -> float:
-    """The two-sided p-value of McNemar's exact test, from the pairs that changed in either direction."""
+    """Returns the two-sided p-value of McNemar's exact test, given how many pairs changed in each direction."""
     total = one_way + other_way
-    return min(1.0, float(2 * sum(math.comb(total, k) for k in range(min(one_way, other_way) + 1)) / 2**total))
+    fewer = min(one_way, other_way)
+    outcomes_in_tail = sum(math.comb(total, k) for k in range(fewer + 1))
+    return min(1.0, float(2 * outcomes_in_tail / 2**total))
 
 
 def same_distribution(tables: Sequence[Sequence[tuple[int, int]]]) -> tuple[float, float]:
-    """Each table has both sides' counts for each token. Returns the p-value of a permutation G-test over all
-    tables, and the largest total variation distance beyond what chance gives."""
+    """Tests whether two sides draw from the same distributions. A table has both sides' counts for each token.
+
+    It returns the p-value of a permutation G-test over all tables, and the largest total variation distance of any
+    table beyond what chance gives.
+    """
     random = np.random.default_rng(0)
-    statistic, distances = np.zeros(2 * RESAMPLES + 1), []
+    # Here and below, the first row is what was observed. Each further row deals the same draws anew between the sides.
+    statistic = np.zeros(PERMUTATIONS + 1)
+    excess_distances = []
     for table in tables:
         left, right = np.array(table).T
-        both, sizes = left + right, (left.sum(), right.sum())
-        # The first row is what was seen.
-        lefts = np.vstack([left, random.multivariate_hypergeometric(both, sizes[0], size=2 * RESAMPLES)])
-        for counts, size in zip((lefts, both - lefts), sizes, strict=True):
-            statistic += (counts * np.log(np.maximum(counts, 1) / (both * size / sum(sizes)))).sum(axis=1)
-        apart = np.abs(lefts / sizes[0] - (both - lefts) / sizes[1]).sum(axis=1) / 2
-        distances.append(max(0.0, float(apart[0] - apart[1:].mean())))
-    return float(np.mean(statistic >= statistic[0] - 1e-9)), max(distances)
+        pooled = left + right
+        left_size = left.sum()
+        right_size = right.sum()
+        permuted = random.multivariate_hypergeometric(pooled, left_size, size=PERMUTATIONS)
+        lefts = np.vstack([left, permuted])
+        rights = pooled - lefts
+
+        for counts, size in ((lefts, left_size), (rights, right_size)):
+            expected = pooled * size / (left_size + right_size)
+            statistic += (counts * np.log(np.maximum(counts, 1) / expected)).sum(axis=1)
+
+        distances = np.abs(lefts / left_size - rights / right_size).sum(axis=1) / 2
+        excess = float(distances[0] - distances[1:].mean())
+        excess_distances.append(max(0.0, excess))
+
+    p_value = float(np.mean(statistic >= statistic[0] - 1e-9))
+    return p_value, max(excess_distances)

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from lora_parity.analysis.checks.task import Matcher
+from lora_parity.analysis.scores.answers import Matcher
 from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.statistics import sign_test
 from lora_parity.analysis.verdicts.ladder import between, climb
@@ -62,7 +62,7 @@ def sampled(seed, temperature=1.0, top_k=1000, draws=512):
     generator = random.Random(seed)
     weights = [rank ** (-1.2 / temperature) for rank in range(1, top_k + 1)]
     places = (Counter(generator.choices(range(top_k), weights, k=draws)) for _ in range(2))
-    return side(samples=[{"ids": [at], "counts": counts.most_common()} for at, counts in enumerate(places)])
+    return side(samples=[{"ids": [place], "counts": counts.most_common()} for place, counts in enumerate(places)])
 
 
 @pytest.mark.parametrize(
@@ -104,12 +104,12 @@ def test_mcnemars_test_gives_the_binomial_tail():
 
 def task(left, right, expected="yes", dtype="float32"):
     sides = [side(answers=left), side(dtype, answers=right)]
-    asked = Task("normalised", None, [Case(f"q{at}", "", expected and [expected]) for at in range(len(left))])
+    asked = Task("normalised", None, [Case(f"q{number}", "", expected and [expected]) for number in range(len(left))])
     return climb(Comparison(*sides, CASES, task=asked), ["task"])["task"]
 
 
 def answers(wrong, total):
-    return [{"ids": [at < wrong], "text": "no" if at < wrong else "Yes."} for at in range(total)]
+    return [{"ids": [number < wrong], "text": "no" if number < wrong else "Yes."} for number in range(total)]
 
 
 @pytest.mark.parametrize(

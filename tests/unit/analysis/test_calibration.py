@@ -30,9 +30,12 @@ def test_rounding_alone_agrees(dtype, effect):
 
 @pytest.mark.parametrize("scale", [0.8, 1.25])
 def test_the_slope_finds_a_wrong_scale_that_the_distance_hides(scale):
-    found = [adapter_finding(Model(seed), scale=scale) for seed in SEEDS]
-    assert all(f.status == "differs" and f.figures["mean_abs"] < f.figures["tolerance"]["mean_abs"] for f in found)
-    assert sum(f.figures["slope"] for f in found) / len(found) == pytest.approx(scale, abs=0.02)
+    scaled = [adapter_finding(Model(seed), scale=scale) for seed in SEEDS]
+    assert all(
+        finding.status == "differs" and finding.figures["mean_abs"] < finding.figures["tolerance"]["mean_abs"]
+        for finding in scaled
+    )
+    assert sum(finding.figures["slope"] for finding in scaled) / len(scaled) == pytest.approx(scale, abs=0.02)
 
 
 def test_the_tolerance_follows_the_models_own_noise():
@@ -79,6 +82,6 @@ def test_a_rerun_that_shows_no_noise_leaves_the_defaults(rerun):
         "far off": model.run("bfloat16", drift=0.1),
     }
     calibration = Calibration(reference, {"bfloat16": reruns[rerun]})
-    found = findings(Comparison(reference, model.run("bfloat16"), model.cases, calibration))
-    assert found["base"].figures["tolerance"] == {"mean_abs": 0.15, "max_abs": 2.0, "source": "default"}
-    assert found["adapter"].status == "inconclusive"
+    by_check = findings(Comparison(reference, model.run("bfloat16"), model.cases, calibration))
+    assert by_check["base"].figures["tolerance"] == {"mean_abs": 0.15, "max_abs": 2.0, "source": "default"}
+    assert by_check["adapter"].status == "inconclusive"

@@ -135,7 +135,7 @@ def test_other_beams_prove_a_fault_only_in_float32(dtype, status):
 @pytest.mark.parametrize(("shrink", "status"), [(0, "differs"), (5, "inconclusive")])
 def test_beams_that_change_in_one_direction_are_a_fault_in_half_precision_too(shrink, status):
     beams = {"max_new_tokens": 3, "num_beams": 4}
-    answers = [{"ids": [5] * (1 if at < shrink else 3), "text": "b"} for at in range(10)]
+    answers = [{"ids": [5] * (1 if number < shrink else 3), "text": "b"} for number in range(10)]
     reference = side(settings=beams, generation=[{"ids": [5, 6], "text": "a"}] * 10)
     comparison = Comparison(reference, side("bfloat16", settings=beams, generation=answers), range(10))
     assert climb(comparison, ["generation"])["generation"].status == status

@@ -1,4 +1,8 @@
-"""`adapter`: with the adapter, the script must get the same logprobs, and the adapter the same effect."""
+"""The `adapter` check: with the adapter, the script must get the same logprobs, and the adapter the same effect.
+
+The adapter's effect is what it adds to the base model's logprobs. The slope says how much of the left side's effect
+the right side has. It shows a wrong scale that rounding would hide in the distance.
+"""
 
 import dataclasses
 import math
@@ -20,127 +24,144 @@ from lora_parity.analysis.records.score_table import ScoreTable
 from lora_parity.analysis.records.sides import Side
 from lora_parity.analysis.scores.calibration import slope
 from lora_parity.analysis.scores.comparison import Comparison
-from lora_parity.analysis.scores.logprobs import Distance, Tolerance, top_figures
+from lora_parity.analysis.scores.logprobs import Distance, Tolerance
+from lora_parity.analysis.scores.top_tokens import top_figures
 from lora_parity.analysis.statistics import Estimate, rounded
 from lora_parity.core.features import features_of
 from lora_parity.results.mappings import Fields
 from lora_parity.results.model import NO_EFFECT, Diagnosis, Finding
 from lora_parity.results.wording import coded_cause, coded_finding
 
-#: Two sides agree only if the slope's interval lies within these, and so rules out a scale of 0.8 or 1.25.
-RULED_OUT = (0.85, 1.18)
+#: Two sides agree only if the slope's interval lies between these, and so rules out a scale of 0.8 or 1.25.
+LOWEST_SURE_SLOPE = 0.85
+HIGHEST_SURE_SLOPE = 1.18
 
 
 def questions(replay: Replay) -> Asking[None]:
+    """Asks for the scores of the script and of the stress cases, with the adapter."""
     varied = replay.calibrates or replay.coarse
     yield from replay.ask_scores("adapter_scores", replay.adapter, Turn.ADAPTER, varied=varied)
     yield from next_tokens.questions(replay, "adapter_scores", replay.adapter, Turn.ADAPTER)
     yield from replay.ask_stress_scores("adapter_scores", replay.adapter, Turn.STRESS)
 
 
-def effects(side: Side) -> ScoreTable:
-    return side.scores("adapter_scores").minus(side.scores("base_scores"))
-
-
-def slope_of(comparison: Comparison) -> Estimate | None:
-    clean = comparison.calibration.clean(comparison.left, comparison.precisions)
-    if clean is None or effect_size(clean) < NO_EFFECT:
-        return None
-    return slope(clean, comparison.left, comparison.right)
-
-
-def compare(comparison: Comparison) -> Finding:
-    """Whether the two sides differ from each other. Two adapters that both do nothing don't."""
-    tolerance, scores = comparison.tolerance(), comparison.scores("adapter_scores")
-    gap = Distance.of(effects(comparison.left), effects(comparison.right))
-    sizes = effect_size(comparison.left), effect_size(comparison.right)
-    figures = top_figures(*scores) | {
-        "effect": rounded(sizes[1]),
-        "reference_effect": rounded(sizes[0]),
-        "effect_mean_abs": rounded(gap.mean_abs),
-    }
-    healthy = comparison.calibration.healthy_slopes(comparison.precisions)
-    band = min(healthy) - tolerance.slope, max(healthy) + tolerance.slope
-    if found := slope_of(comparison):
-        figures |= found.figures("slope") | {"slope_tokens": found.count, "slope_band": list(map(rounded, band))}
-    finding = Distance.of(*scores, comparison.cases).finding(tolerance, "adapter", figures)
-    if not gap.broken and min(sizes) < NO_EFFECT <= max(sizes) / 2:
-        code = "no_effect" if sizes[1] < NO_EFFECT else "no_effect_in_reference"
-        return coded_finding("differs", code, finding.figures, effect=sizes[1], reference_effect=sizes[0])
-    if finding.status != "agree":
-        return finding
-    if found and (found.high < band[0] or found.low > band[1]):
-        return coded_finding("differs", "slope", finding.figures, slope=found.value, low=found.low, high=found.high)
-    # An effect is the difference of two scores, and carries the noise of both.
-    wider = dataclasses.replace(tolerance, mean_abs=2 * tolerance.mean_abs, max_abs=2 * tolerance.max_abs)
-    return dataclasses.replace(gap.finding(wider, "effect"), figures=finding.figures)
-
-
 def check(comparison: Comparison) -> Finding:
+    """Returns the finding against the reference. To agree, the adapter must also do enough for a fault to show."""
     finding = compare(comparison)
-    figures = finding.figures
     if finding.status != "agree":
         return finding
+    figures = finding.figures
     if figures["effect"] < NO_EFFECT:
         return coded_finding("differs", "no_effect_anywhere", figures)
     if not figures["max_abs"]:
         return finding
     if "slope" in figures:
-        return _if_sure(finding, comparison)
+        return _unsure_slope(finding, comparison) or finding
     if figures["reference_effect"] < comparison.tolerance().mean_abs:
         return coded_finding("inconclusive", "weak_adapter", figures, effect=figures["reference_effect"])
     return finding
 
 
-def _if_sure(finding: Finding, comparison: Comparison) -> Finding:
-    figures, margin = finding.figures, comparison.tolerance().slope
-    healthy = comparison.calibration.healthy_slopes(comparison.precisions)
-    low, high = figures["slope_interval"]
-    # Rounding can wear a weak adapter down a little, and then wears a wrongly scaled one down as well.
-    if min(RULED_OUT[0], 1 - margin) * min(healthy) <= low and high <= max(RULED_OUT[1], 1 + margin) * max(healthy):
+def compare(comparison: Comparison) -> Finding:
+    """Returns whether the two sides differ from each other. Two adapters that both do nothing don't differ."""
+    tolerance = comparison.tolerance()
+    left_scores, right_scores = comparison.scores("adapter_scores")
+    effect_distance = Distance.of(_effects(comparison.left), _effects(comparison.right))
+    left_effect = effect_size(comparison.left)
+    right_effect = effect_size(comparison.right)
+    healthy_slopes = comparison.calibration.healthy_slopes(comparison.precisions)
+    lowest_slope = min(healthy_slopes) - tolerance.slope
+    highest_slope = max(healthy_slopes) + tolerance.slope
+    estimate = _slope_estimate(comparison)
+
+    figures = top_figures(left_scores, right_scores)
+    figures["effect"] = rounded(right_effect)
+    figures["reference_effect"] = rounded(left_effect)
+    figures["effect_mean_abs"] = rounded(effect_distance.mean_abs)
+    if estimate:
+        figures |= estimate.figures("slope")
+        figures["slope_tokens"] = estimate.count
+        figures["slope_band"] = [rounded(lowest_slope), rounded(highest_slope)]
+    finding = Distance.of(left_scores, right_scores, comparison.cases).finding(tolerance, "adapter", figures)
+
+    weaker, stronger = sorted([left_effect, right_effect])
+    if not effect_distance.broken and weaker < NO_EFFECT <= stronger / 2:
+        code = "no_effect" if right_effect < NO_EFFECT else "no_effect_in_reference"
+        return coded_finding("differs", code, finding.figures, effect=right_effect, reference_effect=left_effect)
+    if finding.status != "agree":
         return finding
-    # An interval narrows with the root of the tokens. At this width, any slope either agrees or differs.
-    narrower = (high - low) / (1 - Tolerance.slope - RULED_OUT[0])
-    needed = 100 * math.ceil(figures["slope_tokens"] * max(narrower**2, 2) / 100)
-    fields: Fields = {"low": low, "high": high, "count": figures["slope_tokens"], "needed": needed}
-    return coded_finding("inconclusive", "slope_unsure", figures | {"tokens_needed": needed}, **fields)
+    if estimate and (estimate.high < lowest_slope or estimate.low > highest_slope):
+        fields: Fields = {"slope": estimate.value, "low": estimate.low, "high": estimate.high}
+        return coded_finding("differs", "slope", finding.figures, **fields)
+
+    # An effect is the difference of two scores, and carries the noise of both.
+    doubled = dataclasses.replace(tolerance, mean_abs=2 * tolerance.mean_abs, max_abs=2 * tolerance.max_abs)
+    effect_finding = effect_distance.finding(doubled, "effect")
+    return dataclasses.replace(effect_finding, figures=finding.figures)
 
 
 def under_stress(comparison: Comparison) -> Finding:
-    """One case is too little for the other figures, and an adapter need not have an effect on it."""
+    """Returns the finding on one stress case, by its distance alone.
+
+    One case is too little for the other figures, and an adapter need not have an effect on it.
+    """
     return comparison.distance("adapter_scores", "adapter")
 
 
+def _effects(side: Side) -> ScoreTable:
+    """Returns what the adapter adds to each of the side's logprobs."""
+    return side.scores("adapter_scores").minus(side.scores("base_scores"))
+
+
+def _slope_estimate(comparison: Comparison) -> Estimate | None:
+    """Returns the right side's slope, or None if no run shows an effect that it could be measured by."""
+    clean = comparison.calibration.clean_side(comparison.left, comparison.precisions)
+    if clean is None or effect_size(clean) < NO_EFFECT:
+        return None
+    return slope(clean, comparison.left, comparison.right)
+
+
+def _unsure_slope(finding: Finding, comparison: Comparison) -> Finding | None:
+    """Returns an inconclusive finding if the slope's interval is too wide to rule out a wrong scale."""
+    margin = comparison.tolerance().slope
+    healthy_slopes = comparison.calibration.healthy_slopes(comparison.precisions)
+    # Rounding can wear a weak adapter down a little, and then wears a wrongly scaled one down as well.
+    lowest = min(LOWEST_SURE_SLOPE, 1 - margin) * min(healthy_slopes)
+    highest = max(HIGHEST_SURE_SLOPE, 1 + margin) * max(healthy_slopes)
+    low, high = finding.figures["slope_interval"]
+    if lowest <= low and high <= highest:
+        return None
+
+    tokens = finding.figures["slope_tokens"]
+    needed = _tokens_needed(tokens, width=high - low)
+    figures = finding.figures | {"tokens_needed": needed}
+    return coded_finding("inconclusive", "slope_unsure", figures, low=low, high=high, count=tokens, needed=needed)
+
+
+def _tokens_needed(tokens: int, width: float) -> int:
+    """Returns how many tokens would settle a slope whose interval is this wide, in whole hundreds."""
+    # With an interval of this width, any slope either agrees or differs.
+    decisive_width = 1 - Tolerance.slope - LOWEST_SURE_SLOPE
+    # An interval narrows with the root of the number of tokens.
+    factor = max((width / decisive_width) ** 2, 2)
+    return 100 * math.ceil(tokens * factor / 100)
+
+
 def cause(evidence: Evidence) -> Diagnosis | None:
+    """Returns why the scores with the adapter differ, if the records in hand show that."""
     if evidence.comparison.stress_case:
         # The trials score the spec's own cases, so they say nothing about this one.
         return not_a_number(evidence, "adapter")
-    if found := next_tokens.only_prompt_logprobs(evidence, "adapter_scores"):
-        return found
-    left, right = evidence.sides
-    idle = [effect_size(side) < NO_EFFECT for side in evidence.sides]
-    # The reference's own cell has it on both sides, and no engine has run there.
-    names = [name for name, is_idle in zip(evidence.names, idle, strict=True) if is_idle][: 1 if left is right else 2]
-    # Engines differ in what they make of a bad file, so it can be the reference that drops the adapter.
-    for side, is_idle in zip((right, left), idle[::-1], strict=True):
-        for problem in side.adapter_problems:
-            if problem.kind == "adapter_nan" and not_a_number(evidence, "adapter"):
-                return problem
-            whole = problem.fields.get("count") == problem.fields.get("total") or problem.code == "foreign_keys"
-            if is_idle and whole and problem.kind in ("adapter_keys", "adapter_zero"):
-                return coded_cause(problem.code, **problem.fields, sides=names)
-    if found := not_a_number(evidence, "adapter") or reference_drops(evidence.comparison):
-        return found
-    if idle[0] and left.engine.training_library:
-        known = next(filter(None, (feature.idle_cause for feature in features_of(left.adapter_config))), None)
-        return coded_cause(known or "peft_ignores_adapter", sides=names)
-    if any(idle):
-        return coded_cause("adapter_ignored", side=names[-1])
-    # Weights that hold the adapter already are never the same files as the adapter.
-    comparable_files = right.applies_adapter or not left.applies_adapter
-    if comparable_files and (found := other_source(evidence, "adapter")):
-        return found
-    return varies(evidence, "adapter") or _admitted(evidence)
+    return (
+        next_tokens.only_prompt_logprobs(evidence, "adapter_scores")
+        or _bad_adapter_file(evidence)
+        or not_a_number(evidence, "adapter")
+        or reference_drops(evidence.comparison)
+        or _ignored_adapter(evidence)
+        or _other_adapter_files(evidence)
+        or varies(evidence, "adapter")
+        or _admitted_in_warning(evidence)
+    )
 
 
 def cause_by_trial(evidence: Evidence) -> Asking[Diagnosis | None]:
@@ -149,11 +170,70 @@ def cause_by_trial(evidence: Evidence) -> Asking[Diagnosis | None]:
     return proved or repeated_token(evidence)
 
 
-def _admitted(evidence: Evidence) -> Diagnosis | None:
-    """If the engine warns that it leaves out one of the adapter's modules."""
+def _is_idle(side: Side) -> bool:
+    """Returns whether the adapter does nothing on this side."""
+    return effect_size(side) < NO_EFFECT
+
+
+def _idle_side_names(evidence: Evidence) -> list[str]:
+    """Returns the names of the sides on which the adapter does nothing."""
+    left, right = evidence.sides
+    names = [name for name, side in zip(evidence.names, evidence.sides, strict=True) if _is_idle(side)]
+    if left is right:
+        # The reference's own cell has the reference on both sides, and no other engine has run there.
+        return names[:1]
+    return names
+
+
+def _bad_adapter_file(evidence: Evidence) -> Diagnosis | None:
+    """Returns a problem in either side's adapter files that explains NaN, or why the adapter does nothing."""
+    left, right = evidence.sides
+    # Engines differ in what they make of a bad file, so it can be the reference that drops the adapter.
+    for side in (right, left):
+        for problem in side.adapter_problems:
+            if problem.kind == "adapter_nan" and not_a_number(evidence, "adapter"):
+                return problem
+            if _voids_adapter(problem) and _is_idle(side):
+                return coded_cause(problem.code, **problem.fields, sides=_idle_side_names(evidence))
+    return None
+
+
+def _voids_adapter(problem: Diagnosis) -> bool:
+    """Returns whether the problem is that all of the adapter's tensors are wrongly named or zero."""
+    if problem.kind not in ("adapter_keys", "adapter_zero"):
+        return False
+    return problem.code == "foreign_keys" or problem.fields.get("count") == problem.fields.get("total")
+
+
+def _ignored_adapter(evidence: Evidence) -> Diagnosis | None:
+    """Returns the cause if the adapter does nothing on some side."""
+    names = _idle_side_names(evidence)
+    if not names:
+        return None
+    left = evidence.comparison.left
+    if not (left.engine.training_library and _is_idle(left)):
+        return coded_cause("adapter_ignored", side=names[-1])
+    for feature in features_of(left.adapter_config):
+        if feature.idle_cause:
+            return coded_cause(feature.idle_cause, sides=names)
+    return coded_cause("peft_ignores_adapter", sides=names)
+
+
+def _other_adapter_files(evidence: Evidence) -> Diagnosis | None:
+    """Returns the cause if the two sides were given different adapters."""
+    left, right = evidence.sides
+    if left.applies_adapter and not right.applies_adapter:
+        # Weights that hold the adapter already are never the same files as the adapter.
+        return None
+    return other_source(evidence, "adapter")
+
+
+def _admitted_in_warning(evidence: Evidence) -> Diagnosis | None:
+    """Returns the cause if the engine warns that it leaves out one of the adapter's modules."""
     cell = evidence.comparison.right
     for pattern, code in cell.engine.known_warnings.items():
         for warning in cell.records["adapter_scores"].warnings:
-            if (found := re.search(pattern, warning)) and found["key"] in cell.adapter_modules:
-                return coded_cause(code, side=evidence.names[1], key=found["key"])
+            match = re.search(pattern, warning)
+            if match and match["key"] in cell.adapter_modules:
+                return coded_cause(code, side=evidence.names[1], key=match["key"])
     return None

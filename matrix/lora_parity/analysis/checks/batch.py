@@ -1,4 +1,7 @@
-"""`batch`: however a prompt reaches an engine, it must be continued as it is alone. Each side is held to itself."""
+"""The `batch` check: however a prompt reaches an engine, it must be continued as it is alone.
+
+Each side is compared with itself, and not with the other side.
+"""
 
 import dataclasses
 from dataclasses import dataclass
@@ -7,93 +10,147 @@ from lora_parity.analysis.causes.evidence import Evidence, not_a_number, variati
 from lora_parity.analysis.records.questions import Asking
 from lora_parity.analysis.records.replay import Replay, Turn
 from lora_parity.analysis.records.script import CACHED_TOKENS
+from lora_parity.analysis.records.sides import Side
 from lora_parity.analysis.scores.comparison import Comparison
-from lora_parity.analysis.scores.logprobs import Flips
+from lora_parity.analysis.scores.logprobs import Distance, Flips, Tolerance
 from lora_parity.analysis.statistics import rounded
 from lora_parity.results.mappings import Fields
 from lora_parity.results.model import Diagnosis, Finding
 from lora_parity.results.wording import coded_cause, coded_finding
-from lora_parity_harness.requests import (
-    Batch,
-    BatchRequest,
-    Prompt,
-    ScoreRequest,
-    text_prompts,
-)
+from lora_parity_harness.protocol import BatchWay
+from lora_parity_harness.requests import Batch, BatchRequest, Prompt, ScoreRequest, text_prompts
 
-#: From the simplest on, so the first that fails says the most.
-WAYS = ("repeated", "together", "crowded", "mixed", "cached", "reloaded")
+#: The ways in which a prompt can be sent. They start with the simplest, so the first that fails says the most.
+WAYS: tuple[BatchWay, ...] = ("repeated", "together", "crowded", "mixed", "cached", "reloaded")
 
 
 @dataclass(frozen=True)
 class BatchSize:
+    """How much the check asks of an engine on one kind of device."""
+
     prompts: int
     new_tokens: int
-    #: Other requests at the same time: more than the engines run at once on that device.
+    #: The number of other requests at the same time. It is more than the engines run at once on that device.
     crowd: int
 
 
-BATCH_SIZES = {"cpu": BatchSize(3, 3, 20), "cuda": BatchSize(16, 16, 1100)}
+BATCH_SIZES = {
+    "cpu": BatchSize(prompts=3, new_tokens=3, crowd=20),
+    "cuda": BatchSize(prompts=16, new_tokens=16, crowd=1100),
+}
+
+
+@dataclass(frozen=True)
+class _WayOutcome:
+    """How the outputs of one way of sending prompts differ from those of the prompts alone."""
+
+    way: BatchWay
+    flips: Flips
+    distance: Distance
 
 
 def questions(replay: Replay) -> Asking[None]:
-    script, size = replay.script, BATCH_SIZES[replay.device]
+    """Asks for two scores of the same ids, and for the outputs of some prompts in each way of sending them."""
+    script = replay.script
+    size = BATCH_SIZES[replay.device]
     # A trained adapter is so sure of its own answers that they hide variation, which shows on the prompt.
     longest = Prompt(max(script.sequences, key=len))
     yield from replay.ask("scored_twice", ScoreRequest([longest, longest], replay.adapter), Turn.RISKY)
+
     new_tokens = min(size.new_tokens, replay.greedy["max_new_tokens"])
-    positions = next(record.loaded.get("positions") for record in replay.records.values())
-    long = script.cacheable((positions or CACHED_TOKENS + new_tokens) - new_tokens)
-    batch = Batch(text_prompts(script.of_all_lengths(size.prompts)), Prompt(long), size.crowd)
+    first_record = next(iter(replay.records.values()))
+    positions = first_record.loaded.get("positions")
+    room = positions - new_tokens if positions else CACHED_TOKENS
+    prompts = text_prompts(script.prompts_of_all_lengths(size.prompts))
+    batch = Batch(prompts, Prompt(script.cacheable_prompt(room)), size.crowd)
     yield from replay.ask("batch", BatchRequest([batch], replay.adapter, {"max_new_tokens": new_tokens}), Turn.RISKY)
 
 
 def check(comparison: Comparison) -> Finding:
+    """Returns whether the right side continues a prompt alike in every way of sending it."""
     side = comparison.right
-    tolerance = comparison.calibration.tolerance("adapter_scores", [side.precision] * 2)
-    (item,) = side.items("batch")
-    flips = {
-        way: Flips.of([(str(at), alone, sent) for at, (alone, sent) in enumerate(item[way])], tolerance.max_abs)
-        for way in WAYS
-        if way in item
-    }
-    distances = {way: found.distance(rivals=True) for way, found in flips.items()}
-    distances["repeated"] = max(distances["repeated"], variation(side), key=lambda d: (d.exceeds(tolerance), d.max_abs))
-    flipped = [way for way, found in flips.items() if found.faults]
-    unsure = [way for way in flipped if flips[way].hidden and side.precision != "float32"]
-    failed = [way for way in flips if distances[way].exceeds(tolerance) or (way in flipped and way not in unsure)]
+    tolerance = comparison.calibration.tolerance("adapter_scores", [side.precision, side.precision])
+    outcomes = _outcomes(side, tolerance)
+
+    failed = []
+    unsure = []
+    for outcome in outcomes:
+        may_be_rounding = outcome.flips.hides_ties and side.precision != "float32"
+        if outcome.distance.exceeds(tolerance) or (outcome.flips.faults and not may_be_rounding):
+            failed.append(outcome)
+        elif outcome.flips.faults:
+            unsure.append(outcome)
+
     figures = {
-        "ways": list(flips),
-        "failed_ways": failed,
-        "max_abs": rounded(max(distance.max_abs for distance in distances.values())),
+        "ways": [outcome.way for outcome in outcomes],
+        "failed_ways": [outcome.way for outcome in failed],
+        "max_abs": rounded(max(outcome.distance.max_abs for outcome in outcomes)),
         "tolerance": {"max_abs": rounded(tolerance.max_abs), "source": tolerance.source},
     }
-    for way in (failed or unsure)[:1]:
-        if not (found := flips[way]).faults:
-            apart = distances[way].finding(tolerance, "any")
-            return coded_finding("differs", apart.code, figures, way=way, **apart.fields)
-        fields: Fields = {"way": way, "count": len(found.faults), "total": len(found.paired)}
-        if failed:
-            return coded_finding("differs", "answers", figures, **fields)
-        return coded_finding("inconclusive", "answers_unsure", figures, **fields)
+    if failed:
+        simplest = failed[0]
+        if simplest.flips.faults:
+            return coded_finding("differs", "answers", figures, **_changed_answers(simplest))
+        by_distance = simplest.distance.finding(tolerance, "any")
+        return coded_finding("differs", by_distance.code, figures, way=simplest.way, **by_distance.fields)
+    if unsure:
+        return coded_finding("inconclusive", "answers_unsure", figures, **_changed_answers(unsure[0]))
     return Finding("agree", figures=figures)
 
 
+def _outcomes(side: Side, tolerance: Tolerance) -> list[_WayOutcome]:
+    """Returns the outcome of each way that the side's engine has."""
+    (item,) = side.items("batch")
+    outcomes = []
+    for way in WAYS:
+        if way not in item:
+            continue
+        paired = [(str(number), alone, sent) for number, (alone, sent) in enumerate(item[way])]
+        flips = Flips.of(paired, tolerance.max_abs)
+        distance = flips.distance(rivals=True)
+        if way == "repeated":
+            distance = _worse(distance, variation(side), tolerance)
+        outcomes.append(_WayOutcome(way, flips, distance))
+    return outcomes
+
+
+def _worse(one: Distance, other: Distance, tolerance: Tolerance) -> Distance:
+    """Returns the distance that exceeds the tolerance. If both or neither do, it is the one with the larger maximum."""
+    return max(one, other, key=lambda distance: (distance.exceeds(tolerance), distance.max_abs))
+
+
+def _changed_answers(outcome: _WayOutcome) -> Fields:
+    """Returns the fields of a reason that says how many answers change in this way of sending prompts."""
+    return {"way": outcome.way, "count": len(outcome.flips.faults), "total": len(outcome.flips.paired)}
+
+
 def compare(comparison: Comparison) -> Finding:
-    """Two sides differ if one fails in a way that the other has and doesn't."""
+    """Returns whether two runs differ, which is so if one fails in a way in which the other passes."""
     right = check(comparison)
     left = check(dataclasses.replace(comparison, right=comparison.left))
-    for one, other in ((right, left), (left, right)):
-        if set(one.figures["failed_ways"]) & set(other.figures["ways"]) - set(other.figures["failed_ways"]):
-            return one
+    for finding, other in ((right, left), (left, right)):
+        passed_by_other = set(other.figures["ways"]) - set(other.figures["failed_ways"])
+        if passed_by_other.intersection(finding.figures["failed_ways"]):
+            return finding
     return Finding("agree", figures=right.figures)
 
 
 def cause(evidence: Evidence) -> Diagnosis | None:
-    if found := not_a_number(evidence, "batch"):
-        return found
-    side, way = evidence.comparison.right, evidence.findings["batch"].figures["failed_ways"][0]
-    warned = any("right-padding" in warning for warning in side.records["batch"].warnings)
-    if way == "together" and (warned or side.loaded.get("padding_side") == "right"):
-        return coded_cause("right_padding", side=evidence.names[1])
-    return coded_cause("varies" if way == "repeated" else f"batch_{way}", side=evidence.names[1])
+    """Returns why the simplest way that fails does so."""
+    nan = not_a_number(evidence, "batch")
+    if nan:
+        return nan
+    name = evidence.names[1]
+    way = evidence.findings["batch"].figures["failed_ways"][0]
+    if way == "repeated":
+        return coded_cause("varies", side=name)
+    if way == "together" and _pads_on_the_right(evidence.comparison.right):
+        return coded_cause("right_padding", side=name)
+    return coded_cause(f"batch_{way}", side=name)
+
+
+def _pads_on_the_right(side: Side) -> bool:
+    """Returns whether the side's tokenizer is set to pad on the right, or its engine warns of that."""
+    if side.loaded.get("padding_side") == "right":
+        return True
+    return any("right-padding" in warning for warning in side.records["batch"].warnings)

@@ -1,4 +1,4 @@
-"""`greedy`: the same prompt ids must be continued alike. A flip between two near-tied tokens is no fault."""
+"""The `greedy` check: the same prompt ids must be continued alike. A flip between two near-tied tokens is no fault."""
 
 from lora_parity.analysis.causes.evidence import (
     Evidence,
@@ -11,40 +11,53 @@ from lora_parity.analysis.causes.evidence import (
 from lora_parity.analysis.records.questions import Asking
 from lora_parity.analysis.records.replay import Replay
 from lora_parity.analysis.scores.comparison import Comparison
+from lora_parity.analysis.scores.logprobs import Flips
 from lora_parity.results.model import Diagnosis, Finding
 from lora_parity.results.wording import coded_cause, coded_finding
 from lora_parity_harness.requests import GenerateRequest, text_prompts
 
 
 def questions(replay: Replay) -> Asking[None]:
+    """Asks for each prompt's greedy output."""
     prompts = text_prompts(replay.script.prompts)
     yield from replay.ask("greedy", GenerateRequest(prompts, replay.adapter, replay.greedy))
 
 
 def check(comparison: Comparison) -> Finding:
-    tolerance = comparison.tolerance()
+    """Returns whether the outputs are the same, and their logprobs too up to where they part."""
     flips = comparison.flips(comparison.paired("greedy"))
     distance = flips.distance()
-    finding = distance.finding(tolerance, "decoding", flips.figures())
-    if not flips.faults:
+    by_distance = distance.finding(comparison.tolerance(), "decoding", flips.figures())
+    figures = by_distance.figures
+
+    if flips.faults:
+        may_be_rounding = flips.hides_ties and not comparison.in_float32
+        if may_be_rounding and by_distance.status != "differs":
+            return coded_finding("inconclusive", "answers_unsure", figures, **flips.fields())
+        return coded_finding("differs", "answers", figures, **flips.fields())
+    if not distance.tokens and not distance.broken:
         # With no shared logprob, the ids have said all that there is to say.
-        return finding if distance.tokens or distance.broken else Finding("agree", figures=finding.figures)
-    if flips.hidden and not comparison.in_float32 and finding.status != "differs":
-        return coded_finding("inconclusive", "answers_unsure", finding.figures, **flips.fields())
-    return coded_finding("differs", "answers", finding.figures, **flips.fields())
+        return Finding("agree", figures=figures)
+    return by_distance
 
 
 def cause(evidence: Evidence) -> Diagnosis | None:
+    """Returns why the greedy outputs differ, if the records in hand show that."""
     comparison = evidence.comparison
     flips = comparison.flips(comparison.paired("greedy"))
-    found = (
+    return (
         not_a_number(evidence, "greedy")
         or repeated_token(evidence)
         or other_stop(evidence, flips.faults)
         or one_sided_default(evidence, flips, ["max_new_tokens"])
         or varies(evidence, "greedy")
+        or _only_while_decoding(evidence, flips)
     )
-    scored = evidence.agrees("adapter") or ("adapter" not in evidence.findings and evidence.agrees("base"))
-    return (
-        coded_cause("decoding") if not found and scored and flips.distance().exceeds(comparison.tolerance()) else found
-    )
+
+
+def _only_while_decoding(evidence: Evidence, flips: Flips) -> Diagnosis | None:
+    """Returns decoding as the cause, if the logprobs differ there although they agree when the script is scored."""
+    scoring_check = "adapter" if "adapter" in evidence.findings else "base"
+    if evidence.agrees(scoring_check) and flips.distance().exceeds(evidence.comparison.tolerance()):
+        return coded_cause("decoding")
+    return None

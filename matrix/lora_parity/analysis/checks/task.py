@@ -1,11 +1,8 @@
-"""`task`: from the cases to the answers, with each side's own tokenizer and settings, accuracy must not change."""
+"""The `task` check: from the cases to the answers, with each side's own tokenizer and settings, accuracy must hold."""
 
 import math
-import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -13,75 +10,75 @@ import numpy as np
 from lora_parity.analysis import statistics
 from lora_parity.analysis.records.questions import Asking, Question
 from lora_parity.analysis.records.replay import Replay, Turn
+from lora_parity.analysis.scores.answers import Matcher
 from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.scores.logprobs import Paired
-from lora_parity.analysis.statistics import rounded, sign_test
+from lora_parity.analysis.statistics import Estimate, rounded, sign_test
 from lora_parity.results.mappings import Fields
 from lora_parity.results.model import Finding
 from lora_parity.results.wording import coded_finding
-from lora_parity_harness.requests import (
-    Choices,
-    ChooseRequest,
-    GenerateRequest,
-    TokenizeRequest,
-    text_prompts,
-)
+from lora_parity_harness.protocol import Item
+from lora_parity_harness.requests import Choices, ChooseRequest, GenerateRequest, TokenizeRequest, text_prompts
 
+#: With a p-value under this, the accuracy has changed.
 SIGNIFICANT = 0.01
 #: With more than this share of the answers changed, and not at near-ties, equal accuracy is not yet agreement.
 MOST_CHANGED = 0.05
+#: A finding lists the ids of at most this many cases of a kind.
 MOST_LISTED = 100
 
 
-NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)")
-
-
-#: Around a word. Signs and decimal points are no such marks.
-MARKS = re.compile(r"""^[,;:!?"'`*()\[\]]+|[.,;:!?"'`*()\[\]]+$""")
-
-
-def normalised(text: str) -> str:
-    words = unicodedata.normalize("NFKC", text).casefold().split()
-    return " ".join(filter(None, (MARKS.sub("", word) for word in words)))
-
-
-def last_number(text: str) -> str | None:
-    """GSM8K marks the result with ####, and a model may run on after it."""
-    numbers = NUMBER.findall(text.partition("####")[2])[:1] or NUMBER.findall(text)[-1:]
-    return f"{Decimal(numbers[0].replace(',', '')).normalize():f}" if numbers else None
-
-
 @dataclass(frozen=True)
-class Matcher:
-    """What counts as the same answer."""
+class _Accuracy:
+    """How both sides did on the cases that have an expected answer."""
 
-    match: str
-    pattern: str | None
+    cases: int
+    #: The share of right answers on the left side, and on the right side.
+    before: float
+    after: float
+    change: Estimate
+    #: The number of cases that only the left side gets right, and that only the right side does.
+    lost: int
+    gained: int
+    p_value: float
 
-    def answer(self, text: str) -> str | None:
-        """The part of the text that is compared; None if it holds no answer."""
-        if self.match == "regex":
-            found = re.search(str(self.pattern), text)
-            return normalised(next((g for g in found.groups() if g is not None), found[0])) if found else None
-        if self.match == "last_number":
-            return last_number(text)
-        return normalised(text) if self.match == "normalised" else text
+    def figures(self) -> dict[str, Any]:
+        """Returns what it adds to a finding's figures."""
+        return {
+            "accuracy": rounded(self.after),
+            "reference_accuracy": rounded(self.before),
+            "lost": self.lost,
+            "gained": self.gained,
+            **self.change.figures("accuracy_change"),
+            "p_value": rounded(self.p_value),
+        }
 
-    def is_right(self, text: str, expected: Sequence[str]) -> bool:
-        """With a pattern, an expected answer may be a whole output or only the part that is compared."""
-        answer = self.answer(text)
-        wanted = [self.answer(one) for one in expected]
-        wanted += [normalised(one) for one, found in zip(expected, wanted, strict=True) if found is None]
-        return answer is not None and answer in wanted
+    def fields(self) -> Fields:
+        """Returns what it adds to the fields of a finding's reason."""
+        return {
+            "before": self.before,
+            "after": self.after,
+            "lost": self.lost,
+            "gained": self.gained,
+            "p_value": self.p_value,
+        }
+
+    def cases_needed(self) -> int:
+        """Returns about how many cases would make a change of this size significant. The change must not be 0."""
+        # This is the normal approximation of the test, with its continuity correction roughly in the 8.
+        factor = 8 * (self.lost + self.gained) / (self.lost - self.gained) ** 2
+        return math.ceil(self.cases * max(factor, 1.5))
 
 
 def questions(replay: Replay) -> Asking[None]:
-    task, settings = replay.spec.task, replay.generation
+    """Asks for the answer to each of the task's cases: one of its choices, or else text that is not sampled."""
+    task = replay.spec.task
     assert task
     if task.match == "choice":
-        choices = [Choices(case.prompt, list(case.choices)) for case in task.cases]
+        choices = [Choices(case.prompt, list(case.choices or ())) for case in task.cases]
         yield from replay.ask("answers", ChooseRequest(choices, replay.adapter))
         return
+
     tokenizing = TokenizeRequest([case.prompt for case in task.cases])
     tokens = yield Question("ids of the task", tokenizing, Turn.ADAPTER, replay.run, aside=True)
     if not tokens.ok:
@@ -90,57 +87,102 @@ def questions(replay: Replay) -> Asking[None]:
         return
     if replay.check_lengths:
         replay.check_lengths(task.cases, tokens)
+
+    settings = replay.generation
     if settings.get("do_sample"):
         settings = settings | {"do_sample": False}
     prompts = text_prompts(item["ids"] for item in tokens.items)
     yield from replay.ask("answers", GenerateRequest(prompts, replay.adapter, settings))
 
 
-def _ties(changed: list[Paired], comparison: Comparison) -> list[str]:
-    if all("ids" in left for _, left, _ in changed):
-        return comparison.flips(changed).ties
-    margin = comparison.tolerance().max_abs
-    chosen = ((case, a["logprobs"], b["logprobs"]) for case, a, b in changed)
-    return [
-        case
-        for case, a, b in chosen
-        if None not in a + b and max(max(a) - a[b.index(max(b))], max(b) - b[a.index(max(a))]) <= margin
-    ]
-
-
 def check(comparison: Comparison) -> Finding:
+    """Returns whether the accuracy is the same, and whether few enough answers have changed to be sure of that."""
     task = comparison.task
     assert task
-    matcher, expected = Matcher(task.match, task.pattern), [(case.id, case.expected) for case in task.cases]
-    rows = list(zip(expected, comparison.left.items("answers"), comparison.right.items("answers"), strict=True))
-    changed = [(case, a, b) for (case, _), a, b in rows if matcher.answer(a["text"]) != matcher.answer(b["text"])]
-    ties = _ties(changed, comparison)
-    faults = [case for case, _, _ in changed if case not in ties]
+    matcher = Matcher(task.match, task.pattern)
+    answers = zip(task.cases, comparison.left.items("answers"), comparison.right.items("answers"), strict=True)
+    changed: list[Paired] = []
+    marks = []
+    for case, left, right in answers:
+        if matcher.answer(left["text"]) != matcher.answer(right["text"]):
+            changed.append((case.id, left, right))
+        if case.expected:
+            left_is_right = matcher.is_right(left["text"], case.expected)
+            right_is_right = matcher.is_right(right["text"], case.expected)
+            marks.append((left_is_right, right_is_right))
+
+    total = len(task.cases)
+    ties = _near_ties(changed, comparison)
+    faults = [case_id for case_id, _, _ in changed if case_id not in ties]
     figures: dict[str, Any] = {
-        "cases": len(rows),
+        "cases": total,
         "match": matcher.match,
-        "match_rate": rounded(1 - len(changed) / len(rows)),
+        "match_rate": rounded(1 - len(changed) / total),
         "differing": faults[:MOST_LISTED],
         "near_ties": ties[:MOST_LISTED],
     }
-    marks = [[matcher.is_right(item["text"], right) for item in (a, b)] for (_, right), a, b in rows if right]
-    lost, gained = marks.count([True, False]), marks.count([False, True])
-    fields: Fields = {"count": len(changed), "total": len(rows)}
-    if change := statistics.mean(np.arange(len(marks)), np.array([b - a for a, b in marks])):
-        before, after = (sum(pair[side] for pair in marks) / len(marks) for side in (0, 1))
-        p_value = sign_test(lost, gained)
-        figures |= {"accuracy": rounded(after), "reference_accuracy": rounded(before), "lost": lost, "gained": gained}
-        figures |= change.figures("accuracy_change") | {"p_value": rounded(p_value)}
-        fields |= {"before": before, "after": after, "lost": lost, "gained": gained, "p_value": p_value}
-        if p_value < SIGNIFICANT:
-            return coded_finding("differs", "task", figures, **fields)
-    if len(faults) <= MOST_CHANGED * len(rows):
+    fields: Fields = {"count": len(changed), "total": total}
+    accuracy = _accuracy(marks)
+    if accuracy:
+        figures |= accuracy.figures()
+        fields |= accuracy.fields()
+
+    if accuracy and accuracy.p_value < SIGNIFICANT:
+        return coded_finding("differs", "task", figures, **fields)
+    if len(faults) <= MOST_CHANGED * total:
         return Finding("agree", figures=figures)
-    if not marks:
+    if accuracy is None:
         return coded_finding("differs" if comparison.in_float32 else "inconclusive", "task", figures, **fields)
-    if lost == gained:
+    if accuracy.lost == accuracy.gained:
         return coded_finding("inconclusive", "task_even", figures, **fields)
-    # The normal approximation of the test, with its continuity correction roughly in the factor.
-    needed = math.ceil(len(marks) * max(8 * (lost + gained) / (lost - gained) ** 2, 1.5))
+    needed = accuracy.cases_needed()
+    figures["cases_needed"] = needed
     fields["needed"] = needed
-    return coded_finding("inconclusive", "task", figures | {"cases_needed": needed}, **fields)
+    return coded_finding("inconclusive", "task", figures, **fields)
+
+
+def _accuracy(marks: Sequence[tuple[bool, bool]]) -> _Accuracy | None:
+    """Returns both sides' accuracy, or None without marks. A mark says whether either side got a case right."""
+    changes = np.array([right - left for left, right in marks])
+    change = statistics.mean(np.arange(len(marks)), changes)
+    if change is None:
+        return None
+    lost = marks.count((True, False))
+    gained = marks.count((False, True))
+    return _Accuracy(
+        cases=len(marks),
+        before=sum(left for left, _ in marks) / len(marks),
+        after=sum(right for _, right in marks) / len(marks),
+        change=change,
+        lost=lost,
+        gained=gained,
+        p_value=sign_test(lost, gained),
+    )
+
+
+def _near_ties(changed: list[Paired], comparison: Comparison) -> list[str]:
+    """Returns the ids of the cases whose answer has changed at a near-tie."""
+    generated = all("ids" in left for _, left, _ in changed)
+    if generated:
+        return comparison.flips(changed).ties
+    margin = comparison.tolerance().max_abs
+    return [case for case, left, right in changed if _is_close_choice(left, right, margin)]
+
+
+def _is_close_choice(left: Item, right: Item, margin: float) -> bool:
+    """Returns whether each side rates the choice that the other side makes within `margin` of its own."""
+    left_logprobs = _finite_logprobs(left)
+    right_logprobs = _finite_logprobs(right)
+    if left_logprobs is None or right_logprobs is None:
+        return False
+    left_choice = left_logprobs.index(max(left_logprobs))
+    right_choice = right_logprobs.index(max(right_logprobs))
+    left_lead = left_logprobs[left_choice] - left_logprobs[right_choice]
+    right_lead = right_logprobs[right_choice] - right_logprobs[left_choice]
+    return max(left_lead, right_lead) <= margin
+
+
+def _finite_logprobs(item: Item) -> list[float] | None:
+    """Returns the item's logprobs, or None if any of them is not finite."""
+    finite = [logprob for logprob in item["logprobs"] if logprob is not None]
+    return finite if len(finite) == len(item["logprobs"]) else None

@@ -1,95 +1,160 @@
-"""`tokens`: the same text or messages must give the same prompt ids."""
+"""The `tokens` check: the same text or messages must give the same prompt ids."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from lora_parity.analysis.causes.evidence import Evidence, is_unlike_file, tokenizer_classes
 from lora_parity.analysis.records.questions import Asking
 from lora_parity.analysis.records.replay import Replay, Turn
 from lora_parity.analysis.scores.comparison import Comparison
+from lora_parity.analysis.scores.logprobs import Paired
 from lora_parity.core.checks import OWN_OUTPUT, needs_weights, stressed
 from lora_parity.core.text import first_difference, without_spaces
+from lora_parity.results.mappings import Fields
 from lora_parity.results.model import Diagnosis, Finding
 from lora_parity.results.wording import coded_cause, coded_finding
-from lora_parity_harness.protocol import Item
 from lora_parity_harness.requests import GenerateRequest, TokenizeRequest, text_prompts
 
 
+@dataclass(frozen=True)
+class _FirstTokenChange:
+    """How two lists of ids differ that are the same but for a first token."""
+
+    #: One side has the token twice (`doubled`), only one side has it (`extra`), or the other has another (`replaced`).
+    kind: Literal["doubled", "extra", "replaced"]
+    #: The side that has the token. The left side is 0.
+    side: int
+    token: int
+
+
 def questions(replay: Replay) -> Asking[None]:
-    spec, script = replay.spec, replay.script
+    """Asks for the ids of each case and each stress case, and for the output of ids that are not the script's."""
+    spec = replay.spec
+    script = replay.script
     tokens = yield from replay.ask("prompt_ids", TokenizeRequest([case.prompt for case in spec.cases]), Turn.TOKENIZER)
-    own = (item["ids"] for item in tokens.items)
-    other = [ids for ids, prompt in zip(own, script.prompts, strict=False) if ids != prompt]
-    if other and needs_weights(spec.checks):
-        yield from replay.ask(
-            OWN_OUTPUT, GenerateRequest(text_prompts(other), replay.adapter, replay.greedy), Turn.RISKY
-        )
+
+    unlike_script = []
+    for item, script_ids in zip(tokens.items, script.prompts, strict=False):
+        if item["ids"] != script_ids:
+            unlike_script.append(item["ids"])
+    if unlike_script and needs_weights(spec.checks):
+        request = GenerateRequest(text_prompts(unlike_script), replay.adapter, replay.greedy)
+        yield from replay.ask(OWN_OUTPUT, request, Turn.RISKY)
+
     for case in spec.stress.cases:
         if case.id in script.stress:
             yield from replay.ask(stressed(case.id, "prompt_ids"), TokenizeRequest([case.prompt]), Turn.STRESS)
 
 
 def check(comparison: Comparison) -> Finding:
+    """Returns whether every case gets exactly the same ids on both sides."""
     paired = comparison.paired("prompt_ids")
-    differing = [(case, a["ids"], b["ids"]) for case, a, b in paired if a["ids"] != b["ids"]]
+    differing = _with_other_ids(paired)
+    differing_cases = [case for case, _, _ in differing]
     figures: dict[str, Any] = {
         "cases": len(paired),
-        "differing": [case for case, _, _ in differing],
+        "differing": differing_cases,
         # Both sides can be wrong in the same way, so this is a risk whatever the status.
-        "unlike_tokenizer_file": [case for case, _, b in paired if is_unlike_file(b)],
+        "unlike_tokenizer_file": [case for case, _, right in paired if is_unlike_file(right)],
     }
     if not differing:
         return Finding("agree", figures=figures)
-    own = comparison.right.records.get(OWN_OUTPUT)
-    if own and len(own.items) == len(differing):
-        figures["own_output"] = {case: item["text"] for (case, _, _), item in zip(differing, own.items, strict=True)}
+
+    outputs = comparison.right.records.get(OWN_OUTPUT)
+    if outputs and len(outputs.items) == len(differing):
+        figures["own_output"] = {case: item["text"] for case, item in zip(differing_cases, outputs.items, strict=True)}
     case, left, right = differing[0]
-    at = first_difference(left, right)
-    example = f"{case} has {right[at : at + 3]} for {left[at : at + 3]} from position {at}"
+    position = first_difference(left["ids"], right["ids"])
+    quoted = slice(position, position + 3)
+    example = f"{case} has {right['ids'][quoted]} for {left['ids'][quoted]} from position {position}"
     return coded_finding("differs", "prompt_ids", figures, count=len(differing), total=len(paired), example=example)
 
 
+def _with_other_ids(paired: list[Paired]) -> list[Paired]:
+    """Returns the cases whose ids differ between the sides."""
+    return [(case, left, right) for case, left, right in paired if left["ids"] != right["ids"]]
+
+
 def cause(evidence: Evidence) -> Diagnosis:
-    differing = [(a, b) for _, a, b in evidence.comparison.paired("prompt_ids") if a["ids"] != b["ids"]]
-    if found := _bos(evidence, differing):
-        return found
-    # Only text has ids in tokenizer.json; where that can't be read, a template shows in what the ids spell.
-    chats = all(a.get("file_ids") is None and b.get("file_ids") is None for a, b in differing)
-    spelled = [(a.get("spell", ""), b.get("spell", "")) for a, b in differing]
-    for left, right in spelled if chats else ():
-        if without_spaces(left) != without_spaces(right) or (left != right and _same_text_agrees(evidence)):
-            at = max(0, first_difference(left, right) - 10)
-            return coded_cause("template", example=f"{right[at : at + 40]!r} stands for {left[at : at + 40]!r}")
-    wrong = [name for side, name in enumerate(evidence.names) if any(is_unlike_file(pair[side]) for pair in differing)]
-    fields: dict[str, Any] = tokenizer_classes(evidence) | ({"sides": wrong} if wrong else {})
-    return coded_cause("tokenizer", **fields)
+    """Returns whether the ids differ because of the BOS token, the chat template, or else the tokenizer."""
+    differing = _with_other_ids(evidence.comparison.paired("prompt_ids"))
+    return (
+        _bos_cause(evidence, differing) or _template_cause(evidence, differing) or _tokenizer_cause(evidence, differing)
+    )
 
 
-def _same_text_agrees(evidence: Evidence) -> bool:
-    """Whether both sides spell the same ids alike, so that other white space must be in the ids."""
-    return evidence.agrees("text") or "text" not in evidence.findings
+def _bos_cause(evidence: Evidence, differing: list[Paired]) -> Diagnosis | None:
+    """Returns the BOS token as the cause, if all these cases differ in their first token alone, and in the same way."""
+    change = _common_first_token_change(differing)
+    if change is None:
+        return None
+    bos_tokens = {side.loaded.get("bos_token_id") for side in evidence.sides} - {None}
+    if bos_tokens and change.token not in bos_tokens:
+        return None
+    if change.kind == "doubled":
+        return coded_cause("bos_doubled", side=evidence.names[change.side], token=change.token)
+    if change.kind == "extra":
+        return coded_cause("bos_missing", side=evidence.names[1 - change.side], token=change.token)
+    _, _, right = differing[0]
+    return coded_cause("bos_different", side=evidence.names[1], token=change.token, other_token=right["ids"][0])
 
 
-def _bos(evidence: Evidence, differing: list[tuple[Item, Item]]) -> Diagnosis | None:
-    """All cases must differ in their first token alone, and in the same way."""
-    known = {side.loaded.get("bos_token_id") for side in evidence.sides} - {None}
-    found = {_start(left["ids"], right["ids"]) for left, right in differing}
+def _common_first_token_change(differing: list[Paired]) -> _FirstTokenChange | None:
+    """Returns the change in the first token that accounts for all these cases, if there is one."""
+    changes = set()
+    for _, left, right in differing:
+        change = _first_token_change(left["ids"], right["ids"])
+        if change is None:
+            return None
+        changes.add(change)
     # A tokenizer that adds BOS doubles it where a template has one already, and only there.
-    found -= {("extra", side, token) for kind, side, token in found if kind == "doubled"}
-    if len(found) != 1:
-        return None
-    kind, side, token = found.pop()
-    if kind == "other" or (known and token not in known):
-        return None
-    if kind == "doubled":
-        return coded_cause("bos_doubled", side=evidence.names[side], token=token)
-    if kind == "extra":
-        return coded_cause("bos_missing", side=evidence.names[1 - side], token=token)
-    return coded_cause("bos_different", side=evidence.names[1], token=token, other_token=differing[0][1]["ids"][0])
+    for change in list(changes):
+        if change.kind == "doubled":
+            changes.discard(_FirstTokenChange("extra", change.side, change.token))
+    return changes.pop() if len(changes) == 1 else None
 
 
-def _start(left: list[int], right: list[int]) -> tuple[str, int, int]:
-    """How the two start differently, on which side the token in question is, and its id."""
+def _first_token_change(left: list[int], right: list[int]) -> _FirstTokenChange | None:
+    """Returns how two lists of ids start differently, or None if they differ in more than a first token."""
     for side, (longer, shorter) in enumerate([(left, right), (right, left)]):
-        if longer[1:] == shorter:
-            return "doubled" if shorter[:1] == longer[:1] else "extra", side, longer[0]
-    return ("replaced", 0, left[0]) if left and left[1:] == right[1:] else ("other", 0, 0)
+        if longer[1:] != shorter:
+            continue
+        if shorter[:1] == longer[:1]:
+            return _FirstTokenChange("doubled", side, longer[0])
+        return _FirstTokenChange("extra", side, longer[0])
+    if left and left[1:] == right[1:]:
+        return _FirstTokenChange("replaced", 0, left[0])
+    return None
+
+
+def _template_cause(evidence: Evidence, differing: list[Paired]) -> Diagnosis | None:
+    """Returns the chat template as the cause, if the two sides' ids spell different text."""
+    # Only text has ids in tokenizer.json. Where that can't be read, a template shows in what the ids spell.
+    for _, left, right in differing:
+        if left.get("file_ids") is not None or right.get("file_ids") is not None:
+            return None
+
+    # If both sides spell the same ids alike, other white space must be in the ids.
+    spaces_count = evidence.agrees("text") or "text" not in evidence.findings
+    for _, left, right in differing:
+        left_text = left.get("spell", "")
+        right_text = right.get("spell", "")
+        if left_text == right_text:
+            continue
+        if spaces_count or without_spaces(left_text) != without_spaces(right_text):
+            start = max(0, first_difference(left_text, right_text) - 10)
+            quoted = slice(start, start + 40)
+            return coded_cause("template", example=f"{right_text[quoted]!r} stands for {left_text[quoted]!r}")
+    return None
+
+
+def _tokenizer_cause(evidence: Evidence, differing: list[Paired]) -> Diagnosis:
+    """Returns the tokenizer as the cause, with the sides whose ids are not those of tokenizer.json."""
+    left_name, right_name = evidence.names
+    wrong_sides = []
+    if any(is_unlike_file(left) for _, left, _ in differing):
+        wrong_sides.append(left_name)
+    if any(is_unlike_file(right) for _, _, right in differing):
+        wrong_sides.append(right_name)
+    fields: Fields = {"sides": wrong_sides} if wrong_sides else {}
+    return coded_cause("tokenizer", **tokenizer_classes(evidence), **fields)

@@ -7,128 +7,175 @@ import functools
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice, repeat
-from typing import Any
+from itertools import chain
 
 import numpy as np
 
 from lora_parity.analysis.statistics import Array
-from lora_parity_harness.protocol import TOP_TOKENS, Item
+from lora_parity_harness.protocol import TOP_TOKENS, Item, TopTokens
 
-#: The tables that are kept, of measurements that stay on disk. Together they take about as much as six measurements.
-HELD = 64
+#: How many tables of records on disk are kept in memory. Together they take about as much as six measurements.
+CACHED_TABLES = 64
+
+#: A prefix tree of token ids.
+_PrefixTree = dict[int, "_PrefixTree"]
 
 
 @dataclass(frozen=True, eq=False)
 class ScoreTable:
-    #: For each case: its number of rows; and its packed token ids, if its rows score those of a prompt.
+    """The logprobs of several cases. Each row is one position of one case, and the cases follow each other."""
+
+    #: Each case's number of rows.
     lengths: Array
+    #: Each case's token ids as bytes. They are empty unless its rows score the ids of a prompt.
     ids: tuple[bytes, ...]
-    #: For each row. What was not finite is NaN.
+    #: Each row's logprob. One that was not finite is NaN.
     logprobs: Array
-    #: For each row, the likeliest tokens from the first on. A shorter list is filled with -1 and NaN.
+    #: Each row's likeliest tokens, from the likeliest on. A list that is too short is filled with -1 and NaN.
     top_ids: Array
     top_logprobs: Array
 
     @classmethod
     def of(cls, items: Sequence[Item]) -> ScoreTable:
-        """Items that are no plain list are on disk, where they don't change."""
-        return _table(items) if isinstance(items, list | tuple) else _kept_table(items)
+        """Returns the table of these items."""
+        if isinstance(items, list | tuple):
+            return _build_table(items)
+        # Any other sequence lies on disk, where it doesn't change.
+        return _cached_table(items)
 
     @property
     def cases(self) -> Array:
-        """Each row's case."""
+        """The number of each row's case."""
         return np.repeat(np.arange(len(self.lengths)), self.lengths)
 
     @property
     def positions(self) -> Array:
-        """Each row's place in its case."""
-        return _positions(self.lengths)
+        """Each row's position in its case."""
+        first_rows = np.cumsum(self.lengths) - self.lengths
+        return np.arange(self.lengths.sum()) - np.repeat(first_rows, self.lengths)
 
     @property
     def is_new(self) -> Array:
-        """For each row, whether no earlier case has it too.
+        """For each row, whether it lies beyond the start that its case shares with an earlier case.
 
         Cases with one template repeat its rounding errors exactly, which must not count as evidence more than once.
         """
-        return self.positions >= np.repeat(_first_new(self.ids), self.lengths)
-
-    def cut(self, lengths: Array) -> ScoreTable:
-        """Only as many cases as there are lengths, and only so many rows of each."""
-        if np.array_equal(lengths, self.lengths):
-            return self
-        kept = self.positions < np.repeat(np.pad(lengths, (0, len(self.lengths) - len(lengths))), self.lengths)
-        rows = self.logprobs[kept], self.top_ids[kept], self.top_logprobs[kept]
-        return ScoreTable(lengths, self.ids[: len(lengths)], *rows)
-
-    def followed_by(self, other: ScoreTable) -> ScoreTable:
-        def joined(name: str) -> Array:
-            return np.concatenate([getattr(self, name), getattr(other, name)])
-
-        rows = map(joined, ("logprobs", "top_ids", "top_logprobs"))
-        return ScoreTable(joined("lengths"), self.ids + other.ids, *rows)
-
-    def minus(self, other: ScoreTable) -> ScoreTable:
-        """With the differences of the logprobs in their place."""
-        own, other = common(self, other)
-        return dataclasses.replace(own, logprobs=own.logprobs - other.logprobs)
-
-    def top_as_rated_by(self, other: ScoreTable) -> Array:
-        """The logprob that a table with the same rows gives each top token of this one; NaN where it gives none."""
-        rated = np.full_like(self.top_logprobs, np.nan)
-        for rank in range(TOP_TOKENS):
-            same = self.top_ids == other.top_ids[:, rank, None]
-            np.copyto(rated, other.top_logprobs[:, rank, None], where=same)
-        return rated
+        return self.positions >= np.repeat(_first_new_positions(self.ids), self.lengths)
 
     @property
     def has_top(self) -> Array:
+        """For each row, whether the engine gave its likeliest tokens."""
         return self.top_ids[:, 0] >= 0
+
+    def cut(self, lengths: Array) -> ScoreTable:
+        """Returns the table with only as many cases as there are lengths, and only so many rows of each case."""
+        if np.array_equal(lengths, self.lengths):
+            return self
+        dropped_cases = len(self.lengths) - len(lengths)
+        limits = np.pad(lengths, (0, dropped_cases))
+        kept = self.positions < np.repeat(limits, self.lengths)
+        return ScoreTable(
+            lengths=lengths,
+            ids=self.ids[: len(lengths)],
+            logprobs=self.logprobs[kept],
+            top_ids=self.top_ids[kept],
+            top_logprobs=self.top_logprobs[kept],
+        )
+
+    def followed_by(self, other: ScoreTable) -> ScoreTable:
+        """Returns a table with this one's cases and then the other's."""
+        return ScoreTable(
+            lengths=np.concatenate([self.lengths, other.lengths]),
+            ids=self.ids + other.ids,
+            logprobs=np.concatenate([self.logprobs, other.logprobs]),
+            top_ids=np.concatenate([self.top_ids, other.top_ids]),
+            top_logprobs=np.concatenate([self.top_logprobs, other.top_logprobs]),
+        )
+
+    def minus(self, other: ScoreTable) -> ScoreTable:
+        """Returns the rows that both tables have, with the other's logprobs subtracted from this one's."""
+        minuend, subtrahend = common(self, other)
+        return dataclasses.replace(minuend, logprobs=minuend.logprobs - subtrahend.logprobs)
+
+    def top_as_rated_by(self, other: ScoreTable) -> Array:
+        """Returns the logprob that a table with the same rows gives each of this one's top tokens, or NaN if none."""
+        rated = np.full_like(self.top_logprobs, np.nan)
+        for rank in range(TOP_TOKENS):
+            same_token = self.top_ids == other.top_ids[:, rank, None]
+            np.copyto(rated, other.top_logprobs[:, rank, None], where=same_token)
+        return rated
 
 
 def common(*tables: ScoreTable) -> list[ScoreTable]:
-    """Each with only the rows that all have."""
-    count = min(len(table.lengths) for table in tables)
-    lengths = np.min([table.lengths[:count] for table in tables], axis=0)
+    """Returns each table with only the rows that all of them have."""
+    case_count = min(len(table.lengths) for table in tables)
+    lengths = np.min([table.lengths[:case_count] for table in tables], axis=0)
     return [table.cut(lengths) for table in tables]
 
 
-def _positions(lengths: Array) -> Array:
-    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+def _build_table(items: Iterable[Item]) -> ScoreTable:
+    lengths = []
+    ids = []
+    logprobs: list[float | None] = []
+    tops: list[Sequence[tuple[int, float]]] = []
+    for item in items:
+        lengths.append(len(item["logprobs"]))
+        ids.append(_packed_prompt_ids(item))
+        logprobs += item["logprobs"]
+        tops += _top_tokens_by_row(item)
+    top_ids, top_logprobs = _top_arrays(tops)
+    return ScoreTable(np.array(lengths, int), tuple(ids), np.array(logprobs, float), top_ids, top_logprobs)
 
 
-def _table(items: Iterable[Item]) -> ScoreTable:
-    items = list(items)
-    lengths = [len(item["logprobs"]) for item in items]
-    ids = tuple(
-        array("q", item["ids"] if len(item.get("ids", ())) > length else ()).tobytes()
-        for item, length in zip(items, lengths, strict=True)
-    )
-    logprobs = np.array(list(chain.from_iterable(item["logprobs"] for item in items)), float)
-    tops = [
-        (top or ())[:TOP_TOKENS]
-        for item, length in zip(items, lengths, strict=True)
-        for top in islice(chain(item.get("top", ()), repeat(())), length)
-    ]
-    filled = np.arange(TOP_TOKENS) < np.fromiter(map(len, tops), int)[:, None]
-    top_ids, top_logprobs = np.full(filled.shape, -1, np.int32), np.full(filled.shape, np.nan)
-    pairs = np.fromiter(chain.from_iterable(chain.from_iterable(tops)), float)
-    top_ids[filled], top_logprobs[filled] = pairs[::2], pairs[1::2]
-    return ScoreTable(np.array(lengths, int), ids, logprobs, top_ids, top_logprobs)
+_cached_table = functools.lru_cache(maxsize=CACHED_TABLES)(_build_table)
 
 
-_kept_table = functools.lru_cache(maxsize=HELD)(_table)
+def _packed_prompt_ids(item: Item) -> bytes:
+    """Returns the item's ids as bytes if they are a prompt's, whose first token has no logprob, and else no bytes."""
+    ids = item.get("ids", [])
+    if len(ids) <= len(item["logprobs"]):
+        return b""
+    return array("q", ids).tobytes()
+
+
+def _top_tokens_by_row(item: Item) -> list[TopTokens]:
+    """Returns one list of likeliest tokens for each of the item's logprobs. It is empty where the engine gave none."""
+    rows = len(item["logprobs"])
+    tops = [(top or [])[:TOP_TOKENS] for top in item.get("top", [])[:rows]]
+    no_tokens: TopTokens = []
+    return tops + [no_tokens] * (rows - len(tops))
+
+
+def _top_arrays(tops: Sequence[Sequence[tuple[int, float]]]) -> tuple[Array, Array]:
+    """Returns the ids and the logprobs of each row's likeliest tokens, filled up to one width."""
+    widths = np.fromiter(map(len, tops), int)
+    is_given = np.arange(TOP_TOKENS) < widths[:, None]
+    pairs = chain.from_iterable(tops)
+    # Ids and logprobs alternate in this array. Filling it in one go is much faster than filling row by row.
+    numbers = np.fromiter(chain.from_iterable(pairs), float)
+
+    top_ids = np.full(is_given.shape, -1, np.int32)
+    top_ids[is_given] = numbers[::2]
+    top_logprobs = np.full(is_given.shape, np.nan)
+    top_logprobs[is_given] = numbers[1::2]
+    return top_ids, top_logprobs
 
 
 @functools.lru_cache(maxsize=8)
-def _first_new(cases: tuple[bytes, ...]) -> Array:
-    """For each case, the first position that no earlier one has too. All cells of an adapter score the same ids."""
-    tree: dict[int, Any] = {}
-    found = []
-    for ids in cases:
-        node, shared = tree, 0
+def _first_new_positions(ids_by_case: tuple[bytes, ...]) -> Array:
+    """Returns each case's first position that no earlier case has too.
+
+    It is cached, since all cells of an adapter score the same ids.
+    """
+    tree: _PrefixTree = {}
+    positions = []
+    for ids in ids_by_case:
+        node = tree
+        shared_tokens = 0
         for token in array("q", ids):
-            shared += token in node
+            if token in node:
+                shared_tokens += 1
             node = node.setdefault(token, {})
-        found.append(max(shared - 1, 0))
-    return np.array(found, int)
+        # The first token has no row.
+        positions.append(max(shared_tokens - 1, 0))
+    return np.array(positions, int)

@@ -1,4 +1,4 @@
-"""The token ids that the reference settles and every other run replays."""
+"""The script: the token ids that the reference settles, and that every other run replays."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -7,49 +7,60 @@ from functools import cached_property
 
 from lora_parity_harness.protocol import Item
 
-#: More than one block of any engine's prefix cache.
+#: The length of the prompt that tests a prefix cache. It is more than one block of any engine's cache.
 CACHED_TOKENS = 136
-#: The places in the script at which the next token is sampled.
+#: The number of places in the script at which the next token is sampled.
 SAMPLED_PLACES = 3
 
 
 @dataclass(frozen=True)
 class Script:
+    """The ids that every run is given, so that a difference in tokenizing can't show as one in the model."""
+
+    #: The ids of each case's prompt.
     prompts: list[list[int]]
     #: The reference's greedy output for each prompt. There is none where no check needs weights.
     outputs: Sequence[Item] = field(default_factory=list)
-    #: The built-in varied texts, where some run may be in half precision.
+    #: The ids of the built-in varied texts. There are some only where a run may be in half precision.
     varied: list[list[int]] = field(default_factory=list)
-    #: The stress cases that the reference could tokenize, and that the model has room for.
+    #: The ids of the stress cases that the reference could tokenize, and that the model has room for.
     stress: dict[str, list[int]] = field(default_factory=dict)
-    #: The reference's own scores of it, by their record's name, once it has them.
+    #: The reference's scores of the script, by their record's name, once it has them.
     scores: Mapping[str, Sequence[Item]] = field(default_factory=dict)
 
     def first(self, count: int) -> "Script":
-        """With only so many of the cases and of the varied texts, and no stress case."""
+        """Returns the script with only so many of the cases and of the varied texts, and with no stress case."""
         return Script(self.prompts[:count], self.outputs[:count], self.varied[:count], {}, self.scores)
 
     @cached_property
     def sequences(self) -> list[list[int]]:
-        return [
-            ids + (output or {}).get("ids", []) for ids, output in itertools.zip_longest(self.prompts, self.outputs)
-        ]
+        """Each prompt's ids, followed by those of the reference's output if there is one."""
+        sequences = []
+        for prompt, output in itertools.zip_longest(self.prompts, self.outputs):
+            output_ids = output.get("ids", []) if output else []
+            sequences.append(prompt + output_ids)
+        return sequences
 
-    def of_all_lengths(self, count: int) -> list[list[int]]:
-        """Prompts from the shortest to the longest, so that a batch of them needs padding."""
-        ordered = sorted(self.prompts, key=len)
-        places = {round(step * (len(ordered) - 1) / (count - 1)) for step in range(count)}
-        return [ordered[at] for at in sorted(places)]
+    def prompts_of_all_lengths(self, count: int) -> list[list[int]]:
+        """Returns at most so many prompts, from the shortest to the longest, so that a batch of them needs padding."""
+        by_length = sorted(self.prompts, key=len)
+        last = len(by_length) - 1
+        indices = {round(step * last / (count - 1)) for step in range(count)}
+        return [by_length[index] for index in sorted(indices)]
 
-    def cacheable(self, limit: int) -> list[int]:
-        """The prompts on end."""
-        return list(itertools.islice(itertools.cycle(itertools.chain(*self.prompts)), min(CACHED_TOKENS, limit)))
+    def cacheable_prompt(self, limit: int) -> list[int]:
+        """Returns the prompts joined and repeated until a prefix cache would hold them, but at most `limit` ids."""
+        endless_ids = itertools.cycle(itertools.chain(*self.prompts))
+        return list(itertools.islice(endless_ids, min(CACHED_TOKENS, limit)))
 
-    def least_sure(self) -> list[list[int]]:
-        """The prefixes after which the reference was least sure, since there a sampler has the most to get wrong."""
-        doubts = {
-            tuple(ids + output["ids"][:at]): top[0][1] if top else 0
-            for ids, output in zip(self.prompts, self.outputs, strict=True)
-            for at, top in enumerate(output.get("top") or [None])
-        }
-        return [list(ids) for ids in sorted(doubts, key=doubts.__getitem__)[:SAMPLED_PLACES]]
+    def least_sure_prefixes(self) -> list[list[int]]:
+        """Returns the prefixes after which the reference was least sure, where a sampler has the most to get wrong."""
+        best_logprobs: dict[tuple[int, ...], float] = {}
+        for prompt, output in zip(self.prompts, self.outputs, strict=True):
+            # An output without top tokens offers only its prompt.
+            tops = output.get("top") or [[]]
+            for position, top in enumerate(tops):
+                prefix = tuple(prompt + output["ids"][:position])
+                best_logprobs[prefix] = top[0][1] if top else 0
+        least_sure_first = sorted(best_logprobs, key=best_logprobs.__getitem__)
+        return [list(prefix) for prefix in least_sure_first[:SAMPLED_PLACES]]

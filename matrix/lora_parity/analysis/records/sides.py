@@ -37,9 +37,11 @@ class SideRule:
 
 @dataclass(frozen=True)
 class Side:
-    #: Under the ladder's names.
+    """One of the two runs in a comparison: its records, and what is known of how it was run."""
+
+    #: Its records, under the names that `core.checks` gives them.
     records: Mapping[str, Record]
-    #: As asked for, so it may be `auto`.
+    #: The dtype that was asked for, which may be `auto`.
     dtype: str
     #: The generation settings that it was run with.
     generation: Mapping[str, Any]
@@ -47,11 +49,11 @@ class Side:
     #: The digests of its model, tokenizer and adapter.
     sources: Mapping[str, str] = field(default_factory=dict)
     adapter_config: Mapping[str, Any] = field(default_factory=dict)
-    #: What a look at the adapter's files found.
+    #: The problems that a look at the adapter's files found.
     adapter_problems: Sequence[Diagnosis] = ()
-    #: The last part of the name of each module that it has tensors for.
+    #: The last part of the name of each module that the adapter has tensors for.
     adapter_modules: Sequence[str] = ()
-    #: If it took only the first cases, how many.
+    #: If it took only the first cases, this is how many.
     most_cases: int | None = None
     #: Each module that the adapter has a low-rank update for.
     adapter_places: Sequence[ModulePlace] = ()
@@ -59,12 +61,37 @@ class Side:
     applies_adapter: bool = True
     #: Whether its engine compiles the model, whose blocks are then not called one by one and can't be traced.
     compiled: bool = False
+    #: The rules that its kind of subject or of kernels adds to the verdict.
     rules: Sequence[SideRule] = ()
+
+    @property
+    def loaded(self) -> dict[str, Any]:
+        """What the engine says that it loaded, from the first record that tells."""
+        for record in self.records.values():
+            if record.loaded:
+                return record.loaded
+        return {}
+
+    @property
+    def precision(self) -> str:
+        """The dtype that its rounding is judged by: that of autocast, else the one asked for, else the one loaded."""
+        loaded = self.loaded
+        if loaded.get("autocast"):
+            return str(loaded["autocast"])
+        if self.dtype == "auto":
+            return str(loaded.get("dtype"))
+        return self.dtype
 
     @property
     def case_records(self) -> dict[str, Record]:
         """The records of the spec's own cases, without those of the stress cases."""
         return {name: record for name, record in self.records.items() if not name.startswith(STRESS)}
+
+    @property
+    def stress_cases(self) -> list[str]:
+        """The ids of the stress cases that it has records of, in the order of those records."""
+        cases = [name.split("/")[1] for name in self.records if name.startswith(STRESS)]
+        return list(dict.fromkeys(cases))
 
     @property
     def file_problems(self) -> list[Diagnosis]:
@@ -74,6 +101,14 @@ class Side:
             problems += rule.risks()
         return problems
 
+    def has(self, *names: str) -> bool:
+        """Returns whether all of these records are there and `ok`."""
+        return all(name in self.records and self.records[name].ok for name in names)
+
+    def measured(self, check: str) -> bool:
+        """Returns whether it has all the records that this check reads."""
+        return self.has(*CHECKS[check].records)
+
     def first_failure(self, names: Iterable[str]) -> Record | None:
         """Returns the first of these records that it has and that is not `ok`."""
         for name in names:
@@ -81,39 +116,29 @@ class Side:
                 return self.records[name]
         return None
 
-    def first(self, count: int) -> Side:
-        """With only so many of the spec's cases."""
-        cut = {row.records[-1] for row in CHECKS.values() if not row.many_requests} & self.records.keys()
-        own = {name: dataclasses.replace(self.records[name], items=self.records[name].items[:count]) for name in cut}
-        return dataclasses.replace(self, records={**self.records, **own})
-
-    def has(self, *names: str) -> bool:
-        return all(name in self.records and self.records[name].ok for name in names)
-
-    def measured(self, check: str) -> bool:
-        return self.has(*CHECKS[check].records)
-
     def items(self, name: str) -> list[Item]:
+        """Returns the items of the record with this name."""
         return list(self.records[name].items)
 
     def scores(self, name: str) -> ScoreTable:
+        """Returns the logprobs of the record with this name."""
         return ScoreTable.of(self.records[name].items)
 
-    @property
-    def loaded(self) -> dict[str, Any]:
-        return next((record.loaded for record in self.records.values() if record.loaded), {})
-
-    @property
-    def precision(self) -> str:
-        loaded = self.loaded
-        return str(loaded.get("autocast") or (self.dtype if self.dtype != "auto" else loaded.get("dtype")))
-
-    @property
-    def stress_cases(self) -> list[str]:
-        return list(dict.fromkeys(name.split("/")[1] for name in self.records if name.startswith(STRESS)))
+    def first(self, count: int) -> Side:
+        """Returns the side with only so many of the spec's cases."""
+        records = dict(self.records)
+        for check in CHECKS.values():
+            name = check.records[-1]
+            if name in records and not check.many_requests:
+                record = self.records[name]
+                records[name] = dataclasses.replace(record, items=record.items[:count])
+        return dataclasses.replace(self, records=records)
 
     def stress(self, case: str) -> Side:
-        """The side as if that were its only case."""
+        """Returns the side as if this stress case were its only case."""
         prefix = stressed(case, "")
-        own = {name.removeprefix(prefix): record for name, record in self.records.items() if name.startswith(prefix)}
-        return dataclasses.replace(self, records=own)
+        records = {}
+        for name, record in self.records.items():
+            if name.startswith(prefix):
+                records[name.removeprefix(prefix)] = record
+        return dataclasses.replace(self, records=records)
