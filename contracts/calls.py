@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 from lora_parity.core.engines import ENGINES
 from lora_parity_harness.engines.base import Refusal
-from lora_parity_harness.engines.openai import Api
+from lora_parity_harness.engines.http_api import Api
 from lora_parity_harness.measurements import measure
 from lora_parity_harness.protocol import Setup
 from lora_parity_harness.requests import (

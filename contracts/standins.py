@@ -5,7 +5,7 @@ import types
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
-from lora_parity_harness.engines.openai import Rejected
+from lora_parity_harness.engines.http_api import Rejected
 
 
 class Breach(BaseException):

@@ -29,6 +29,7 @@ def converted(setup: Setup, folder: str) -> str:
 
 
 def main(converter: str, conversion: str) -> None:
+    """Runs the function that `converter` names, on a `Conversion` that is given as JSON."""
     convert = pkgutil.resolve_name(converter)
     convert(Conversion(**json.loads(conversion)))
 

@@ -1,4 +1,4 @@
-"""Each measurement, in terms of what an engine can do. `protocol` describes the inputs and the items."""
+"""Answers each kind of request in terms of what an engine can do. `requests` describes the inputs and the items."""
 
 from __future__ import annotations
 
@@ -7,192 +7,220 @@ import dataclasses
 import importlib.util
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from lora_parity_harness.engines.base import Lacking, LoadedEngine, Prompt, Server
+from lora_parity_harness import requests
+from lora_parity_harness.batching import try_each_way
+from lora_parity_harness.engines.base import Lacking, LoadedEngine, RoutedPrompt, ServingEngine
+from lora_parity_harness.engines.generation import uses_beams
+from lora_parity_harness.engines.recording import DECIMALS
 from lora_parity_harness.model_files import file_ids
 from lora_parity_harness.protocol import ONLY_PART, Item, Setup
-from lora_parity_harness.requests import AnyRequest
+from lora_parity_harness.requests import AnyRequest, Choices, Draws, Prompt, TextOrChat, TracedPrompt
 from lora_parity_harness.shimmed import SETUP_VARIABLE
 from lora_parity_harness.tracing import trace
-from lora_parity_harness.variations import changed, decoy, only_part
+from lora_parity_harness.variations import changed, only_part
 
-#: The prompts that only keep the engine busy are cut to this many tokens.
-STUB = 2
-MOST_DECOYS = 16
-
-
-def batches(
-    engine: LoadedEngine,
-    adapter: str | None,
-    settings: dict[str, Any],
-    prompts: list[list[int]],
-    long: list[int],
-    crowd: int,
-) -> Item:
-    """The ways in which a prompt can reach an engine, each of which must end as the prompt does alone."""
-    server = cast(Server, engine) if hasattr(engine, "slots") else None
-
-    def send(ids: list[int], folder: str | None = adapter) -> Item:
-        return engine.generate_together([(ids, folder)], settings)[0]
-
-    def afresh(ids: list[int]) -> Item:
-        if server:
-            server.forget()
-        return send(ids)
-
-    def among(others: list[Prompt]) -> list[Item]:
-        """The others are spread between the prompts, so that some prompts wait in the queue."""
-        if server:
-            server.forget()
-        queue: list[Prompt] = []
-        places = []
-        for at, ids in enumerate(prompts):
-            places.append(len(queue))
-            queue += [(ids, adapter), *others[at :: len(prompts)]]
-        outputs = engine.generate_together(queue, settings)
-        return [outputs[place] for place in places]
-
-    def stubs(folders: list[str | None]) -> list[Prompt]:
-        return [(prompts[at % len(prompts)][-STUB:], folder) for at, folder in enumerate(folders)]
-
-    alone = [afresh(ids) for ids in prompts]
-    ways = {"repeated": [afresh(prompts[0])], "together": among([])}
-    if server:
-        ways["crowded"] = among(stubs([adapter] * crowd))
-    if server and server.slots and adapter:
-        decoys = [decoy(adapter, number) for number in range(min(server.slots, MOST_DECOYS))]
-        ways["mixed"] = among(stubs([*decoys, None]))
-    item = {way: list(zip(alone, outputs)) for way, outputs in ways.items()}
-    if server is None:
-        return item
-    ids, single = (long, afresh(long)) if server.caches_prefixes else (prompts[0], alone[0])
-    if server.caches_prefixes:
-        # First from its own cached prefix, then from one that the base model left.
-        item["cached"] = [(single, send(ids))]
-    if server.caches_prefixes and adapter:
-        server.forget()
-        send(ids, None)
-        item["cached"].append((single, send(ids)))
-    if server.slots and adapter:
-        server.forget()
-        server.unload(adapter)
-        send(ids, decoys[0])
-        server.replace(decoys[0], adapter)
-        item["reloaded"] = [(single, send(ids))]
-        # Whatever the old weights left under that name must not reach a later measurement.
-        server.unload(adapter)
-    return item
-
-
-#: Tokens in one forward pass while scoring, padding included. It bounds the memory that the logits take.
+#: The most tokens in one forward pass while scoring, padding included. It bounds the memory that the logits take.
 SCORED_AT_ONCE = 1024
-#: Groups start anew after this many sequences, so a request for the first ones alone is rounded alike.
+#: Groups start anew after this many prompts, so that a request for the first ones alone is rounded alike.
 GROUP_SPAN = 16
 
 
-def scoring_groups(sequences: list[list[int]]) -> Iterator[list[list[int]]]:
-    """In order. A sequence that comes twice is meant to be computed twice, so it never shares a group with itself."""
-    group: list[list[int]] = []
-    for at, ids in enumerate(sequences):
-        padded = max(map(len, [ids, *group])) * (len(group) + 1)
-        if group and (padded > SCORED_AT_ONCE or ids in group or at % GROUP_SPAN == 0):
-            yield group
-            group = []
-        group.append(ids)
-    if group:
-        yield group
+def measure(engine: LoadedEngine, setup: Setup, request: AnyRequest) -> Iterator[Item]:
+    """Yields an item for each of the request's inputs, as soon as it is measured."""
+    _refuse_if_lacking(engine, request)
+    if ONLY_PART in request.changes:
+        yield from _measure_part(engine, setup, request)
+        return
+    if request.adapter and request.changes:
+        request = dataclasses.replace(request, adapter=changed(request.adapter, request.changes), changes={})
+    if not isinstance(request, (requests.TokenizeRequest, requests.DecodeRequest)):
+        engine.use_adapter(request.adapter)
+    yield from _items(engine, setup, request)
 
 
-def _with_part(engine: LoadedEngine, setup: Setup, request: AnyRequest) -> Iterator[Item]:
-    """There are many parts, each as large as the adapter, so none is kept."""
+def _refuse_if_lacking(engine: LoadedEngine, request: AnyRequest) -> None:
+    """Refuses a request of a kind that the engine can't answer, or with media that it can't read."""
+    reason = engine.lacks.get(type(request))
+    if reason:
+        raise Lacking(reason)
+    if not engine.takes_media and any(prompt.media for prompt in _prompts_in(request)):
+        raise Lacking("this engine is given only text, and a prompt has media")
+
+
+def _prompts_in(request: AnyRequest) -> Iterator[Prompt]:
+    for value in request.inputs:
+        if isinstance(value, Prompt):
+            yield value
+        elif isinstance(value, (Draws, TracedPrompt)):
+            yield value.prompt
+        elif isinstance(value, requests.Batch):
+            yield from value.prompts
+            yield value.long
+
+
+def _measure_part(engine: LoadedEngine, setup: Setup, request: AnyRequest) -> Iterator[Item]:
+    """Measures with one part of the adapter. There are many parts, each as large as the adapter, so none is kept."""
     if not importlib.util.find_spec("safetensors"):
         raise Lacking("taking an adapter apart needs safetensors")
     with only_part(str(request.adapter), **request.changes[ONLY_PART]) as folder:
         yield from measure(engine, setup, dataclasses.replace(request, adapter=folder, changes={}))
-        if getattr(engine, "slots", 0):
-            cast(Server, engine).unload(folder)
+        if isinstance(engine, ServingEngine) and engine.slots:
+            engine.unload(folder)
 
 
-def measure(engine: LoadedEngine, setup: Setup, request: AnyRequest) -> Iterator[Item]:
-    adapter, settings = request.adapter, request.generation
-    if ONLY_PART in request.changes:
-        yield from _with_part(engine, setup, request)
+def _items(engine: LoadedEngine, setup: Setup, request: AnyRequest) -> Iterator[Item]:
+    """Returns a request's items, each measured when it is asked for. The engine has the right adapter by now."""
+    if isinstance(request, requests.TokenizeRequest):
+        return (_tokenize(engine, setup.tokenizer, prompt) for prompt in request.inputs)
+    if isinstance(request, requests.DecodeRequest):
+        return (_decode(engine, ids) for ids in request.inputs)
+    if isinstance(request, requests.ScoreRequest):
+        return _score_all(engine, request.inputs)
+    if isinstance(request, requests.NextTokenRequest):
+        return (_next_token(engine, prompt) for prompt in request.inputs)
+    if isinstance(request, requests.GenerateRequest):
+        return _generate_all(engine, request, setup.settings.get("batch_size", 1))
+    if isinstance(request, requests.BatchRequest):
+        return (try_each_way(engine, request.adapter, request.generation, batch) for batch in request.inputs)
+    if isinstance(request, requests.SampleRequest):
+        return (_sample(engine, draws, request.generation) for draws in request.inputs)
+    if isinstance(request, requests.ChooseRequest):
+        return (choose(engine, choices) for choices in request.inputs)
+    if isinstance(request, requests.TraceRequest):
+        return (_trace(engine, traced) for traced in request.inputs)
+    raise TypeError(f"there is no measurement for a {type(request).__name__}")
+
+
+def _tokenize(engine: LoadedEngine, tokenizer_folder: str, prompt: TextOrChat) -> Item:
+    ids = engine.tokenize(prompt)
+    return {"ids": ids, "spell": engine.spell(ids), "file_ids": file_ids(tokenizer_folder, prompt)}
+
+
+def _decode(engine: LoadedEngine, ids: list[int]) -> Item:
+    return {"text": engine.decode(ids)}
+
+
+def _score_all(engine: LoadedEngine, prompts: Sequence[Prompt]) -> Iterator[Item]:
+    if not engine.scores_together:
+        for prompt in prompts:
+            yield {"ids": prompt.ids, **engine.score(prompt)}
         return
-    if adapter and request.changes:
-        adapter = changed(adapter, request.changes)
-    if reason := getattr(engine, "lacks", {}).get(request.measurement):
-        raise Lacking(reason)
-    if request.measurement not in ("tokenize", "decode"):
-        engine.use_adapter(adapter)
-    size = setup.settings.get("batch_size", 1)
-    batched = size > 1 and (settings.get("num_beams", 1) == 1 or getattr(engine, "batches_beams", False))
-    if request.measurement == "generate" and batched:
-        for start in range(0, len(request.inputs), size):
-            items = engine.generate_together(
-                [(prompt.ids, adapter) for prompt in request.inputs[start : start + size]], settings
-            )
-            yield from ({"text": engine.decode(item["ids"]), **item} for item in items)
-        return
-    if request.measurement == "score" and getattr(engine, "scores_together", False):
-        for group in scoring_groups([prompt.ids for prompt in request.inputs]):
-            scores = cast(Any, engine).score_together(group)
-            yield from ({"ids": ids, **item} for ids, item in zip(group, scores))
-        return
-    for value in request.inputs:
-        if request.measurement == "tokenize":
-            ids = engine.tokenize(value)
-            yield {"ids": ids, "spell": engine.spell(ids), "file_ids": file_ids(setup.tokenizer, value)}
-        elif request.measurement == "decode":
-            yield {"text": engine.decode(value)}
-        elif request.measurement == "score":
-            yield {"ids": value.ids, **engine.score(value.ids)}
-        elif request.measurement == "next":
-            yield {
-                "ids": value.ids,
-                "next": next(iter(engine.generate(value.ids, {"max_new_tokens": 1}).get("top", ())), []),
-            }
-        elif request.measurement == "batch":
-            yield batches(
-                engine, adapter, settings, [prompt.ids for prompt in value.prompts], value.long.ids, value.crowd
-            )
-        elif request.measurement == "sample":
-            counts = Counter(engine.sample(value.prompt.ids, settings, value.count))
-            yield {"ids": value.prompt.ids, "counts": counts.most_common()}
-        elif request.measurement == "choose":
-            yield choose(engine, value.question, value.choices)
-        elif request.measurement == "trace":
-            yield trace(Path(os.environ[SETUP_VARIABLE]).parent, engine.score, value.prompt.ids, value.positions)
-        else:
-            item = engine.generate(value.ids, settings)
-            yield {"text": engine.decode(item["ids"]), **item}
+    for group in scoring_groups(prompts):
+        for prompt, scores in zip(group, engine.score_together(group)):
+            yield {"ids": prompt.ids, **scores}
 
 
-def choose(engine: LoadedEngine, prompt: Any, choices: list[str]) -> Item:
-    """Sums each choice's logprobs, from the first token that is not the prompt's in all of them."""
-    context = engine.tokenize(prompt)
-    if isinstance(prompt, str):
-        spaced = (choice if prompt[-1].isspace() or choice[0].isspace() else f" {choice}" for choice in choices)
-        wholes = [engine.tokenize(prompt + choice) for choice in spaced]
+def scoring_groups(prompts: Sequence[Prompt]) -> Iterator[list[Prompt]]:
+    """Yields the prompts in their order, in groups that fit into one forward pass.
+
+    A prompt that comes twice is meant to be computed twice, so it never shares a group with itself.
+    """
+    group: list[Prompt] = []
+    for index, prompt in enumerate(prompts):
+        width = max(len(member.ids) for member in [prompt, *group])
+        padded_tokens = width * (len(group) + 1)
+        if group and (padded_tokens > SCORED_AT_ONCE or prompt in group or index % GROUP_SPAN == 0):
+            yield group
+            group = []
+        group.append(prompt)
+    if group:
+        yield group
+
+
+def _next_token(engine: LoadedEngine, prompt: Prompt) -> Item:
+    top = engine.generate(prompt, {"max_new_tokens": 1}).get("top")
+    return {"ids": prompt.ids, "next": top[0] if top else []}
+
+
+def _generate_all(engine: LoadedEngine, request: requests.GenerateRequest, batch_size: int) -> Iterator[Item]:
+    settings = request.generation
+    in_batches = batch_size > 1 and (engine.batches_beams or not uses_beams(settings))
+    if not in_batches:
+        for prompt in request.inputs:
+            yield _with_text(engine, engine.generate(prompt, settings))
+        return
+    for first in range(0, len(request.inputs), batch_size):
+        batch = [RoutedPrompt(prompt, request.adapter) for prompt in request.inputs[first : first + batch_size]]
+        for output in engine.generate_together(batch, settings):
+            yield _with_text(engine, output)
+
+
+def _with_text(engine: LoadedEngine, output: Item) -> Item:
+    """Returns what was generated with the text of its ids, unless the engine gave a text itself."""
+    return {"text": engine.decode(output["ids"]), **output}
+
+
+def _sample(engine: LoadedEngine, draws: Draws, settings: dict[str, Any]) -> Item:
+    counts = Counter(engine.sample(draws.prompt, settings, draws.count))
+    return {"ids": draws.prompt.ids, "counts": counts.most_common()}
+
+
+def _trace(engine: LoadedEngine, traced: TracedPrompt) -> Item:
+    mailbox_folder = Path(os.environ[SETUP_VARIABLE]).parent
+    return trace(mailbox_folder, engine.score, traced.prompt, traced.positions)
+
+
+def choose(engine: LoadedEngine, task: Choices) -> Item:
+    """Returns the logprob of each choice, and the text of the likeliest. That is empty if any logprob is not finite.
+
+    A choice's logprob is the sum over its tokens, from the first that is not the question's in all of the choices.
+    """
+    question = task.question
+    question_ids = engine.tokenize(question)
+    if isinstance(question, str):
+        sequences = [engine.tokenize(_joined(question, choice)) for choice in task.choices]
     else:
-        wholes = [context + engine.encode(choice) for choice in choices]
-    columns = list(zip(context, *wholes))
-    shared = next((at for at, column in enumerate(columns) if len(set(column)) > 1), len(columns))
-    tails = [engine.score(whole)["logprobs"][max(shared - 1, 0) :] for whole in wholes]
-    sums = [None if None in tail else round(sum(tail), 7) for tail in tails]
-    finite = [total for total in sums if total is not None]
-    return {"logprobs": sums, "text": choices[sums.index(max(finite))] if len(finite) == len(sums) else ""}
+        sequences = [question_ids + engine.encode(choice) for choice in task.choices]
+
+    # The first token has no logprob, so each other token's is one place earlier.
+    first_logprob = max(_shared_length([question_ids, *sequences]) - 1, 0)
+    totals = [_total(engine.score(Prompt(ids))["logprobs"][first_logprob:]) for ids in sequences]
+    finite_totals = [total for total in totals if total is not None]
+    if len(finite_totals) < len(totals):
+        return {"logprobs": totals, "text": ""}
+    return {"logprobs": totals, "text": task.choices[totals.index(max(finite_totals))]}
+
+
+def _joined(question: str, choice: str) -> str:
+    """Returns the question followed by the choice, with a space between them if neither brings one."""
+    if question[-1].isspace() or choice[0].isspace():
+        return question + choice
+    return f"{question} {choice}"
+
+
+def _shared_length(sequences: list[list[int]]) -> int:
+    """Returns the number of tokens with which all of the sequences start alike."""
+    length = 0
+    for tokens in zip(*sequences):
+        if len(set(tokens)) > 1:
+            break
+        length += 1
+    return length
+
+
+def _total(logprobs: list[float | None]) -> float | None:
+    """Returns the sum of the logprobs, or None if one of them is not finite."""
+    finite = [logprob for logprob in logprobs if logprob is not None]
+    if len(finite) < len(logprobs):
+        return None
+    return round(sum(finite), DECIMALS)
 
 
 def pieces(engine: LoadedEngine, items: list[Item]) -> dict[str, str]:
-    ids = {token for item in items for token in item.get("ids", ())}
-    ids |= {token for item in items for top in item.get("top", ()) for token, _ in top}
-    ids |= {token for item in items for token, _ in item.get("counts", ())}
-    found = {}
+    """Returns the text of each token id in the items, for `Record.pieces`."""
+    ids: set[int] = set()
+    for item in items:
+        ids.update(item.get("ids", ()))
+        ids.update(token for token, _ in item.get("counts", ()))
+        for top in item.get("top", ()):
+            ids.update(token for token, _ in top)
+    texts = {}
     for token in sorted(ids):
         # A model can have more ids than its tokenizer, and a slow tokenizer raises on those.
         with contextlib.suppress(IndexError, KeyError, TypeError):
-            found[str(token)] = engine.spell([token])
-    return found
+            texts[str(token)] = engine.spell([token])
+    return texts

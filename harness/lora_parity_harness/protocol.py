@@ -41,7 +41,7 @@ CPU_LIMIT_WORDS = (
     r"|has no SGlang implementation|Prefill: torch_native|torch_native_backend\.py.*line \d+, in "
     r"|No processor registered for architecture"
 )
-#: Holds a server's key, which is never written to a file.
+#: This environment variable holds a server's key, which is never written to a file.
 KEY_VARIABLE = "LORA_PARITY_API_KEY"
 
 Outcome = Literal["ok", "unsupported", "skipped", "crashed", "timeout"]
@@ -96,13 +96,13 @@ class Setup:
     tokenizer: str
     device: str
     dtype: str
-    #: Tokens to make room for; the model's own limit applies where it is lower.
+    #: The number of tokens to make room for; the model's own limit applies where it is lower.
     context: int
-    #: Has `start(setup)`.
+    #: The name of the module whose `start(setup)` starts the engine.
     module: str
     #: Whether the engine is a program of its own, which gets the shims in place of the harness.
     own_process: bool = False
-    #: False where only the tokenizer is needed.
+    #: It is False where only the tokenizer is needed.
     weights: bool = True
     #: The folders of the adapters that requests may name.
     adapters: list[str] = field(default_factory=list)
@@ -176,22 +176,24 @@ class Record:
 
 
 def out_of_memory(message: str) -> Record:
+    """Returns the record of an engine that ran out of memory."""
     return Record("crashed", reason=f"out of memory: {message}", code="out_of_memory", error="out_of_memory")
 
 
 def cpu_limit(output: str) -> Record | None:
-    """If the output shows that a failure is this tool's, which runs a GPU's code without one."""
+    """Returns a `skipped` record if the output shows that a failure comes from running a GPU's code without one."""
     lines = [line.strip() for line in output.splitlines() if re.search(CPU_LIMIT_WORDS, line)]
     if not lines:
         return None
-    said = lines[-1].partition(". This could be")[0][-300:]
-    reason = f"this tool can't run it without a GPU, which says nothing of the engine: {said}"
+    last_line = lines[-1].partition(". This could be")[0][-300:]
+    reason = f"this tool can't run it without a GPU, which says nothing of the engine: {last_line}"
     return Record("skipped", reason=reason, code="cpu_limit")
 
 
 def crash(reason: str, error: str) -> Record:
-    """`reason` holds the engine's own words."""
-    return Record("crashed", reason=reason, code="full_disk" if re.search(FULL_DISK_WORDS, reason) else "", error=error)
+    """Returns the record of a crash. `reason` holds the engine's words, which may show that the disk is full."""
+    code: FailureCode = "full_disk" if re.search(FULL_DISK_WORDS, reason) else ""
+    return Record("crashed", reason=reason, code=code, error=error)
 
 
 @dataclass(frozen=True)
@@ -206,17 +208,17 @@ class Mailbox:
 
     @property
     def progress(self) -> Path:
-        """Grows by one byte for each input done."""
+        """This file grows by one byte for each input done."""
         return self.folder / "progress"
 
     @property
     def launches(self) -> Path:
-        """Gets a line for each Triton kernel that the interpreter has run."""
+        """This file gets a line for each Triton kernel that the interpreter has run."""
         return self.folder / "launches"
 
     @property
     def heartbeat(self) -> Path:
-        """Touched by the orchestrator for as long as it is alive."""
+        """The orchestrator touches this file for as long as it is alive."""
         return self.folder / "heartbeat"
 
     def request(self, number: int) -> Path:
@@ -235,5 +237,6 @@ def post(path: Path, message: Setup | AnyRequest | Record) -> None:
 
 
 def fields_in(path: Path) -> dict[str, Any]:
+    """Returns the fields of a setup or a record that was posted."""
     fields: dict[str, Any] = json.loads(path.read_text("utf-8"))
     return fields

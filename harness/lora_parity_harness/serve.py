@@ -18,85 +18,101 @@ from typing import Any
 
 from lora_parity_harness import engines, protocol
 from lora_parity_harness.cpu import shims
-from lora_parity_harness.engines.base import Failure, Lacking, LoadedEngine, Refusal, Unavailable
+from lora_parity_harness.engines.base import Failure, Lacking, Refusal, Unavailable
 from lora_parity_harness.measurements import measure, pieces
 from lora_parity_harness.model_files import model_facts
+from lora_parity_harness.protocol import Item, Mailbox, Record, Setup
 from lora_parity_harness.requests import AnyRequest, BatchRequest, read_request
 from lora_parity_harness.shimmed import SETUP_VARIABLE, imported_packages, prepare_worker
 
+#: The harness ends when the orchestrator has given no sign of life for this long.
 ORPHAN_SECONDS = 120
+POLL_SECONDS = 0.005
 MOST_WARNINGS = 30
+WARNING_CHARACTERS = 500
 
 
-class Warnings:
-    """Collects what the libraries warn about, through `warnings` or `logging`."""
+class WarningCollector:
+    """Collects what the libraries in this process warn about, through `warnings` or `logging`."""
 
     def __init__(self) -> None:
-        self.seen: dict[str, None] = {}
-        show = warnings.showwarning
-
-        def note_and_show(message: Any, *args: Any, **kwargs: Any) -> None:
-            self.seen[str(message)[:500]] = None
-            show(message, *args, **kwargs)
-
-        warnings.showwarning = note_and_show
+        #: The keys are the messages, in the order in which each first came.
+        self._messages: dict[str, None] = {}
+        self._show_warning = warnings.showwarning
+        warnings.showwarning = self._note_and_show
         # A record factory sees every logger, also those that don't propagate, and leaves their handlers alone.
-        make = logging.getLogRecordFactory()
+        self._make_log_record = logging.getLogRecordFactory()
+        logging.setLogRecordFactory(self._make_and_note)
 
-        def make_and_note(*args: Any, **kwargs: Any) -> logging.LogRecord:
-            record = make(*args, **kwargs)
-            if record.levelno >= logging.WARNING:
-                self._note(record)
-            return record
+    def _note(self, message: object) -> None:
+        self._messages[str(message)[:WARNING_CHARACTERS]] = None
 
-        logging.setLogRecordFactory(make_and_note)
+    def _note_and_show(self, message: Any, *args: Any, **kwargs: Any) -> None:
+        self._note(message)
+        self._show_warning(message, *args, **kwargs)
 
-    def _note(self, record: logging.LogRecord) -> None:
-        try:
-            self.seen[record.getMessage()[:500]] = None
-        except (TypeError, ValueError):
-            self.seen[str(record.msg)[:500]] = None
+    def _make_and_note(self, *args: Any, **kwargs: Any) -> logging.LogRecord:
+        log_record = self._make_log_record(*args, **kwargs)
+        if log_record.levelno >= logging.WARNING:
+            try:
+                self._note(log_record.getMessage())
+            except (TypeError, ValueError):
+                self._note(log_record.msg)
+        return log_record
 
     def take(self) -> list[str]:
-        taken, self.seen = list(self.seen)[:MOST_WARNINGS], {}
-        return taken
+        """Returns the first warnings since the last call, and forgets them all."""
+        messages = list(self._messages)[:MOST_WARNINGS]
+        self._messages = {}
+        return messages
 
 
-def failure(error: Exception, device: str = "") -> protocol.Record:
-    traceback.print_exc()
-    limit = protocol.cpu_limit(traceback.format_exc()) if device == "cpu" else None
-    record = limit or _judged(error)
-    return dataclasses.replace(
-        record, traceback=traceback.format_exc()[-protocol.TRACEBACK_CHARACTERS :] * (record.outcome == "crashed")
-    )
+class Responder:
+    """Starts the engine, and then makes the record for each request."""
+
+    def __init__(self, mailbox: Mailbox, setup: Setup) -> None:
+        self._mailbox = mailbox
+        self._setup = setup
+        self._launches = shims.interpreted.LaunchLog(mailbox.launches)
+        self._warnings = WarningCollector()
+        if not setup.own_process:
+            shims.apply(setup.shims, setup.kernels)
+        self._engine = engines.start(setup)
+        self._loaded = {**self._engine.describe(), **model_facts(setup.model)}
+        self._start_warnings = self._warnings.take()
+
+    def answer(self, request: AnyRequest) -> Record:
+        """Returns the record of the request's items, or of why there are none."""
+        try:
+            record = self._measured(request)
+        except Exception as error:
+            record = _failure(error, self._setup.device)
+        calls = {**self._engine.calls, "asked": _to_ask_again(self._setup, request)}
+        return dataclasses.replace(record, calls=calls)
+
+    def _measured(self, request: AnyRequest) -> Record:
+        self._launches.clear()
+        items: list[Item] = []
+        for item in measure(self._engine, self._setup, request):
+            items.append(item)
+            with self._mailbox.progress.open("ab") as progress:
+                progress.write(b".")
+        loaded = dict(self._loaded)
+        if self._setup.interpreted:
+            loaded["kernels"] = self._launches.kernel_names()
+        return Record(
+            "ok",
+            items,
+            loaded=loaded,
+            warnings=self._start_warnings + self._warnings.take(),
+            imported=imported_packages(self._mailbox.folder),
+            pieces=pieces(self._engine, items),
+            unused_keys=self._engine.unused_keys if request.adapter else [],
+        )
 
 
-def _judged(error: Exception) -> protocol.Record:
-    text = " ".join(str(error).split())
-    # An engine may list all that it takes before it names what it was given.
-    text = text if len(text) <= 400 else f"{text[:250]} ... {text[-145:]}"
-    # These come first: a refusal is kept, and an engine may word a lack of memory or disk as one.
-    if isinstance(error, MemoryError) or re.search(protocol.OUT_OF_MEMORY_WORDS, f"{type(error).__name__} {error}"):
-        return protocol.out_of_memory(text)
-    if isinstance(error, (Refusal, Unavailable)) and not re.search(protocol.FULL_DISK_WORDS, str(error)):
-        outcome: protocol.Outcome = "unsupported" if isinstance(error, Refusal) else "skipped"
-        return protocol.Record(outcome, reason=text, lacking=isinstance(error, Lacking))
-    return protocol.crash(
-        text if isinstance(error, Failure) else f"{type(error).__name__}: {text}", type(error).__name__
-    )
-
-
-def answer(engine: LoadedEngine, setup: protocol.Setup, request: AnyRequest, progress: Path) -> list[protocol.Item]:
-    items = []
-    for item in measure(engine, setup, request):
-        items.append(item)
-        with progress.open("ab") as file:
-            file.write(b".")
-    return items
-
-
-def asked(setup: protocol.Setup, request: AnyRequest) -> dict[str, Any]:
-    """What it takes to send the request again, beside what the record and its cell hold."""
+def _to_ask_again(setup: Setup, request: AnyRequest) -> dict[str, Any]:
+    """Returns what it takes to send the request again, beside what the record and its cell hold."""
     inputs = []
     if isinstance(request, BatchRequest):
         for batch in request.inputs:
@@ -105,61 +121,84 @@ def asked(setup: protocol.Setup, request: AnyRequest) -> dict[str, Any]:
     return {"context": setup.context, "generation": request.generation, "inputs": inputs}
 
 
-def end_when_orphaned(heartbeat: Path) -> None:
+def _failure(error: Exception, device: str) -> Record:
+    """Prints the exception that is being handled, and returns its record. Only a crash keeps the traceback."""
+    traceback.print_exc()
+    traceback_text = traceback.format_exc()
+    cpu_limit = protocol.cpu_limit(traceback_text) if device == "cpu" else None
+    record = cpu_limit or _record_of(error)
+    if record.outcome != "crashed":
+        return record
+    return dataclasses.replace(record, traceback=traceback_text[-protocol.TRACEBACK_CHARACTERS :])
+
+
+def _record_of(error: Exception) -> Record:
+    """Returns the record that an exception's class and message call for."""
+    class_name = type(error).__name__
+    reason = _one_short_line(str(error))
+    # Memory and disk come first: a refusal is kept, and an engine may word a lack of either as one.
+    if isinstance(error, MemoryError) or re.search(protocol.OUT_OF_MEMORY_WORDS, f"{class_name} {error}"):
+        return protocol.out_of_memory(reason)
+    disk_is_full = re.search(protocol.FULL_DISK_WORDS, str(error))
+    if isinstance(error, Refusal) and not disk_is_full:
+        return Record("unsupported", reason=reason, lacking=isinstance(error, Lacking))
+    if isinstance(error, Unavailable) and not disk_is_full:
+        return Record("skipped", reason=reason)
+    if isinstance(error, Failure):
+        return protocol.crash(reason, class_name)
+    return protocol.crash(f"{class_name}: {reason}", class_name)
+
+
+def _one_short_line(message: str) -> str:
+    """Keeps both ends of a long message, since an engine may list all that it takes before it names what it got."""
+    line = " ".join(message.split())
+    if len(line) <= 400:
+        return line
+    return f"{line[:250]} ... {line[-145:]}"
+
+
+def _end_when_orphaned(heartbeat: Path) -> None:
     """Frees the GPU if the orchestrator was killed before it could stop this process and its workers."""
-    last, missed = None, 0
-    while missed < ORPHAN_SECONDS:
+    last_beat = None
+    silent_seconds = 0
+    while silent_seconds < ORPHAN_SECONDS:
         time.sleep(1)
-        now = heartbeat.stat().st_mtime_ns if heartbeat.exists() else None
-        last, missed = now, missed + 1 if now == last else 0
+        beat = heartbeat.stat().st_mtime_ns if heartbeat.exists() else None
+        silent_seconds = silent_seconds + 1 if beat == last_beat else 0
+        last_beat = beat
     if os.getpgrp() == os.getpid():
         os.killpg(0, signal.SIGKILL)
     os._exit(1)
 
 
-def serve(mailbox: protocol.Mailbox) -> None:
-    threading.Thread(target=end_when_orphaned, args=[mailbox.heartbeat], daemon=True).start()
+def _wait_for_request(file: Path) -> AnyRequest:
+    while not file.exists():
+        time.sleep(POLL_SECONDS)
+    return read_request(file.read_text("utf-8"))
+
+
+def serve(mailbox: Mailbox) -> None:
+    """Answers the setup in the mailbox, and then each request. It returns only if the engine can't be started."""
+    threading.Thread(target=_end_when_orphaned, args=[mailbox.heartbeat], daemon=True).start()
     os.environ[SETUP_VARIABLE] = str(mailbox.setup)
-    os.environ[shims.interpreted.LAUNCHES_VARIABLE] = str(mailbox.launches)
-    setup = protocol.Setup(**protocol.fields_in(mailbox.setup))
+    setup = Setup(**protocol.fields_in(mailbox.setup))
     if setup.device == "cpu" and hasattr(os, "sched_getaffinity"):
         # Left alone, vLLM would compute on one thread.
-        os.environ.setdefault("OMP_NUM_THREADS", str(min(protocol.MOST_THREADS, len(os.sched_getaffinity(0)))))
-    noted = Warnings()
+        threads = min(protocol.MOST_THREADS, len(os.sched_getaffinity(0)))
+        os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     try:
-        if not setup.own_process:
-            shims.apply(setup.shims, setup.kernels)
-        engine = engines.start(setup)
-        loaded = {**engine.describe(), **model_facts(setup.model)}
+        responder = Responder(mailbox, setup)
     except Exception as error:
-        protocol.post(mailbox.record(0), failure(error, setup.device))
+        protocol.post(mailbox.record(0), _failure(error, setup.device))
         return
-    at_start = noted.take()
-    protocol.post(mailbox.record(0), protocol.Record("ok"))
+    protocol.post(mailbox.record(0), Record("ok"))
     for number in itertools.count(1):
-        while not mailbox.request(number).exists():
-            time.sleep(0.005)
-        request = read_request(mailbox.request(number).read_text("utf-8"))
-        try:
-            mailbox.launches.write_text("")
-            items = answer(engine, setup, request, mailbox.progress)
-            launched = {"kernels": sorted(set(mailbox.launches.read_text().split()))} if setup.interpreted else {}
-            record = protocol.Record(
-                "ok",
-                items,
-                loaded={**loaded, **launched},
-                warnings=at_start + noted.take(),
-                imported=imported_packages(mailbox.folder),
-                pieces=pieces(engine, items),
-                unused_keys=getattr(engine, "unused_keys", []) if request.adapter else [],
-            )
-        except Exception as error:
-            record = failure(error, setup.device)
-        calls = {**getattr(engine, "calls", {}), "asked": asked(setup, request)}
-        protocol.post(mailbox.record(number), dataclasses.replace(record, calls=calls))
+        request = _wait_for_request(mailbox.request(number))
+        protocol.post(mailbox.record(number), responder.answer(request))
 
 
 if __name__ == "__main__":
-    serve(protocol.Mailbox(Path(sys.argv[1])))
+    serve(Mailbox(Path(sys.argv[1])))
 elif __name__ == "__mp_main__":
+    # multiprocessing imports this module under that name in each worker that an engine spawns.
     prepare_worker()

@@ -25,6 +25,7 @@ from typing import Any, NamedTuple
 
 from lora_parity_harness.module_places import NOT_FOR_TEXT
 from lora_parity_harness.protocol import Item
+from lora_parity_harness.requests import Prompt
 
 #: Each output is projected onto this many fixed random directions, which keeps distances about as they are.
 DIRECTIONS = 16
@@ -256,18 +257,18 @@ def _read_trace(folder: Path, trace_name: str) -> dict[HookPoint, list[list[floa
     return rows_by_point
 
 
-def trace(folder: Path, score: Callable[[list[int]], Item], ids: list[int], positions: list[int]) -> Item:
-    """Has `score` run the tokens `ids`, and returns their logprobs with each block's output at the `positions`.
+def trace(folder: Path, score: Callable[[Prompt], Item], prompt: Prompt, positions: list[int]) -> Item:
+    """Has `score` run the prompt, and returns its logprobs with each block's output at the `positions`.
 
     `folder` is the mailbox. A block that did not see all of the positions is left out.
     """
     trace_name = f"trace-{uuid.uuid4().hex}"
     order = json.dumps([trace_name, positions])
     with _tracing(folder, order):
-        logprobs = score(ids)["logprobs"]
+        logprobs = score(prompt)["logprobs"]
 
     points: list[Any] = []
     for point, rows in _read_trace(folder, trace_name).items():
         if len(rows) == len(positions):
             points.append([point.layer, point.block, point.norm_name, rows])
-    return {"ids": ids, "logprobs": logprobs, "points": points}
+    return {"ids": prompt.ids, "logprobs": logprobs, "points": points}

@@ -29,7 +29,10 @@ def faults():
 
 
 class Fake:
+    """The engine's methods. `start` joins them with `LoadedEngine`."""
+
     def __init__(self, setup):
+        super().__init__()
         if os.environ.get("FAKE") == "no-start":
             raise ImportError("this release is broken")
         if os.environ.get("FAKE") == "memory":
@@ -100,7 +103,10 @@ class Fake:
     def encode(self, text):
         return list(text.encode())
 
-    def score(self, ids):
+    def score(self, prompt):
+        return self._scores(prompt.ids)
+
+    def _scores(self, ids):
         if self.shift and os.environ.get("FAKE") == "kernels":
             Path(os.environ["TRITON_LAUNCHES"]).write_text("_lora_kernel\nother_kernel\n")
         if self.shift and os.environ.get("FAKE") == "interpreter":
@@ -116,15 +122,15 @@ class Fake:
 
     def generate_together(self, prompts, settings):
         padded = os.environ.get("FAKE") == "padding" and len(prompts) > 1
-        return [self.generate(ids + [0] * padded, settings) for ids, _ in prompts]
+        return [self.generate(prompt.with_ids(prompt.ids + [0] * padded), settings) for prompt, _ in prompts]
 
-    def sample(self, ids, settings, draws):
+    def sample(self, prompt, settings, draws):
         return [draw % settings.get("top_k", 8) for draw in range(draws)]
 
-    def generate(self, ids, settings):
+    def generate(self, prompt, settings):
         beams = self.faults.count("generation") + 2 * self.faults.count("base") if "num_beams" in settings else 0
-        new = [65 + len(ids) % 26 + beams] * settings["max_new_tokens"]
-        return {"ids": new, **self.score([0, *new])}
+        new = [65 + len(prompt.ids) % 26 + beams] * settings["max_new_tokens"]
+        return {"ids": new, **self._scores([0, *new])}
 
 
 class Tokenizer:
@@ -147,6 +153,15 @@ def load_tokenizer(setup):
     return Tokenizer()
 
 
-start = Fake
+def start(setup):
+    # A .pth file imports this module into every process of an environment, also those that have no harness.
+    from lora_parity_harness.engines.base import LoadedEngine
+
+    class FakeEngine(Fake, LoadedEngine):
+        pass
+
+    return FakeEngine(setup)
+
+
 for engine in ("hf", "vllm", "sglang"):
     sys.modules[f"lora_parity_harness.engines.{engine}"] = sys.modules[__name__]

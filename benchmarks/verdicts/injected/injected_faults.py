@@ -76,11 +76,12 @@ def altered(Transformers):
                 inputs["attention_mask"].fill_(1)
             return inputs
 
-        def score(self, ids):
+        def score(self, prompt):
             if NAME != "padded":
-                return super().score(ids)
+                return super().score(prompt)
             from lora_parity_harness.engines.hf import _scored
 
+            ids = prompt.ids
             inputs = self._inputs([ids, [BOS] * (len(ids) + 7)])
             inputs = {name: rows[:1] for name, rows in inputs.items()}
             positions = (inputs["attention_mask"].cumsum(-1) - 1).clamp(min=0)

@@ -1,4 +1,7 @@
-"""The engines. Differences between their releases stay in this package."""
+"""The engines. Differences between their releases stay in this package.
+
+The orchestrator imports each engine's module too, so a module imports torch and its engine only inside functions.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +12,16 @@ from lora_parity_harness.protocol import Setup
 
 
 def start(setup: Setup) -> LoadedEngine:
+    """Starts the engine whose module the setup names."""
     if setup.device == "cuda" and setup.weights:
         _require_gpu(setup.cuda)
-    engine: LoadedEngine = importlib.import_module(setup.module).start(setup)
+    module = importlib.import_module(setup.module)
+    engine: LoadedEngine = module.start(setup)
     return engine
 
 
 def _require_gpu(cuda: str | None) -> None:
+    """Raises an error unless torch sees a GPU, and is built for the given CUDA if there is one."""
     import torch
 
     if cuda and torch.version.cuda != cuda:

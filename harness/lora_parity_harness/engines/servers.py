@@ -1,4 +1,4 @@
-"""An engine's own OpenAI-compatible server, started on loopback and asked like any other."""
+"""Starts an engine's OpenAI-compatible server on loopback, where it is then asked like any other."""
 
 from __future__ import annotations
 
@@ -8,96 +8,120 @@ import socket
 import subprocess
 import sys
 import time
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
-from lora_parity_harness.engines.base import Lacking
-from lora_parity_harness.engines.openai import Api, Client, Rejected
+from lora_parity_harness.engines.base import Lacking, ServingEngine
+from lora_parity_harness.engines.http_api import Api, Rejected
+from lora_parity_harness.engines.openai import Client
 from lora_parity_harness.protocol import Setup
 
 HOST = "127.0.0.1"
 MODEL_NAME = "base"
 
+AdapterAction = Literal["load", "unload"]
+
 
 def flags(arguments: Mapping[str, Any], negatable: Sequence[str] = ()) -> list[str]:
-    """False is the default of a switch, unless it is `negatable`."""
-    found = []
+    """Returns keyword arguments as a command line. A switch that is off is left out, unless it is `negatable`."""
+    words = []
     for name, value in arguments.items():
         flag = name.replace("_", "-")
-        if isinstance(value, bool):
-            found += [f"--{flag}"] if value else [f"--no-{flag}"] * (name in negatable)
+        if value is True:
+            words.append(f"--{flag}")
+        elif value is False:
+            if name in negatable:
+                words.append(f"--no-{flag}")
         elif isinstance(value, list):
-            found += [f"--{flag}", *map(str, value)]
+            words += [f"--{flag}", *map(str, value)]
+        elif isinstance(value, dict):
+            words += [f"--{flag}", json.dumps(value)]
         else:
-            found += [f"--{flag}", json.dumps(value) if isinstance(value, dict) else str(value)]
-    return found
+            words += [f"--{flag}", str(value)]
+    return words
 
 
 def launch(module: str, arguments: Sequence[str]) -> Api:
-    """Returns when it answers. It is in the harness's process group, and so ends with it."""
-    with socket.socket() as probe:
-        probe.bind((HOST, 0))
-        port = probe.getsockname()[1]
-    where = flags({"host": HOST, "port": port, "served_model_name": MODEL_NAME})
-    process = subprocess.Popen([sys.executable, "-m", "lora_parity_harness.shimmed", module, *arguments, *where])
+    """Runs a server's module, and returns once it answers. It is in the harness's process group, so it ends with it."""
+    port = _free_port()
+    address_flags = flags({"host": HOST, "port": port, "served_model_name": MODEL_NAME})
+    command = [sys.executable, "-m", "lora_parity_harness.shimmed", module, *arguments, *address_flags]
+    process = subprocess.Popen(command)
     api = Api(f"http://{HOST}:{port}")
-    while (code := process.poll()) is None:
+    while True:
+        return_code = process.poll()
+        if return_code is not None:
+            # Leaving like this has the orchestrator read the reason from the server's output.
+            sys.exit(_failing_exit_code(return_code))
         try:
             api.call("/health", patient=False)
             return api
         except ConnectionError:
             time.sleep(0.5)
-    # Leaving like this has the orchestrator read the reason from the server's output.
-    sys.exit(code if code > 0 else 128 - code if code else 1)
 
 
-class StartedServer(Client):
-    """`fixed` are the adapters that it was given at the start, in releases that can't load one later."""
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((HOST, 0))
+        return int(probe.getsockname()[1])
+
+
+def _failing_exit_code(return_code: int) -> int:
+    """Returns the code that tells how a server ended. It is never 0, and a signal is written as shells do."""
+    if return_code < 0:
+        return 128 - return_code
+    return return_code or 1
+
+
+class StartedServer(Client, ServingEngine):
+    """A server that the harness has started, and so may give adapters to and put under load.
+
+    `given_at_start` has the name of each adapter's folder, in the releases that can't load one later.
+    """
 
     most_at_once = 256
-    caches_prefixes = False
 
-    def __init__(self, setup: Setup, api: Api, fixed: Mapping[str, str], slots: int) -> None:
-        super().__init__(setup, api, MODEL_NAME, fixed)
-        self.fixed = bool(fixed)
-        self.slots = 0 if fixed else slots
-        self.numbers = itertools.count(1)
+    def __init__(self, setup: Setup, api: Api, given_at_start: Mapping[str, str], slots: int) -> None:
+        super().__init__(setup, api, MODEL_NAME, given_at_start)
+        self.loads_later = not given_at_start
+        self.slots = slots if self.loads_later else 0
+        self.adapter_numbers = itertools.count(1)
 
-    def route(self, action: str) -> str:
-        """Where to `load` and `unload` an adapter."""
-        raise NotImplementedError
+    @abstractmethod
+    def adapter_route(self, action: AdapterAction) -> str:
+        """Returns the route that loads or unloads an adapter."""
 
-    def refusal(self, error: Exception) -> Exception:
-        raise NotImplementedError
+    @abstractmethod
+    def load_error(self, error: Exception) -> Exception:
+        """Returns the exception to raise when the server is healthy and has not loaded an adapter."""
 
-    def about(self, folder: str) -> Mapping[str, Any]:
-        """What else it must be told to load an adapter."""
+    def load_fields(self, folder: str) -> Mapping[str, Any]:
+        """Returns what the server must be told to load an adapter, beside its name and path."""
         return {}
 
-    def target(self, folder: str | None) -> dict[str, Any]:
-        if folder is not None and folder not in self.names:
-            self._load(folder, f"adapter-{next(self.numbers)}")
-        return super().target(folder)
+    def adapter_fields(self, folder: str | None) -> dict[str, Any]:
+        if folder is not None and folder not in self.adapter_names:
+            self._load(folder, f"adapter-{next(self.adapter_numbers)}")
+        return super().adapter_fields(folder)
 
     def _load(self, folder: str, name: str) -> None:
-        if self.fixed:
+        if not self.loads_later:
             raise Lacking("this release can't load an adapter while it runs")
         try:
-            body = {"lora_name": name, "lora_path": folder, **self.about(folder)}
-            self.api.call(self.route("load"), body, patient=False)
+            body = {"lora_name": name, "lora_path": folder, **self.load_fields(folder)}
+            self.api.call(self.adapter_route("load"), body, patient=False)
         except (Rejected, ConnectionError) as error:
             # A bad adapter can be answered with a server error, so the server's health tells the two apart.
             self.api.call("/health")
-            raise self.refusal(error) from error
-        self.names[folder] = name
-
-    def forget(self) -> None:
-        pass
+            raise self.load_error(error) from error
+        self.adapter_names[folder] = name
 
     def unload(self, folder: str) -> None:
-        self.api.call(self.route("unload"), {"lora_name": self.names.pop(folder)})
+        name = self.adapter_names.pop(folder)
+        self.api.call(self.adapter_route("unload"), {"lora_name": name})
 
     def replace(self, old: str, new: str) -> None:
-        name = self.names[old]
+        name = self.adapter_names[old]
         self.unload(old)
         self._load(new, name)

@@ -7,7 +7,7 @@ import pytest
 from packaging.version import Version
 
 import calls
-from lora_parity_harness.engines import base, openai, sglang
+from lora_parity_harness.engines import openai, sglang, sglang_arguments, vllm_arguments
 from signatures import read
 
 EXTRACT = json.loads(Path(calls.__file__).with_name("extract.json").read_text())
@@ -31,10 +31,10 @@ def test_every_call_fits_and_what_a_release_lacks_is_refused_with_the_reason():
 @pytest.mark.parametrize(
     ("names", "key", "release", "breach"),
     [
-        (sglang.CPU_ARGUMENTS, "disable_cuda_grpah", "sglang 1.0.1", "Engine takes no keyword"),
-        (sglang.CPU_ARGUMENTS, "disable_cuda_grpah", "sglang 1.0.1", "takes no --disable-cuda-grpah"),
+        (sglang_arguments.CPU_ARGUMENTS, "disable_cuda_grpah", "sglang 1.0.1", "Engine takes no keyword"),
+        (sglang_arguments.CPU_ARGUMENTS, "disable_cuda_grpah", "sglang 1.0.1", "takes no --disable-cuda-grpah"),
         (sglang.GENERATION_NAMES, "min_new_tokens", "sglang 0.4.0", "SamplingParams takes no keyword `x`"),
-        (openai.NAMES, "stop_strings", "vllm 0.35.0", "in no release does /v1/completions take `x`"),
+        (openai.GENERATION_NAMES, "stop_strings", "vllm 0.35.0", "in no release does /v1/completions take `x`"),
     ],
 )
 def test_a_misspelt_keyword_is_a_breach(monkeypatch, names, key, release, breach):
@@ -43,7 +43,7 @@ def test_a_misspelt_keyword_is_a_breach(monkeypatch, names, key, release, breach
 
 
 def test_a_keyword_that_comes_too_early_is_a_breach(monkeypatch):
-    monkeypatch.setattr(base, "at_least", lambda _, release: Version(release) <= Version("0.13"))
+    monkeypatch.setattr(vllm_arguments, "at_least", lambda _, release: Version(release) <= Version("0.13"))
     assert any("`attention_backend`" in line for line in reports("vllm 0.9.1")["vllm 0.9.1"].breaches)
 
 

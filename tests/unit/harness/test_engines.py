@@ -7,7 +7,10 @@ import pytest
 
 from lora_parity.runner.crashes import why_ended
 from lora_parity_harness.cpu.vllm_kernels import KernelError, _compile, avx2_sources, only_head_sizes, plain_bindings
-from lora_parity_harness.engines.base import Refusal, at_least, scored, translate
+from lora_parity_harness.engines.base import Refusal
+from lora_parity_harness.engines.generation import translate
+from lora_parity_harness.engines.recording import scored
+from lora_parity_harness.engines.releases import at_least
 
 
 def test_a_setting_that_an_engine_lacks_is_refused_and_not_dropped():

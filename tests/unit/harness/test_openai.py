@@ -1,7 +1,7 @@
 import pytest
 
-from lora_parity_harness.engines import openai
-from lora_parity_harness.engines.openai import Api, Rejected
+from lora_parity_harness.engines import http_api
+from lora_parity_harness.engines.http_api import Api, Rejected
 from lora_parity_harness.engines.servers import flags
 from support.api import serving_api
 
@@ -10,7 +10,7 @@ from support.api import serving_api
 def server(monkeypatch):
     with serving_api("right") as server:
         server.pauses = []
-        monkeypatch.setattr(openai.time, "sleep", server.pauses.append)
+        monkeypatch.setattr(http_api.time, "sleep", server.pauses.append)
         yield server
 
 

@@ -3,7 +3,6 @@
 import importlib
 import json
 import os
-import runpy
 import sys
 from types import SimpleNamespace
 
@@ -11,7 +10,7 @@ import pytest
 
 from lora_parity.envs.quirks import quirks
 from lora_parity_harness.cpu import shims
-from lora_parity_harness.engines import sglang, vllm
+from lora_parity_harness.engines import hf_arguments, sglang_arguments, vllm_arguments
 from lora_parity_harness.engines.base import Refusal
 from lora_parity_harness.protocol import Setup
 
@@ -29,7 +28,7 @@ def translated(tmp_path, monkeypatch):
         engine, version = release.split()
         monkeypatch.setattr("importlib.metadata.version", lambda name: version if name == engine else "4.48.0")
         setup = Setup(engine, str(tmp_path), str(tmp_path), "cuda", "float16", 1024, "", settings=settings, **more)
-        return {"vllm": vllm, "sglang": sglang}[engine].arguments(setup) | os.environ
+        return {"vllm": vllm_arguments, "sglang": sglang_arguments}[engine].arguments(setup) | os.environ
 
     return call
 
@@ -99,7 +98,7 @@ def test_transformers_quantises_as_the_serving_engines_do(tmp_path, monkeypatch)
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace())
     monkeypatch.setattr("importlib.metadata.version", lambda _: "5.0.0")
     setup = Setup("hf", str(tmp_path), "", "cpu", "auto", 8, "", settings={"quantization": "bitsandbytes"})
-    chosen = runpy.run_module("lora_parity_harness.engines.hf")["arguments"](setup)["quantization_config"]
+    chosen = hf_arguments.arguments(setup)["quantization_config"]
     assert (chosen["bnb_4bit_quant_type"], chosen["bnb_4bit_use_double_quant"]) == ("nf4", True)
 
 

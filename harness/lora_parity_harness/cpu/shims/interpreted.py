@@ -27,6 +27,21 @@ class ShimError(Exception):
     """A shim failed, which says nothing about the engine."""
 
 
+class LaunchLog:
+    """The file to which the interpreter adds each kernel's name, in this process and in any that it starts later."""
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        os.environ[LAUNCHES_VARIABLE] = str(file)
+
+    def clear(self) -> None:
+        self._file.write_text("")
+
+    def kernel_names(self) -> list[str]:
+        """Returns the kernels that have run since the log was cleared."""
+        return sorted(set(self._file.read_text().split()))
+
+
 def _block_size(size: int, most: int) -> int:
     """Returns the power of two that covers `size`, but no less than SMALLEST_BLOCK and no more than `most`."""
     power_of_two = 1 << (size - 1).bit_length()
