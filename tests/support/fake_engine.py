@@ -28,8 +28,8 @@ def faults():
     return [fault for fault, condition in rules if eval(condition, installed)]
 
 
-class Fake:
-    """The engine's methods. `start` joins them with `LoadedEngine`."""
+class FakeMethods:
+    """The engine's methods, which `fake_class` joins with `LoadedEngine`."""
 
     def __init__(self, setup):
         super().__init__()
@@ -153,14 +153,25 @@ def load_tokenizer(setup):
     return Tokenizer()
 
 
-def start(setup):
-    # A .pth file imports this module into every process of an environment, also those that have no harness.
+def fake_class():
+    """Makes the class late, since a .pth file imports this module also into processes that have no harness."""
     from lora_parity_harness.engines.base import LoadedEngine
 
-    class FakeEngine(Fake, LoadedEngine):
+    class Fake(FakeMethods, LoadedEngine):
         pass
 
-    return FakeEngine(setup)
+    return Fake
+
+
+def __getattr__(name):
+    """Lets another test engine say `from fake_engine import Fake`."""
+    if name == "Fake":
+        return fake_class()
+    raise AttributeError(name)
+
+
+def start(setup):
+    return fake_class()(setup)
 
 
 for engine in ("hf", "vllm", "sglang"):
