@@ -6,7 +6,7 @@ from lora_parity.analysis.causes.evidence import Evidence
 from lora_parity.analysis.records.questions import answered
 from lora_parity.analysis.records.sides import Side
 from lora_parity.analysis.scores.comparison import Comparison
-from lora_parity.analysis.verdicts.ladder import diagnose
+from lora_parity.analysis.verdicts.diagnosis import diagnose
 from lora_parity_harness.protocol import Record
 
 CASES = ["one", "two"]

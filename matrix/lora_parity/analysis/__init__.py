@@ -1,1 +1,1 @@
-"""Pure functions from records to findings, causes and boundaries. Nothing here starts an engine."""
+"""Turns records into findings, causes and boundaries. Nothing here starts an engine."""

@@ -13,8 +13,8 @@ from support.records import CASES, CHECKS, against_healthy, scores, side
 
 def point(shift=0.0, *, reference=False, locked=None, **pins):
     """A cell whose adapter is off by `shift`, or is refused if that is None."""
-    own = side(adapter_scores=Record("unsupported") if shift is None else scores(1 + shift))
-    checks = climb(against_healthy(own), CHECKS)
+    cell = side(adapter_scores=Record("unsupported") if shift is None else scores(1 + shift))
+    checks = climb(against_healthy(cell), CHECKS)
     cell = SimpleNamespace(
         id=str(pins),
         engine="hf",
@@ -22,7 +22,7 @@ def point(shift=0.0, *, reference=False, locked=None, **pins):
         reference=reference,
         axes={f"packages.{name}": version for name, version in pins.items()},
         settings={"dtype": "float32"},
-        side=own,
+        side=cell,
         checks=checks,
         failed_checks=[name for name, finding in checks.items() if finding.status == "differs"],
     )
@@ -37,7 +37,7 @@ def boundaries(points):
 
 
 def steps(points):
-    return [(found.before, found.after, found.change, found.exact) for found in boundaries(points)]
+    return [(boundary.before, boundary.after, boundary.change, boundary.exact) for boundary in boundaries(points)]
 
 
 def test_releases_are_ordered_as_versions_and_each_change_has_its_direction():
@@ -56,8 +56,10 @@ def test_the_reference_joins_the_axis_that_it_fits():
 
 
 def test_a_boundary_names_its_rung_and_what_else_moved():
-    (found,) = boundaries([point(x="1", locked={"a": "1", "b": "1"}), point(0.5, x="2", locked={"a": "1", "c": "1"})])
-    assert (found.package, found.check, found.also_moved) == ("x", "adapter", ["b", "c"])
+    (boundary,) = boundaries(
+        [point(x="1", locked={"a": "1", "b": "1"}), point(0.5, x="2", locked={"a": "1", "c": "1"})]
+    )
+    assert (boundary.package, boundary.check, boundary.also_moved) == ("x", "adapter", ["b", "c"])
 
 
 def test_a_fault_that_needs_two_versions_is_named_as_a_pair():
@@ -69,7 +71,7 @@ def test_a_fault_that_needs_two_versions_is_named_as_a_pair():
 
 def test_a_fault_of_one_package_is_no_pair():
     grid = [point(0.5 * (x == "2"), x=x, y=y) for x, y in itertools.product("12", repeat=2)]
-    assert [found.package for found in boundaries(grid)] == ["x", "x"]
+    assert [boundary.package for boundary in boundaries(grid)] == ["x", "x"]
     assert find_pairs(boundaries(grid)) == []
 
 
@@ -77,5 +79,5 @@ def test_a_fault_of_one_package_is_no_pair():
 def test_boundaries_are_exactly_the_changes_between_measured_releases(history):
     measured = [(str(version), shift) for version, shift in enumerate(history) if shift is not None]
     expected = {(a, b) for (a, one), (b, other) in itertools.pairwise(measured) if one != other}
-    found = steps([point(shift, x=str(version)) for version, shift in enumerate(history)])
-    assert sorted(step[:2] for step in found) == sorted(expected)
+    actual = steps([point(shift, x=str(version)) for version, shift in enumerate(history)])
+    assert sorted(step[:2] for step in actual) == sorted(expected)

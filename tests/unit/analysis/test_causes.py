@@ -6,7 +6,8 @@ import pytest
 
 from lora_parity.analysis.causes.evidence import Evidence
 from lora_parity.analysis.scores.comparison import Comparison
-from lora_parity.analysis.verdicts.ladder import climb, risks
+from lora_parity.analysis.verdicts.ladder import climb
+from lora_parity.analysis.verdicts.risks import risks
 from lora_parity.core.engines import ENGINES
 from lora_parity.core.features import features_of
 from lora_parity.results.wording import coded_cause
@@ -86,8 +87,8 @@ def test_the_lowest_finding_gets_the_cause_that_its_evidence_shows(left, right, 
 
 
 def test_higher_rungs_follow_from_the_lowest():
-    found = causes(side(), side(base_scores=scores(0.3), adapter_scores=scores(1.3), greedy=[output([9])] * 2))
-    assert [found[check].text for check in ("adapter", "greedy")] == ["it follows from `base`"] * 2
+    by_check = causes(side(), side(base_scores=scores(0.3), adapter_scores=scores(1.3), greedy=[output([9])] * 2))
+    assert [by_check[check].text for check in ("adapter", "greedy")] == ["it follows from `base`"] * 2
 
 
 def test_a_problem_in_the_files_is_the_cause_only_if_it_explains_the_finding():
@@ -108,8 +109,8 @@ def test_a_problem_in_the_files_is_the_cause_only_if_it_explains_the_finding():
 )
 def test_a_refusal_is_put_down_to_a_feature_only_if_it_names_it(reason, kind):
     refusing = side(adapter_scores=Record("unsupported", reason=reason))
-    found = causes(side(), dataclasses.replace(refusing, adapter_config=PLAIN | {"use_dora": True}))
-    assert (found["adapter"].kind if found else None) == kind
+    by_check = causes(side(), dataclasses.replace(refusing, adapter_config=PLAIN | {"use_dora": True}))
+    assert (by_check["adapter"].kind if by_check else None) == kind
 
 
 @pytest.mark.parametrize(
@@ -125,8 +126,8 @@ def test_a_problem_in_the_files_is_not_pinned_on_an_unrelated_crash(reason, blam
 def test_a_bos_that_both_sides_double_is_a_latent_risk():
     doubled = side(prompt_ids=prompts([1, 1, 2], file_ids=None))
     comparison = Comparison(doubled, doubled, CASES)
-    found = risks(Evidence(comparison, climb(comparison, ["tokens"])))
-    assert [(risk.case, risk.cause.kind) for risk in found] == [(case, "bos_doubled") for case in CASES]
+    latent_risks = risks(Evidence(comparison, climb(comparison, ["tokens"])))
+    assert [(risk.case, risk.cause.kind) for risk in latent_risks] == [(case, "bos_doubled") for case in CASES]
 
 
 def test_variation_within_the_tolerance_is_a_latent_risk():

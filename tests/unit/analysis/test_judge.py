@@ -8,13 +8,13 @@ from lora_parity.analysis.records.questions import ReferenceRun, answered
 from lora_parity.analysis.records.replay import Replay
 from lora_parity.analysis.records.script import Script
 from lora_parity.analysis.scores.comparison import Comparison
-from lora_parity.analysis.verdicts.judge import Judge, Reference
+from lora_parity.analysis.verdicts.judge import ITEM_KEYS, Judge, Reference
 from lora_parity.analysis.verdicts.ladder import climb
 from lora_parity.analysis.verdicts.status import status_of
 from lora_parity.core.checks import CHECKS
 from lora_parity.core.engines import ENGINES
 from lora_parity.spec.load import load_spec
-from lora_parity_harness.protocol import Record
+from lora_parity_harness.protocol import Item, Record
 from lora_parity_harness.requests import Prompt
 from support.records import CASES, output, scores, side, without_questions
 from support.simulated import Model
@@ -52,6 +52,10 @@ def test_judging_asks_once_for_each_record_that_it_wants(project):
     assert without_questions(judge.verdict(comparison, findings, "a")) == verdict
 
 
+def test_the_judge_knows_every_key_of_an_item():
+    assert set(ITEM_KEYS) == set(Item.__annotations__)
+
+
 GARBAGE = {
     "prompt_ids": {"ids": [7, 7]},
     "base_scores": scores(5)[0],
@@ -87,10 +91,10 @@ def test_agree_is_earned_whatever_an_engine_lacks_or_garbles(project):
         ids, drops = data.draw(st.sampled_from([[5, 6], [3, 4]])), data.draw(st.booleans())
         without = {"greedy": [output(ids, -1.1)] * 2, "generation": [{"ids": ids, "text": "a"}] * 2}
         reference, base = side(), side(adapter_scores=scores(), **without)
-        own = base if drops else reference
-        records = {name: damaged(own.records[name], name, fate[name]) for name in GARBAGE}
+        cell = base if drops else reference
+        records = {name: damaged(cell.records[name], name, fate[name]) for name in GARBAGE}
         checks = [name for name in LADDER if name in asked]
-        comparison = Comparison(reference, dataclasses.replace(own, records=own.records | records), CASES)
+        comparison = Comparison(reference, dataclasses.replace(cell, records=cell.records | records), CASES)
         findings = climb(comparison, checks)
         asking = judge_of(spec).verdict(comparison, findings, "a")
         verdict = answered(asking, lambda question: base.records[question.name])

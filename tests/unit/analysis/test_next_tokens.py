@@ -36,7 +36,7 @@ def test_the_prefixes_that_are_furthest_off_are_asked_for_only_if_any_is(errors,
     ("top", "named"), [([[9, -2.0]], True), ([[9, -2.5]], False), ([[8, -2.0]], False), ([], False)]
 )
 def test_prompt_logprobs_are_blamed_only_if_the_next_tokens_agree(check, top, named):
-    own = {f"{check}_scores": scored(0, 0, 0.5), f"{check}_next_tokens": [{"ids": IDS[:3], "next": top}]}
-    comparison = Comparison(side(**{f"{check}_scores": scored(0, 0, 0)}), side(**own), CASES)
+    records = {f"{check}_scores": scored(0, 0, 0.5), f"{check}_next_tokens": [{"ids": IDS[:3], "next": top}]}
+    comparison = Comparison(side(**{f"{check}_scores": scored(0, 0, 0)}), side(**records), CASES)
     cause = diagnosed(comparison, climb(comparison, [check]))[check].cause
     assert (cause.kind == "prompt_logprobs") == named

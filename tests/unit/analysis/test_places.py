@@ -39,11 +39,11 @@ def test_a_difference_is_placed_only_where_that_is_sure(errors, gap, expected):
 
 
 def test_the_references_own_rounding_sets_each_limit():
-    found = depth_figures(
+    figures = depth_figures(
         trace(), trace([0, 0.05, 0.05, 0.05, 0.2, 0.2], 9), trace([0.02] * 6), "bfloat16", DEFAULTS["bfloat16"]
     )
-    assert beginning(found) == " The difference begins in layer 1's MLP."
-    assert depth_lines(found)[2] == "layer 1   attention 5.0e-02   mlp 2.0e-01*"
+    assert beginning(figures) == " The difference begins in layer 1's MLP."
+    assert depth_lines(figures)[2] == "layer 1   attention 5.0e-02   mlp 2.0e-01*"
 
 
 def listing(scales, noise=0.0):
@@ -52,7 +52,7 @@ def listing(scales, noise=0.0):
 
     def scores(factors, noise):
         values = {NOTHING: np.zeros(80)} | {part: factor * effects[part] for part, factor in factors.items()}
-        return {part: [{"logprobs": list(own + draw.normal(0, noise * own.any(), 80))}] for part, own in values.items()}
+        return {part: [{"logprobs": list(row + draw.normal(0, noise * row.any(), 80))}] for part, row in values.items()}
 
     tolerance = Tolerance(0.0005 + 2 * noise, 0.005 + 9 * noise)
     return parts.listing(

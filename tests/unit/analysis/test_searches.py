@@ -20,14 +20,19 @@ class Simulated:
     """`truth` gives a point's answer. An error is another answer or a crash, and is flagged as near, or silent."""
 
     def __init__(self, truth, seed=0, *, errs=0.0, flagged=False):
-        self.truth, self.seed, self.errs, self.flagged = truth, seed, errs, flagged
+        self.truth = truth
+        self.seed = seed
+        self.errs = errs
+        self.flagged = flagged
         self.answer = functools.cache(self.answer)
 
     def answer(self, point, repeat):
         chance = random.Random(f"{self.seed} {sorted(point) if isinstance(point, frozenset) else point}")
         true = self.truth(point)
         if chance.random() < self.errs and chance.randrange(2) == repeat:
-            wrong = [0, 1, 2, "odd"] + [BROKEN] * (not self.flagged)
+            wrong = [0, 1, 2, "odd"]
+            if not self.flagged:
+                wrong.append(BROKEN)
             return chance.choice([answer for answer in wrong if answer != true]), True
         return true, False
 
@@ -44,16 +49,16 @@ def history(seed):
     chance = random.Random(seed)
     size = chance.randint(2, 40)
     cuts = chance.sample(range(1, size), min(size - 1, chance.randint(1, 4)))
-    answers = [sum(at >= cut for cut in cuts) for at in range(size)]
+    answers = [sum(index >= cut for cut in cuts) for index in range(size)]
     for _ in range(chance.randint(0, 3)):
         start = chance.randrange(size)
-        for at in range(max(1, start), min(size - 1, start + chance.randint(1, 5))):
-            answers[at] = BROKEN
+        for index in range(max(1, start), min(size - 1, start + chance.randint(1, 5))):
+            answers[index] = BROKEN
     return answers
 
 
 def true_steps(answers):
-    working = [at for at, answer in enumerate(answers) if answer != BROKEN]
+    working = [index for index, answer in enumerate(answers) if answer != BROKEN]
     return [(low, high) for low, high in itertools.pairwise(working) if answers[low] != answers[high]]
 
 
@@ -77,9 +82,9 @@ def test_the_first_step_is_the_true_one_or_the_true_range(how):
 def test_every_step_that_is_named_is_true_and_none_is_missed_without_silent_errors(how):
     for seed in SEEDS:
         answers = history(seed)
-        found = every_step(range(len(answers)), voting_for(answers, seed, **how))
-        assert found and set(found) <= set(true_steps(answers)), seed
-        assert found == true_steps(answers) or (how.get("errs") and not how.get("flagged")), seed
+        steps = every_step(range(len(answers)), voting_for(answers, seed, **how))
+        assert steps and set(steps) <= set(true_steps(answers)), seed
+        assert steps == true_steps(answers) or (how.get("errs") and not how.get("flagged")), seed
 
 
 def test_an_error_at_an_unconfirmed_end_never_names_a_wrong_step():
@@ -133,7 +138,7 @@ class World:
 
     def __init__(self, seed):
         chance = random.Random(seed)
-        self.changes = [f"p{at:02}" for at in range(chance.randint(2, 14))]
+        self.changes = [f"p{number:02}" for number in range(chance.randint(2, 14))]
         self.needs = [chance.sample(self.changes, 2) for _ in range(chance.randint(0, 4))]
         self.needs += [pair[::-1] for pair in self.needs[:1]]
         self.faults = [set(chance.sample(self.changes, chance.randint(1, 2))) for _ in range(chance.randint(1, 2))]
@@ -159,21 +164,21 @@ def test_culprits_are_enough_and_each_is_needed_and_what_is_cleared_agrees(how):
         voting = MajorityVote(Simulated(world.truth, seed, **how))
         voting.confirm(GOOD)
         voting.confirm(frozenset(world.changes))
-        found = Isolator(world.changes, world.likely, world.close, voting).isolate()
-        assert found.causes, seed
-        for cause in found.causes:
+        isolation = Isolator(world.changes, world.likely, world.close, voting).isolate()
+        assert isolation.causes, seed
+        for cause in isolation.causes:
             assert world.close(frozenset(cause.culprits)) == cause.point and world.truth(cause.point) == 1, seed
             for culprit, rest in cause.culprits.items():
                 assert (rest is None and world.crash) or (culprit not in rest and world.truth(rest) == 0), seed
-        assert all(world.truth(rest) == 0 for rest in found.agreeing), seed
+        assert all(world.truth(rest) == 0 for rest in isolation.agreeing), seed
         if not world.crash:
             closed = {world.close(frozenset(fault)) for fault in world.faults}
             fewest = {point for point in closed if not any(other < point for other in closed)}
-            assert {cause.point for cause in found.causes} == fewest, seed
+            assert {cause.point for cause in isolation.causes} == fewest, seed
 
 
 def test_one_culprit_among_many_takes_few_probes_and_the_imported_go_first():
-    changes = [f"p{at:03}" for at in range(128)]
+    changes = [f"p{number:03}" for number in range(128)]
     for culprit in changes[:32]:
         voting = MajorityVote(Simulated(lambda point, culprit=culprit: int(culprit in point)))
         (cause,) = Isolator(changes, changes[:32], lambda point: point, voting).isolate().causes

@@ -1,1 +1,1 @@
-"""Why two sides differ."""
+"""Finds out why two sides differ."""

@@ -1,4 +1,4 @@
-"""Why a merged checkpoint is not its model with its adapter."""
+"""Finds out why a merged checkpoint is not its model with its adapter."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -45,8 +45,8 @@ class MergedRule(SideRule):
             return cause
 
         if rounded := problems.get("merge_rounded"):
-            most = ROUNDING_FACTOR * rounded.fields["error"] * effect_size(left)
-            return rounded if finding.figures.get("mean_abs", 0) <= most else cause
+            most_from_rounding = ROUNDING_FACTOR * rounded.fields["error"] * effect_size(left)
+            return rounded if finding.figures.get("mean_abs", 0) <= most_from_rounding else cause
         if code == "adapter_ignored":
             return coded_cause("merge_missing")
         if cause and code == "adapter_scaled":
@@ -55,6 +55,7 @@ class MergedRule(SideRule):
 
 
 def _is_risk(problem: Diagnosis) -> bool:
+    """Returns whether the problem is worth a warning. Every one is, but for a little rounding."""
     return problem.code != "merge_rounded" or problem.fields["share"] >= MUCH_LOST
 
 

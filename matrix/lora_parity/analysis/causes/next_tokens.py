@@ -1,74 +1,105 @@
-"""A second way to score, which doesn't trust an engine's prompt logprobs: as the next token of each prefix."""
+"""Scores in a second way, which doesn't trust an engine's prompt logprobs: as the next token after a prefix.
 
-from collections.abc import Iterable
+If an engine generates as the reference scores, then the fault lies only in the prompt logprobs that it reports.
+"""
+
+from collections.abc import Sequence
 from statistics import fmean
 
 import numpy as np
 
-from lora_parity.analysis.causes.evidence import Evidence
+from lora_parity.analysis.causes.evidence import RIGHT, Evidence
 from lora_parity.analysis.records.questions import Asking
 from lora_parity.analysis.records.replay import Replay, Turn
 from lora_parity.analysis.records.score_table import ScoreTable, common
 from lora_parity.analysis.scores.logprobs import DEFAULTS
+from lora_parity.analysis.statistics import Array
 from lora_parity.core.checks import NEXT_TOKENS
 from lora_parity.results.model import Diagnosis
 from lora_parity.results.wording import coded_cause
-from lora_parity_harness.protocol import Item
+from lora_parity_harness.protocol import Item, TopTokens
 from lora_parity_harness.requests import NextTokenRequest, text_prompts
 
-#: Each prefix takes a request of its own.
-PREFIXES = 4
-#: Prompt logprobs must be this many times further off than those of the next token.
-FURTHER = 4
-
-#: Likely tokens, with their logprobs.
-Top = list[tuple[int, float]]
-
-
-def _gap(one: Top, other: Top) -> float:
-    """Over the likely tokens that both name. If they name none alike, they can't agree."""
-    known = dict(other)
-    return max((abs(logprob - known[token]) for token, logprob in one if token in known), default=float("inf"))
-
-
-def _top_after(prefix: list[int], scores: Iterable[Item]) -> Top:
-    at = len(prefix)
-    return next(
-        (item["top"][at - 1] for item in scores if item["ids"][:at] == prefix and item.get("top", [])[at - 1 :]), []
-    )
+#: Only this many prefixes are asked about, since each takes a request of its own.
+MOST_PREFIXES = 4
+#: To be blamed, prompt logprobs must be this many times further off than those of the next token.
+TIMES_FURTHER = 4
 
 
 def questions(replay: Replay, scores: str, adapter: str | None, turn: Turn) -> Asking[None]:
-    """Once the run has those scores, and only if they are not plainly the reference's."""
-    reference, own = replay.script.scores.get(scores), replay.records.get(scores)
-    if not (reference and own) or replay.calibrates:
+    """Asks a run for the next token after the prefixes where its record `scores` is furthest from the reference's.
+
+    It asks nothing unless the run has that record already, nor if the scores are plainly the reference's.
+    """
+    reference_items = replay.script.scores.get(scores)
+    record = replay.records.get(scores)
+    if not reference_items or not record or replay.calibrates:
         return
-    left, right = common(ScoreTable.of(reference), ScoreTable.of(own.items))
-    rows = np.flatnonzero(left.has_top & right.has_top)
-    gaps = np.fmax.reduce(np.abs(left.top_logprobs - left.top_as_rated_by(right))[rows], axis=1)
-    gaps[np.isnan(gaps)] = np.inf
-    if gaps.max(initial=0) > DEFAULTS["float32"].max_abs:
-        # Cases with one template share their first prefixes.
-        worst = rows[np.argsort(gaps, kind="stable")[::-1][: PREFIXES * len(reference)]]
-        places = zip(left.cases[worst], left.positions[worst], strict=True)
-        prefixes = dict.fromkeys(tuple(reference[case]["ids"][: at + 1]) for case, at in places)
-        prompts = text_prompts(map(list, prefixes))[:PREFIXES]
-        yield from replay.ask(NEXT_TOKENS[scores], NextTokenRequest(prompts, adapter), turn)
+    prefixes = _worst_prefixes(reference_items, record.items)
+    if prefixes:
+        yield from replay.ask(NEXT_TOKENS[scores], NextTokenRequest(text_prompts(prefixes), adapter), turn)
+
+
+def _worst_prefixes(reference_items: Sequence[Item], items: Sequence[Item]) -> list[list[int]]:
+    """Returns the prefixes after which the top tokens are furthest apart, or none if they are close after all."""
+    expected, actual = common(ScoreTable.of(reference_items), ScoreTable.of(items))
+    rows = np.flatnonzero(expected.has_top & actual.has_top)
+    gaps = _gaps(expected, actual)[rows]
+    if gaps.max(initial=0) <= DEFAULTS["float32"].max_abs:
+        return []
+
+    widest_first = rows[np.argsort(gaps, kind="stable")[::-1]]
+    # Cases with one template share their first prefixes, so each prefix may turn up once for every case.
+    worst_rows = widest_first[: MOST_PREFIXES * len(reference_items)]
+    prefixes: list[list[int]] = []
+    for case, position in zip(expected.cases[worst_rows], expected.positions[worst_rows], strict=True):
+        prefix = list(reference_items[case]["ids"][: position + 1])
+        if prefix not in prefixes:
+            prefixes.append(prefix)
+        if len(prefixes) == MOST_PREFIXES:
+            break
+    return prefixes
 
 
 def only_prompt_logprobs(evidence: Evidence, scores: str) -> Diagnosis | None:
-    """If, where its prompt logprobs are furthest off, the right side generates as the left one scores."""
+    """Returns a cause if, where its prompt logprobs are furthest off, the right side generates as the left scores."""
     left, right = evidence.sides
     if not right.has(NEXT_TOKENS[scores]):
         return None
-    asked = right.items(NEXT_TOKENS[scores])
-    expected = [_top_after(item["ids"], left.items(scores)) for item in asked]
-    prompt = [
-        _gap(top, _top_after(item["ids"], right.items(scores))) for top, item in zip(expected, asked, strict=True)
-    ]
-    new = [_gap(top, item["next"]) for top, item in zip(expected, asked, strict=True)]
-    if not max(new) <= evidence.comparison.tolerance(scores).max_abs < max(prompt) or FURTHER * fmean(new) > fmean(
-        prompt
-    ):
+    answers = right.items(NEXT_TOKENS[scores])
+    expected = _as_table([_top_after(answer["ids"], left.items(scores)) for answer in answers])
+    scored = _as_table([_top_after(answer["ids"], right.items(scores)) for answer in answers])
+    generated = _as_table([answer["next"] for answer in answers])
+    scoring_gaps = _gaps(expected, scored).tolist()
+    generating_gaps = _gaps(expected, generated).tolist()
+
+    limit = evidence.comparison.tolerance(scores).max_abs
+    only_scoring_is_off = max(generating_gaps) <= limit < max(scoring_gaps)
+    if not only_scoring_is_off or TIMES_FURTHER * fmean(generating_gaps) > fmean(scoring_gaps):
         return None
-    return coded_cause("prompt_logprobs", side=evidence.names[1], count=len(asked), largest=max(new))
+    return coded_cause("prompt_logprobs", side=evidence.names[RIGHT], count=len(answers), largest=max(generating_gaps))
+
+
+def _gaps(expected: ScoreTable, actual: ScoreTable) -> Array:
+    """Returns, for each row, the largest difference in logprob among the top tokens that both tables name.
+
+    Where they name no token alike, they can't agree, and the gap is infinite.
+    """
+    differences = np.abs(expected.top_logprobs - expected.top_as_rated_by(actual))
+    gaps: Array = np.fmax.reduce(differences, axis=1)
+    gaps[np.isnan(gaps)] = np.inf
+    return gaps
+
+
+def _as_table(tops: list[TopTokens]) -> ScoreTable:
+    """Returns a table that has a row for each list of top tokens, and holds nothing else."""
+    return ScoreTable.of([Item(logprobs=[None], top=[top]) for top in tops])
+
+
+def _top_after(prefix: list[int], scored_items: Sequence[Item]) -> TopTokens:
+    """Returns the top tokens after the prefix, from the first scored item that starts with it and has them."""
+    length = len(prefix)
+    for item in scored_items:
+        if item["ids"][:length] == prefix and item.get("top", [])[length - 1 :]:
+            return item["top"][length - 1]
+    return []

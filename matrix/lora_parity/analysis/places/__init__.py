@@ -1,1 +1,1 @@
-"""Where in the model and in the adapter two sides differ."""
+"""Finds where in the model and in the adapter two sides differ."""

@@ -1,17 +1,16 @@
-"""Where in the model two sides part, from traces of each block's output on one case."""
+"""Finds the block of the model at which two sides part, from traces of each block's output on one case."""
 
 import math
+from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
+from typing import NamedTuple, TypedDict
 
 from lora_parity.analysis.scores.logprobs import Distance, Tolerance
+from lora_parity.results.mappings import BlockKeys, DepthKeys
 from lora_parity_harness.protocol import Item
-from lora_parity_harness.requests import (
-    Prompt,
-    TracedPrompt,
-    TraceRequest,
-)
+from lora_parity_harness.requests import Prompt, TracedPrompt, TraceRequest
 
+#: A trace holds the outputs at no more than this many positions of its case.
 POSITIONS = 16
 #: A block's output may be this many times as far from float32 as the reference's own is in that dtype.
 NOISE_FACTOR = 4
@@ -23,55 +22,117 @@ OTHER_MEANING = 0.5
 #: Stands for the error of an output that is not finite.
 MOST_ERROR = 1000.0
 
-#: A layer, a kind of block, and a norm's name.
-Point = tuple[int | None, str, str]
+
+class TracedBlock(NamedTuple):
+    """Names a block of the model whose output a trace can hold."""
+
+    layer: int | None
+    #: Such as `attention` or `mlp`.
+    kind: str
+    norm_name: str = ""
+
+
+EMBEDDING = TracedBlock(None, "embedding")
+#: The last block. Its output is the logprobs themselves.
+HEAD = TracedBlock(None, "head")
+
+#: A number for each block, in the order in which the blocks run.
+ByBlock = dict[TracedBlock, float]
+
+
+class DepthFigures(TypedDict, total=False):
+    """Holds the figures of a finding that say how deep in the model the difference lies."""
+
+    #: Each block's error, and the limit that it is held to.
+    depth: list[DepthKeys]
+    #: The first block that is off. It is given only where that is sure.
+    first_divergence: BlockKeys
 
 
 def trace_request(adapter: str | None, ids: list[int], worst: int) -> TraceRequest:
-    """At positions spread over the case, and at the `worst`."""
-    spread = {round(step * (len(ids) - 2) / (POSITIONS - 2)) for step in range(POSITIONS - 1)}
-    return TraceRequest([TracedPrompt(Prompt(ids), sorted({*spread, worst}))], adapter)
+    """Returns the request for a trace at positions that are spread over the case, and at the position `worst`."""
+    last_scored = len(ids) - 2
+    positions = {round(step * last_scored / (POSITIONS - 2)) for step in range(POSITIONS - 1)}
+    positions.add(worst)
+    return TraceRequest([TracedPrompt(Prompt(ids), sorted(positions))], adapter)
 
 
-def _errors(expected: Item, actual: Item) -> dict[Point, float | None]:
-    """Relative ones, for each of the expected trace's points. None where the other lacks it."""
+def depth_figures(reference: Item, cell: Item, rounded: Item | None, dtype: str, tolerance: Tolerance) -> DepthFigures:
+    """Returns where the cell's trace leaves the reference's. It returns no figures if the traces don't show the fault.
 
-    def error(left: list[Any], right: list[Any]) -> float:
-        return MOST_ERROR if None in left + right else math.dist(left, right) / (math.hypot(*left) or 1)
-
-    others = {tuple(point): rows for *point, rows in actual["points"]}
-    return {
-        (layer, block, name): min(MOST_ERROR, fmean(map(error, rows, others[layer, block, name])))
-        if (layer, block, name) in others
-        else None
-        for layer, block, name, rows in expected["points"]
-    }
-
-
-def depth_figures(
-    reference: Item, cell: Item, rounded: Item | None, dtype: str, tolerance: Tolerance
-) -> dict[str, Any]:
-    """`depth`, and `first_divergence` where that is sure. `rounded` is the reference once more, in half precision."""
-    distance, errors = Distance.between([reference], [cell]), _errors(reference, cell)
-    if not distance.exceeds(tolerance) or errors.get((None, "embedding", "")) is None:
+    `rounded` is the reference's trace once more, in half precision. It shows how much error is only rounding.
+    """
+    distance = Distance.between([reference], [cell])
+    errors = _errors(reference, cell)
+    if not distance.exceeds(tolerance) or EMBEDDING not in errors:
         return {}
     noise = _errors(reference, rounded) if rounded else {}
-    limits = {point: max(NOISE_FACTOR * (noise.get(point) or 0), LEAST_LIMIT[dtype]) for point in errors}
-    measured = [(point, error) for point, error in errors.items() if error is not None]
-    kept = {
-        point: error
-        for (point, error), (after, next_error) in zip(measured, [*measured[1:], measured[-1]], strict=True)
-        if error < OTHER_MEANING or next_error > limits[after]
-    }
-    depth = [_entry(point, error, limits[point]) for point, error in kept.items()]
-    head: Point = (None, "head", "")
-    depth.append(_entry(head, MOST_ERROR if distance.broken else distance.mean_abs, tolerance.mean_abs))
-    first = next((point for point, error in kept.items() if error > limits[point]), head)
-    before = [None, *errors][[*errors, head].index(first)]
-    # A block that was not traced may be the first. And many small errors can add up in the head.
-    sure = before is None or (before in kept and (first != head or kept[before] <= limits[before] / 2))
-    return {"depth": depth, **({"first_divergence": {"layer": first[0], "module": first[1]}} if sure else {})}
+    limits = {block: max(NOISE_FACTOR * noise.get(block, 0), LEAST_LIMIT[dtype]) for block in errors}
+    errors = _comparable(errors, limits)
+
+    depth = [_depth_entry(block, error, limits[block]) for block, error in errors.items()]
+    head_error = MOST_ERROR if distance.broken else distance.mean_abs
+    depth.append(_depth_entry(HEAD, head_error, tolerance.mean_abs))
+    figures: DepthFigures = {"depth": depth}
+
+    first = _first_divergence(list(_outputs(reference)), errors, limits)
+    if first is not None:
+        figures["first_divergence"] = {"layer": first.layer, "module": first.kind}
+    return figures
 
 
-def _entry(point: Point, error: float, limit: float) -> dict[str, Any]:
-    return {"layer": point[0], "module": point[1], "error": float(f"{error:.3g}"), "limit": float(f"{limit:.3g}")}
+def _outputs(trace: Item) -> dict[TracedBlock, list[list[float | None]]]:
+    """Returns each block's output at each traced position."""
+    return {TracedBlock(layer, kind, norm_name): rows for layer, kind, norm_name, rows in trace["points"]}
+
+
+def _errors(expected: Item, actual: Item) -> ByBlock:
+    """Returns the mean relative error of each block that is in both traces."""
+    actual_outputs = _outputs(actual)
+    errors = {}
+    for block, expected_rows in _outputs(expected).items():
+        if block in actual_outputs:
+            by_position = map(_relative_error, expected_rows, actual_outputs[block])
+            errors[block] = min(MOST_ERROR, fmean(by_position))
+    return errors
+
+
+def _relative_error(expected: Sequence[float | None], actual: Sequence[float | None]) -> float:
+    """Returns the distance between two vectors over the expected one's length. None is a value that isn't finite."""
+    finite_expected = [value for value in expected if value is not None]
+    finite_actual = [value for value in actual if value is not None]
+    if len(finite_expected) < len(expected) or len(finite_actual) < len(actual):
+        return MOST_ERROR
+    return math.dist(finite_expected, finite_actual) / (math.hypot(*finite_expected) or 1)
+
+
+def _comparable(errors: ByBlock, limits: ByBlock) -> ByBlock:
+    """Returns the errors without those of blocks whose output means something else in the cell's engine."""
+    blocks = list(errors)
+    # The last block has none after it, and so is held to its own limit.
+    next_blocks = [*blocks[1:], blocks[-1]]
+    comparable = {}
+    for block, next_block in zip(blocks, next_blocks, strict=True):
+        if errors[block] < OTHER_MEANING or errors[next_block] > limits[next_block]:
+            comparable[block] = errors[block]
+    return comparable
+
+
+def _first_divergence(all_blocks: list[TracedBlock], errors: ByBlock, limits: ByBlock) -> TracedBlock | None:
+    """Returns the first block whose error passes its limit, or else the head. It returns None where that isn't sure."""
+    first = next((block for block, error in errors.items() if error > limits[block]), HEAD)
+    index = [*all_blocks, HEAD].index(first)
+    if index == 0:
+        return first
+    previous = all_blocks[index - 1]
+    if previous not in errors:
+        # A block that was not traced may be the first.
+        return None
+    if first == HEAD and errors[previous] > limits[previous] / 2:
+        # Many small errors can add up in the head.
+        return None
+    return first
+
+
+def _depth_entry(block: TracedBlock, error: float, limit: float) -> DepthKeys:
+    return {"layer": block.layer, "module": block.kind, "error": float(f"{error:.3g}"), "limit": float(f"{limit:.3g}")}

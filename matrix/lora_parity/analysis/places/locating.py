@@ -5,14 +5,14 @@ That takes further records of both sides, which `locate` asks for.
 
 import dataclasses
 import enum
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from lora_parity.analysis.causes.evidence import effect_size, reference_drops
 from lora_parity.analysis.places import parts
-from lora_parity.analysis.places.depth import depth_figures, trace_request
+from lora_parity.analysis.places.depth import DepthFigures, depth_figures, trace_request
 from lora_parity.analysis.records.questions import Asking, CellRun, Question, ReferenceRun
 from lora_parity.analysis.records.sides import Side
 from lora_parity.analysis.scores.calibration import coarsest
@@ -20,18 +20,19 @@ from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.scores.logprobs import DEFAULTS, Distance
 from lora_parity.analysis.verdicts.ladder import climb
 from lora_parity.core.checks import CHECKS
-from lora_parity.results.mappings import Fields
+from lora_parity.results.mappings import Fields, ModulesKeys
 from lora_parity.results.model import NO_EFFECT, Diagnosis, Finding
 from lora_parity.results.wording import coded_cause
 from lora_parity_harness.module_places import ModulePlace
 from lora_parity_harness.protocol import Item
 
+#: The checks whose differences can be located, from the lowest up.
 LOCATED_CHECKS = ("base", "adapter")
 #: The parts of an adapter are scored on this many of the worst cases.
 CASES = 2
 #: Scores that are this many times the default tolerance apart will hardly be found to agree.
 PLAINLY = 4
-#: With these causes, a part's prompt logprobs say nothing about how it is applied.
+#: With these kinds of cause, a part's prompt logprobs say nothing about how it is applied.
 UNRELIABLE = ("prompt_logprobs", "varies", "nan", "adapter_nan")
 #: The codes of the causes that say less than a list of modules does.
 VAGUE = ("unknown", "repeated_token", "adapter_scaled")
@@ -43,7 +44,7 @@ ScoresByPart = dict[parts.AdapterPart, Sequence[Item]]
 
 
 class Stage(enum.IntEnum):
-    """The turns of the questions. All cells pass through each together, so that one engine start serves them all.
+    """Gives the questions their turns. All cells pass through each together, so that one engine start serves them all.
 
     The cell is asked first, so that the reference is asked nothing in vain.
     """
@@ -55,38 +56,40 @@ class Stage(enum.IntEnum):
     FINER_CELL = enum.auto()
 
 
-def _worst(left: Sequence[Item], right: Sequence[Item]) -> list[tuple[list[int], int]]:
-    """The worst cases' ids, each with the position of its largest difference."""
-    ranked = []
-    for a, b in zip(left, right, strict=False):
-        pairs = zip(a["logprobs"], b["logprobs"], strict=False)
-        if gaps := [float("inf") if x is None or y is None else abs(x - y) for x, y in pairs]:
-            ranked.append((max(gaps), a["ids"], gaps.index(max(gaps))))
-    return [(ids, at) for _, ids, at in sorted(ranked, key=lambda entry: -entry[0])[:CASES]]
+@dataclass(frozen=True)
+class DifferingCase:
+    """Holds a case's ids, with the position and the size of the largest difference between the sides' logprobs."""
 
-
-def _places(left: Side, right: Side) -> list[ModulePlace]:
-    """Returns the adapter's modules. Only an engine that applies the adapter itself can be given a part of it."""
-    return list(dict.fromkeys([*left.adapter_places, *right.adapter_places])) if right.applies_adapter else []
+    ids: list[int]
+    position: int
+    gap: float
 
 
 def ask_ahead(left: Side, right: Side, adapter: str | None) -> Asking[None]:
     """Asks a run that plainly differs what `locate` will ask it first, so that its engine need not start again."""
-    default = DEFAULTS[coarsest([left.precision, right.precision])]
+    default_tolerance = DEFAULTS[coarsest([left.precision, right.precision])]
     for check in LOCATED_CHECKS:
         if not (left.measured(check) and right.measured(check)):
             continue
-        scores = [side.items(CHECKS[check].records[-1]) for side in (left, right)]
-        distance, worst = Distance.between(*scores), _worst(*scores)
-        if not worst or not (distance.broken or distance.mean_abs > PLAINLY * default.mean_abs):
+        record_name = CHECKS[check].records[-1]
+        left_items = left.items(record_name)
+        right_items = right.items(record_name)
+        distance = Distance.between(left_items, right_items)
+        plainly_differs = distance.broken or distance.mean_abs > PLAINLY * default_tolerance.mean_abs
+        if not plainly_differs:
             continue
-        named = adapter if CHECKS[check].uses_adapter else None
+        worst = _worst_cases(left_items, right_items)
+        if not worst:
+            continue
+
+        used_adapter = adapter if CHECKS[check].uses_adapter else None
         if not right.compiled:
-            yield Question(TRACE, trace_request(named, *worst[0]))
-        places = _places(left, right)
-        if named and places:
+            yield Question(TRACE, trace_request(used_adapter, worst[0].ids, worst[0].position))
+        places = _adapter_places(left, right)
+        if used_adapter and places:
+            sequences = [case.ids for case in worst]
             for part in parts.by_name(places):
-                yield Question(PART, part.request(named, [ids for ids, _ in worst], places))
+                yield Question(PART, part.request(used_adapter, sequences, places))
         return
 
 
@@ -94,80 +97,139 @@ def locate(
     comparison: Comparison, findings: Mapping[str, Finding], adapter: str | None, cell: CellRun
 ) -> Asking[dict[str, Finding]]:
     """Returns the findings, with the place of the lowest difference and the cause that follows from it."""
-    left, right, anchor = comparison.left, comparison.right, comparison.calibration.anchor
-    check = next((name for name in LOCATED_CHECKS if name in findings and findings[name].status == "differs"), None)
-    if check is None or anchor is None or left is right or "stress_case" in findings[check].figures:
-        return dict(findings)
+    located = dict(findings)
+    left = comparison.left
+    right = comparison.right
+    anchor = comparison.calibration.anchor
+    check = _lowest_difference(findings)
+    if check is None or anchor is None or left is right or right.engine.remote:
+        return located
+    finding = findings[check]
+    if "stress_case" in finding.figures:
+        return located
+
+    record_name = CHECKS[check].records[-1]
+    worst = _worst_cases(left.items(record_name), right.items(record_name))
     # As with trials, a change to the spec's tolerances starts no engine.
     measured = comparison.with_measured_tolerances()
-    finding, record = findings[check], CHECKS[check].records[-1]
-    worst = _worst(left.items(record), right.items(record))
-    if not worst or right.engine.remote or climb(measured, [check])[check].status != "differs":
-        return dict(findings)
-    named = adapter if CHECKS[check].uses_adapter else None
-    locator = _Locator(measured, finding.cause, named, cell, ReferenceRun(anchor.dtype), worst, record)
-    figures = yield from locator.figures()
-    cause = _cause(finding.cause, figures["modules"]) if "modules" in figures else finding.cause
-    return {**findings, check: dataclasses.replace(finding, figures=finding.figures | figures, cause=cause)}
+    if not worst or climb(measured, [check])[check].status != "differs":
+        return located
+
+    used_adapter = adapter if CHECKS[check].uses_adapter else None
+    locator = _Locator(measured, finding.cause, used_adapter, cell, ReferenceRun(anchor.dtype), worst, record_name)
+    depth, modules = yield from locator.figures()
+    figures = {**finding.figures, **depth}
+    cause = finding.cause
+    if modules is not None:
+        figures["modules"] = modules
+        cause = _revised_cause(cause, modules)
+    located[check] = dataclasses.replace(finding, figures=figures, cause=cause)
+    return located
 
 
-def _cause(known: Diagnosis | None, modules: Mapping[str, list[str]]) -> Diagnosis | None:
-    # A trial has proved a scale of the whole adapter, which only a module without any effect can outweigh.
-    scaled = known and known.code == "adapter_scaled"
-    uneven = modules["ignored"] or (modules["wrong"] and modules["applied"] and not scaled)
-    if not uneven or (known and known.code not in VAGUE):
-        return known
+def _lowest_difference(findings: Mapping[str, Finding]) -> str | None:
+    """Returns the lowest check that differs, among those that can be located."""
+    for check in LOCATED_CHECKS:
+        if check in findings and findings[check].status == "differs":
+            return check
+    return None
+
+
+def _worst_cases(left_items: Sequence[Item], right_items: Sequence[Item]) -> list[DifferingCase]:
+    """Returns the few cases with the largest difference in a single logprob, the worst one first."""
+    cases = []
+    for left, right in zip(left_items, right_items, strict=False):
+        gaps = list(map(_gap, left["logprobs"], right["logprobs"]))
+        if gaps:
+            largest = max(gaps)
+            cases.append(DifferingCase(left["ids"], gaps.index(largest), largest))
+    cases.sort(key=lambda case: -case.gap)
+    return cases[:CASES]
+
+
+def _gap(left: float | None, right: float | None) -> float:
+    """Returns how far apart two logprobs are. None stands for one that is not finite."""
+    if left is None or right is None:
+        return math.inf
+    return abs(left - right)
+
+
+def _adapter_places(left: Side, right: Side) -> list[ModulePlace]:
+    """Returns the adapter's modules. Only an engine that applies the adapter itself can be given a part of it."""
+    if not right.applies_adapter:
+        return []
+    return list(dict.fromkeys([*left.adapter_places, *right.adapter_places]))
+
+
+def _revised_cause(cause: Diagnosis | None, modules: ModulesKeys) -> Diagnosis | None:
+    """Returns a cause that lists the modules, if they are treated unevenly and the known cause says less than that."""
+    if cause and cause.code not in VAGUE:
+        return cause
     fields: Fields = {"side": "candidate"}
-    for how in parts.TREATMENTS:
-        if modules[how]:
-            fields[how] = modules[how]
-    return coded_cause("modules_ignored" if modules["ignored"] else "modules_wrong", **fields)
+    for treatment in parts.TREATMENTS:
+        if modules[treatment]:
+            fields[treatment] = modules[treatment]
+    if modules["ignored"]:
+        return coded_cause("modules_ignored", **fields)
+    # A trial has proved a scale of the whole adapter, which only a module without any effect can outweigh.
+    if cause and cause.code == "adapter_scaled":
+        return cause
+    if modules["wrong"] and modules["applied"]:
+        return coded_cause("modules_wrong", **fields)
+    return cause
 
 
 @dataclass(frozen=True)
 class _Locator:
+    """Asks the questions that locate one cell's difference."""
+
     comparison: Comparison
+    #: The cause that is known so far.
     cause: Diagnosis | None
     #: None where the base model differs.
     adapter: str | None
     cell: CellRun
     #: The reference, in float32 if it can be had in that.
     anchor: ReferenceRun
-    worst: list[tuple[list[int], int]]
-    scores: str
+    worst: list[DifferingCase]
+    #: The name of the record of scores that differs.
+    record_name: str
 
-    def figures(self) -> Asking[dict[str, Any]]:
+    def figures(self) -> Asking[tuple[DepthFigures, ModulesKeys | None]]:
         """Returns the figures for the depth and for the modules, as far as each can be told."""
-        places = self._places
-        cell_trace = None
-        compiled = self.comparison.right.compiled
-        if not compiled:
+        places = self._testable_places()
+        whole_parts = parts.by_name(places) if places else []
+        if self.comparison.right.compiled:
+            cell_scores = yield from self._part_scores(whole_parts, self.cell, Stage.CELL)
+            uncompiled_cell = dataclasses.replace(self.cell, uncompiled=True)
+            cell_trace = yield from self._trace(uncompiled_cell, Stage.UNCOMPILED_CELL)
+        else:
             cell_trace = yield from self._trace(self.cell, Stage.CELL)
-        cell_scores = yield from self._part_scores(parts.by_name(places) if places else [], self.cell, Stage.CELL)
-        if compiled:
-            cell_trace = yield from self._trace(dataclasses.replace(self.cell, uncompiled=True), Stage.UNCOMPILED_CELL)
+            cell_scores = yield from self._part_scores(whole_parts, self.cell, Stage.CELL)
+        depth = yield from self._depth(cell_trace)
+        modules = yield from self._modules(cell_scores, places)
+        return depth, modules
 
-        figures = {}
-        if cell_trace and cell_trace["points"]:
-            figures = yield from self._depth(cell_trace)
-        # Every part is held against the adapter with none of its updates.
-        if parts.NOTHING in cell_scores:
-            reference_scores = yield from self._part_scores(list(cell_scores), self.anchor, Stage.REFERENCE)
-            if parts.NOTHING in reference_scores:
-                figures |= yield from self._modules(reference_scores, cell_scores)
-        return figures
+    def _testable_places(self) -> list[ModulePlace]:
+        """Returns the adapter's modules, or none if there is no sound reference for a part."""
+        if self.adapter is None or (self.cause and self.cause.kind in UNRELIABLE):
+            return []
+        reference = self.comparison.left
+        is_sound = effect_size(reference) >= NO_EFFECT and not reference_drops(self.comparison)
+        return _adapter_places(reference, self.comparison.right) if is_sound else []
 
     def _trace(self, run: CellRun | ReferenceRun, stage: Stage) -> Asking[Item | None]:
         """Returns that run's trace of the worst case, if it can make one."""
-        record = yield Question(TRACE, trace_request(self.adapter, *self.worst[0]), stage, run)
+        case = self.worst[0]
+        record = yield Question(TRACE, trace_request(self.adapter, case.ids, case.position), stage, run)
         return record.items[0] if record.ok else None
 
     def _part_scores(
         self, wanted: Sequence[parts.AdapterPart], run: CellRun | ReferenceRun, stage: Stage
     ) -> Asking[ScoresByPart]:
         """Returns that run's scores of the worst cases with each part of the adapter that it takes."""
-        places = _places(self.comparison.left, self.comparison.right)
-        sequences = [ids for ids, _ in self.worst]
+        places = _adapter_places(self.comparison.left, self.comparison.right)
+        sequences = [case.ids for case in self.worst]
         scores = {}
         for part in wanted:
             record = yield Question(PART, part.request(str(self.adapter), sequences, places), stage, run)
@@ -175,56 +237,64 @@ class _Locator:
                 scores[part] = record.items
         return scores
 
-    def _depth(self, cell_trace: Item) -> Asking[dict[str, Any]]:
+    def _depth(self, cell_trace: Item | None) -> Asking[DepthFigures]:
         """Returns the figures that say in which block the cell's trace leaves the reference's."""
+        if not cell_trace or not cell_trace["points"]:
+            return {}
         rounded_trace = None
-        if rounded_run := self._rounded():
+        if rounded_run := self._rounded_run():
             rounded_trace = yield from self._trace(rounded_run, Stage.ROUNDED_REFERENCE)
             if rounded_trace is None:
                 return {}
         reference_trace = yield from self._trace(self.anchor, Stage.REFERENCE)
         if reference_trace is None:
             return {}
-        tolerance = self.comparison.tolerance(self.scores)
+        tolerance = self.comparison.tolerance(self.record_name)
         return depth_figures(reference_trace, cell_trace, rounded_trace, self._dtype, tolerance)
 
     @property
     def _dtype(self) -> str:
+        """Returns the coarser of the cell's dtype and the anchor's."""
         anchor = self.comparison.calibration.anchor
-        return coarsest([self.comparison.right.precision, anchor.precision if anchor else ""])
+        anchor_dtype = anchor.precision if anchor else ""
+        return coarsest([self.comparison.right.precision, anchor_dtype])
 
-    def _rounded(self) -> ReferenceRun | None:
-        """The run that shows the reference's own rounding: in half precision, or failing that, with other attention."""
+    def _rounded_run(self) -> ReferenceRun | None:
+        """Returns the run that shows the reference's own rounding: in half precision, or else with other attention."""
         if self._dtype == "float32":
             return None
         if self.comparison.calibration.exact or self._dtype != self.comparison.left.precision:
             return ReferenceRun(self._dtype)
         return dataclasses.replace(self.anchor, eager_attention=self.comparison.left.engine.training_library)
 
-    @property
-    def _places(self) -> list[ModulePlace]:
-        """None if there is no sound reference for a part."""
-        left = self.comparison.left
-        if self.adapter is None or (self.cause and self.cause.kind in UNRELIABLE):
-            return []
-        sound = effect_size(left) >= NO_EFFECT and not reference_drops(self.comparison)
-        return _places(left, self.comparison.right) if sound else []
+    def _modules(self, cell_scores: ScoresByPart, places: Sequence[ModulePlace]) -> Asking[ModulesKeys | None]:
+        """Returns the modules by what the cell does with them. Those that are wrong are tried by layer and expert."""
+        # Every part is held against the adapter with none of its updates.
+        if parts.NOTHING not in cell_scores:
+            return None
+        reference_scores = yield from self._part_scores(list(cell_scores), self.anchor, Stage.REFERENCE)
+        if parts.NOTHING not in reference_scores:
+            return None
 
-    def _modules(self, reference: ScoresByPart, cell: ScoresByPart) -> Asking[dict[str, Any]]:
-        def judged() -> dict[parts.AdapterPart, parts.Treatment]:
-            return parts.treatments(reference, cell, self.comparison.tolerance(), in_float32=self._dtype == "float32")
-
+        treated = self._treatments(reference_scores, cell_scores)
         if not self._same_in_every_layer():
-            wrong = [part.name for part, how in judged().items() if how == "wrong"]
-            finer = parts.finer(wrong, self._places)
-            reference |= yield from self._part_scores(finer, self.anchor, Stage.REFERENCE)
-            cell |= yield from self._part_scores(finer, self.cell, Stage.FINER_CELL)
-        treatments = judged()
-        return {"modules": parts.listing(treatments)} if treatments else {}
+            wrong_names = [part.name for part, treatment in treated.items() if treatment == "wrong"]
+            finer_parts = parts.finer(wrong_names, places)
+            reference_scores |= yield from self._part_scores(finer_parts, self.anchor, Stage.REFERENCE)
+            cell_scores |= yield from self._part_scores(finer_parts, self.cell, Stage.FINER_CELL)
+            treated = self._treatments(reference_scores, cell_scores)
+        return parts.listing(treated) if treated else None
+
+    def _treatments(self, reference: ScoresByPart, cell: ScoresByPart) -> dict[parts.AdapterPart, parts.Treatment]:
+        return parts.treatments(reference, cell, self.comparison.tolerance(), in_float32=self._dtype == "float32")
 
     def _same_in_every_layer(self) -> bool:
-        """Whether a trial has proved a cause, and the config names no layer in which that could act differently."""
+        """Returns whether a trial has proved a cause, and the config names no layer where that could differ."""
+        if self.cause is None or self.cause.kind not in ("adapter_scaled", "feature_ignored"):
+            return False
         config = self.comparison.left.adapter_config
-        patterns = str([list(config.get(key) or ()) for key in ("alpha_pattern", "rank_pattern")])
-        proved = self.cause and self.cause.kind in ("adapter_scaled", "feature_ignored")
-        return bool(proved) and not re.search(r"\d", patterns)
+        for key in ("alpha_pattern", "rank_pattern"):
+            for pattern in config.get(key) or ():
+                if re.search(r"\d", str(pattern)):
+                    return False
+        return True

@@ -1,1 +1,1 @@
-"""The searches behind `bisect` and `isolate`. They know only an oracle that they are handed."""
+"""Holds the searches behind `bisect` and `isolate`. They measure only through an oracle that they are handed."""

@@ -1,7 +1,6 @@
-"""Searches along a line of points, from the good end to the bad one.
+"""Searches along a line of points, from the good end to the bad one, for the steps at which the answers change.
 
-Each search asks for every vote again on every round, so a measurement that a repeat overturns needs no
-undoing. A step is two positions with nothing usable between them, and all of it has been confirmed.
+Each search asks for every vote again on every round, so a measurement that a repeat overturns needs no undoing.
 """
 
 import itertools
@@ -11,42 +10,41 @@ from typing import Any
 
 from lora_parity.analysis.searches.voting import MajorityVote, P
 
+#: The indices of two points that differ, with nothing usable between them. All of a step has been confirmed.
 Step = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class ParallelProbes:
-    """How many points can be measured at once, and what does so before they are voted on."""
+    """Says how many points can be measured at once, and what does so before they are voted on."""
 
     width: int = 1
     measure: Callable[[list[Any]], object] = lambda _: None
 
 
+#: Measures one point at a time, when it is voted on.
 ALONE = ParallelProbes()
 
 
-def _untried(low: int, high: int, tried: Collection[int], count: int) -> list[int]:
-    """Spread evenly over the longest stretch that is left, since releases that don't work tend to come in runs."""
-    marks = sorted({low, high, *(at for at in tried if low < at < high)})
-    start, end = max(itertools.pairwise(marks), key=lambda stretch: stretch[1] - stretch[0])
-    return sorted({start + (end - start) * part // (count + 1) for part in range(1, count + 1)} - {start})
-
-
 def first_step(points: Sequence[P], voting: MajorityVote[P], parallel: ParallelProbes = ALONE) -> Step | None:
-    """Where the points stop agreeing with the good end. None if the ends don't differ, or one can't be used."""
-    good, last = points[0], len(points) - 1
+    """Returns where the points stop agreeing with the good end, or None if the ends agree or one can't be used."""
+    good = points[0]
+    last = len(points) - 1
     tried = [0, last]
     while True:
-        before = voting.measurements
-        differs = {at: voting.differ(good, points[at]) for at in tried}
+        measurements_before = voting.measurements
+        differs = {index: voting.differ(good, points[index]) for index in tried}
         if not differs[last]:
             return None
-        if voting.measurements != before:
+        if voting.measurements != measurements_before:
+            # A new measurement may have overturned a vote that was taken before it.
             continue
-        high = min(at for at in tried if differs[at])
-        low = max(at for at in tried if at < high and differs[at] is False)
-        if chosen := _untried(low, high, tried, parallel.width):
-            parallel.measure([points[at] for at in chosen])
+
+        high = min(index for index in tried if differs[index])
+        low = max(index for index in tried if index < high and differs[index] is False)
+        chosen = _next_probes((low, high), tried, parallel.width)
+        if chosen:
+            parallel.measure([points[index] for index in chosen])
             tried += chosen
         elif not voting.confirm_one([points[high], points[low], good, *points[low:high]]):
             return low, high
@@ -55,18 +53,45 @@ def first_step(points: Sequence[P], voting: MajorityVote[P], parallel: ParallelP
 def every_step(
     points: Sequence[P], voting: MajorityVote[P], parallel: ParallelProbes = ALONE, *, exhaustive: bool = False
 ) -> list[Step]:
-    """Splits wherever two neighbours among the tried points differ from each other."""
-    tried = {*range(len(points))} if exhaustive else {0, len(points) - 1}
-    parallel.measure([points[at] for at in sorted(tried)])
+    """Returns the steps that are found by splitting wherever two neighbours among the tried points differ.
+
+    A fault that came and went between two tried points is found only by the `exhaustive` search, which tries them all.
+    """
+    tried = set(range(len(points))) if exhaustive else {0, len(points) - 1}
+    parallel.measure([points[index] for index in sorted(tried)])
     while True:
-        before = voting.measurements
-        usable = [at for at in sorted(tried) if voting.obstacle(points[at]) is None]
+        measurements_before = voting.measurements
+        usable = [index for index in sorted(tried) if voting.obstacle(points[index]) is None]
         steps = [(low, high) for low, high in itertools.pairwise(usable) if voting.differ(points[low], points[high])]
-        if voting.measurements != before:
+        if voting.measurements != measurements_before:
+            # A new measurement may have overturned a vote that was taken before it.
             continue
-        wide = [step for step in steps if _untried(*step, tried, 1)][: parallel.width]
-        if chosen := [at for step in wide for at in _untried(*step, tried, parallel.width // len(wide))]:
-            parallel.measure([points[at] for at in chosen])
+
+        chosen = _probes_in_steps(steps, tried, parallel.width)
+        if chosen:
+            parallel.measure([points[index] for index in chosen])
             tried.update(chosen)
-        elif not voting.confirm_one(point for low, high in steps for point in points[low : high + 1]):
+        elif not any(voting.confirm_one(points[low : high + 1]) for low, high in steps):
             return steps
+
+
+def _probes_in_steps(steps: Sequence[Step], tried: Collection[int], count: int) -> list[int]:
+    """Returns up to `count` indices to try, shared evenly among the first steps that still hold an untried point."""
+    wide_steps = [step for step in steps if _next_probes(step, tried, 1)][:count]
+    chosen = []
+    for step in wide_steps:
+        chosen += _next_probes(step, tried, count // len(wide_steps))
+    return chosen
+
+
+def _next_probes(step: Step, tried: Collection[int], count: int) -> list[int]:
+    """Returns up to `count` untried indices inside the step.
+
+    They are spread evenly over the longest stretch that is left, since releases that don't work tend to come in runs.
+    """
+    low, high = step
+    tried_inside = [index for index in tried if low < index < high]
+    stretches = itertools.pairwise(sorted({low, *tried_inside, high}))
+    start, end = max(stretches, key=lambda stretch: stretch[1] - stretch[0])
+    spread = {start + (end - start) * number // (count + 1) for number in range(1, count + 1)}
+    return sorted(spread - {start})

@@ -1,1 +1,1 @@
-"""What the findings of the checks add up to for one cell."""
+"""Runs the checks on a cell, and works out what their findings add up to."""

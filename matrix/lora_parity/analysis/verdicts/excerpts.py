@@ -1,64 +1,115 @@
-"""The little of two sides' records that a cell keeps, so that a report can show it without them."""
+"""Picks the little of two sides' records that a cell keeps, so that a report can show it without them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from lora_parity.analysis.scores.comparison import Comparison
+from lora_parity.analysis.verdicts.ladder import comparison_behind
 from lora_parity.core.checks import CHECKS
 from lora_parity.core.text import first_difference
 from lora_parity.results.model import Finding, Output, Profile
 
+#: A profile has at most this many entries, so in long cases each entry covers several positions.
 MOST_POINTS = 40
+#: A cell keeps the texts of at most this many cases, and this many characters of each text.
 MOST_OUTPUTS = 3
 CHARACTERS = 300
 
 
-def _seen_by(comparison: Comparison, finding: Finding) -> Comparison:
-    case = finding.figures.get("stress_case")
-    return comparison.stress(case) if case else comparison
-
-
-def _measured(comparison: Comparison, findings: Mapping[str, Finding], check: str) -> bool:
-    seen = _seen_by(comparison, findings[check]) if check in findings else None
-    return bool(seen and seen.left.measured(check) and seen.right.measured(check))
-
-
 def profile(comparison: Comparison, findings: Mapping[str, Finding]) -> Profile | None:
-    """Of the lowest rung that differs; or else with the adapter, where that was measured."""
-    known = [c for c in ("base", "adapter") if _measured(comparison, findings, c) and "tokens" in findings[c].figures]
-    if not known or comparison.left is comparison.right:
+    """Returns how far apart the two sides' logprobs are at each position, over all cases."""
+    check = _check_to_profile(comparison, findings)
+    if check is None or comparison.left is comparison.right:
         return None
-    check = next((name for name in known if findings[name].status == "differs"), known[-1])
-    left, right = _seen_by(comparison, findings[check]).scores(CHECKS[check].records[-1])
+    judged = comparison_behind(findings[check], comparison)
+    left, right = judged.scores(CHECKS[check].records[-1])
     step = math.ceil(left.lengths.max() / MOST_POINTS) or 1
-    apart = left.minus(right)
-    finite = ~np.isnan(apart.logprobs)
-    gaps, points = np.abs(apart.logprobs[finite]), apart.positions[finite] // step
-    spans = [gaps[points == at] for at in range(points.max(initial=-1) + 1)]
-    means = [_brief(span.sum() / max(len(span), 1)) for span in spans]
-    return Profile(check, step, means, [_brief(span.max(initial=0)) for span in spans]) if spans else None
+
+    differences = left.minus(right)
+    is_finite = ~np.isnan(differences.logprobs)
+    gaps = np.abs(differences.logprobs[is_finite])
+    point_of_gap = differences.positions[is_finite] // step
+    if len(gaps) == 0:
+        return None
+
+    means = []
+    maxima = []
+    for point in range(point_of_gap.max() + 1):
+        point_gaps = gaps[point_of_gap == point]
+        means.append(_two_digits(point_gaps.sum() / max(len(point_gaps), 1)))
+        maxima.append(_two_digits(point_gaps.max(initial=0)))
+    return Profile(check, step, means, maxima)
 
 
-def _brief(value: float) -> float:
+def _check_to_profile(comparison: Comparison, findings: Mapping[str, Finding]) -> str | None:
+    """Returns the lowest check of scores that differs, or else the highest that was measured."""
+    highest = None
+    for check in ("base", "adapter"):
+        if _was_measured(comparison, findings, check) and "tokens" in findings[check].figures:
+            if findings[check].status == "differs":
+                return check
+            highest = check
+    return highest
+
+
+def _two_digits(value: float) -> float:
     return float(f"{value:.2g}")
 
 
 def outputs(comparison: Comparison, findings: Mapping[str, Finding]) -> list[Output]:
-    """Cases that differ, from the lowest rung up; or else one answer."""
-    known = [check for check, row in CHECKS.items() if row.text_key and _measured(comparison, findings, check)]
-    answered = [check for check in known if check in ("greedy", "generation")][-1:]
-    found: dict[str, Output] = {}
-    for check in [check for check in known if findings[check].figures.get("differing")] or answered:
-        differing = findings[check].figures.get("differing")
-        seen, name = _seen_by(comparison, findings[check]), CHECKS[check].records[-1]
-        for at in [at for at, case in enumerate(seen.cases) if case in differing] if differing else [0]:
-            case, left, right = seen.cases[at], seen.left.records[name].items[at], seen.right.records[name].items[at]
-            texts = [item.get(str(CHECKS[check].text_key), "") for item in (left, right)]
-            start = max(0, first_difference(*texts) - CHARACTERS // 2) if differing else 0
-            cut = (
-                "…" * bool(start) + t[start : start + CHARACTERS] + "…" * bool(t[start + CHARACTERS :]) for t in texts
-            )
-            found.setdefault(case, Output(check, case, *cut))
-    return list(found.values())[:MOST_OUTPUTS]
+    """Returns both sides' texts for the cases that differ, from the lowest rung up. If none does, it is one answer."""
+    by_case: dict[str, Output] = {}
+    for check in _checks_to_quote(comparison, findings):
+        for output in _outputs_of(comparison, check, findings[check]):
+            by_case.setdefault(output.case, output)
+    return list(by_case.values())[:MOST_OUTPUTS]
+
+
+def _checks_to_quote(comparison: Comparison, findings: Mapping[str, Finding]) -> list[str]:
+    """Returns the checks whose texts differ in some case, or else the highest one that has the model's answers."""
+    with_text = [check for check in CHECKS if CHECKS[check].text_key and _was_measured(comparison, findings, check)]
+    differing = [check for check in with_text if findings[check].figures.get("differing")]
+    if differing:
+        return differing
+    with_answers = [check for check in with_text if check in ("greedy", "generation")]
+    return with_answers[-1:]
+
+
+def _outputs_of(comparison: Comparison, check: str, finding: Finding) -> Iterator[Output]:
+    """Yields the check's texts for each case that differs, cut around the difference; or else for the first case."""
+    judged = comparison_behind(finding, comparison)
+    record_name = CHECKS[check].records[-1]
+    text_key = str(CHECKS[check].text_key)
+    differing_cases = finding.figures.get("differing")
+    indices = [0]
+    if differing_cases:
+        indices = [index for index, case in enumerate(judged.cases) if case in differing_cases]
+
+    for index in indices:
+        left_text = str(judged.left.records[record_name].items[index].get(text_key, ""))
+        right_text = str(judged.right.records[record_name].items[index].get(text_key, ""))
+        start = 0
+        if differing_cases:
+            start = max(0, first_difference(left_text, right_text) - CHARACTERS // 2)
+        yield Output(check, judged.cases[index], _excerpt(left_text, start), _excerpt(right_text, start))
+
+
+def _excerpt(text: str, start: int) -> str:
+    """Returns a piece of the text from `start` on, with an ellipsis at each end where something is left out."""
+    end = start + CHARACTERS
+    excerpt = text[start:end]
+    if start > 0:
+        excerpt = "…" + excerpt
+    if end < len(text):
+        excerpt += "…"
+    return excerpt
+
+
+def _was_measured(comparison: Comparison, findings: Mapping[str, Finding], check: str) -> bool:
+    """Returns whether the check has a finding, and both sides have the records behind it."""
+    if check not in findings:
+        return False
+    judged = comparison_behind(findings[check], comparison)
+    return judged.left.measured(check) and judged.right.measured(check)

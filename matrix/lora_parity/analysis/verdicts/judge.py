@@ -5,10 +5,11 @@ methods that may need one ask for it, as `records.questions` describes.
 """
 
 import dataclasses
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypedDict, get_args
 
 from lora_parity.analysis.causes.evidence import Evidence, reference_drops
 from lora_parity.analysis.checks import ask_for_records
@@ -19,20 +20,32 @@ from lora_parity.analysis.scores.calibration import Calibration
 from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.scores.logprobs import DEFAULTS
 from lora_parity.analysis.statistics import rounded
-from lora_parity.analysis.verdicts.ladder import between, cause_of, climb, diagnose, risks
+from lora_parity.analysis.verdicts.diagnosis import cause_of, diagnose
+from lora_parity.analysis.verdicts.ladder import between, climb
+from lora_parity.analysis.verdicts.risks import risks
 from lora_parity.analysis.verdicts.status import status_of
 from lora_parity.core.checks import CHECKS, TRIAL_CASES, VARIED, needs_weights
 from lora_parity.core.engines import EngineType
 from lora_parity.results.model import NO_EFFECT, Boundary, Diagnosis, Finding, Risk
 from lora_parity.results.wording import coded_cause, coded_finding
 from lora_parity.spec.load import Spec
-from lora_parity_harness.protocol import Record
+from lora_parity_harness.protocol import BatchWay, Item, Record
 from lora_parity_harness.requests import ScoreRequest, text_prompts
+
+HALF_DTYPES = ("float16", "bfloat16")
+
+_ItemKey = Literal[
+    "ids", "text", "spell", "file_ids", "from_text", "logprobs", "top", "next", "counts", "points", BatchWay
+]
+#: Every key that an `Item` can have. mypy lets a key be removed from one only if it knows the key by name.
+ITEM_KEYS: tuple[_ItemKey, ...] = get_args(_ItemKey)
 
 
 @dataclass(frozen=True)
 class Verdict:
-    #: With their causes.
+    """Holds what judging says about one cell."""
+
+    #: Each check's finding, with its cause.
     findings: dict[str, Finding]
     risks: list[Risk]
     #: Why the findings can't show that the adapter is applied, although the spec asks for that.
@@ -41,7 +54,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Reference:
-    """What judging can ask of the reference."""
+    """Says what judging can ask of the reference."""
 
     engine: EngineType
     dtype: str
@@ -51,13 +64,14 @@ class Reference:
     replays: Mapping[str | None, Replay]
 
 
-def _as_much_as(given: Record, whole: Record) -> Record:
-    """With only those keys in each item that the given record has there."""
-    items = [
-        {**own, **{key: item[key] for key in own.keys() & item.keys()}}
-        for own, item in zip(given.items, whole.items, strict=False)
-    ]
-    return dataclasses.replace(given, items=items)
+class MeasuredNoise(TypedDict):
+    """Says how far the reference's scores with one adapter moved through rounding alone."""
+
+    adapter: str | None
+    #: The dtype of the scores that they were held against.
+    against: str
+    mean_abs: float
+    max_abs: float
 
 
 class Judge:
@@ -66,8 +80,11 @@ class Judge:
     def __init__(self, spec: Spec, reference: Reference) -> None:
         self._spec = spec
         self._reference = reference
+        #: The tolerances that the spec sets, by dtype.
         self._overrides = {dtype: given.model_dump(exclude_none=True) for dtype, given in spec.file.tolerances.items()}
+        #: By the adapter, and the half-precision dtypes among the two sides.
         self._calibrations: dict[tuple[str | None, frozenset[str]], Calibration] = {}
+        #: By the run and the adapter.
         self._reruns: dict[tuple[ReferenceRun, str | None], Side] = {}
         #: By the adapter, the dtype, and the JSON of the changes to the adapter's config.
         self._trials: dict[tuple[str, str, str], dict[str, Record]] = {}
@@ -75,21 +92,33 @@ class Judge:
         self._without_adapter: dict[tuple[str, str], dict[str, Record]] = {}
 
     def comparison(self, left: Side, right: Side, adapter: str | None) -> Asking[Comparison]:
-        """Returns the two sides with the tolerances that hold between them."""
-        spec, calibration = self._spec, Calibration(overrides=self._overrides)
+        """Returns the two sides, cut to the cases that both took, with the tolerances that hold between them."""
+        calibration = yield from self._calibration(left, right, adapter)
+        count = left.most_cases or right.most_cases
+        if count and left is right:
+            # The reference is recognised by being the same object on both sides.
+            left = right = left.first(count)
+        elif count:
+            left = left.first(count)
+            right = right.first(count)
+        cases = [case.id for case in self._spec.cases[:count]]
+        return Comparison(left, right, cases, calibration, self._spec.task, self._spec.file.stress.strict)
+
+    def _calibration(self, left: Side, right: Side, adapter: str | None) -> Asking[Calibration]:
+        """Returns what the two sides' tolerances rest on: the reference's noise, if it matters and can be had."""
         # A running server can't be had in another dtype, or with an altered adapter.
         can_calibrate = adapter in self._reference.replays and not self._reference.engine.remote
-        if can_calibrate and needs_weights(check for check in CHECKS if left.measured(check) or right.measured(check)):
-            halves = frozenset(side.precision for side in (left, right) if side.loaded) & {"float16", "bfloat16"}
-            if (adapter, halves) not in self._calibrations:
-                self._calibrations[adapter, halves] = yield from self._calibrate(adapter, sorted(halves))
-            calibration = self._calibrations[adapter, halves]
-        if count := left.most_cases or right.most_cases:
-            left, right = (left.first(count),) * 2 if left is right else (left.first(count), right.first(count))
-        cases = [case.id for case in spec.cases[:count]]
-        return Comparison(left, right, cases, calibration, spec.task, spec.file.stress.strict)
+        measured_checks = [check for check in CHECKS if left.measured(check) or right.measured(check)]
+        if not can_calibrate or not needs_weights(measured_checks):
+            return Calibration(overrides=self._overrides)
+        precisions = frozenset(side.precision for side in (left, right) if side.loaded)
+        half_dtypes = precisions.intersection(HALF_DTYPES)
+        if (adapter, half_dtypes) not in self._calibrations:
+            self._calibrations[adapter, half_dtypes] = yield from self._calibrate(adapter, sorted(half_dtypes))
+        return self._calibrations[adapter, half_dtypes]
 
-    def _calibrate(self, adapter: str | None, halves: Sequence[str]) -> Asking[Calibration]:
+    def _calibrate(self, adapter: str | None, half_dtypes: Sequence[str]) -> Asking[Calibration]:
+        """Returns the reference's most exact scores, with scores that show its noise in each of these dtypes."""
         reference = self._reference
         as_run = yield from self._rerun(ReferenceRun(reference.dtype), adapter)
         exact = None
@@ -99,7 +128,7 @@ class Judge:
                 exact = in_float32
 
         reruns = {}
-        for dtype in halves:
+        for dtype in half_dtypes:
             if dtype != as_run.precision:
                 reruns[dtype] = yield from self._rerun(ReferenceRun(dtype), adapter)
             elif exact:
@@ -116,7 +145,8 @@ class Judge:
         if (run, adapter) not in self._reruns:
             for name, first_replay in self._reference.replays.items():
                 replay = dataclasses.replace(first_replay, run=run, records={})
-                yield from ask_for_records(replay, ["base"] if name is None else ["base", "adapter"])
+                checks = ["base"] if name is None else ["base", "adapter"]
+                yield from ask_for_records(replay, checks)
                 self._reruns[run, name] = Side(replay.records, run.dtype, replay.generation, self._reference.engine)
         return self._reruns[run, adapter]
 
@@ -125,31 +155,36 @@ class Judge:
         evidence = yield from self._evidence(comparison, findings, adapter)
         diagnosed = yield from diagnose(evidence)
         unearned = yield from self._unearned(comparison, findings, adapter)
-        return Verdict(diagnosed, risks(dataclasses.replace(evidence, findings=diagnosed)), unearned)
+        latent_risks = risks(dataclasses.replace(evidence, findings=diagnosed))
+        return Verdict(diagnosed, latent_risks, unearned)
 
     def _unearned(
         self, comparison: Comparison, findings: Mapping[str, Finding], adapter: str | None
     ) -> Asking[Finding | None]:
-        """The rule: a cell with an adapter agrees only if some check would have failed had the adapter been dropped."""
-        side = comparison.right
-        if status_of(side, findings).status != "agree":
+        """Returns why a cell whose checks all agree has still not earned `agree`, or None.
+
+        A cell with an adapter earns it only if some check would have failed had the adapter been dropped.
+        """
+        cell = comparison.right
+        if status_of(cell, findings).status != "agree":
             return None
-        able = [check for check in findings if CHECKS[check].can_see_adapter]
-        for rule in side.rules:
-            if objection := rule.objection(side, judges_adapter=adapter is not None and bool(able)):
+        adapter_checks = [check for check in findings if CHECKS[check].can_see_adapter]
+        judges_adapter = adapter is not None and bool(adapter_checks)
+        for rule in cell.rules:
+            if objection := rule.objection(cell, judges_adapter=judges_adapter):
                 return objection
-        if adapter is None or not able:
+        if adapter is None or not adapter_checks:
             return None
         if cause := reference_drops(comparison):
             return dataclasses.replace(coded_finding("inconclusive", "reference_incomplete"), cause=cause)
-        for check in able:
+        for check in adapter_checks:
             would_fail = yield from self._would_fail(comparison, findings[check], check, adapter)
             if would_fail:
                 return None
         return dataclasses.replace(coded_finding("inconclusive", "adapter_unseen"), cause=coded_cause("adapter_unseen"))
 
     def _would_fail(self, comparison: Comparison, finding: Finding, check: str, adapter: str) -> Asking[bool]:
-        """Whether the check fails for the base model's answers, given only as much of them as the cell gave."""
+        """Returns whether the check fails for the base model's answers, given only as much of them as the cell gave."""
         if finding.status != "agree":
             return False
         if "reference_effect" in finding.figures:
@@ -159,8 +194,9 @@ class Judge:
         if not all(record.ok for record in base_records.values()):
             return False
         cell = comparison.right
-        records = {name: _as_much_as(cell.records[name], base_records[name]) for name in CHECKS[check].records}
-        dropped = dataclasses.replace(comparison, right=dataclasses.replace(cell, records=records), strict=False)
+        records = {name: _with_answers_of(cell.records[name], base_records[name]) for name in CHECKS[check].records}
+        cell_without_adapter = dataclasses.replace(cell, records=records)
+        dropped = dataclasses.replace(comparison, right=cell_without_adapter, strict=False)
         return climb(dropped, [check])[check].status == "differs"
 
     def _records_without_adapter(self, adapter: str, check: str) -> Asking[dict[str, Record]]:
@@ -180,14 +216,15 @@ class Judge:
     def boundary_cause(
         self, comparison: Comparison, boundary: Boundary, labels: tuple[str, str]
     ) -> Asking[Diagnosis | None]:
-        """Why the comparison's right side, which is the wrong one, differs from its left."""
+        """Returns why the comparison's right side, which is the wrong one, differs from its left."""
         findings = between(comparison, self._spec.checks)
         if CHECKS[boundary.check].held_to_itself:
             findings |= climb(comparison, [boundary.check])
         if findings[boundary.check].status != "differs":
             return None
         evidence = yield from self._evidence(comparison, findings, boundary.adapter)
-        return (yield from cause_of(dataclasses.replace(evidence, names=labels), boundary.check))
+        labelled = dataclasses.replace(evidence, names=labels)
+        return (yield from cause_of(labelled, boundary.check))
 
     def _evidence(
         self, comparison: Comparison, findings: Mapping[str, Finding], adapter: str | None
@@ -196,55 +233,84 @@ class Judge:
         anchor = comparison.calibration.anchor
         if anchor is None or adapter is None:
             return Evidence(comparison, findings)
-
-        def any_trial(changes: dict[str, Any]) -> Asking[Side | None]:
-            return self._trial(anchor, adapter, changes, may_ask=True)
-
-        def earlier_trial(changes: dict[str, Any]) -> Asking[Side | None]:
-            return self._trial(anchor, adapter, changes, may_ask=False)
-
+        any_trial = functools.partial(self._trial, anchor, adapter, may_ask=True)
         if not self._overrides:
             return Evidence(comparison, findings, any_trial)
+
         # Which trials are wanted follows the measured tolerances alone, so that changing the spec's starts no engine.
         if "adapter" in findings:
             measured = comparison.with_measured_tolerances()
-            lowest = climb(measured, [check for check in ("base", "adapter") if check in findings])
-            yield from cause_of(Evidence(measured, lowest, any_trial), "adapter")
+            score_checks = [check for check in ("base", "adapter") if check in findings]
+            yield from cause_of(Evidence(measured, climb(measured, score_checks), any_trial), "adapter")
+        earlier_trial = functools.partial(self._trial, anchor, adapter, may_ask=False)
         return Evidence(comparison, findings, earlier_trial)
 
     def _trial(self, anchor: Side, adapter: str, changes: dict[str, Any], *, may_ask: bool) -> Asking[Side | None]:
         """Returns the anchor's scores with these keys of the adapter's config replaced, if they can be had."""
         key = adapter, anchor.dtype, json.dumps(changes)
         if may_ask and key not in self._trials:
-            script = self._reference.replays[adapter].script
-            title = "scores with " + ", ".join(f"{name}={value}" for name, value in changes.items())
-            texts = {"adapter_scores": script.sequences[:TRIAL_CASES], VARIED["adapter_scores"]: script.varied}
-            answers = {}
-            for name, sequences in texts.items():
-                if sequences:
-                    request = ScoreRequest(text_prompts(sequences), adapter, changes=changes)
-                    answers[name] = yield Question(title, request, run=ReferenceRun(anchor.dtype))
-            self._trials[key] = answers
+            self._trials[key] = yield from self._trial_records(ReferenceRun(anchor.dtype), adapter, changes)
         records = self._trials.get(key)
         if not records or not all(record.ok for record in records.values()):
             return None
         return dataclasses.replace(anchor, records=records)
 
+    def _trial_records(self, run: ReferenceRun, adapter: str, changes: dict[str, Any]) -> Asking[dict[str, Record]]:
+        """Asks that run to score the first cases and the varied texts with the altered adapter."""
+        script = self._reference.replays[adapter].script
+        title = "scores with " + ", ".join(f"{name}={value}" for name, value in changes.items())
+        texts = {"adapter_scores": script.sequences[:TRIAL_CASES], VARIED["adapter_scores"]: script.varied}
+        records = {}
+        for name, sequences in texts.items():
+            if sequences:
+                request = ScoreRequest(text_prompts(sequences), adapter, changes=changes)
+                records[name] = yield Question(title, request, run=run)
+        return records
+
     def tolerances(self) -> dict[str, Any]:
-        """For each dtype the defaults, under the spec's own; and the noise that was measured for each adapter."""
-        found: dict[str, Any] = {}
+        """Returns, for each dtype, the default tolerances or the spec's, and the noise measured for each adapter."""
+        by_dtype = {}
         for dtype, default in DEFAULTS.items():
-            measured = {
-                adapter: {
-                    "adapter": adapter,
-                    "against": calibration.anchor.precision,
-                    "mean_abs": rounded(noise.mean_abs),
-                    "max_abs": rounded(noise.max_abs),
-                }
-                for (adapter, halves), calibration in self._calibrations.items()
-                if calibration.anchor and (dtype in halves or calibration.anchor.precision == dtype == "float32")
-                if (noise := calibration.noise(dtype, "adapter_scores" if adapter else "base_scores"))
+            by_dtype[dtype] = {
+                "mean_abs": default.mean_abs,
+                "max_abs": default.max_abs,
+                "slope": default.slope,
+                **self._overrides.get(dtype, {}),
+                "noise": self._measured_noise(dtype),
             }
-            stated = {name: getattr(default, name) for name in ("mean_abs", "max_abs", "slope")}
-            found[dtype] = stated | self._overrides.get(dtype, {}) | {"noise": list(measured.values())}
-        return found
+        return by_dtype
+
+    def _measured_noise(self, dtype: str) -> list[MeasuredNoise]:
+        """Returns the noise in this dtype for each adapter that it was measured for."""
+        by_adapter = {}
+        for (adapter, half_dtypes), calibration in self._calibrations.items():
+            anchor = calibration.anchor
+            if anchor is None:
+                continue
+            was_measured = dtype in half_dtypes or anchor.precision == dtype == "float32"
+            if not was_measured:
+                continue
+            noise = calibration.noise(dtype, "adapter_scores" if adapter else "base_scores")
+            if noise:
+                by_adapter[adapter] = MeasuredNoise(
+                    adapter=adapter,
+                    against=anchor.precision,
+                    mean_abs=rounded(noise.mean_abs),
+                    max_abs=rounded(noise.max_abs),
+                )
+        return list(by_adapter.values())
+
+
+def _with_answers_of(record: Record, other: Record) -> Record:
+    """Returns the record as if its engine had given the other's answers, but told no more about each than it did."""
+    items = [_with_values_of(item, other_item) for item, other_item in zip(record.items, other.items, strict=False)]
+    return dataclasses.replace(record, items=items)
+
+
+def _with_values_of(item: Item, other: Item) -> Item:
+    """Returns an item with the same keys, and with the other's values for those that the other has too."""
+    replaced = item | other
+    for key in ITEM_KEYS:
+        if key in other and key not in item:
+            del replaced[key]
+    return replaced

@@ -1,4 +1,4 @@
-"""What a verdict needs where an engine's GPU kernels ran in Triton's interpreter."""
+"""Holds what a verdict needs where an engine's GPU kernels ran in Triton's interpreter."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -12,6 +12,8 @@ from lora_parity_harness.protocol import Record
 
 @dataclass(frozen=True)
 class CellStatus:
+    """Holds a cell's status, and why it has it."""
+
     status: str
     reason: str
     cause: Diagnosis | None = None
