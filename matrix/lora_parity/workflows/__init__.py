@@ -1,1 +1,1 @@
-"""Whole jobs, one to a file. They alone join measuring, judging and reporting."""
+"""Holds the tool's jobs, such as `run` and `fix`. Only this package joins measuring, judging and reporting."""

@@ -2,7 +2,8 @@
 
 import json
 from pathlib import Path
-from typing import Any
+
+from typing_extensions import NotRequired, TypedDict
 
 from lora_parity.core.cache import Cache
 from lora_parity.core.errors import RunFailure
@@ -19,28 +20,69 @@ from lora_parity.spec.load import Spec
 from lora_parity.workflows.inspecting import warn_of_problems
 
 
-def build(spec: Spec, *, refresh: bool = False, listener: Listener | None = None) -> dict[str, Any]:
-    """Also for the runs that this machine lacks the GPUs for. Each run's status is `built`, or says what is wrong."""
+class _TrialImport(TypedDict):
+    """What the harness's program `trial_import` finds in an environment."""
+
+    #: These are the versions of the packages that were imported.
+    imported: dict[str, str]
+    #: It is the CUDA that torch is built for, if any.
+    cuda: str | None
+
+
+class BuiltRun(TypedDict):
+    """How building went for one run."""
+
+    label: str
+    device: str
+    lock: str | None
+    #: It is `built`, or the status of a failure, for which `reason` then says what is wrong.
+    status: str
+    reason: str
+    #: A run that was built has the two keys of `_TrialImport`.
+    imported: NotRequired[dict[str, str]]
+    cuda: NotRequired[str | None]
+
+
+class BuildDocument(TypedDict):
+    """What `build` returns, and prints with --json."""
+
+    format: int
+    runtime: str
+    runs: list[BuiltRun]
+
+
+def build(spec: Spec, *, refresh: bool = False, listener: Listener | None = None) -> BuildDocument:
+    """Builds what each run needs, and returns how that went. It includes runs that this machine lacks the GPUs for."""
     listener = listener or LogListener()
     cache = Cache.default()
     executor = LocalExecutor(spec.file, cache, listener, refresh=refresh)
     plan = make_plan(spec, cache, executor, listener, refresh=refresh)
     warn_of_problems(plan, listener)
-    imported: dict[str, dict[str, Any]] = {}
-    runs = []
+
+    trials: dict[str, _TrialImport] = {}
+    built_runs = []
     for run in plan.runs:
-        found: dict[str, Any] = {"status": "built", "reason": ""}
+        lock_digest = run.lock.digest if run.lock else None
+        built_run = BuiltRun(label=run.label, device=run.device, lock=lock_digest, status="built", reason="")
         try:
-            if run.failure and not run.failure.elsewhere:
-                raise run.failure
-            found |= _build(plan, run, imported, listener)
+            trial = _build_run(plan, run, trials, listener)
         except RunFailure as failure:
-            found = {"status": failure.status, "reason": failure.reason}
-        runs.append({"label": run.label, "device": run.device, "lock": run.lock and run.lock.digest, **found})
-    return {"format": FORMAT, "runtime": plan.runtime.name, "runs": runs}
+            built_run["status"] = failure.status
+            built_run["reason"] = failure.reason
+        else:
+            built_run["imported"] = trial["imported"]
+            built_run["cuda"] = trial["cuda"]
+        built_runs.append(built_run)
+    return BuildDocument(format=FORMAT, runtime=plan.runtime.name, runs=built_runs)
 
 
-def _build(plan: Plan, run: Run, imported: dict[str, dict[str, Any]], listener: Listener) -> dict[str, Any]:
+def _build_run(plan: Plan, run: Run, trials: dict[str, _TrialImport], listener: Listener) -> _TrialImport:
+    """Builds a run's environment, gets its files, and returns what its packages show when imported. Raises RunFailure.
+
+    `trials` keeps that answer by the lock's digest, so that the packages of each lock are imported once.
+    """
+    if run.failure and not run.failure.elsewhere:
+        raise run.failure
     lock = run.lock
     assert lock
     log = plan.cache.root / "logs" / f"build-{lock.digest}.log"
@@ -49,30 +91,34 @@ def _build(plan: Plan, run: Run, imported: dict[str, dict[str, Any]], listener: 
         prepare(plan, run, lock, log, listener)
         for adapter in run.subject.substitutes:
             prepare(plan, run.on_substitute(adapter), lock, log, listener)
-        if lock.digest not in imported:
+        if lock.digest not in trials:
             with listener.step(f"{run.label}: importing its packages"):
-                imported[lock.digest] = _try_imports(plan, run, lock, log)
-    found, asked = imported[lock.digest], run.variant.axes.get("cuda")
-    if asked and "torch" in found["imported"] and found["cuda"] != asked:
-        raise RunFailure("build_failed", f"CUDA {asked} was asked for, but its torch has CUDA {found['cuda']}")
-    return found
+                trials[lock.digest] = _try_imports(plan, run, lock, log)
+
+    trial = trials[lock.digest]
+    wanted_cuda = run.variant.axes.get("cuda")
+    if wanted_cuda and "torch" in trial["imported"] and trial["cuda"] != wanted_cuda:
+        raise RunFailure("build_failed", f"CUDA {wanted_cuda} was asked for, but its torch has CUDA {trial['cuda']}")
+    return trial
 
 
-def _try_imports(plan: Plan, run: Run, lock: Lock, log: Path) -> dict[str, Any]:
-    names = [name for name in ("torch", run.variant.package) if name in lock.pins]
+def _try_imports(plan: Plan, run: Run, lock: Lock, log: Path) -> _TrialImport:
+    """Imports torch and the engine's package inside the environment. Raises RunFailure if that fails."""
+    packages = [package for package in ("torch", run.variant.package) if package in lock.pins]
     with plan.cache.scratch() as folder:
         output = folder / "imported.json"
         program = launch(
             plan,
             lock,
             "lora_parity_harness.trial_import",
-            [output, *names],
+            [output, *packages],
             log=log,
             folder=folder,
             readable=[],
             env=run.env,
         )
-        if problem := run_to_end(plan, lock, program, plan.spec.file.timeout):
-            raise RunFailure("build_failed", f"{' and '.join(names)} can't be imported: {problem}")
-        found: dict[str, Any] = json.loads(output.read_text("utf-8"))
-    return found
+        problem = run_to_end(plan, lock, program, plan.spec.file.timeout)
+        if problem:
+            raise RunFailure("build_failed", f"{' and '.join(packages)} can't be imported: {problem}")
+        trial: _TrialImport = json.loads(output.read_text("utf-8"))
+    return trial

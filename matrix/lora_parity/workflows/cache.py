@@ -2,8 +2,9 @@
 
 import shutil
 import time
-from datetime import datetime, timezone
-from typing import Any
+from datetime import datetime, timedelta, timezone
+
+from typing_extensions import TypedDict
 
 from lora_parity.core.cache import Cache
 from lora_parity.core.engines import main_packages
@@ -13,52 +14,101 @@ from lora_parity.envs.runtimes import ledger
 from lora_parity.runner.cluster.node import RECEIVED
 from lora_parity.spec.schema import parse_size
 
+#: Pruning without a limit removes the environments that have not been used for this long.
 UNUSED_DAYS = 30
 
 
-def _described(cache: Cache, entry: ledger.StoredEnvironment) -> dict[str, Any]:
-    with cache.if_free(ledger.use_lock(entry.key)) as free:
-        return {
-            "key": entry.key,
-            "runtime": entry.runtime,
-            "python": entry.python,
-            "packages": {name: entry.pins[name] for name in main_packages() if name in entry.pins},
-            "used": datetime.fromtimestamp(entry.used, timezone.utc).isoformat(timespec="seconds"),
-            "in_use": not free,
-        }
+class ListedEnvironment(TypedDict):
+    """One of the environments in the cache."""
+
+    key: str
+    runtime: str
+    python: str
+    #: These are the versions of the engines' main packages.
+    packages: dict[str, str]
+    #: It is the time of the last use, in ISO 8601.
+    used: str
+    in_use: bool
 
 
-def list_cache() -> dict[str, Any]:
-    """The environments, from the least recently used on, and the bytes of each kind of thing."""
+class CacheBytes(TypedDict):
+    """How many bytes each kind of thing in the cache takes, and how many are free on its disk."""
+
+    packages: int
+    images: int
+    records: int
+    other: int
+    free: int
+
+
+class CacheDocument(TypedDict):
+    """What `list_cache` returns, and `cache` prints with --json."""
+
+    path: str
+    #: The least recently used comes first.
+    environments: list[ListedEnvironment]
+    bytes: CacheBytes
+
+
+class PruneDocument(CacheDocument):
+    """What `prune_cache` returns: the cache as it is left, and the environments that were removed."""
+
+    removed: list[ListedEnvironment]
+
+
+def list_cache() -> CacheDocument:
+    """Returns the stored environments, from the least recently used on, and the bytes of each kind of thing."""
     cache = Cache.default()
     cache.root.mkdir(parents=True, exist_ok=True)
-    others = [path for path in cache.root.iterdir() if path.name not in (*ledger.FOLDERS, "records")]
-    return {
-        "path": str(cache.root),
-        "environments": [_described(cache, entry) for entry in ledger.entries(cache)],
-        "bytes": {
-            "packages": ledger.bytes_in(cache.root / name for name in ledger.FOLDERS),
-            "images": ledger.bytes_outside(cache),
-            "records": ledger.bytes_in([cache.root / "records"]),
-            "other": ledger.bytes_in(others),
-            "free": shutil.disk_usage(cache.root).free,
-        },
-    }
+    other_paths = [path for path in cache.root.iterdir() if path.name not in (*ledger.FOLDERS, "records")]
+    return CacheDocument(
+        path=str(cache.root),
+        environments=[_listed(cache, environment) for environment in ledger.entries(cache)],
+        bytes=CacheBytes(
+            packages=ledger.bytes_in(cache.root / name for name in ledger.FOLDERS),
+            images=ledger.bytes_outside(cache),
+            records=ledger.bytes_in([cache.root / "records"]),
+            other=ledger.bytes_in(other_paths),
+            free=shutil.disk_usage(cache.root).free,
+        ),
+    )
 
 
-def prune_cache(limit: int | str | None = None) -> dict[str, Any]:
-    """Down to `limit`, in bytes or like 40GB; or with none, those that have long been unused. Records always stay."""
-    try:
-        limit = parse_size(limit) if isinstance(limit, str) else limit
-    except ValueError as error:
-        raise InputError(f"--limit: {error}") from error
+def prune_cache(limit: int | str | None = None) -> PruneDocument:
+    """Removes environments until the rest fit `limit`, which is in bytes or like 40GB. Records always stay.
+
+    With no limit, it removes the environments that have long been unused.
+    """
+    if isinstance(limit, str):
+        try:
+            limit = parse_size(limit)
+        except ValueError as error:
+            raise InputError(f"--limit: {error}") from error
     cache = Cache.default()
     ledger.sweep(cache)
-    if limit is None:
-        since = time.time() - UNUSED_DAYS * 86400
-        evicted = [entry for entry in ledger.entries(cache) if entry.used < since and ledger.evict(cache, entry)]
-    else:
-        evicted = ledger.trim(cache, limit)
-    if evicted and not ledger.entries(cache):
+    removed = _evict_unused(cache) if limit is None else ledger.trim(cache, limit)
+    if removed and not ledger.entries(cache):
         remove(cache.root / RECEIVED)
-    return list_cache() | {"removed": [_described(cache, entry) for entry in evicted]}
+    return {**list_cache(), "removed": [_listed(cache, environment) for environment in removed]}
+
+
+def _evict_unused(cache: Cache) -> list[ledger.StoredEnvironment]:
+    """Removes the environments that have long been unused, and returns those that could be removed."""
+    cutoff = time.time() - timedelta(days=UNUSED_DAYS).total_seconds()
+    evicted = []
+    for environment in ledger.entries(cache):
+        if environment.used < cutoff and ledger.evict(cache, environment):
+            evicted.append(environment)
+    return evicted
+
+
+def _listed(cache: Cache, environment: ledger.StoredEnvironment) -> ListedEnvironment:
+    with cache.if_free(ledger.use_lock(environment.key)) as is_free:
+        return ListedEnvironment(
+            key=environment.key,
+            runtime=environment.runtime,
+            python=environment.python,
+            packages={name: environment.pins[name] for name in main_packages() if name in environment.pins},
+            used=datetime.fromtimestamp(environment.used, timezone.utc).isoformat(timespec="seconds"),
+            in_use=not is_free,
+        )

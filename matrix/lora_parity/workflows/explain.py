@@ -1,8 +1,6 @@
-"""Jobs that read a result folder: its matrix, one cell's evidence, and a folder that shows one cell's fault."""
+"""Reads a result folder, for its matrix, for one cell's evidence, or to write a folder that shows one cell's fault."""
 
 import functools
-import io
-import tarfile
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,7 @@ from lora_parity.core.errors import InputError, unknown
 from lora_parity.core.events import Listener, LogListener
 from lora_parity.core.features import SYNTHETIC
 from lora_parity.core.files import PathArgument, user_path
-from lora_parity.models.fetch import Sources, generated_key
+from lora_parity.models.fetch import Sources
 from lora_parity.models.file_lists import needed_files
 from lora_parity.reports.explanation import explanation
 from lora_parity.reports.repro import write_repro
@@ -20,15 +18,19 @@ from lora_parity.results.folder import Results
 from lora_parity.results.model import Cell, Matrix
 from lora_parity.spec.load import Synthetic
 from lora_parity.spec.locations import Location, folder_problem
+from lora_parity.workflows.miniature_files import generated_adapter_files, generated_model_files, generated_model_folder
 
 
 def read_results(folder: PathArgument) -> Matrix:
-    """A result folder, or its matrix.json. That of a search gives a SearchResult."""
+    """Returns the matrix in a result folder, or in a matrix.json. That of a search is a `SearchResult`."""
     return Results.read(user_path(folder)).matrix
 
 
 def explain(folder: PathArgument, cell: str | None = None) -> dict[str, Any]:
-    """`cell` is an id, its start or a label. It can be left out if only one cell doesn't agree."""
+    """Returns the evidence for one cell's verdict.
+
+    `cell` is an id, its start or a label. It can be left out if only one cell doesn't agree.
+    """
     return explanation(Results.read(user_path(folder)), cell)
 
 
@@ -40,63 +42,69 @@ def repro(
     adapter: PathArgument | None = None,
     listener: Listener | None = None,
 ) -> dict[str, Any]:
-    """Writes a folder that shows the cell's fault without this tool. `adapter` is for results from another machine."""
-    target, given = (user_path(path) if path else None for path in (out, adapter))
+    """Writes a folder that shows the cell's fault without this tool, and returns what that holds.
+
+    `adapter` is the folder of the cell's adapter. It is needed only for results from another machine.
+    """
+    out_folder = user_path(out) if out else None
+    given_folder = user_path(adapter) if adapter else None
     results = Results.read(user_path(folder))
-    adapter_files = functools.partial(_adapter_files, given=given, listener=listener or LogListener())
+    adapter_files = functools.partial(_adapter_files, given_folder=given_folder, listener=listener or LogListener())
     with tempfile.TemporaryDirectory() as scratch:
-        return write_repro(results, cell, target, adapter_files, functools.partial(_miniature_files, Path(scratch)))
+        model_files = functools.partial(generated_model_files, Path(scratch))
+        return write_repro(results, cell, out_folder, adapter_files, model_files)
 
 
-def _made_for_miniature(kind: str, source: dict[str, Any]) -> Path:
-    folder = Cache.default().root / kind / generated_key(source["digest"])
-    if not folder.is_dir():
-        raise InputError(f"The miniature of {source['name']} is not in this machine's cache. Run the spec here first.")
-    return folder
-
-
-def _miniature_files(scratch: Path, cell: Cell) -> dict[str, Path]:
-    """With a large vocabulary the weights take 100 MB and the tokenizer 10, so one is left out and the other packed."""
-    from lora_parity.models import seeded
-
-    with tarfile.open(packed := scratch / "model.tar.gz", "w:gz", compresslevel=6) as archive:
-        for file in sorted(_made_for_miniature("miniatures", cell.sources["model"]).iterdir()):
-            if file.suffix != ".safetensors":
-                member = tarfile.TarInfo(file.name)
-                member.size = file.stat().st_size
-                archive.addfile(member, io.BytesIO(file.read_bytes()))
-    return {packed.name: packed, "seeded.py": Path(seeded.__file__)}
-
-
-def _adapter_files(cell: Cell, given: Path | None, listener: Listener) -> list[Path]:
-    """The files of the cell's adapter, if it isn't on the hub. `given` is where the user says that they are."""
-    wanted, model = cell.sources.get("adapter"), cell.sources.get("model", {})
-    if wanted is None or wanted.get("revision"):
+def _adapter_files(cell: Cell, given_folder: Path | None, listener: Listener) -> list[Path]:
+    """Returns the files of the cell's adapter, unless it is on the hub. The user may say in which folder they are."""
+    adapter = cell.sources.get("adapter")
+    if adapter is None or adapter.get("revision"):
         return []
     cache = Cache.default()
     sources = Sources(cache, listener)
-    kind = wanted.get("synthetic")
-    if kind and kind not in SYNTHETIC:
-        raise InputError(unknown("synthetic adapter", kind, SYNTHETIC))
-    if model.get("miniature") and not kind:
-        return [file for file in _made_for_miniature("adapters", wanted).iterdir() if file.suffix != ".safetensors"]
-    if kind:
-        if model.get("miniature"):
-            local = _made_for_miniature("miniatures", model)
-        else:
-            local = cache.read("folders", Path(model.get("digest", "")).name)
-        if not (local or model.get("revision")):
-            raise InputError(f"The adapter {cell.adapter} is made from a model that is not here. Run the spec first.")
-        base = Location(f"{model['name']}@{model['revision']}", "the cell's model", local and Path(local))
-        folder = sources.adapter(Synthetic(kind, wanted.get("seed", 0)), base).folder()
+    if adapter.get("synthetic"):
+        folder = _synthetic_adapter_folder(cell, cache, sources)
     else:
-        known = [Path(path) for path in (given, cache.read("folders", Path(wanted["digest"]).name)) if path]
-        places = [Location(str(path), "--adapter", path) for path in known if not folder_problem(path, "adapter")]
-        same = [place.folder for place in places if sources.get(place, "adapter").digest == wanted["digest"]]
-        if not (same and same[0]):
-            cause = f"{given} does not hold" if given else "This machine does not know where to find"
-            raise InputError(
-                f"{cause} the adapter that was measured, {wanted['name']}. Give its folder with --adapter."
-            )
-        folder = same[0]
-    return [folder / name for name in needed_files(sorted(path.name for path in folder.iterdir()), "adapter")]
+        generated_files = generated_adapter_files(cell)
+        if generated_files is not None:
+            return generated_files
+        folder = _local_adapter_folder(cell, given_folder, cache, sources)
+    names = sorted(path.name for path in folder.iterdir())
+    return [folder / name for name in needed_files(names, "adapter")]
+
+
+def _synthetic_adapter_folder(cell: Cell, cache: Cache, sources: Sources) -> Path:
+    """Returns the folder of the cell's synthetic adapter, which is made again from the model if need be."""
+    adapter = cell.sources["adapter"]
+    model = cell.sources.get("model", {})
+    kind = adapter["synthetic"]
+    if kind not in SYNTHETIC:
+        raise InputError(unknown("synthetic adapter", kind, SYNTHETIC))
+    model_folder = generated_model_folder(cell) or _remembered_folder(cache, model.get("digest", ""))
+    if not model_folder and not model.get("revision"):
+        raise InputError(f"The adapter {cell.adapter} is made from a model that is not here. Run the spec first.")
+    model_location = Location(f"{model['name']}@{model['revision']}", "the cell's model", model_folder)
+    return sources.adapter(Synthetic(kind, adapter.get("seed", 0)), model_location).folder()
+
+
+def _local_adapter_folder(cell: Cell, given_folder: Path | None, cache: Cache, sources: Sources) -> Path:
+    """Returns a folder that holds just the adapter that was measured: the user's, or the one where it was last seen."""
+    adapter = cell.sources["adapter"]
+    matching_folders = []
+    for folder in (given_folder, _remembered_folder(cache, adapter["digest"])):
+        if folder is None or folder_problem(folder, "adapter"):
+            continue
+        source = sources.get(Location(str(folder), "--adapter", folder), "adapter")
+        if source.digest == adapter["digest"]:
+            matching_folders.append(folder)
+    if not matching_folders:
+        cause = f"{given_folder} does not hold" if given_folder else "This machine does not know where to find"
+        raise InputError(f"{cause} the adapter that was measured, {adapter['name']}. Give its folder with --adapter.")
+    return matching_folders[0]
+
+
+def _remembered_folder(cache: Cache, files_digest: str) -> Path | None:
+    """Returns the folder in which this machine last saw the files with that digest, if it ever did."""
+    # The digest comes from a result folder, and must not lead out of the cache.
+    folder = cache.read("folders", Path(files_digest).name)
+    return Path(folder) if folder else None

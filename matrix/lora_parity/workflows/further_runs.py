@@ -25,11 +25,14 @@ class _Target:
 
     @property
     def repeat(self) -> int:
+        """Returns the number that keeps the records of a second start apart from those of the first."""
         return 1 if self.as_reference and self.as_reference.new_start else 0
 
     def run(self) -> Run:
+        """Returns the planned run, changed in the ways that the questions need."""
         run = self.planned
-        if wanted := self.as_reference:
+        wanted = self.as_reference
+        if wanted:
             run = dataclasses.replace(run, dtype=wanted.dtype, label=f"the reference in {wanted.dtype}")
             if wanted.eager_attention:
                 run = run.with_setting("attention", "eager")
@@ -57,6 +60,7 @@ class FurtherRuns:
         self.executed: set[Run] = set()
 
     def close(self) -> None:
+        """Ends the engine that is open, if there is one."""
         self._open = None
         self._engine.close()
 
@@ -78,17 +82,20 @@ class FurtherRuns:
     def _target(self, question: Question, cells: Sequence[RunOutcome]) -> _Target:
         if not isinstance(question.run, CellRun):
             return _Target(self._measurer.plan.runs[0], as_reference=question.run)
-        run, adapter = cells[question.run.number].run, question.request.adapter
+        run = cells[question.run.number].run
+        adapter = question.request.adapter
         substitute_for = adapter if adapter in run.subject.substitutes else None
         return _Target(run, substitute_for=substitute_for, uncompiled=question.run.uncompiled)
 
     def _from_store(self, target: _Target) -> Recorder:
+        """Returns a recorder that starts no engine, and answers `skipped` for what the store lacks."""
         if target not in self._stored:
             with self._measurer.recording(target.run(), repeat=target.repeat, dry=True) as (recorder, _):
                 self._stored[target] = recorder
         return self._stored[target]
 
     def _from_engine(self, target: _Target) -> Recorder:
+        """Returns a recorder with the target's engine, after ending that of any other target."""
         if self._open is None or self._open[0] != target:
             self.close()
             recording = self._measurer.recording(target.run(), repeat=target.repeat, purpose="further")

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class Judging:
-    """A `Judge`, with the runs that supply it. The reference must have run first. Close it to end their engine."""
+    """Holds a `Judge` and the runs that supply it. The reference must have run first. Close it to end their engine."""
 
     def __init__(self, measurer: Measurer) -> None:
         self.measurer = measurer
@@ -33,21 +33,24 @@ class Judging:
 
     @functools.cached_property
     def judge(self) -> Judge:
+        """Returns the judge, which knows the reference and the tokens that it chose for each adapter."""
         run = self.plan.runs[0]
         adapters = [adapter for adapter, script in self.scripts.items() if isinstance(script, Script)]
         replays = {adapter: self.measurer.replay_of(run, adapter) for adapter in adapters}
         return Judge(self.plan.spec, Reference(run.variant.kind, run.dtype, self.has_float32(), replays))
 
     def has_float32(self) -> bool:
-        """Whether the reference can be run in float32 on this machine."""
+        """Returns whether the reference can be run in float32 on this machine."""
         run = self.plan.runs[0]
         fits = float32_fits(run.variant.engine, run.model.parameters, self.plan.runtime.machine, run.device)
         return fits and all("float32" in rule.dtypes for rule in run.rules if rule.dtypes)
 
     def close(self) -> None:
+        """Ends the engine that was last started for the judge, if there is one."""
         self.further_runs.close()
 
     def side(self, outcome: RunOutcome, adapter: str | None) -> Side:
+        """Returns a run's records for one adapter, as one side of a comparison."""
         return side_of(self.plan, outcome, adapter)
 
     def answered(self, asking: Asking[T], cells: Sequence[RunOutcome] = ()) -> T:
@@ -55,6 +58,7 @@ class Judging:
         return answered(asking, functools.partial(self.further_runs.answer, cells=cells))
 
     def comparison(self, left: Side, right: Side, adapter: str | None) -> Comparison:
+        """Returns the comparison of two sides. Measuring its tolerances may start an engine."""
         return self.answered(self.judge.comparison(left, right, adapter))
 
 
@@ -71,5 +75,8 @@ def locate_ahead(plan: Plan, reference: RunOutcome, outcome: RunOutcome, recorde
     if outcome.run.url:
         return
     for adapter in outcome.cells:
-        if adapter not in outcome.run.subject.substitutes:
-            answered(ask_ahead(side_of(plan, reference, adapter), side_of(plan, outcome, adapter), adapter), answer)
+        if adapter in outcome.run.subject.substitutes:
+            continue
+        reference_side = side_of(plan, reference, adapter)
+        side = side_of(plan, outcome, adapter)
+        answered(ask_ahead(reference_side, side, adapter), answer)

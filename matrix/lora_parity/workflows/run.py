@@ -1,4 +1,4 @@
-"""The main job."""
+"""Runs a spec's matrix, which is the tool's main job."""
 
 import contextlib
 import dataclasses
@@ -30,24 +30,30 @@ def run(
     offline: bool = False,
     listener: Listener | None = None,
 ) -> Matrix:
-    """Measures whatever the store lacks, judges it, and writes the result folder with its reports."""
-    out, listener, cache = user_path(out), listener or LogListener(), Cache.default(offline=offline)
-    if not 1 <= shard[0] <= shard[1]:
-        raise InputError(f"There is no shard {shard[0]} of {shard[1]}. They count from 1.")
+    """Measures whatever the store lacks, judges it, and writes the result folder with its reports.
+
+    With a `shard` such as (2, 3), only the second of three parts of the matrix is run.
+    """
+    out = user_path(out)
+    listener = listener or LogListener()
+    cache = Cache.default(offline=offline)
+    shard_number, shard_count = shard
+    if not 1 <= shard_number <= shard_count:
+        raise InputError(f"There is no shard {shard_number} of {shard_count}. They count from 1.")
     check_writable(out)
+
     with open_executor(spec.file, cache, listener, refresh=refresh) as executor:
         # Every shard resolves every run, since a lock depends on its neighbour's.
-        whole = make_plan(spec, cache, executor, listener, refresh=refresh)
-        plan = shard_of(whole, *shard)
+        whole_plan = make_plan(spec, cache, executor, listener, refresh=refresh)
+        plan = shard_of(whole_plan, shard_number, shard_count)
         warn_of_problems(plan, listener)
         measurer = Measurer(plan, executor, listener, before_ending=functools.partial(locate_ahead, plan))
         outcomes = execute(measurer)
         with contextlib.closing(Judging(measurer)) as judging:
             matrix, evidence = merge(judging, outcomes)
-        if shard[1] > 1:
-            matrix = dataclasses.replace(
-                matrix, shards=[Shard(digest([run.variant.identity for run in whole.runs]), *shard)]
-            )
+        if shard_count > 1:
+            whole_digest = digest([planned_run.variant.identity for planned_run in whole_plan.runs])
+            matrix = dataclasses.replace(matrix, shards=[Shard(whole_digest, shard_number, shard_count)])
         matrix = write_folder(out, matrix, evidence)
     write_reports(out, matrix, listener=listener)
     return matrix

@@ -1,10 +1,9 @@
-"""The folder that a repair is written into. Nothing else that is there is ever replaced."""
+"""Checks and writes the folder that a repair goes into. Nothing that `fix` didn't write there is ever replaced."""
 
-import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lora_parity.core.errors import InputError
 from lora_parity.core.files import remove_drafts, staging
@@ -16,46 +15,75 @@ from lora_parity.spec.locations import Location
 if TYPE_CHECKING:
     from lora_parity.models.repair.planning import Repair
 
-#: It lists what was written into a folder, so that a later repair can replace just that.
+#: This file lists what was written into a folder, so that a later repair can replace just that.
 MARKER = ".lora-parity-fix"
 
 
-def _stamps(folder: Path) -> dict[str, list[int]]:
-    files = (file for file in folder.iterdir() if file.name != MARKER and not file.name.startswith(".draft."))
-    return {file.name: [file.lstat().st_size, file.lstat().st_mtime_ns] for file in sorted(files)}
-
-
-def _inputs(spec: Spec) -> Iterator[Path]:
-    """An entry's own adapter or export may be an earlier repair, and is not read."""
-    for subject in [spec.subject, *([spec.reference.subject] if spec.reference else [])]:
-        for given in (subject.model, subject.tokenizer, *subject.adapters.values()):
-            if isinstance(given, Location) and given.folder:
-                yield given.folder.resolve()
-
-
 def check_folder(folder: Path, spec: Spec, results: Path | None) -> None:
-    for given in _inputs(spec):
-        # A spec may stand in its model's or adapter's folder, and what it leads to may then stand beside it.
-        if folder == given or (folder.is_relative_to(given) and not spec.document.path.resolve().is_relative_to(given)):
-            raise InputError(f"--out: {given} is an input, and is never changed. Give a new folder.")
-    if results and results.resolve().is_relative_to(folder):
-        raise InputError(f"--out: the proof's results go into {results}. Give another folder.")
+    """Raises InputError unless a repair can go into `folder`, and its proof into `results`, without doing harm."""
+    for input_folder in _input_folders(spec):
+        if _would_change(input_folder, folder, spec):
+            raise InputError(f"--out: {input_folder} is an input, and is never changed. Give a new folder.")
     if results:
+        if results.resolve().is_relative_to(folder):
+            raise InputError(f"--out: the proof's results go into {results}. Give another folder.")
         check_writable(results)
     if not folder.exists():
         return
     if not folder.is_dir():
         raise InputError(f"--out: {folder} is a file. Give a new folder.")
-    written: Any = {}
-    with contextlib.suppress(OSError, ValueError):
-        written = dict(json.loads((folder / MARKER).read_bytes()))
-    if others := [name for name, stamp in _stamps(folder).items() if written.get(name) != stamp]:
-        raise InputError(f"--out: {folder} holds {some(others, 3)}, which `fix` didn't write. Give a new folder.")
+    marked_stamps = _marked_stamps(folder)
+    foreign_files = [name for name, stamp in _stamps(folder).items() if marked_stamps.get(name) != stamp]
+    if foreign_files:
+        raise InputError(
+            f"--out: {folder} holds {some(foreign_files, 3)}, which `fix` didn't write. Give a new folder."
+        )
 
 
 def write_repair(repair: "Repair", folder: Path) -> None:
+    """Writes a repair in place of the earlier one, into a folder that `check_folder` has accepted."""
     folder.mkdir(parents=True, exist_ok=True)
     remove_drafts(folder / MARKER)
-    with staging(folder, [folder / name for name in _stamps(folder)]) as draft:
+    earlier_files = [folder / name for name in _stamps(folder)]
+    with staging(folder, earlier_files) as draft:
         repair.write(draft)
         (draft / MARKER).write_text(json.dumps(_stamps(draft)), "utf-8")
+
+
+def _input_folders(spec: Spec) -> Iterator[Path]:
+    """Yields the folders that a repair reads. An entry's own adapter or export is not read, and may be a repair."""
+    subjects = [spec.subject]
+    if spec.reference:
+        subjects.append(spec.reference.subject)
+    for subject in subjects:
+        for files in (subject.model, subject.tokenizer, *subject.adapters.values()):
+            if isinstance(files, Location) and files.folder:
+                yield files.folder.resolve()
+
+
+def _would_change(input_folder: Path, folder: Path, spec: Spec) -> bool:
+    """Returns whether writing into `folder` counts as changing an input."""
+    if folder == input_folder:
+        return True
+    if not folder.is_relative_to(input_folder):
+        return False
+    # A spec may stand in its model's or adapter's folder, and what it leads to may then stand beside it.
+    return not spec.document.path.resolve().is_relative_to(input_folder)
+
+
+def _stamps(folder: Path) -> dict[str, list[int]]:
+    """Returns the size and the time of change of each file in the folder, but for the marker and drafts."""
+    stamps = {}
+    for file in sorted(folder.iterdir()):
+        if file.name != MARKER and not file.name.startswith(".draft."):
+            status = file.lstat()
+            stamps[file.name] = [status.st_size, status.st_mtime_ns]
+    return stamps
+
+
+def _marked_stamps(folder: Path) -> dict[str, list[int]]:
+    """Returns the stamps that an earlier repair left in the marker. There are none if that is missing or damaged."""
+    try:
+        return dict(json.loads((folder / MARKER).read_bytes()))
+    except (OSError, ValueError):
+        return {}

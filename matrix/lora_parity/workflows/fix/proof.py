@@ -1,4 +1,4 @@
-"""The spec whose run proves a repair."""
+"""Makes the spec whose run proves a repair."""
 
 import dataclasses
 
@@ -8,43 +8,67 @@ from lora_parity.spec.locations import Location
 from lora_parity.spec.schema import AdapterSection
 
 
-def _given(side: LoadedEntry, name: str, files: Location | Synthetic) -> LoadedEntry:
-    return dataclasses.replace(side, subject=dataclasses.replace(side.subject, adapters={name: files}, merged={}))
-
-
-def with_only(spec: Spec, name: str) -> Spec:
-    """Every run has the reference's adapter of that name, and the checks that show whether it is applied."""
+def with_only_adapter(spec: Spec, name: str) -> Spec:
+    """Returns the spec with only the reference's adapter of that name, and with the checks that show it is applied."""
     original = (spec.reference or spec).subject.adapters[name]
     return dataclasses.replace(
         spec,
         subject=dataclasses.replace(spec.subject, adapters={name: original}),
-        reference=spec.reference and _given(spec.reference, name, original),
-        matrix=[_given(side, name, original) for side in spec.matrix],
+        reference=_with_adapter(spec.reference, name, original) if spec.reference else None,
+        matrix=[_with_adapter(side, name, original) for side in spec.matrix],
         checks=in_ladder_order({*spec.checks, "base", "adapter"}),
     )
 
 
-def proof_of(
-    spec: Spec, name: str, original: Location | None, new: Location, needed: dict[str, dict[str, str]], *, merge: bool
+def proof_spec(
+    spec: Spec,
+    name: str,
+    mended_original: Location | None,
+    new_files: Location,
+    needed_options: dict[str, dict[str, str]],
+    *,
+    merge: bool,
 ) -> Spec:
-    """The reference's own stack is among the engines, which shows that the meaning in peft is the same.
+    """Returns the spec in which the reference has the original adapter, and every engine has the new files.
 
-    Each engine gets the options that it has in `needed`, except where its entry sets them.
+    The reference's own stack is among those engines, which shows that the meaning in peft is the same. Running servers
+    are left out, since they can't be given files. If there is a `mended_original`, the reference has that.
     """
     assert spec.reference
-    section = AdapterSection.model_validate({"merged" if merge else "path": new.text})
+    reference = spec.reference
+    if mended_original:
+        reference = _with_adapter(reference, name, mended_original)
+    matrix = []
+    for side in (spec.reference, *spec.matrix):
+        if not side.entry.url:
+            with_files = _with_new_files(side, name, new_files, merge=merge)
+            matrix.append(_with_options(with_files, needed_options))
+    return dataclasses.replace(spec, reference=reference, matrix=matrix)
 
-    def with_new(side: LoadedEntry) -> LoadedEntry:
-        merged = dataclasses.replace(side.subject, adapters={}, merged={name: new})
-        subject = merged if merge else _given(side, name, new).subject
-        options = dict(side.entry.options)
-        for engine in needed.keys() & side.entry.engine:
-            options[engine] = {key: [value] for key, value in needed[engine].items()} | options.get(engine, {})
-        entry = side.entry.model_copy(update={"adapters": {name: section}, "options": options})
-        return dataclasses.replace(side, subject=subject, entry=entry)
 
-    return dataclasses.replace(
-        spec,
-        reference=_given(spec.reference, name, original) if original else spec.reference,
-        matrix=[with_new(side) for side in (spec.reference, *spec.matrix) if not side.entry.url],
-    )
+def _with_adapter(side: LoadedEntry, name: str, files: Location | Synthetic) -> LoadedEntry:
+    """Returns the entry with these files as its only adapter."""
+    subject = dataclasses.replace(side.subject, adapters={name: files}, merged={})
+    return dataclasses.replace(side, subject=subject)
+
+
+def _with_new_files(side: LoadedEntry, name: str, files: Location, *, merge: bool) -> LoadedEntry:
+    """Returns the entry as if the spec gave it these files: as its adapter, or with `merge` as a merged checkpoint."""
+    if merge:
+        section = AdapterSection.model_validate({"merged": files.text})
+        subject = dataclasses.replace(side.subject, adapters={}, merged={name: files})
+    else:
+        section = AdapterSection.model_validate({"path": files.text})
+        subject = _with_adapter(side, name, files).subject
+    entry = side.entry.model_copy(update={"adapters": {name: section}})
+    return dataclasses.replace(side, subject=subject, entry=entry)
+
+
+def _with_options(side: LoadedEntry, needed_options: dict[str, dict[str, str]]) -> LoadedEntry:
+    """Returns the entry with the options that each of its engines needs, except those that it sets itself."""
+    options = dict(side.entry.options)
+    for engine in needed_options.keys() & side.entry.engine:
+        # Each option of an entry is an axis, and so a list of values.
+        defaults = {option: [value] for option, value in needed_options[engine].items()}
+        options[engine] = defaults | options.get(engine, {})
+    return dataclasses.replace(side, entry=side.entry.model_copy(update={"options": options}))

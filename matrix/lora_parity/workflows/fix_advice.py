@@ -1,0 +1,81 @@
+"""Adds a `lora-parity fix` command to the advice on a fault that it can mend.
+
+This stands beside the package `fix` and not in it, since that package runs matrices, whose cells carry this advice.
+"""
+
+import dataclasses
+import re
+import shlex
+from pathlib import Path
+
+from lora_parity.core.cache import digest
+from lora_parity.core.resources import code_digest
+from lora_parity.results.causes import CAUSES
+from lora_parity.results.model import Diagnosis, Finding
+from lora_parity.results.wording import coded_cause
+from lora_parity.runner.plan import Plan, Run
+
+
+def with_fix_command(plan: Plan, run: Run, adapter: str | None, finding: Finding) -> Finding:
+    """Returns the finding with the command in its advice, if `fix` would change the adapter in a way that can help."""
+    cause = finding.cause
+    if not adapter or not cause or not CAUSES[cause.code].mended_by:
+        return finding
+    if not _has_references_adapter(plan, run, adapter):
+        return finding
+    change = _smallest_change(plan, adapter, cause)
+    if change is None:
+        return finding
+    fields = {**cause.fields, "command": _command(plan, adapter, merge=change == "merge")}
+    return dataclasses.replace(finding, cause=coded_cause(cause.code, **fields))
+
+
+def _has_references_adapter(plan: Plan, run: Run, adapter: str) -> bool:
+    """Returns whether the run was given the adapter that the reference loads, which is the one that `fix` repairs."""
+    reference = plan.runs[0]
+    if run.url or not reference.weights:
+        return False
+    source = reference.adapters[adapter]
+    return run.adapters.get(adapter, source).digest == source.digest
+
+
+def _smallest_change(plan: Plan, adapter: str, cause: Diagnosis) -> str | None:
+    """Returns the smallest kind of change that can mend the cause and that `fix` can make to this adapter, if any."""
+    possible = _possible_changes(plan, adapter)
+    mending = CAUSES[cause.code].mended_by
+    ignored_modules = cause.fields.get("ignored", ())
+    if not all("experts" in module for module in ignored_modules):
+        # The smaller change only rewrites experts.
+        mending = mending[-1:]
+    for change in mending:
+        # Only the trained weights can show whether the adapter can be merged into them.
+        if change == "merge" and not plan.runs[0].subject.has_trained_weights:
+            continue
+        if change in possible:
+            return change
+    return None
+
+
+def _possible_changes(plan: Plan, adapter: str) -> list[str]:
+    """Returns the kinds of change that `fix` can make to the reference's adapter. The cache keeps the answer."""
+    from lora_parity.models.repair.planning import possible_changes
+
+    source = plan.runs[0].adapters[adapter]
+    model = plan.runs[0].model
+    key = digest(code_digest("models"), source.key, model.key)
+    return plan.cache.remember("inspections", key, lambda: possible_changes(source.folder(), model.folder()))
+
+
+def _command(plan: Plan, adapter: str, *, merge: bool) -> str:
+    """Returns the command that repairs the adapter, as it would be typed in the current folder."""
+    spec_path = plan.spec.document.path
+    if spec_path.is_relative_to(Path.cwd()):
+        spec_path = spec_path.relative_to(Path.cwd())
+    name = re.sub(r"\W+", "-", adapter).strip("-")
+    words = ["lora-parity", "fix", str(spec_path), f"--adapter={adapter}"]
+    if merge:
+        words += [f"--out={name}-merged", "--merge"]
+    else:
+        words.append(f"--out={name}-fixed")
+    words.extend(plan.runs[0].subject.command_options)
+    return shlex.join(words)
