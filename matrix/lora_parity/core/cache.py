@@ -22,11 +22,14 @@ T = TypeVar("T")
 
 
 def digest(*parts: Any) -> str:
+    """Returns a short hash of values that JSON can hold. The order of a mapping's keys doesn't change it."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
 
 @dataclass(frozen=True)
 class Cache:
+    """A folder with one folder for each kind of thing. Several processes and threads may use it at once."""
+
     root: Path
     #: Whether what it lacks may not be fetched.
     offline: bool = False
@@ -35,20 +38,23 @@ class Cache:
 
     @classmethod
     def default(cls, *, offline: bool = False) -> Cache:
+        """Returns the cache that LORA_PARITY_CACHE names, or else the one in the user's folder for caches."""
         chosen = os.environ.get("LORA_PARITY_CACHE") or platformdirs.user_cache_dir("lora-parity")
         return cls(Path(chosen).expanduser().resolve(), offline)
 
     def read(self, kind: str, key: str) -> Any:
-        """A stored value; None if there is none, or if it is damaged."""
+        """Returns a stored value, or None if there is none or it is damaged."""
         try:
             return json.loads((self.root / kind / f"{key}.json").read_text("utf-8"))
         except (OSError, ValueError):
             return None
 
     def write(self, kind: str, key: str, value: Any) -> None:
+        """Stores a value as JSON."""
         write_text(self.root / kind / f"{key}.json", json.dumps(value))
 
     def remember(self, kind: str, key: str, find: Callable[[], T], *, refresh: bool = False) -> T:
+        """Returns the stored value. If there is none, or with `refresh`, it stores and returns what `find` gives."""
         value = None if refresh else self.read(kind, key)
         if value is None:
             value = find()
@@ -57,44 +63,53 @@ class Cache:
 
     @contextlib.contextmanager
     def _locked(self, name: str, how: int) -> Iterator[bool]:
-        """The kernel's locks, which end with their process and can be shared. They also hold between threads."""
-        (self.root / "busy").mkdir(parents=True, exist_ok=True)
-        with (self.root / "busy" / name).open("a") as file:
+        """Holds the lock of this name for the block, and yields whether it got it.
+
+        These are the kernel's locks, which end with their process and can be shared. They also hold between threads.
+        """
+        folder = self.root / "busy"
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / name).open("a") as file:
             yield _lock(file, how)
 
     def exclusive(self, name: str) -> AbstractContextManager[bool]:
-        """Keeps two processes from making the same thing at once."""
+        """Returns a lock that only one can hold. It keeps two processes from making the same thing at once."""
         return self._locked(name, fcntl.LOCK_EX)
 
     def shared(self, name: str) -> AbstractContextManager[bool]:
-        """Any number can hold it, and while one does, nobody has it exclusively."""
+        """Returns a lock that any number can hold. While one does, nobody has it exclusively."""
         return self._locked(name, fcntl.LOCK_SH)
 
     def if_free(self, name: str) -> AbstractContextManager[bool]:
-        """Like `exclusive`, but says at once whether it got it."""
+        """Returns a lock like `exclusive`, which never waits and yields whether it was free."""
         return self._locked(name, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def made(self, kind: str, key: str, make: Callable[[Path], object]) -> Path:
-        """A file or folder that `make` creates the first time that it is asked for."""
+        """Returns the path of a file or folder, which `make` creates the first time that it is asked for."""
         path = self.root / kind / key
-        if not path.exists():
-            with self.exclusive(f"{kind}-{key}"):
-                if not path.exists():
-                    remove_drafts(path)
-                    with atomically(path) as draft:
-                        make(draft)
+        if path.exists():
+            return path
+        with self.exclusive(f"{kind}-{key}"):
+            # Another may have made it while this one waited.
+            if not path.exists():
+                remove_drafts(path)
+                with atomically(path) as draft:
+                    make(draft)
         return path
 
     @contextlib.contextmanager
     def claim(self, kind: str) -> Iterator[Path]:
-        """An empty file that is `abandoned` if it outlasts the block, or this process. The caller removes it."""
+        """Yields an empty file that is `abandoned` if it outlasts the block, or this process. The caller removes it."""
         path = self.root / kind / f"{uuid.uuid4().hex[:12]}.claim"
         with contextlib.ExitStack() as held:
+            # It is locked before it has its name, so that it never looks abandoned.
             with atomically(path) as draft:
-                _lock(held.enter_context(draft.open("w")), fcntl.LOCK_EX)
+                file = held.enter_context(draft.open("w"))
+                _lock(file, fcntl.LOCK_EX)
             yield path
 
     def abandoned(self, kind: str) -> Iterator[Path]:
+        """Yields each claim of this kind that nobody holds any more. It is held until the next one is asked for."""
         for path in (self.root / kind).glob("*.claim"):
             with contextlib.suppress(FileNotFoundError, PermissionError), path.open("r+") as file:
                 if _lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB):
@@ -102,26 +117,29 @@ class Cache:
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
-        """A temporary folder on the cache's file system, so that hard links reach it."""
+        """Yields a temporary folder on the cache's file system, so that hard links reach it."""
         with self.claim("scratch") as claim:
+            folder = claim.with_suffix("")
             try:
-                claim.with_suffix("").mkdir()
-                yield claim.with_suffix("")
+                folder.mkdir()
+                yield folder
             finally:
                 clear_scratch(claim)
 
     def discard(self, folder: Path) -> None:
-        """Removes it in one step, so that half of it is never taken for the whole."""
+        """Removes a folder in one step, so that half of it is never taken for the whole."""
         with self.scratch() as trash, contextlib.suppress(FileNotFoundError):
             folder.rename(trash / "gone")
 
 
 def clear_scratch(claim: Path) -> None:
+    """Removes a temporary folder, and then the claim on it."""
     remove(claim.with_suffix(""))
     remove(claim)
 
 
 def _lock(file: IO[str], how: int) -> bool:
+    """Locks an open file until it is closed. Returns False if `how` forbids waiting, and another holds it."""
     try:
         fcntl.flock(file, how)
     except BlockingIOError:

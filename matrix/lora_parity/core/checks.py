@@ -11,24 +11,28 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class CheckType:
-    #: What it needs from each side. The last is its own record.
+    """The facts about one check."""
+
+    #: The records that it needs from each side. The last is its own.
     records: tuple[str, ...]
     #: Where the cause of its fault lies, if the checks below it agree.
     stage: str = ""
-    #: The checks below it whose fault it must share. The script shields most from `tokens`.
+    #: The checks below it whose fault it must share. Most don't follow `tokens`, since both sides get the same ids.
     follows: tuple[str, ...] = ()
-    #: Without the weights there is no rounding either, and so no tolerance.
+    #: Whether it needs the model's weights. Without them there is no rounding either, and so no tolerance.
     uses_weights: bool = True
     uses_adapter: bool = True
     #: Whether each side is compared with itself, and so needs nothing of the other.
     held_to_itself: bool = False
-    #: What a spec must have for it to run by default, and whether it then still has to be asked for on the CPU.
+    #: What a spec must have for it to run by default.
     default_with: Literal["anything", "adapters", "settings", "sampling", "answers"] = "anything"
+    #: Whether it runs on the CPU only if the spec asks for it.
     slow_on_cpu: bool = False
     #: Whether it takes so many requests that slow kernels need hours for them on a full-size model.
     many_requests: bool = False
-    #: Whether its record can be shown case by case, and the key of its items that has text worth quoting.
+    #: Whether its record can be shown case by case.
     by_case: bool = True
+    #: The key under which its record's items have text that is worth quoting.
     text_key: str | None = None
     #: What a `repro` script has the engine do. Without one, there are no scripts.
     repro_action: Literal["tokenize", "score", "generate", "decode", "batch", "sample", "task"] | None = None
@@ -39,7 +43,7 @@ class CheckType:
         return self.uses_adapter and not self.held_to_itself
 
 
-#: The ladder, from the lowest rung up.
+#: The checks form a ladder, given here from the lowest rung up. The lowest that fails names the stage of a fault.
 CHECKS = {
     "tokens": CheckType(
         ("prompt_ids",),
@@ -57,7 +61,7 @@ CHECKS = {
         default_with="adapters",
         repro_action="score",
     ),
-    "greedy": CheckType(("greedy",), "decoding", ("base", "adapter"), text_key="text", repro_action="generate"),
+    "greedy": CheckType(("greedy",), "decoding", follows=("base", "adapter"), text_key="text", repro_action="generate"),
     "generation": CheckType(
         ("generation",),
         "how the generation settings are applied",
@@ -93,13 +97,13 @@ CHECKS = {
         repro_action="task",
     ),
 }
-#: Stands for a check in results from a later release.
+#: This stands for a check in results from a later release.
 UNKNOWN_CHECK = CheckType(("",), by_case=False)
-#: Starts the names of the stress cases' records.
+#: This starts the names of the stress cases' records.
 STRESS = "stress/"
-#: Greedy output from a run's own prompt ids, for the cases where they are not the reference's.
+#: The record of greedy output from a run's own prompt ids, for the cases where they are not the reference's.
 OWN_OUTPUT = "own_output"
-#: The reference's scores of some of the script once more, at another length.
+#: The record in which the reference scores some of the same tokens once more, at another length.
 AGAIN = "again"
 #: For each record of scores, the same for the built-in varied texts. They are taken where half precision is involved.
 VARIED = {"base_scores": "varied_base_scores", "adapter_scores": "varied_adapter_scores"}
@@ -110,28 +114,35 @@ TRIAL_CASES = 16
 
 
 def stressed(case: str, record: str) -> str:
-    """The name of a stress case's record."""
+    """Returns the name of a stress case's record."""
     return f"{STRESS}{case}/{record}"
 
 
 def check_type(check: str) -> CheckType:
-    """For a name that was read from results."""
+    """Returns the row of a check that results name, which this release may not know."""
     return CHECKS.get(check, UNKNOWN_CHECK)
 
 
 def in_ladder_order(checks: Collection[str]) -> list[str]:
-    """Those that this release doesn't know come last."""
-    return [name for name in CHECKS if name in checks] + sorted(set(checks) - CHECKS.keys())
+    """Returns the checks from the lowest rung up. Those that this release doesn't know come last."""
+    known = [name for name in CHECKS if name in checks]
+    unknown = sorted(set(checks) - CHECKS.keys())
+    return known + unknown
 
 
 def records_for(checks: Iterable[str]) -> set[str]:
-    return {name for check in checks for name in CHECKS[check].records}
+    """Returns the names of the records that these checks read."""
+    records: set[str] = set()
+    for check in checks:
+        records.update(CHECKS[check].records)
+    return records
 
 
 def needs_weights(checks: Iterable[str]) -> bool:
+    """Returns whether any of these checks needs the model's weights, and not only its tokenizer."""
     return any(CHECKS[check].uses_weights for check in checks)
 
 
 def greedy_settings(generation: Mapping[str, Any]) -> dict[str, Any]:
-    """The part of the user's settings that the `greedy` check and the script keep."""
+    """Returns the part of the user's settings that holds for the `greedy` check and for the tokens that all score."""
     return {"max_new_tokens": generation["max_new_tokens"]}

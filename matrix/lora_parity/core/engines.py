@@ -15,10 +15,11 @@ _GIB = 2**30
 class Packages:
     """What an engine adds to an entry's own pins."""
 
-    #: The one whose version names a cell.
+    #: The package whose version names a cell.
     package: str
+    #: The requirements of every environment of the engine.
     requires: tuple[str, ...]
-    #: Left out where no check needs the model's weights.
+    #: More requirements, which are left out where no check needs the model's weights.
     with_weights: tuple[str, ...] = ()
     #: The index's builds of these are for the same major release of CUDA as its torch.
     cuda_wheels: tuple[str, ...] = ()
@@ -43,8 +44,9 @@ class EngineType:
     packages: Packages | str
     #: If it reads only a format of its own: the function of its module that writes a model or an adapter in that.
     convert: Callable[[Conversion], None] | None = None
-    #: Other names for it in a spec, and what tables call it if that is not its name.
+    #: Other names for it in a spec.
     aliases: tuple[str, ...] = ()
+    #: What tables call it, if that is not its name.
     label: str = ""
     #: The bytes that it takes beside its model.
     memory: int = 5 * _GIB
@@ -61,8 +63,9 @@ class EngineType:
     training_library: bool = False
     #: Whether it may give tokens without their logprobs.
     may_lack_logprobs: bool = False
-    #: Whether it samples by the model's generation_config.json, and its top-k where nothing sets one.
+    #: Whether it samples by the model's generation_config.json.
     reads_sampling_defaults: bool = True
+    #: The top-k that it samples with where nothing sets one.
     default_top_k: int | None = None
     #: The values that some of its `options` can take.
     option_choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -70,9 +73,9 @@ class EngineType:
     parallel_options: tuple[str, ...] = ()
     #: Patterns for its errors that say too little, each with its cause's code. Named groups are the fields.
     known_errors: Mapping[str, str] = field(default_factory=dict)
-    #: The same for those that it gives for a LoRA feature without naming it, each with the keys of those it can be.
+    #: Patterns for its errors about a LoRA feature that don't name it, each with the keys of the features it can be.
     feature_errors: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    #: The same for its warnings that it leaves out a module, which is the group `key`.
+    #: Patterns for its warnings that it leaves out a module, each with its cause's code. The group `key` is the module.
     known_warnings: Mapping[str, str] = field(default_factory=dict)
     #: A pattern for the line of its log that names the attention backend which it really takes.
     attention_line: str = ""
@@ -181,30 +184,38 @@ OWN_CODE = EngineType(script, "hf", may_lack_logprobs=True, parallel_options=_SG
 
 
 def is_script(engine: str) -> bool:
+    """Returns whether the engine that a spec names is a Python file of the user's."""
     return engine.endswith(".py")
 
 
 def engine_type(engine: str) -> EngineType:
+    """Returns the row of an engine that a spec names."""
     return OWN_CODE if is_script(engine) else ENGINES[engine]
 
 
 def families() -> dict[str, Packages]:
-    """The engines that have packages of their own. Each stands for the family of those that share them."""
+    """Returns the packages of each engine that has its own. It stands for the family of engines that share them."""
     return {name: row.packages for name, row in ENGINES.items() if isinstance(row.packages, Packages)}
 
 
 def serving_packages() -> dict[str, str]:
-    """Each serving engine's package, with its family."""
+    """Returns the name of each serving engine's family, by the name of its package."""
     return {packages.package: name for name, packages in families().items() if ENGINES[name].serving}
 
 
 def family(engine: str, pinned: Collection[str]) -> str:
-    """The user's own code belongs to the serving engine that its entry pins, if there is one."""
-    served = [name for package, name in serving_packages().items() if package in pinned and is_script(engine)]
-    shared = engine_type(engine).packages
-    return served[0] if served else shared if isinstance(shared, str) else engine
+    """Returns the name of the engine whose packages this one needs, in an entry that pins those packages.
+
+    The user's own code belongs to the serving engine that its entry pins, if there is one.
+    """
+    if is_script(engine):
+        for package, serving_family in serving_packages().items():
+            if package in pinned:
+                return serving_family
+    packages = engine_type(engine).packages
+    return packages if isinstance(packages, str) else engine
 
 
 def main_packages() -> tuple[str, ...]:
-    """Those that are shown for every cell. The likeliest culprit is first."""
+    """Returns the packages whose versions are shown for every cell. The likeliest culprit is first."""
     return (*serving_packages(), "transformers", "peft", "tokenizers", "torch", "accelerate")

@@ -8,7 +8,7 @@ FailureStatus = Literal["unresolvable", "skipped", "build_failed", "not_run"]
 
 
 class ParityError(Exception):
-    """Its message names the place, the cause and the next step."""
+    """An error that ends a command. Its message names the place, the cause and the next step."""
 
     exit_code = 3
 
@@ -24,7 +24,7 @@ class JobError(ParityError):
 
 
 class HubError(ParityError):
-    """A model, tokenizer or adapter could not be had from the hub. It is always one of the two above as well."""
+    """A model, tokenizer or adapter could not be had from the hub. It is always an InputError or a JobError."""
 
     def __init__(self, message: str, repository: str = "") -> None:
         super().__init__(message)
@@ -32,7 +32,7 @@ class HubError(ParityError):
 
 
 class HubRefused(InputError, HubError):
-    """The hub doesn't serve it."""
+    """The hub doesn't serve the repository."""
 
 
 class HubUnreachable(JobError, HubError):
@@ -54,23 +54,30 @@ class RunFailure(Exception):
 
 
 def not_fetched(what: str) -> str:
+    """Returns the message for something that --offline keeps from being fetched."""
     return (
         f"{what} is not in the cache, and --offline forbids fetching it. Run `lora-parity build` with a network first"
     )
 
 
 def nearest(name: str, valid: Iterable[str]) -> str | None:
-    spelled = {choice.lower(): choice for choice in valid}
-    return next((spelled[match] for match in difflib.get_close_matches(name.lower(), spelled, n=1, cutoff=0.5)), None)
+    """Returns the valid name that a wrong one is most like, whatever their case, or None if none is close."""
+    by_lower_case = {choice.lower(): choice for choice in valid}
+    matches = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.5)
+    return by_lower_case[matches[0]] if matches else None
 
 
 def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
-    """The message for a name that is not among the valid ones."""
+    """Returns the message for a name that is not among the valid ones."""
     choices = list(valid)
-    match = nearest(name, choices)
-    advice = f"Did you mean `{match}`?" if match else f"Choose from: {', '.join(choices) or 'none'}."
-    return f"unknown {kind} `{name}`. {advice}"
+    opening = f"unknown {kind} `{name}`."
+    if match := nearest(name, choices):
+        return f"{opening} Did you mean `{match}`?"
+    choices_text = ", ".join(choices) or "none"
+    return f"{opening} Choose from: {choices_text}."
 
 
 def http_status(error: BaseException) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
+    """Returns the status of the response that an HTTP library's error is about, if it has one."""
+    response = getattr(error, "response", None)
+    return getattr(response, "status_code", None)

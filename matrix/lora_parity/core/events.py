@@ -12,13 +12,15 @@ log = logging.getLogger("lora_parity")
 #: A step's progress is logged no more often than this.
 QUIET_SECONDS = 15
 
-#: Says how far a step has come, such as "3/16".
+#: Such a function is told how far a step has come, such as "3/16".
 Update = Callable[[str], None]
 
 
 class Listener(Protocol):
+    """The object that a job tells of its progress."""
+
     def note(self, text: str) -> None:
-        """Something that the user should know, in one line."""
+        """Tells something that the user should know, in one line."""
 
     def step(self, title: str) -> AbstractContextManager[Update]:
         """Spans work that takes a while. An exception that passes through means that it failed."""
@@ -32,13 +34,14 @@ class LogListener:
 
     @contextlib.contextmanager
     def step(self, title: str) -> Iterator[Update]:
-        began = logged = time.monotonic()
+        began = time.monotonic()
+        last_logged = began
         outcome = "done"
 
         def update(detail: str) -> None:
-            nonlocal logged
-            if time.monotonic() - logged >= QUIET_SECONDS:
-                logged = time.monotonic()
+            nonlocal last_logged
+            if time.monotonic() - last_logged >= QUIET_SECONDS:
+                last_logged = time.monotonic()
                 log.info("%s: %s", title, detail)
 
         log.info("%s ...", title)
