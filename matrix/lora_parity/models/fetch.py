@@ -3,18 +3,18 @@
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from lora_parity.core.cache import Cache, digest
-from lora_parity.core.errors import HubRefused, HubUnreachable, InputError, http_status, not_fetched
+from lora_parity.core.errors import InputError
 from lora_parity.core.events import Listener
 from lora_parity.core.resources import code_digest
 from lora_parity.models.file_lists import CONSOLIDATED, needed_files, weight_files
+from lora_parity.models.hub import HubRepository, Withheld
 from lora_parity.spec.load import Synthetic
 from lora_parity.spec.locations import Location, folder_problem
 from lora_parity_harness.model_files import model_config
@@ -25,25 +25,29 @@ FIRST_MODEL_TYPES = (None, "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma
 FIRST_TYPES_NUMBER = 2
 OTHER_TYPES_NUMBER = 3
 
-
-class Withheld(HubRefused):
-    """The hub refuses access, which need not be a mistake in the spec."""
+_MIB = 2**20
+#: The hash of a file of at least this many bytes is remembered for as long as the file is unchanged.
+_LARGE_FILE_BYTES = 16 * _MIB
 
 
 @dataclass(frozen=True)
 class Source:
+    """The files of a model, a tokenizer or an adapter, which need not be on this machine yet."""
+
     name: str
     digest: str
+    #: Returns the folder with its files, after fetching or making them if need be.
     folder: Callable[[], Path]
+    #: Its commit, if it is from the hub.
     revision: str | None = None
-    #: 0 where it is not known.
+    #: The number of a model's parameters, or 0 where that is not known.
     parameters: int = 0
     #: Whether it is a folder of the user's, so that nothing is fetched or made for it.
     local: bool = False
     #: Why it can't be had, in a lenient plan.
     problem: str | None = None
     synthetic: Synthetic | None = None
-    #: A model's config.json, for which no weights are fetched.
+    #: Returns a model's config.json, for which no weights are fetched.
     config: Callable[[], dict[str, Any]] = dict
     #: What results say of it, beside its name and digest.
     labels: Mapping[str, Any] = field(default_factory=dict)
@@ -56,8 +60,13 @@ class Source:
         return generated_key(self.digest) if self.generated else self.digest
 
     def to_json(self) -> dict[str, Any]:
-        recipe = {"synthetic": self.synthetic.kind, "seed": self.synthetic.seed} if self.synthetic else {}
-        return {"name": self.name, "revision": self.revision, "digest": self.digest, **recipe, **self.labels}
+        """Returns what results say of it."""
+        described: dict[str, Any] = {"name": self.name, "revision": self.revision, "digest": self.digest}
+        if self.synthetic:
+            described["synthetic"] = self.synthetic.kind
+            described["seed"] = self.synthetic.seed
+        described.update(self.labels)
+        return described
 
 
 def generated_key(recipe: str) -> str:
@@ -65,12 +74,13 @@ def generated_key(recipe: str) -> str:
     return digest(recipe, code_digest("models"))
 
 
-def _bytes_each(config: Mapping[str, Any]) -> int:
-    """Checkpoints mostly have two bytes a parameter."""
-    return 4 if "float32" in (config.get("dtype"), config.get("torch_dtype")) else 2
-
-
 class Sources:
+    """Makes the source of each location once.
+
+    With `refresh`, the hub is asked again which commit a name stands for. With `lenient`, a repository that the hub
+    withholds gives a source with a `problem`. Only with `consolidated` is a model's second copy of its weights fetched.
+    """
+
     def __init__(
         self,
         cache: Cache,
@@ -80,30 +90,37 @@ class Sources:
         lenient: bool = False,
         consolidated: bool = False,
     ) -> None:
-        """Only with `consolidated` is a model's second copy of its weights fetched."""
-        self._lenient, self._consolidated = lenient, consolidated
         self._cache = cache
         self._listener = listener
         self._refresh = refresh
-        self._found: dict[tuple[str, str], Source] = {}
+        self._lenient = lenient
+        self._consolidated = consolidated
+        #: The sources that were made, by their location's text and their kind.
+        self._sources: dict[tuple[str, str], Source] = {}
 
     def get(self, location: Location, kind: str) -> Source:
-        if (location.text, kind) not in self._found:
-            folder = location.folder
-            found = self._local(location.text, folder, kind) if folder else self._hub(location, kind)
-            self._found[location.text, kind] = found
-        return self._found[location.text, kind]
+        """Returns the source of a location's files of one kind: "model", "config", "tokenizer" or "adapter"."""
+        key = (location.text, kind)
+        if key not in self._sources:
+            if location.folder:
+                self._sources[key] = self._from_folder(location.text, location.folder, kind)
+            else:
+                self._sources[key] = self._from_hub(location, kind)
+        return self._sources[key]
 
     def adapter(self, given: Location | Synthetic, model: Location) -> Source:
+        """Returns the source of an adapter. A synthetic one is made to fit the model."""
         if isinstance(given, Location):
             return self.get(given, "adapter")
         return self.synthetic(given, self.get(model, "model"), model.where)
 
     def synthetic(self, given: Synthetic, base: Source, where: str) -> Source:
-        number = FIRST_TYPES_NUMBER if base.config().get("model_type") in FIRST_MODEL_TYPES else OTHER_TYPES_NUMBER
+        """Returns the source of a synthetic adapter for the model `base`, which the spec names at `where`."""
+        model_type = base.config().get("model_type")
+        number = FIRST_TYPES_NUMBER if model_type in FIRST_MODEL_TYPES else OTHER_TYPES_NUMBER
         recipe = digest(given.kind, given.seed, number, base.digest)
 
-        def make(folder: Path) -> None:
+        def write(folder: Path) -> None:
             from lora_parity.models.synthetic import write_adapter
 
             try:
@@ -111,109 +128,79 @@ class Sources:
             except ValueError as error:
                 raise InputError(f"{where}: no synthetic adapter `{given.kind}` fits this model: {error}.") from error
 
-        folder = functools.partial(self._cache.made, "adapters", generated_key(recipe), make)
+        folder = functools.partial(self._cache.made, "adapters", generated_key(recipe), write)
         return Source(f"synthetic {given.kind}", recipe, folder, problem=base.problem, synthetic=given, generated=True)
 
-    def _local(self, name: str, folder: Path, kind: str) -> Source:
-        names = sorted(file for file in os.listdir(folder) if (folder / file).is_file())
-        content = digest({file: self._hash(folder / file) for file in needed_files(names, kind)})
+    def _from_folder(self, name: str, folder: Path, kind: str) -> Source:
+        """Returns the source of a folder of the user's, whose digest is that of its files' content."""
+        files = sorted(file for file in os.listdir(folder) if (folder / file).is_file())
+        hashes = {file: self._hash(folder / file) for file in needed_files(files, kind)}
+        content_digest = digest(hashes)
         config = functools.cache(lambda: model_config(str(folder)))
-        parameters = sum((folder / file).stat().st_size for file in weight_files(names)) // _bytes_each(config())
-        if self._cache.read("folders", content) != str(folder):
+        weight_bytes = sum((folder / file).stat().st_size for file in weight_files(files))
+        parameters = _parameters_in(weight_bytes, config())
+        if self._cache.read("folders", content_digest) != str(folder):
             # Results name no path, so this is how `repro` finds it again.
-            self._cache.write("folders", content, str(folder))
-        return Source(name, content, lambda: folder, None, parameters, local=True, config=config)
+            self._cache.write("folders", content_digest, str(folder))
+        return Source(name, content_digest, lambda: folder, parameters=parameters, local=True, config=config)
 
     def _hash(self, file: Path) -> str:
-        def read() -> str:
-            content = hashlib.sha256()
-            with file.open("rb") as stream:
-                while block := stream.read(1 << 20):
-                    content.update(block)
-            return content.hexdigest()
-
         stat = file.stat()
-        if stat.st_size < 1 << 24:
-            return read()
+        if stat.st_size < _LARGE_FILE_BYTES:
+            return _sha256(file)
         state = digest(str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        return self._cache.remember("hashes", state, read)
+        return self._cache.remember("hashes", state, lambda: _sha256(file))
 
-    def _check_online(self, location: Location) -> None:
-        if self._cache.offline:
-            raise HubUnreachable(f"{location.where}: {not_fetched(f'`{location.text}`')}.", location.text)
-
-    def _hub(self, location: Location, kind: str) -> Source:
-        repository, _, revision = location.text.partition("@")
-
-        def look_up() -> dict[str, Any]:
-            self._check_online(location)
-            with _hub_errors(location) as hub:
-                info = hub.model_info(repository, revision=revision or None)
-                # The hub counts only the parameters in safetensors files.
-                if not info.safetensors and kind != "adapter":
-                    info = hub.model_info(repository, revision=info.sha, files_metadata=True)
-            sizes = {file.rfilename: file.size or 0 for file in info.siblings}
-            weights = sum(sizes[name] for name in weight_files([name for name in sizes if "/" not in name]))
-            parameters = info.safetensors.total if info.safetensors else 0
-            return {"commit": info.sha, "files": list(sizes), "parameters": parameters, "bytes": weights}
-
-        again = self._refresh and not any(text == location.text for text, _ in self._found)
+    def _from_hub(self, location: Location, kind: str) -> Source:
+        """Returns the source of a repository of the hub, whose digest is that of its commit."""
+        repository = HubRepository(location, kind, self._cache, self._listener)
+        # A location is refreshed only once, so that its files of every kind are from one commit.
+        seen_before = any(text == location.text for text, _kind in self._sources)
         try:
-            info = self._cache.remember("hub", digest(location.text), look_up, refresh=again)
+            listing = repository.listing(refresh=self._refresh and not seen_before)
         except Withheld as error:
             if not self._lenient:
                 raise
-            return Source(repository, digest(location.text), Path, problem=str(error))
-
-        def fetch(files: list[str]) -> Path:
-            if not files:
-                raise InputError(f"{location.where}: {repository} holds no {kind} files.")
-            with _hub_errors(location) as hub:
-                found = [hub.try_to_load_from_cache(repository, name, revision=info["commit"]) for name in files]
-            if not all(isinstance(path, str) for path in found):
-                self._check_online(location)
-                with self._listener.step(f"fetching the {kind} {repository}"), _hub_errors(location) as hub:
-                    found = [hub.hf_hub_download(repository, name, revision=info["commit"]) for name in files]
-            return Path(found[0]).parent
+            return Source(repository.name, digest(location.text), Path, problem=str(error))
+        commit = listing["commit"]
 
         @functools.cache
         def config() -> dict[str, Any]:
-            return model_config(str(fetch(["config.json"]))) if "config.json" in info["files"] else {}
+            if "config.json" not in listing["files"]:
+                return {}
+            return model_config(str(repository.fetch(commit, ["config.json"])))
 
         @functools.cache
         def download() -> Path:
-            files, own = needed_files(info["files"], kind), weight_files(info["files"])
-            folder = fetch([n for n in files if self._consolidated or n in own or not fnmatch(n, CONSOLIDATED)])
+            folder = repository.fetch(commit, self._files_to_fetch(listing["files"], kind))
             if problem := folder_problem(folder, kind):
-                raise InputError(f"{location.where}: the {kind} {repository} {problem}.")
+                raise InputError(f"{location.where}: the {kind} {repository.name} {problem}.")
             return folder
 
-        parameters = info["parameters"] or (info.get("bytes", 0) and info["bytes"] // _bytes_each(config()))
-        return Source(repository, digest(info["commit"]), download, info["commit"], parameters, config=config)
+        parameters = listing["parameters"]
+        if not parameters and listing.get("bytes"):
+            parameters = _parameters_in(listing["bytes"], config())
+        return Source(repository.name, digest(commit), download, commit, parameters, config=config)
+
+    def _files_to_fetch(self, files: list[str], kind: str) -> list[str]:
+        """Returns the needed files, without consolidated weights that are a second copy which no engine prefers."""
+        needed = needed_files(files, kind)
+        if self._consolidated:
+            return list(needed)
+        main_weights = weight_files(files)
+        return [file for file in needed if file in main_weights or not fnmatch(file, CONSOLIDATED)]
 
 
-@contextmanager
-def _hub_errors(location: Location) -> Iterator[Any]:
-    import huggingface_hub
-    from huggingface_hub import errors
-    from huggingface_hub.utils.tqdm import disable_progress_bars
+def _parameters_in(weight_bytes: int, config: Mapping[str, Any]) -> int:
+    """Returns about how many parameters a checkpoint of this size has. Most have two bytes for each."""
+    in_float32 = "float32" in (config.get("dtype"), config.get("torch_dtype"))
+    bytes_each = 4 if in_float32 else 2
+    return weight_bytes // bytes_each
 
-    disable_progress_bars()
-    subject = f"{location.where}: `{location.text}`"
-    try:
-        yield huggingface_hub
-    except errors.GatedRepoError as error:
-        raise Withheld(
-            f"{subject} is gated. Accept its terms on its hub page, then set HF_TOKEN.", location.text
-        ) from error
-    except Exception as error:  # The hub client's HTTP library, and so its errors, differ from release to release.
-        status = http_status(error)
-        if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
-            raise (Withheld if status == 403 else HubRefused)(
-                f"{subject} is no folder beside the spec, and the hub doesn't serve it. "
-                "Check the name and revision; if it is private, set HF_TOKEN.",
-                location.text,
-            ) from error
-        raise HubUnreachable(
-            f"{subject} could not be fetched from the hub: {type(error).__name__}: {error}", location.text
-        ) from error
+
+def _sha256(file: Path) -> str:
+    content = hashlib.sha256()
+    with file.open("rb") as stream:
+        while block := stream.read(_MIB):
+            content.update(block)
+    return content.hexdigest()
