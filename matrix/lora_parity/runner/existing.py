@@ -15,25 +15,45 @@ from lora_parity.spec.variants import Variant
 
 
 def existing_locks(spec: Spec, variants: Iterable[Variant], cache: Cache) -> dict[tuple[Environment, str], Lock]:
-    """For each environment and engine's package. Raises InputError if one can't run its entry."""
+    """Returns what the variants' existing environments have installed, by environment and engine's package.
+
+    Raises InputError if one of them can't run its entry.
+    """
     locks = {}
     for variant in variants:
-        if environment := variant.environment:
-            if spec.file.executor != "local":
-                raise environment.error("is on this machine, so it can't be run on a cluster")
-            if (key := (environment, variant.package)) not in locks:
-                locks[key] = look_into(cache, environment, [variant.package])
-            _check(spec, variant, environment, locks[key].pins)
+        environment = variant.environment
+        if not environment:
+            continue
+        if spec.file.executor != "local":
+            raise environment.error("is on this machine, so it can't be run on a cluster")
+        key = (environment, variant.package)
+        if key not in locks:
+            locks[key] = look_into(cache, environment, [variant.package])
+        _check_installed(spec, variant, environment, locks[key].pins)
     return locks
 
 
-def _check(spec: Spec, variant: Variant, environment: Environment, pins: dict[str, str]) -> None:
+def _check_installed(spec: Spec, variant: Variant, environment: Environment, installed: dict[str, str]) -> None:
+    """Raises InputError if a package that the variant needs is missing from the environment, or too old."""
+    needed = _needed_packages(spec, variant)
+    for name in needed:
+        if name not in installed:
+            raise environment.error(f"has no {name}, which {variant.engine} needs. Nothing is ever installed into it")
+
     packages = families()[variant.family]
+    for text in (*packages.requires, *packages.with_weights):
+        requirement = Requirement(text)
+        if requirement.name not in needed:
+            continue
+        version = installed[requirement.name]
+        if not requirement.specifier.contains(version, prereleases=True):
+            raise environment.error(f"has {requirement.name} {version}, and this tool needs {requirement}")
+
+
+def _needed_packages(spec: Spec, variant: Variant) -> list[str]:
     needed = [variant.package]
     if variant.kind.training_library and needs_weights(spec.checks):
-        needed += ["torch", *["peft"] * bool(variant.side.subject.adapters)]
-    if lacking := [name for name in needed if name not in pins]:
-        raise environment.error(f"has no {lacking[0]}, which {variant.engine} needs. Nothing is ever installed into it")
-    for least in map(Requirement, (*packages.requires, *packages.with_weights)):
-        if least.name in needed and not least.specifier.contains(pins[least.name], prereleases=True):
-            raise environment.error(f"has {least.name} {pins[least.name]}, and this tool needs {least}")
+        needed.append("torch")
+        if variant.side.subject.adapters:
+            needed.append("peft")
+    return needed

@@ -12,77 +12,99 @@ from lora_parity.envs.resolve import LockRequest
 from lora_parity.envs.runtimes.base import Machine, Runtime, RuntimeFacts
 from lora_parity.runner.plan import Run
 
-#: torch's builds, the best first.
+#: The releases of CUDA that torch has builds for, the best first.
 BUILDS = ("13.0", "12.9", "12.8", "12.6", "11.8")
-#: The first CUDA with code for each compute capability; and the oldest capability that each CUDA has code for.
+#: From each compute capability on, this is the first CUDA that has code for it.
 FIRST_CUDA = {"9.0": "11.8", "10.0": "12.8"}
+#: From each CUDA on, this is the oldest compute capability that it has code for.
 LEAST_CAPABILITY = {"13.0": "7.5"}
-BFLOAT16 = "8.0"
-#: The types of model whose activations overflow in float16, for which vLLM refuses that.
+#: The oldest compute capability that has bfloat16.
+BFLOAT16_CAPABILITY = "8.0"
+#: The types of model whose activations overflow in float16, for which vLLM refuses that dtype.
 NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
-#: The index has only their source, whose build needs torch, nvcc and hours.
+#: The index has only the source of these packages, whose build needs torch, nvcc and hours.
 NEED_A_WHEEL = ("flash-attn",)
 
 
 def half_dtype(config: Mapping[str, Any]) -> str:
+    """Returns the dtype of half precision that suits the model with this config."""
     return "bfloat16" if config.get("model_type") in NO_FLOAT16 else "float16"
 
 
 def old_driver(cuda: str | None, machine: Machine) -> str | None:
-    """Why this machine's driver can't run that CUDA, if it can't."""
-    if not (cuda and machine.gpus):
+    """Returns why this machine's driver can't run that CUDA, or None if it can or if that is not known."""
+    if not cuda or not machine.gpus:
         return None
+    cuda_major = Version(cuda).major
+    needs = [driver for since, driver in quirks().drivers.items() if since <= cuda_major]
+    least_driver = max(needs, default=0)
     driver = machine.gpus[0]["driver"]
-    least = max((least for since, least in quirks().drivers.items() if since <= Version(cuda).major), default=0)
-    too_old = driver[:1].isdigit() and int(driver.split(".")[0]) < least
-    return f"CUDA {cuda} needs NVIDIA driver {least} or later, and this is {driver}" if too_old else None
+    if not driver[:1].isdigit():
+        return None
+    driver_major = int(driver.split(".")[0])
+    if driver_major >= least_driver:
+        return None
+    return f"CUDA {cuda} needs NVIDIA driver {least_driver} or later, and this is {driver}"
 
 
 def builds_for(machine: Machine) -> list[str]:
+    """Returns those of torch's builds that the machine's driver can run, the best first."""
     return [cuda for cuda in BUILDS if not old_driver(cuda, machine)]
 
 
-def _at(table: Mapping[str, str], reached: str) -> Version:
-    return max(
-        (Version(own) for since, own in table.items() if Version(since) <= Version(reached)), default=Version("0")
-    )
-
-
-def _wrong_gpu(run: Run, lock: Lock, gpu: Mapping[str, Any]) -> str | None:
-    """An old nvidia-smi doesn't tell the capability."""
-    if not (known := gpu.get("capability")):
-        return None
-    has, capability = f"the {gpu['name']} has compute capability {known}", Version(known)
-    if lock.cuda and Version(lock.cuda) < (first := _at(FIRST_CUDA, known)):
-        return f"{has}, which needs a torch for CUDA {first} or later, and this one is for {lock.cuda}"
-    if lock.cuda and capability < (least := _at(LEAST_CAPABILITY, lock.cuda)):
-        return f"{has}, and CUDA {lock.cuda} needs {least}"
-    for rule in run.rules:
-        if rule.capability and capability < Version(rule.capability):
-            return f"{has}, and {rule.package} needs {rule.capability}"
-    if "bfloat16" in (run.dtype, run.settings.get("autocast")) and capability < Version(BFLOAT16):
-        return f"{has}, and bfloat16 needs {BFLOAT16}"
-    return None
-
-
 def check_needs(run: Run, machine: Machine, runtime: RuntimeFacts) -> None:
-    """Raises RunFailure."""
+    """Raises RunFailure if a run on a GPU lacks a plugin, a GPU that is new enough, or a tool of the host."""
     assert run.lock
     if run.device != "cuda" or not run.weights:
         return
     for rule in run.rules:
         if rule.plugin and rule.plugin not in run.lock.pins:
             raise RunFailure("skipped", f"{rule.reason} Pin a plugin for it under `packages`, such as {rule.plugin}.")
-    reason = _wrong_gpu(run, run.lock, machine.gpus[0]) if machine.gpus else None
+    reason = _why_gpu_is_unfit(run, run.lock, machine)
     if not reason and run.variant.kind.serving and isinstance(runtime, Runtime):
         reason = runtime.lacking_tools(run.lock)
     if reason:
         raise RunFailure("skipped", reason, elsewhere=True)
 
 
+def _why_gpu_is_unfit(run: Run, lock: Lock, machine: Machine) -> str | None:
+    """Returns why the GPU's compute capability doesn't suit the run's CUDA, engine or dtype, if it doesn't."""
+    if not machine.gpus:
+        return None
+    gpu = machine.gpus[0]
+    reported = gpu.get("capability")
+    if not reported:
+        # An old nvidia-smi doesn't tell it.
+        return None
+    capability = Version(reported)
+    opening = f"the {gpu['name']} has compute capability {reported}"
+
+    if lock.cuda:
+        first_cuda = _highest_need(FIRST_CUDA, capability)
+        if Version(lock.cuda) < first_cuda:
+            return f"{opening}, which needs a torch for CUDA {first_cuda} or later, and this one is for {lock.cuda}"
+        least_capability = _highest_need(LEAST_CAPABILITY, Version(lock.cuda))
+        if capability < least_capability:
+            return f"{opening}, and CUDA {lock.cuda} needs {least_capability}"
+    for rule in run.rules:
+        if rule.capability and capability < Version(rule.capability):
+            return f"{opening}, and {rule.package} needs {rule.capability}"
+    uses_bfloat16 = "bfloat16" in (run.dtype, run.settings.get("autocast"))
+    if uses_bfloat16 and capability < Version(BFLOAT16_CAPABILITY):
+        return f"{opening}, and bfloat16 needs {BFLOAT16_CAPABILITY}"
+    return None
+
+
+def _highest_need(needs_since: Mapping[str, str], version: Version) -> Version:
+    """Returns the highest value among the rows of a table that start at or below this version, or else 0."""
+    needs = [Version(need) for since, need in needs_since.items() if Version(since) <= version]
+    return max(needs, default=Version("0"))
+
+
 def check_wheels(request: LockRequest, target: Target) -> None:
-    for name in (name for name in NEED_A_WHEEL if name in request.extras):
-        if not (target.wheel_of(name) or target.indexes):
+    """Raises RunFailure if the request needs a package for which the spec would have to give a wheel."""
+    for name in NEED_A_WHEEL:
+        if name in request.extras and not target.wheel_of(name) and not target.indexes:
             raise RunFailure(
                 "skipped",
                 f"it needs {name}, which the index has only as a source that this tool can't build. Give a wheel "

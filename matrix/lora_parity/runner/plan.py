@@ -1,10 +1,11 @@
 """A plan and its runs: each with its lock and settings, or with the reason why it can't happen."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
-from typing import Any, cast
+from typing import Any
 
 from lora_parity.core.cache import Cache
 from lora_parity.core.engines import is_script
@@ -24,16 +25,21 @@ from lora_parity.spec.versions import brief
 
 @dataclass(frozen=True, eq=False)
 class Run:
+    """One engine in one environment with one set of settings."""
+
     variant: Variant
     label: str
-    #: The plan's, unless its entry asks for a CUDA.
+    #: It is the plan's device, unless the entry asks for a CUDA or the run is kept off the GPU.
     device: str
     dtype: str
-    #: False where the checks need only a tokenizer, and the engine can load one alone.
+    #: Whether it loads the model's weights. It doesn't where the checks need only a tokenizer, and the engine can load
+    #: one alone.
     weights: bool
     subject: Subject
     kernels: Kernels
+    #: It is None only in a run with a failure.
     lock: Lock | None = None
+    #: Why it can't happen, if it can't.
     failure: RunFailure | None = None
 
     def on_substitute(self, adapter: str) -> "Run":
@@ -70,65 +76,90 @@ class Run:
 
     @property
     def options(self) -> dict[str, Any]:
+        """The entry's `options` for this engine, which are passed on to it as they are."""
         return self.variant.under(f"options.{self.variant.engine}.")
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those that its engine is given. The choice of kernels is made before that starts."""
-        given = self.variant.under("settings.")
-        return {name: value for name, value in given.items() if name != "kernels" or not self.kernels.name}
+        """The `settings` that its engine is given. The choice of kernels is made before the engine starts."""
+        settings = self.variant.under("settings.")
+        if self.kernels.name:
+            settings.pop("kernels", None)
+        return settings
 
     @property
     def url(self) -> str | None:
+        """The address of its server, if that runs already."""
         return self.variant.side.entry.url
 
     @property
     def script(self) -> Path | None:
+        """The file of its engine, if that is the user's own code."""
         return self.variant.side.files.get(self.variant.engine)
 
     @property
     def files(self) -> dict[str, Path]:
-        """The options whose values are files."""
-        known = self.variant.side.files
-        return {name: known[value] for name, value in self.options.items() if isinstance(value, str) and value in known}
+        """The path of each option whose value is a file."""
+        entry_files = self.variant.side.files
+        files = {}
+        for name, value in self.options.items():
+            if isinstance(value, str) and value in entry_files:
+                files[name] = entry_files[value]
+        return files
 
     @property
     def code(self) -> list[Path]:
-        """The user's engine, and the modules and packages beside it, which it may import."""
-        if (script := self.script) is None:
+        """The user's engine, and then the modules and packages beside it, which it may import."""
+        script = self.script
+        if script is None:
             return []
-        packages = (marker.parent for marker in script.parent.glob("*/__init__.py"))
-        return [script, *sorted([*script.parent.glob("*.py"), *(f for p in packages for f in p.rglob("*.py"))])]
+        modules = list(script.parent.glob("*.py"))
+        for package_marker in script.parent.glob("*/__init__.py"):
+            modules.extend(package_marker.parent.rglob("*.py"))
+        return [script, *sorted(modules)]
 
     @property
     def coarse(self) -> bool:
+        """Whether it may compute in half precision."""
         return self.dtype != "float32" or bool(self.settings.get("autocast"))
 
     @property
     def generation(self) -> dict[str, Any]:
+        """The generation settings of its entry."""
         return self.variant.side.subject.generation
 
     @property
     def shims(self) -> list[str]:
-        return list(dict.fromkeys(shim for rule in self.rules for shim in rule.shims))
+        """The shims that its quirks ask for, each once and in their order."""
+        shims: list[str] = []
+        for rule in self.rules:
+            shims.extend(rule.shims)
+        return list(dict.fromkeys(shims))
 
     @property
     def env(self) -> dict[str, str]:
-        return {name: value for rule in self.rules for name, value in rule.env.items()} | self.variant.under("env.")
+        """The environment variables of its engine. The entry's own override those of the quirks."""
+        variables: dict[str, str] = {}
+        for rule in self.rules:
+            variables.update(rule.env)
+        return variables | self.variant.under("env.")
 
     @property
     def needs_kernels(self) -> bool:
+        """Whether its engine's CPU kernels must be compiled first."""
         return any(rule.kernels for rule in self.rules)
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The runs of a spec, and the runtime and device that they are for."""
+
     spec: Spec
     cache: Cache
     index: Index
     runtime: RuntimeFacts
     device: str
-    #: Tokens for the engines to make room for.
+    #: The number of tokens that the engines make room for.
     context: int
     #: Whether a run that is still to be added may be in half precision.
     expects_coarse: bool
@@ -142,45 +173,73 @@ class Plan:
 
     @property
     def local_runtime(self) -> Runtime:
-        """For the code that builds and starts things, which runs on the machine that has the runtime."""
+        """The runtime, for the code that builds and starts things. That code runs on the machine that has it."""
         assert isinstance(self.runtime, Runtime)
         return self.runtime
 
     def runtime_of(self, lock: Lock | None) -> RuntimeFacts:
-        """The plan's own, unless the lock is that of an environment which exists."""
-        existing = lock and lock.existing
-        return ExistingRuntime(self.cache, existing, self.local_runtime.running) if existing else self.runtime
+        """Returns the plan's own runtime, unless the lock is that of an environment which exists."""
+        if lock and lock.existing:
+            return ExistingRuntime(self.cache, lock.existing, self.local_runtime.running)
+        return self.runtime
 
     def start(self, lock: Lock, launch: Launch) -> AbstractContextManager[Poll]:
-        return cast(Runtime, self.runtime_of(lock)).start(lock, launch)
+        """Starts a program in the lock's environment, on this machine. It runs until the block ends."""
+        runtime = self.runtime_of(lock)
+        if isinstance(runtime, ExistingRuntime):
+            return runtime.start(lock, launch)
+        return self.local_runtime.start(lock, launch)
 
     @property
     def adapters(self) -> list[str | None]:
-        """One for each cell of a run."""
+        """The name of the adapter in each cell of a run. Without adapters there is one cell, with None."""
         return [*self.spec.subject.adapters] or [None]
 
 
 def run_name(variant: Variant) -> str:
-    """The engine, with its package's version where the entry pins it."""
+    """Returns the engine's name, with its package's version where the entry pins it or it is installed already."""
     package = variant.package
     version = brief(variant.pins[package]) if package in variant.pins else variant.installed
     if is_script(variant.engine):
-        return " ".join(filter(None, [PurePath(variant.engine).name, version and f"on {package}", version]))
-    return " ".join(filter(None, [variant.kind.label or variant.engine, version]))
+        file_name = PurePath(variant.engine).name
+        return f"{file_name} on {package} {version}" if version else file_name
+    name = variant.kind.label or variant.engine
+    return f"{name} {version}" if version else name
 
 
 def labels(variants: Sequence[Variant]) -> list[str]:
-    """Short names: the engine's package and version, and whichever axes set runs of one engine apart."""
+    """Returns a short name for each variant: its `run_name`, and the axes that set the runs of its engine apart."""
+    variants_by_engine = defaultdict(list)
+    for variant in variants:
+        variants_by_engine[variant.engine].append(variant)
+    varying_by_engine = {engine: _varying_axes(group) for engine, group in variants_by_engine.items()}
+    return [_label(variant, varying_by_engine[variant.engine]) for variant in variants]
 
-    def label(variant: Variant) -> str:
-        package = variant.package
-        apart = [
-            f"{axis.rpartition('.')[2]}={'+'.join(map(str, value)) if isinstance(value, list) else brief(str(value))}"
-            for axis, value in variant.axes.items()
-            if axis != f"packages.{package}" and len(seen[variant.engine, axis]) > 1
-        ]
-        return " ".join([run_name(variant), *apart])
 
-    axes = {(variant.engine, axis) for variant in variants for axis in variant.axes}
-    seen = {(engine, axis): {repr(v.axes.get(axis)) for v in variants if v.engine == engine} for engine, axis in axes}
-    return [label(variant) for variant in variants]
+def _varying_axes(variants: Sequence[Variant]) -> set[str]:
+    """Returns the axes on which these variants don't all have the same value."""
+    axes: set[str] = set()
+    for variant in variants:
+        axes.update(variant.axes)
+    varying = set()
+    for axis in axes:
+        values = {repr(variant.axes.get(axis)) for variant in variants}
+        if len(values) > 1:
+            varying.add(axis)
+    return varying
+
+
+def _label(variant: Variant, varying_axes: set[str]) -> str:
+    words = [run_name(variant)]
+    version_axis = f"packages.{variant.package}"
+    for axis, value in variant.axes.items():
+        if axis in varying_axes and axis != version_axis:
+            short_axis = axis.rpartition(".")[2]
+            words.append(f"{short_axis}={_value_text(value)}")
+    return " ".join(words)
+
+
+def _value_text(value: object) -> str:
+    if isinstance(value, list):
+        return "+".join(str(item) for item in value)
+    return brief(str(value))

@@ -2,84 +2,69 @@
 
 import dataclasses
 import json
-import threading
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 from lora_parity.core.cache import Cache
 from lora_parity.core.checks import needs_weights
-from lora_parity.core.engines import family, is_script
 from lora_parity.core.errors import RunFailure
 from lora_parity.core.events import Listener
 from lora_parity.core.threads import side_by_side
-from lora_parity.envs.index import python_choices
 from lora_parity.envs.lock import Lock, Target
-from lora_parity.envs.quirks import quirks
-from lora_parity.envs.resolve import LockRequest, Resolver, for_cuda
+from lora_parity.envs.resolve import LockRequest
 from lora_parity.envs.wheels import PackageSources
-from lora_parity.models.fetch import Sources
+from lora_parity.models.fetch import Source, Sources
 from lora_parity.runner.devices import check_gpu, check_runnable, default_dtype, gpus_needed
 from lora_parity.runner.existing import existing_locks
-from lora_parity.runner.gpu_needs import builds_for, check_needs, check_wheels, half_dtype, old_driver
+from lora_parity.runner.gpu_needs import check_needs, half_dtype, old_driver
 from lora_parity.runner.kernels.choice import KernelChooser
+from lora_parity.runner.locking import LockFinder
+from lora_parity.runner.neighbours import Neighbours
 from lora_parity.runner.plan import Plan, Run, labels
 from lora_parity.runner.subjects import Subjects
 from lora_parity.runner.worker import Executor
 from lora_parity.spec.cases import LONG_TEXT_TOKENS, past_the_models_limits
 from lora_parity.spec.load import Spec
 from lora_parity.spec.variants import Variant, expand
-from lora_parity.spec.versions import GIT, with_cuda
+from lora_parity.spec.versions import GIT
 
-
-class Neighbours:
-    """Finds the earlier run whose lock a new one should stay close to.
-
-    Two variants are neighbours if they ask for the same things, but for one package's version.
-    """
-
-    def __init__(self) -> None:
-        self._adding = threading.Lock()
-        self._variants: list[Variant] = []
-        self._lines: dict[Hashable, list[int]] = defaultdict(list)
-        #: For each variant's id: its number, and each line that it is on with how many came before it there.
-        self._places: dict[int, tuple[int, list[tuple[list[int], int]]]] = {}
-        self._depths: list[int] = []
-        self._locks: dict[int, Lock] = {}
-
-    def add(self, variant: Variant) -> int:
-        """Returns its depth, which is greater than that of every earlier neighbour."""
-        pins, kind = variant.pins, (variant.axes.get("cuda"), *variant.side.entry.engine)
-        keys = [(kind, name, frozenset(pins.items() - {(name, pins.get(name))})) for name in pins or [""]]
-        with self._adding:
-            number, lines = len(self._variants), [self._lines[key] for key in keys]
-            self._variants.append(variant)
-            self._places[id(variant)] = number, [(line, len(line)) for line in lines]
-            self._depths.append(1 + max((self._depths[line[-1]] for line in lines if line), default=0))
-            for line in lines:
-                line.append(number)
-            return self._depths[number]
-
-    def resolved(self, variant: Variant, lock: Lock) -> None:
-        self._locks[self._places[id(variant)][0]] = lock
-
-    def lock_near(self, variant: Variant) -> Lock | None:
-        """That of the latest earlier neighbour which has one."""
-        latest = (
-            next((line[at] for at in reversed(range(before)) if line[at] in self._locks), -1)
-            for line, before in self._places[id(variant)][1]
-        )
-        return self._locks.get(max(latest))
-
-
-#: Tokens that a chat template may add to a case.
+#: The number of tokens that a chat template may add to a case.
 TEMPLATE_TOKENS = 128
+#: Engines make room for at least this many tokens.
+LEAST_CONTEXT = 1024
+#: The number of locks that are resolved side by side.
 RESOLVED_AT_ONCE = 8
 #: The platform that every engine has wheels for.
 LINUX = "x86_64-manylinux_2_36"
 
 
+def make_plan(
+    spec: Spec, cache: Cache, executor: Executor, listener: Listener, *, refresh: bool = False, lenient: bool = False
+) -> Plan:
+    """Returns the plan with a run for the spec's reference and for each variant of its matrix."""
+    if spec.reference is None:
+        raise spec.document.error((), "`reference` is missing. Name the run whose answers count as right.")
+    package_sources = PackageSources(spec, cache, listener, refresh=refresh)
+    released_packages = []
+    for side in (spec.reference, *spec.matrix):
+        for package, pins in side.entry.packages.items():
+            if not all(pin.startswith(GIT) for pin in pins):
+                released_packages.append(package)
+    package_sources.index.prefetch(released_packages)
+
+    variants = expand(spec, spec.reference, package_sources.index.meant_by)
+    planner = Planner(spec, variants, package_sources, executor, listener, lenient=lenient)
+    planner.add_all(variants)
+    return planner.plan
+
+
 class Planner:
-    """Adds runs to a plan one at a time. `variants` are like those that will come; the first is the reference."""
+    """Adds runs to a plan, which starts with none.
+
+    `variants` are like those that will be added, and the first is the reference.
+    With `lenient`, a model that the hub withholds fails its runs and not the plan.
+    With `alike`, all runs of an engine take the same kind of kernels, so that only their packages differ.
+    """
 
     def __init__(
         self,
@@ -92,187 +77,206 @@ class Planner:
         lenient: bool = False,
         alike: bool = False,
     ) -> None:
-        """With `lenient`, a model that the hub withholds fails its runs and not the plan.
-
-        With `alike`, all runs of an engine take the same kind of kernels, so that only their packages differ.
-        """
         for note in spec.notes:
             listener.note(note)
-        cache, index, refresh = package_sources.cache, package_sources.index, package_sources.refresh
+        cache = package_sources.cache
         consolidated = any(variant.kind.prefers_consolidated for variant in variants)
-        sources = Sources(cache, listener, refresh=refresh, lenient=lenient, consolidated=consolidated)
-        # A wrong model's name is told before any runtime is looked for.
+        sources = Sources(cache, listener, refresh=package_sources.refresh, lenient=lenient, consolidated=consolidated)
+
+        # A wrong name of a model or an environment is told before any runtime is looked for.
         models = [sources.get(variant.side.subject.model, "config") for variant in variants]
-        self._existing = existing_locks(spec, variants, cache)
-        runtime, device = executor.settle({variant.axes["python"] for variant in variants if "python" in variant.axes})
+        self._existing_locks = existing_locks(spec, variants, cache)
+
+        named_pythons = {variant.axes["python"] for variant in variants if "python" in variant.axes}
+        runtime, device = executor.settle(named_pythons)
+        spec = _settled_for_device(spec, device, reference_model=models[0])
+
+        self._listener = listener
+        self._locks = LockFinder(spec, variants, package_sources, runtime, listener, usual_platform=LINUX)
         self._neighbours = Neighbours()
-        self.wheels = package_sources.wheels
-        self.resolver = Resolver(cache, index, listener, refresh=refresh)
-        self._pythons = python_choices(index, runtime.pythons(), [{}, *(variant.pins for variant in variants)])[0]
-        spec = spec.on(device)
-        if spec.stress.long and needs_weights(spec.checks):
-            spec = dataclasses.replace(spec, stress=past_the_models_limits(spec.stress, models[0].config()))
         #: The identities of the variants that the driver is too old for, and that run on the CPU.
         self._moved_to_cpu: set[str] = set()
-        self._listener = listener
-        self.plan = Plan(spec, cache, index, runtime, device, _context(spec, variants), False, [])
+        self.wheels = package_sources.wheels
+        self.resolver = self._locks.resolver
+        context = _context_tokens(spec, variants)
+        self.plan = Plan(spec, cache, package_sources.index, runtime, device, context, expects_coarse=False, runs=[])
+
+        # The subjects need the plan's machine, the kernels need the subjects, and `expects_coarse` needs the kernels.
         self._subjects = Subjects(variants, sources, lambda: self.plan, listener, lenient=lenient)
         kept_alike = variants if alike and device == "cpu" else []
         self._kernels = KernelChooser(spec, [(variant, self._subjects.of(variant)) for variant in kept_alike])
-        coarse = any(_may_be_coarse(variant, device) or self._kernels.may_be_coarse(variant) for variant in variants)
-        self.plan = dataclasses.replace(self.plan, expects_coarse=coarse)
-
-    def _device(self, variant: Variant) -> str:
-        on_cpu = variant.kind.remote or self._kernels.needs_cpu(variant)
-        on_cpu = on_cpu or variant.identity in self._moved_to_cpu
-        return "cpu" if on_cpu else "cuda" if "cuda" in variant.axes else self.plan.device
-
-    def request(self, variant: Variant) -> LockRequest:
-        """Raises RunFailure if a pinned commit has no wheel."""
-        entry = variant.side.entry
-        engines = tuple(sorted({family(engine, entry.packages) for engine in entry.engine}))
-        pins = self.wheels.pins(variant.pins) | self.targets(variant)[0].wheel_pins
-        weights = needs_weights(self.plan.spec.checks) or any(map(is_script, entry.engine))
-        chosen = (quirks().settings.get(f"{name}={value}", {}) for name, value in variant.under("settings.").items())
-        also = {package for needs in chosen for engine in engines for package in needs.get(engine, ()) if weights}
-        return LockRequest(
-            engines, pins, tuple(entry.force), self._device(variant), weights, extras=tuple(sorted(also))
-        )
-
-    def targets(self, variant: Variant) -> list[Target]:
-        """An address with `{cuda}` in it is for the runs that name one."""
-        open_choice = python_choices(self.plan.index, self._pythons, [variant.pins])[0]
-        pythons = [variant.axes["python"]] if "python" in variant.axes else open_choice
-        entry, cuda = variant.side.entry, variant.axes.get("cuda")
-        indexes, wheels = (
-            tuple(with_cuda(url, cuda or "") for url in given if cuda or "{cuda}" not in url)
-            for given in (self.plan.spec.file.indexes + entry.indexes, entry.wheels)
-        )
-        return [Target(python, self.plan.runtime.machine.platform, indexes, wheels) for python in pythons]
-
-    def lock(
-        self, variant: Variant, request: LockRequest, targets: list[Target], label: str, near: Lock | None = None
-    ) -> Lock:
-        lock = self.resolver.lock(request, targets, label, near)
-        return for_cuda(self.resolver, request, lock, variant.axes["cuda"], label) if "cuda" in variant.axes else lock
+        expects_coarse = any(self._may_be_coarse(variant) for variant in variants)
+        self.plan = dataclasses.replace(self.plan, expects_coarse=expects_coarse)
 
     def add(self, variant: Variant, label: str, find_lock: Callable[[], Lock] | None = None) -> Run:
-        """`find_lock` takes the place of resolving the variant's own pins, and may raise RunFailure."""
+        """Adds the variant's run to the plan, and returns it.
+
+        `find_lock` takes the place of resolving the variant's own pins, and may raise RunFailure.
+        """
         self._neighbours.add(variant)
-        run = self._run(variant, label, find_lock)
+        run = self._make_run(variant, label, find_lock)
         self.plan.runs.append(run)
         return run
 
     def add_all(self, variants: list[Variant]) -> None:
-        """Those whose locks can't depend on each other's are resolved side by side."""
-        variants = list(map(self._with_version, variants))
-        named = list(zip(variants, labels(variants), strict=True))
-        waves: dict[int, list[tuple[Variant, str]]] = {}
-        for variant, label in named:
-            waves.setdefault(self._neighbours.add(variant), []).append((variant, label))
-        done = (side_by_side(lambda pair: self._run(*pair), waves[depth], RESOLVED_AT_ONCE) for depth in sorted(waves))
-        runs = {id(run.variant): run for wave in done for run in wave}
-        self.plan.runs.extend(runs[id(variant)] for variant in variants)
+        """Adds a run for each variant, in their order. Locks that can't depend on each other are found side by side."""
+        variants = [self._with_installed_version(variant) for variant in variants]
+        run_labels = labels(variants)
+        positions_by_depth: dict[int, list[int]] = defaultdict(list)
+        for position, variant in enumerate(variants):
+            depth = self._neighbours.add(variant)
+            positions_by_depth[depth].append(position)
 
-    def _with_version(self, variant: Variant) -> Variant:
-        lock = variant.environment and self._existing[variant.environment, variant.package]
-        return dataclasses.replace(variant, installed=lock.pins[variant.package]) if lock else variant
+        def make_run(position: int) -> Run:
+            return self._make_run(variants[position], run_labels[position])
 
-    def _own_lock(self, variant: Variant, label: str) -> Lock:
-        if variant.environment:
-            return self._existing[variant.environment, variant.package]
-        request, targets, machine = self.request(variant), self.targets(variant), self.plan.runtime.machine
-        check_wheels(request, targets[0])
+        runs: dict[int, Run] = {}
+        for depth in sorted(positions_by_depth):
+            positions = positions_by_depth[depth]
+            made = side_by_side(make_run, positions, RESOLVED_AT_ONCE)
+            runs.update(zip(positions, made, strict=True))
+        self.plan.runs.extend(runs[position] for position in range(len(variants)))
+
+    def request(self, variant: Variant) -> LockRequest:
+        """Returns what the resolver is asked for. Raises RunFailure if a pinned commit has no wheel."""
+        return self._locks.request(variant, self._device(variant))
+
+    def targets(self, variant: Variant) -> list[Target]:
+        """Returns the targets to try in turn, one for each Python that the variant may run on."""
+        return self._locks.targets(variant)
+
+    def lock(
+        self, variant: Variant, request: LockRequest, targets: list[Target], label: str, near: Lock | None = None
+    ) -> Lock:
+        """Returns the lock for a request, with the builds for the CUDA that the variant names, if it names one."""
+        return self._locks.resolve(variant, request, targets, label, near)
+
+    def _device(self, variant: Variant) -> str:
+        """Returns the device that the variant runs on, which need not be the plan's."""
+        if variant.kind.remote or self._kernels.needs_cpu(variant) or variant.identity in self._moved_to_cpu:
+            return "cpu"
+        if "cuda" in variant.axes:
+            return "cuda"
+        return self.plan.device
+
+    def _may_be_coarse(self, variant: Variant) -> bool:
+        """Returns whether the variant may compute in half precision, as far as is known before it has a lock."""
+        if "dtype" in variant.axes:
+            in_float32 = variant.axes["dtype"] == "float32"
+        else:
+            in_float32 = self.plan.device == "cpu" and not variant.kind.remote
+        if not in_float32 or variant.axes.get("settings.autocast"):
+            return True
+        return self._kernels.may_be_coarse(variant)
+
+    def _with_installed_version(self, variant: Variant) -> Variant:
+        """Returns the variant with its engine's version, if it runs in an environment that exists."""
+        if not variant.environment:
+            return variant
+        lock = self._existing_locks[variant.environment, variant.package]
+        return dataclasses.replace(variant, installed=lock.pins[variant.package])
+
+    def _make_run(self, variant: Variant, label: str, find_lock: Callable[[], Lock] | None = None) -> Run:
+        """Returns the variant's run. One that can't happen has its failure, and its lock if it got that far."""
+        run = self._run_without_lock(variant, label)
         try:
-            return self.lock(variant, request, targets, label, self._neighbours.lock_near(variant))
-        except RunFailure as failure:
-            if failure.status != "unresolvable" or (machine.system, machine.arch) == ("Linux", "x86_64"):
-                raise
-        # If the pins conflict on any machine, this says so.
-        self.lock(variant, request, [dataclasses.replace(target, platform=LINUX) for target in targets], label)
-        raise RunFailure(
-            "skipped",
-            f"its packages have no wheels for {machine.system} on {machine.arch}. Run it on Linux on x86-64, "
-            "or give it `wheels` for this machine; `report` merges results from several machines",
-        )
-
-    def _run(self, variant: Variant, label: str, find_lock: Callable[[], Lock] | None = None) -> Run:
-        plan, machine, device = self.plan, self.plan.runtime.machine, self._device(variant)
-        subject = self._subjects.of(variant)
-        model = subject.model
-        default = default_dtype(variant.engine, variant.side is plan.spec.reference, model.parameters, machine, device)
-        default = half_dtype(model.config()) if default == "float16" else default
-        dtype = variant.axes.get("dtype", default)
-        dtype = default if variant.kind.remote and dtype == "auto" else dtype
-        light = variant.kind.remote or (variant.kind.training_library and not needs_weights(plan.spec.checks))
-        run = Run(variant, label, device, dtype, not light, subject, self._kernels.without_lock(variant))
-        try:
-            lock = find_lock() if find_lock else self._own_lock(variant, label)
-            if device == "cuda" and not find_lock and (why := old_driver(lock.cuda, machine)):
-                lock = self._for_driver(variant, label, lock, why)
-            if self._device(variant) != device:
-                return self._run(variant, label)
+            lock = find_lock() if find_lock else self._find_lock(run)
+            if self._device(variant) != run.device:
+                # The driver is too old for it, so it is planned again for the CPU.
+                return self._make_run(variant, label)
             lock = dataclasses.replace(lock, origins=self.wheels.origins)
             if not lock.existing:
                 self._neighbours.resolved(variant, lock)
-            kernels = self._kernels.choose(variant, lock.pins[variant.package], subject, device)
-            if kernels.default_dtype and "dtype" not in variant.axes:
-                dtype = kernels.default_dtype
-            run = dataclasses.replace(run, lock=lock, kernels=kernels, dtype=dtype)
-            subject.check(variant)
-            gpus = gpus_needed(variant, run.dtype, model.parameters, machine, device)
-            check_runnable(
-                variant,
-                lock,
-                run.rules,
-                machine,
-                "cpu" if variant.identity in self._moved_to_cpu else plan.device,
-                gpus,
-            )
-            check_needs(run, machine, plan.runtime_of(lock))
-            kernels.check(variant, dtype)
-            plan.runtime_of(lock).base(lock.target.python)
-        except RunFailure as error:
-            return dataclasses.replace(run, failure=_with_hardware(error, variant, plan))
+            run = self._with_lock(run, lock)
+            self._check(run, lock)
+        except RunFailure as failure:
+            return dataclasses.replace(run, failure=_with_lacking_gpu(failure, variant, self.plan))
         return run
 
-    def _for_driver(self, variant: Variant, label: str, lock: Lock, why: str) -> Lock:
-        """A build that the driver can run. If there is none, and the spec leaves the device open, it takes the CPU."""
-        if "cuda" in variant.axes:
-            return lock
-        for cuda in [] if lock.existing else builds_for(self.plan.runtime.machine):
-            try:
-                found = for_cuda(self.resolver, self.request(variant), lock, cuda, label)
-            except RunFailure as failure:
-                if failure.status == "unresolvable":
-                    continue
-                break
-            self._listener.note(f"{label}: {why}, so it takes the build for CUDA {cuda}.")
-            return found
-        if self.plan.spec.file.device == "auto":
-            self._listener.note(f"{label}: {why}. No other build can be had, so it runs on the CPU.")
-            self._moved_to_cpu.add(variant.identity)
+    def _run_without_lock(self, variant: Variant, label: str) -> Run:
+        """Returns as much of the run as the spec and the machine decide."""
+        device = self._device(variant)
+        subject = self._subjects.of(variant)
+        dtype = self._dtype(variant, subject.model, device)
+        tokenizer_is_enough = variant.kind.training_library and not needs_weights(self.plan.spec.checks)
+        loads_weights = not (variant.kind.remote or tokenizer_is_enough)
+        return Run(variant, label, device, dtype, loads_weights, subject, self._kernels.without_lock(variant))
+
+    def _dtype(self, variant: Variant, model: Source, device: str) -> str:
+        """Returns the dtype that the variant names, or else the default for its engine, model and device."""
+        is_reference = variant.side is self.plan.spec.reference
+        default = default_dtype(variant.engine, is_reference, model.parameters, self.plan.runtime.machine, device)
+        if default == "float16":
+            default = half_dtype(model.config())
+        dtype: str = variant.axes.get("dtype", default)
+        if variant.kind.remote and dtype == "auto":
+            return default
+        return dtype
+
+    def _find_lock(self, run: Run) -> Lock:
+        """Returns the lock of the run's existing environment, or else of its pins. Raises RunFailure."""
+        variant = run.variant
+        if variant.environment:
+            lock = self._existing_locks[variant.environment, variant.package]
+        else:
+            lock = self._locks.for_this_machine(variant, run.device, run.label, self._neighbours.lock_near(variant))
+        if run.device == "cuda" and "cuda" not in variant.axes:
+            return self._suited_to_driver(run, lock)
         return lock
 
+    def _suited_to_driver(self, run: Run, lock: Lock) -> Lock:
+        """Returns the lock, with the builds for an older CUDA if the driver needs that.
 
-def make_plan(
-    spec: Spec, cache: Cache, executor: Executor, listener: Listener, *, refresh: bool = False, lenient: bool = False
-) -> Plan:
-    if spec.reference is None:
-        raise spec.document.error((), "`reference` is missing. Name the run whose answers count as right.")
-    package_sources = PackageSources(spec, cache, listener, refresh=refresh)
-    pinned = (pair for side in (spec.reference, *spec.matrix) for pair in side.entry.packages.items())
-    package_sources.index.prefetch(
-        name for name, values in pinned if not all(value.startswith(GIT) for value in values)
-    )
-    variants = expand(spec, spec.reference, package_sources.index.meant_by)
-    planner = Planner(spec, variants, package_sources, executor, listener, lenient=lenient)
-    planner.add_all(variants)
-    return planner.plan
+        If there are none, and the spec leaves the device open, the variant is moved to the CPU.
+        """
+        problem = old_driver(lock.cuda, self.plan.runtime.machine)
+        if not problem:
+            return lock
+        older = self._locks.for_this_driver(run.variant, lock, run.label)
+        if older:
+            cuda, older_lock = older
+            self._listener.note(f"{run.label}: {problem}, so it takes the build for CUDA {cuda}.")
+            return older_lock
+        if self.plan.spec.file.device == "auto":
+            self._listener.note(f"{run.label}: {problem}. No other build can be had, so it runs on the CPU.")
+            self._moved_to_cpu.add(run.variant.identity)
+        return lock
+
+    def _with_lock(self, run: Run, lock: Lock) -> Run:
+        """Returns the run with its lock, and with the kernels and the dtype that follow from its engine's version."""
+        variant = run.variant
+        kernels = self._kernels.choose(variant, lock.pins[variant.package], run.subject, run.device)
+        dtype = run.dtype
+        if kernels.default_dtype and "dtype" not in variant.axes:
+            dtype = kernels.default_dtype
+        return dataclasses.replace(run, lock=lock, kernels=kernels, dtype=dtype)
+
+    def _check(self, run: Run, lock: Lock) -> None:
+        """Raises RunFailure if the run's subject, machine, kernels or runtime can't do it."""
+        variant = run.variant
+        machine = self.plan.runtime.machine
+        run.subject.check(variant)
+        gpu_count = gpus_needed(variant, run.dtype, run.model.parameters, machine, run.device)
+        offered_device = "cpu" if variant.identity in self._moved_to_cpu else self.plan.device
+        check_runnable(variant, lock, run.rules, machine, offered_device, gpu_count)
+        runtime = self.plan.runtime_of(lock)
+        check_needs(run, machine, runtime)
+        run.kernels.check(variant, run.dtype)
+        # This raises if the runtime lacks that Python.
+        runtime.base(lock.target.python)
 
 
-def _with_hardware(failure: RunFailure, variant: Variant, plan: Plan) -> RunFailure:
-    """A run that this machine could not make anyway is skipped, whatever else is in its way."""
+def _settled_for_device(spec: Spec, device: str, reference_model: Source) -> Spec:
+    """Returns the spec that all runs follow: with the checks for this device, and long cases that suit the model."""
+    spec = spec.on(device)
+    if spec.stress.long and needs_weights(spec.checks):
+        stress = past_the_models_limits(spec.stress, reference_model.config())
+        return dataclasses.replace(spec, stress=stress)
+    return spec
+
+
+def _with_lacking_gpu(failure: RunFailure, variant: Variant, plan: Plan) -> RunFailure:
+    """Returns the failure to report. A run that needs a GPU which is lacking is skipped, rather than not run."""
     try:
         check_gpu(variant, plan.runtime.machine, plan.device)
     except RunFailure as lacking:
@@ -281,17 +285,18 @@ def _with_hardware(failure: RunFailure, variant: Variant, plan: Plan) -> RunFail
     return failure
 
 
-def _may_be_coarse(variant: Variant, device: str) -> bool:
-    default = "float32" if device == "cpu" and not variant.kind.remote else None
-    return variant.axes.get("dtype", default) != "float32" or bool(variant.axes.get("settings.autocast"))
+def _context_tokens(spec: Spec, variants: list[Variant]) -> int:
+    """Returns the number of tokens that the engines must make room for.
 
-
-def _context(spec: Spec, variants: list[Variant]) -> int:
-    """No token is shorter than a byte. A power of two keeps most changes to the cases from changing it."""
+    No token is shorter than a byte, so a case's bytes bound its tokens. Rounding up to a power of two keeps most
+    changes to the cases from changing the result.
+    """
     cases = [*(spec.task or spec).cases, *spec.stress.cases]
-    longest = max(len(json.dumps([case.prompt, case.choices], ensure_ascii=False).encode()) for case in cases)
-    tokens = longest + TEMPLATE_TOKENS + max(variant.side.subject.generation["max_new_tokens"] for variant in variants)
-    tokens = max(
-        tokens, LONG_TEXT_TOKENS if spec.stress.long else 0, *(length + 1 for length in spec.stress.long.values())
-    )
-    return max(1024, 1 << int(tokens - 1).bit_length())
+    texts = [json.dumps([case.prompt, case.choices], ensure_ascii=False) for case in cases]
+    longest_case = max(len(text.encode()) for text in texts)
+    most_new_tokens = max(variant.side.subject.generation["max_new_tokens"] for variant in variants)
+    tokens = longest_case + TEMPLATE_TOKENS + most_new_tokens
+    if spec.stress.long:
+        tokens = max(tokens, LONG_TEXT_TOKENS, max(spec.stress.long.values()) + 1)
+    power_of_two = 1 << int(tokens - 1).bit_length()
+    return max(LEAST_CONTEXT, power_of_two)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from lora_parity.core.errors import RunFailure
 from lora_parity.core.threads import side_by_side
-from lora_parity.runner.planner import Neighbours
+from lora_parity.runner.neighbours import Neighbours
 from lora_parity.runner.scheduler import Host, ResourceRequest, Scheduler
 from lora_parity.spec.variants import Variant
 

@@ -16,7 +16,7 @@ ESTIMATES_KEY = "interpreted"
 
 
 class KernelChooser:
-    """Where the spec leaves the choice open, a run takes the interpreter only if it must.
+    """Chooses the kernels of each run. Where the spec leaves that open, a run takes the interpreter only if it must.
 
     `alike` are runs between which only packages may differ. If one of them needs it, all runs of that engine take it.
     """
@@ -84,7 +84,8 @@ def _why_interpreter_is_needed(variant: Variant, version: str | None, subject: S
     cpu_rules = quirks().applying({variant.package: version}, "cpu")
     package_rules = [rule for rule in quirks().interpreted if rule.package == variant.package]
     unusual_model = any(_config_has(subject, rule.model_has) for rule in package_rules)
-    if unusual_model and (variant.side.subject.adapters or any(rule.kernels for rule in cpu_rules)):
+    needs_compiled_kernels = any(rule.kernels for rule in cpu_rules)
+    if unusual_model and (variant.side.subject.adapters or needs_compiled_kernels):
         return "Its CPU code can't run a mixture-of-experts or hybrid model here."
     return next((rule.reason for rule in cpu_rules if rule.skip), None)
 
@@ -108,5 +109,5 @@ def _config_has(subject: Subject, keys: Sequence[str]) -> bool:
 
 
 def _has_setting(variant: Variant, setting: str) -> bool:
-    """`setting` is a name, or `name=value`."""
+    """Returns whether the variant has a setting, which is given as a name or as `name=value`."""
     return any(setting in (name, f"{name}={value}") for name, value in variant.under("settings.").items())

@@ -31,6 +31,8 @@ PASSES = {"adapter": 4, "batch": 45, "sampling": 100}
 
 @dataclass(frozen=True)
 class InterpretedKernels(Kernels):
+    """The kernels that an engine has for a GPU, which are slow on the CPU and so may measure less."""
+
     name: str | None = "triton"
     default_dtype: str | None = "float16"
     slow: bool = True
@@ -45,7 +47,10 @@ class InterpretedKernels(Kernels):
         return {check: TOO_SLOW for check in checks if CHECKS[check].many_requests}
 
     def estimate(self, spec: Spec, subject: Subject, generation: dict[str, Any]) -> dict[str, Any]:
-        """The time holds once the environment is built. Passes without an adapter run no LoRA kernel, and are quick."""
+        """Returns the seconds that the run takes once its environment is built, and the most cases that it takes.
+
+        Passes without an adapter run no LoRA kernel, and are quick.
+        """
         config = subject.model.config()
         layer_seconds = LAYER_SECONDS + WIDTH_SECONDS * config.get("hidden_size", 0)
         passes = len(subject.adapters) * self._passes(spec, generation["max_new_tokens"])

@@ -7,8 +7,9 @@ from lora_parity.core.events import Listener
 from lora_parity.models.fetch import Source, Sources
 from lora_parity.runner.plan import Plan
 from lora_parity.runner.subject import Subject
+from lora_parity.runner.subjects.fitting import ONLY_AS_MINIATURE, why_unfit
 from lora_parity.runner.subjects.merged import with_merged_exports
-from lora_parity.runner.subjects.miniature import ONLY_AS_MINIATURE, MiniatureMaker, why_unfit
+from lora_parity.runner.subjects.miniature_maker import MiniatureMaker
 from lora_parity.spec.load import LoadedEntry, Spec, Synthetic
 from lora_parity.spec.locations import Location
 from lora_parity.spec.variants import Variant
@@ -54,14 +55,15 @@ class _RealMaker:
         self._sources = sources
         self._unfit: dict[str, Source] = {}
         location = reference.side.subject.model
-        outline = sources.get(location, "config")
-        if error := why_unfit(plan, reference, outline):
+        without_weights = sources.get(location, "config")
+        if error := why_unfit(plan, reference, without_weights):
             if not lenient:
                 raise error
             listener.note(str(error))
-            self._unfit[location.text] = dataclasses.replace(outline, problem=ONLY_AS_MINIATURE, local=False)
+            self._unfit[location.text] = dataclasses.replace(without_weights, problem=ONLY_AS_MINIATURE, local=False)
 
     def subject(self, entry: LoadedEntry) -> Subject:
+        """Returns the subject of one of the spec's entries."""
         wanted = entry.subject
         adapters = {name: self._adapter(given) for name, given in wanted.adapters.items()}
         return Subject(self._model(wanted.model), self._sources.get(wanted.tokenizer, "tokenizer"), adapters)

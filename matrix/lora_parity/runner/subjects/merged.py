@@ -17,6 +17,8 @@ from lora_parity.spec.locations import Location, folder_problem
 
 @dataclass(frozen=True)
 class MergedExport(Substitute):
+    """A checkpoint that should answer as the spec's model does with the adapter that was merged into it."""
+
     title: str = "the merged checkpoint"
 
     def side_rules(self, cache: Cache, original: Subject | None, adapter: str) -> list[SideRule]:
@@ -44,7 +46,7 @@ def with_merged_exports(subject: Subject, entry: LoadedEntry, sources: Sources) 
 
 
 def _export(location: Location, subject: Subject, entry: LoadedEntry, sources: Sources) -> MergedExport:
-    """A checkpoint is run with its own tokenizer, unless it has none or the entry names one."""
+    """Returns the checkpoint at a location, with its own tokenizer unless it has none or the entry names one."""
     # A real checkpoint is never run beside random weights, so its own weights need not be fetched or hashed.
     is_run = subject.has_trained_weights or location.small
     model = sources.get(location, "model" if is_run else "config")
