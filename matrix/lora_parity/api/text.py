@@ -1,4 +1,4 @@
-"""What the API returns, as the command line prints it. The wording may change from release to release."""
+"""Words what the API returns, as the command line prints it. The wording may change from release to release."""
 
 from lora_parity.core.text import printable
 from lora_parity.reports.checking import check_text, quick_text

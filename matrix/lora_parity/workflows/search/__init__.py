@@ -1,1 +1,1 @@
-"""What `bisect` and `isolate` share."""
+"""What `bisect` and `isolate` share: measuring runs, telling whether they differ, and searching a package's history."""

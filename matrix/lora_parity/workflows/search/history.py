@@ -1,241 +1,225 @@
-"""A search along one package's history, with the rest of the environment held still."""
+"""Searches along one package's releases or commits, with the rest of the environment held still."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
+import itertools
 from dataclasses import dataclass
 
 from lora_parity.analysis.boundaries import direction
 from lora_parity.analysis.searches.bisection import ParallelProbes, Step, every_step, first_step
-from lora_parity.analysis.searches.delta_debugging import GOOD, Changes, Isolator
-from lora_parity.core.text import listed, some
+from lora_parity.analysis.searches.voting import MajorityVote
 from lora_parity.core.threads import side_by_side
 from lora_parity.envs.history import History
 from lora_parity.envs.lock import Lock
 from lora_parity.envs.resolve import LockRequest
+from lora_parity.reports.statement import with_full_stop
 from lora_parity.results.model import PACKAGES
-from lora_parity.results.searches import Blame, Probe, SearchBoundary
+from lora_parity.results.searches import Probe, SearchBoundary
 from lora_parity.runner.plan import Run
-from lora_parity.spec.variants import Variant
 from lora_parity.spec.versions import brief, requirement
+from lora_parity.workflows.search.blame import blame
+from lora_parity.workflows.search.ends import SameEnds
+from lora_parity.workflows.search.probes import ProbeOracle
+from lora_parity.workflows.search.rerun import BoundarySide, RerunCommand
 from lora_parity.workflows.search.session import SearchSession
-from lora_parity.workflows.search.symptoms import Difference, ProbeOracle, SameEnds, Symptom
-
-
-def blame(session: SearchSession, symptom: Symptom, package: str, near: Run, far: Run) -> Blame:
-    """Tests whether a boundary is its package's doing, or that of the packages that had to move with it.
-
-    The resolver can't separate them, so releases are swapped between the two locks. `near` is towards the good end.
-    """
-    assert near.lock and far.lock
-    before, after = near.lock, far.lock
-    moved = before.moved(after) - {package}
-    if "torch" in moved | {package}:
-        moved -= {*before.torch_packages, *after.torch_packages} - {"torch"}
-    # A run that crashed can't say what it had imported.
-    known = session.imported(near) and session.imported(far)
-    suspects = sorted(moved & session.imported(near, far) if known else moved)
-    python = ["python"] if before.target != after.target else []
-    if not suspects + python:
-        return Blame("package", [], "The engine imported none of them." if moved else "")
-    everything = frozenset([package, *suspects])
-    old, new = (f"{package} {brief(lock.value(package))}" for lock in (before, after))
-
-    @functools.cache
-    def run_of(point: Changes) -> Run:
-        if point in (GOOD, everything):
-            return far if point else near
-        if package in point:
-            lock, label = before.swapped(after, point), f"{new} with the other side's packages"
-        else:
-            lock, label = (
-                after.swapped(before, everything - point),
-                f"{old} with the other side's {some(sorted(point), 3)}",
-            )
-        pinned = near.variant.pinning({name: lock.value(name) for name in everything if name in lock.pins})
-        variant = Variant(pinned.side, pinned.engine, pinned.axes | {"swapped": sorted(point)})
-        return session.planner.add(variant, label, lambda: lock)
-
-    voting = ProbeOracle(session, symptom, run_of, GOOD).voting
-    others, alone = frozenset(suspects), frozenset([package])
-    if suspects and voting.differ(GOOD, others) is False:
-        return Blame("package", [], f"That is not the cause: with those releases and {old}, nothing changes.")
-    if suspects and voting.differ(others, everything) is False:
-        fewest = (
-            suspects + python
-            if python
-            else [*Isolator(suspects, (), lambda point: point, voting).shrink(others).culprits]
-        )
-        return Blame(
-            "others", fewest, f"The cause is {listed(fewest)}, not {package}: the change shows with {old} too."
-        )
-    if suspects and voting.differ(alone, everything) is False:
-        return Blame("package", [], f"That is not the cause: {new} alone brings the change.")
-    if suspects and voting.differ(GOOD, alone) is False and voting.obstacle(others) is None:
-        return Blame("together", suspects, f"It takes {package} and {listed(suspects)} together.")
-    why = (
-        voting.obstacle(others) or voting.obstacle(alone) or "each side's part changes the answers"
-        if suspects
-        else "Python moved"
-    )
-    return Blame(
-        "unknown",
-        suspects + python,
-        f"Can't tell {package} from {listed(suspects + python)}: swapped, {why.rstrip('.')}.",
-    )
-
-
-#: The command that shows a difference again, given the two sides with the one towards the good end first.
-RerunCommand = Callable[[tuple[str, Run], tuple[str, Run], Difference], str]
+from lora_parity.workflows.search.symptoms import Difference, Symptom
 
 
 @dataclass(frozen=True)
 class HistoryFindings:
-    #: From the oldest on.
+    """What a search along one package's history has found."""
+
+    #: The oldest is first.
     boundaries: list[SearchBoundary]
     probes: list[Probe]
-    #: Requirements that keep the good end's answers.
+    #: These requirements keep the good end's answers.
     pin: list[str]
     notes: list[str]
-    #: The first run past the first step.
-    past: Run | None
+    #: Counted from the good end, it is the first run whose answers have changed.
+    first_changed: Run | None
 
 
 class HistorySearch:
-    """`request` is what each probe asks for, but for the package's own pin."""
+    """The runs of one package's releases or commits, which are called points, and the search among them."""
 
     def __init__(
         self, session: SearchSession, history: History, request: LockRequest, good: Run, bad: Run | None = None
     ) -> None:
+        """Each point's lock is resolved from `request`, with the package's own pin added."""
         self._session = session
         self._history = history
         self._request = request
         self._good = good
-        self._runs = {history.points[0]: good} | ({history.points[-1]: bad} if bad else {})
-        self._scope = session.whole
+        self._runs = {history.points[0]: good}
+        if bad:
+            self._runs[history.points[-1]] = bad
+        #: A new run is tried on this, to see whether it works at all.
+        self._scope = session.full_scope
         self._notes: list[str] = []
 
     def run(self, point: str) -> Run:
-        """Where the held packages are too old or new to work with a release, it gets those of its own time."""
+        """Returns the run for a point. The first call plans and measures it."""
         if point not in self._runs:
-            run = self._add(point, self._request)
-            if self._broken(run):
-                listed = {name: pin for name, pin in self._request.held.items() if name in self._request.also}
-                dated = self._add(
-                    point,
-                    dataclasses.replace(self._request, held=listed, since=self._request.since if listed else None),
-                )
-                if dated.lock and dated.lock != run.lock and not self._broken(dated):
-                    self._notes.append(
-                        f"{run.label} fails with the good end's packages, so it has those of its own time."
-                    )
-                    run, dated = dated, run
-                self._session.set_aside(dated)
+            run = self._plan(point, self._request)
+            if self._is_broken(run):
+                run = self._retry_with_packages_of_its_time(point, run)
             self._runs[point] = run
         return self._runs[point]
 
-    def _broken(self, run: Run) -> bool:
-        trouble = self._session.trouble(run, self._scope)
-        return bool(run.lock and trouble and (trouble.is_crash or trouble.status == "build_failed"))
+    def _retry_with_packages_of_its_time(self, point: str, broken: Run) -> Run:
+        """Returns a run that works, or else `broken`. The held packages may be too old or new for this release."""
+        request = self._request
+        still_held = {name: pin for name, pin in request.held.items() if name in request.also}
+        since = request.since if still_held else None
+        retry = self._plan(point, dataclasses.replace(request, held=still_held, since=since))
+        if not retry.lock or retry.lock == broken.lock or self._is_broken(retry):
+            self._session.set_aside(retry)
+            return broken
+        self._notes.append(f"{broken.label} fails with the good end's packages, so it has those of its own time.")
+        self._session.set_aside(broken)
+        return retry
 
-    def _add(self, point: str, request: LockRequest) -> Run:
-        planner, package, value = self._session.planner, self._history.package, self._history.value(point)
-        variant, label = self._good.variant.pinning({package: value}), f"{package} {brief(value)}"
+    def _is_broken(self, run: Run) -> bool:
+        """Measures the run, and returns whether it has a lock but can't be built, crashes or hangs."""
+        trouble = self._session.trouble(run, self._scope)
+        if not run.lock or not trouble:
+            return False
+        return trouble.is_crash or trouble.status == "build_failed"
+
+    def _plan(self, point: str, request: LockRequest) -> Run:
+        planner = self._session.planner
+        package = self._history.package
+        value = self._history.value(point)
+        variant = self._good.variant.pinning({package: value})
+        label = f"{package} {brief(value)}"
 
         def find_lock() -> Lock:
             assert self._good.lock
-            own = dataclasses.replace(request, pins=request.pins | planner.wheels.pins({package: value}))
+            pins = request.pins | planner.wheels.pins({package: value})
             # Which build of torch it takes is settled anew for each release.
-            first = dataclasses.replace(self._good.lock.target, torch_backend=None)
-            return planner.lock(variant, own, list(dict.fromkeys([first, *planner.targets(variant)])), label)
+            preferred_target = dataclasses.replace(self._good.lock.target, torch_backend=None)
+            targets = list(dict.fromkeys([preferred_target, *planner.targets(variant)]))
+            return planner.lock(variant, dataclasses.replace(request, pins=pins), targets, label)
 
         return planner.add(variant, label, find_lock)
 
     def search(
-        self, symptom: Symptom, again: RerunCommand, *, every: bool, exhaustive: bool = False
+        self, symptom: Symptom, rerun: RerunCommand, *, every: bool, exhaustive: bool = False
     ) -> HistoryFindings:
+        """Finds the boundary nearest the good end, or with `every` all of them. `exhaustive` tries each point."""
         self._scope = symptom.scope
-        points, package = self._history.points, self._history.package
-        trial = ProbeOracle(self._session, symptom, self.run, points[0])
-        voting = trial.voting
-        parallel = ParallelProbes(
-            self._session.width, lambda chosen: side_by_side(self.run, chosen, self._session.width)
-        )
+        points = self._history.points
+        oracle = ProbeOracle(self._session, symptom, self.run, points[0])
+        voting = oracle.voting
+        steps = self._find_steps(voting, every=every, exhaustive=exhaustive)
+        if not exhaustive:
+            self._require_different_ends(voting, steps)
+        boundaries_by_step = [self._boundaries(step, symptom, voting, rerun) for step in steps]
+        if not any(boundaries_by_step) and voting.differ(points[0], points[-1]):
+            self._note_gradual_change(steps)
+        oldest_first = boundaries_by_step if self._history.forward else boundaries_by_step[::-1]
+        boundaries = list(itertools.chain.from_iterable(oldest_first))
+        probes = self._probes(oracle)
+        if not steps:
+            return HistoryFindings(boundaries, probes, [], self._notes, None)
+        last_unchanged, first_changed = steps[0]
+        pin = self._pin(points[last_unchanged], boundaries_by_step[0])
+        return HistoryFindings(boundaries, probes, pin, self._notes, self.run(points[first_changed]))
+
+    def _find_steps(self, voting: MajorityVote[str], *, every: bool, exhaustive: bool) -> list[Step]:
+        """Returns the pairs of positions between which the answers change, from the good end on."""
+        points = self._history.points
+        at_once = self._session.probes_at_once
+        parallel = ParallelProbes(at_once, lambda chosen: side_by_side(self.run, chosen, at_once))
         if every:
-            steps = every_step(points, voting, parallel, exhaustive=exhaustive)
-        else:
-            steps = list(filter(None, [first_step(points, voting, parallel)]))
-        for end in (points[0], points[-1]):
-            if not exhaustive and (obstacle := voting.obstacle(end)):
-                raise SameEnds(f"{self.run(end).label} can't be an end: {obstacle.rstrip('.')}.")
-        if not steps and not exhaustive and not voting.differ(points[0], points[-1]):
-            raise SameEnds(f"The ends don't differ: measured again, {package} {points[0]} and {points[-1]} agree.")
-        located = [
-            self._locate(step, symptom, trial, again) if voting.differ(points[step[0]], points[step[1]]) else []
-            for step in steps
-        ]
-        if not any(located) and voting.differ(points[0], points[-1]):
-            where = "".join(f" It crosses the tolerance from {points[low]} to {points[high]}." for low, high in steps)
-            self._notes.append(
-                f"The ends differ, but no two neighbours do: the difference builds up in small steps.{where}"
-            )
-        by_age = points if self._history.forward else points[::-1]
-        return HistoryFindings(
-            [boundary for group in (located if self._history.forward else located[::-1]) for boundary in group],
-            [
-                dataclasses.replace(trial.probe(point, point), position=by_age.index(point))
-                for point in [*voting.repeats]
-            ],
-            self._pin(points[steps[0][0]], located[0]) if steps else [],
-            self._notes,
-            self.run(points[steps[0][1]]) if steps else None,
-        )
+            return every_step(points, voting, parallel, exhaustive=exhaustive)
+        step = first_step(points, voting, parallel)
+        return [step] if step else []
+
+    def _require_different_ends(self, voting: MajorityVote[str], steps: list[Step]) -> None:
+        """Raises SameEnds if, now that they have been measured again, the ends can't be used or don't differ."""
+        good = self._history.points[0]
+        bad = self._history.points[-1]
+        for end in (good, bad):
+            obstacle = voting.obstacle(end)
+            if obstacle:
+                raise SameEnds(f"{self.run(end).label} can't be an end: {with_full_stop(obstacle)}")
+        if not steps and not voting.differ(good, bad):
+            raise SameEnds(f"The ends don't differ: measured again, {self._history.package} {good} and {bad} agree.")
+
+    def _note_gradual_change(self, steps: list[Step]) -> None:
+        points = self._history.points
+        note = "The ends differ, but no two neighbours do: the difference builds up in small steps."
+        for start, end in steps:
+            note += f" It crosses the tolerance from {points[start]} to {points[end]}."
+        self._notes.append(note)
+
+    def _probes(self, oracle: ProbeOracle[str]) -> list[Probe]:
+        """Returns a probe for each point that was tried, in the order of trying."""
+        history = self._history
+        oldest_first = history.points if history.forward else history.points[::-1]
+        probes = []
+        for point in list(oracle.voting.repeats):
+            probe = oracle.probe(point, point)
+            probes.append(dataclasses.replace(probe, position=oldest_first.index(point)))
+        return probes
 
     def _pin(self, point: str, boundaries: list[SearchBoundary]) -> list[str]:
+        """Returns requirements that hold the package, and any others that share the blame, as they are at a point."""
         lock = self.run(point).lock
         assert lock
-        names = [self._history.package, *(boundaries[0].blame.packages if boundaries else ())]
+        names = [self._history.package]
+        if boundaries:
+            names += boundaries[0].blame.packages
         return [requirement(name, lock.value(name)) for name in names if name in lock.pins]
 
-    def _locate(
-        self, step: Step, symptom: Symptom, trial: ProbeOracle[str], again: RerunCommand
+    def _boundaries(
+        self, step: Step, symptom: Symptom, voting: MajorityVote[str], rerun: RerunCommand
     ) -> list[SearchBoundary]:
-        history, session = self._history, self._session
-        near, *inside, far = history.points[step[0] : step[1] + 1]
-        before, after = (near, far) if history.forward else (far, near)
-        older, newer = self.run(before), self.run(after)
-        assert older.lock and newer.lock
-        hidden = {point: str(trial.voting.obstacle(point)) for point in (inside if history.forward else inside[::-1])}
-        blamed = blame(session, symptom, history.package, self.run(near), self.run(far))
-
-        def change(difference: Difference) -> list[bool]:
-            """Against the reference; or against the good end, where the reference can't tell the sides apart."""
-            verdicts = (
-                [symptom.shows(side, right, difference) for side in (older, newer)]
-                for right in (session.plan.runs[0], self._good)
-            )
-            return next(filter(any, verdicts), [False, False])
-
-        return [
-            SearchBoundary(
+        """Returns a boundary for each adapter whose answers change at a step. There is none if its sides agree."""
+        history = self._history
+        start, end = step
+        good_point, *stepped_around, bad_point = history.points[start : end + 1]
+        if not voting.differ(good_point, bad_point):
+            return []
+        good = BoundarySide(good_point, self.run(good_point))
+        bad = BoundarySide(bad_point, self.run(bad_point))
+        older, newer = (good, bad) if history.forward else (bad, good)
+        assert older.run.lock and newer.run.lock
+        if not history.forward:
+            stepped_around.reverse()
+        hidden_by = {point: str(voting.obstacle(point)) for point in stepped_around}
+        blamed = blame(self._session, symptom, history.package, good.run, bad.run)
+        boundaries = []
+        for difference in symptom.differences(older.run, newer.run):
+            older_wrong, newer_wrong = self._which_are_wrong(symptom, older.run, newer.run, difference)
+            boundary = SearchBoundary(
                 axis=PACKAGES + history.package,
                 package=history.package,
-                before=before,
-                after=after,
-                exact=not hidden,
-                change=direction(*change(difference)),
+                before=older.point,
+                after=newer.point,
+                exact=not hidden_by,
+                change=direction(older_wrong, newer_wrong),
                 check=difference.check,
                 adapter=difference.adapter,
-                also_moved=sorted(older.lock.moved(newer.lock) - {history.package}),
-                cells=[session.cell(side, difference.adapter) for side in (older, newer)],
+                also_moved=sorted(older.run.lock.moved(newer.run.lock) - {history.package}),
+                cells=[self._session.cell(side.run, difference.adapter) for side in (older, newer)],
                 reason=difference.finding.reason,
                 **difference.finding.coding,
                 agreeing=difference.agreeing,
                 figures=difference.finding.figures,
-                hidden_by=hidden,
+                hidden_by=hidden_by,
                 blame=blamed,
-                command=again((near, self.run(near)), (far, self.run(far)), difference),
-                commit=history.repository.subject(after) if history.repository else None,
+                command=rerun(good, bad, difference),
+                commit=history.repository.subject(newer.point) if history.repository else None,
             )
-            for difference in symptom.differences(older, newer)
-        ]
+            boundaries.append(boundary)
+        return boundaries
+
+    def _which_are_wrong(self, symptom: Symptom, older: Run, newer: Run, difference: Difference) -> tuple[bool, bool]:
+        """Returns whether each side is wrong. The reference is the judge, or the good end if that faults neither."""
+        for right in (self._session.reference, self._good):
+            older_wrong = symptom.shows(older, right, difference)
+            newer_wrong = symptom.shows(newer, right, difference)
+            if older_wrong or newer_wrong:
+                return older_wrong, newer_wrong
+        return False, False
