@@ -22,20 +22,20 @@ def bisect(command, project):
     return call
 
 
-def steps(found):
-    return [(b["from"], b["to"], b["change"], b["check"], b["exact"]) for b in found["boundaries"]]
+def steps(result):
+    return [(b["from"], b["to"], b["change"], b["check"], b["exact"]) for b in result["boundaries"]]
 
 
 def test_the_boundary_its_size_the_pin_and_a_command_that_shows_it_again(bisect, command, tmp_path, index_server):
-    found = bisect("adapter if lib >= 1.8")
-    (boundary,) = found["boundaries"]
-    assert steps(found) == [("1.7", "1.8", "breaks", "adapter", True)]
-    assert found["probes"] == ["1.0", "1.9", "1.4", "1.6", "1.7", "1.8"]
-    assert [probe["measured"] for probe in found["search"]["tried"]] == [2, 1, 1, 1, 2, 2]
-    assert (boundary["figures"]["mean_abs"], boundary["also_moved"], found["search"]["pin"]) == (1, [], ["lib==1.7"])
-    cells = {cell["id"]: cell for cell in found["cells"]}
+    result = bisect("adapter if lib >= 1.8")
+    (boundary,) = result["boundaries"]
+    assert steps(result) == [("1.7", "1.8", "breaks", "adapter", True)]
+    assert result["probes"] == ["1.0", "1.9", "1.4", "1.6", "1.7", "1.8"]
+    assert [probe["measured"] for probe in result["search"]["tried"]] == [2, 1, 1, 1, 2, 2]
+    assert (boundary["figures"]["mean_abs"], boundary["also_moved"], result["search"]["pin"]) == (1, [], ["lib==1.7"])
+    cells = {cell["id"]: cell for cell in result["cells"]}
     assert [cells[name]["status"] for name in boundary["cells"]] == ["agree", "differs"]
-    assert "generation" in next(cell for cell in found["cells"] if cell["label"] == "lib 1.4")["not_measured"]
+    assert "generation" in next(cell for cell in result["cells"] if cell["label"] == "lib 1.4")["not_measured"]
     out = tmp_path / "lora-parity-results/matrix-bisect"
     # As of its own date, 1.8 would get base 2.0.
     assert "base==1.0" in (out / cells[boundary["cells"][1]]["evidence"]["lock"]).read_text()
@@ -43,23 +43,23 @@ def test_the_boundary_its_size_the_pin_and_a_command_that_shows_it_again(bisect,
 
     index_server.asked.clear()
     resumed = bisect("adapter if lib >= 1.8")
-    assert (resumed["runs"]["executed"], resumed["boundaries"], index_server.asked) == (0, found["boundaries"], [])
+    assert (resumed["runs"]["executed"], resumed["boundaries"], index_server.asked) == (0, result["boundaries"], [])
     code, text, _ = command(*shlex.split(boundary["command"])[1:])
     assert code == 0 and "lib 1.7 → 1.8 breaks `adapter`" in text and text.endswith("pip install lib==1.7\n")
 
 
 def test_backwards_it_finds_a_fix_and_a_hidden_boundary_is_a_range(bisect):
-    found = bisect("base if lib < 1.4; KeyError if lib == 1.2", good="1.5", bad="1.0")
-    assert steps(found) == [("1.1", "1.4", "fixes", "base", False)]
-    hidden = found["boundaries"][0]["hidden_by"]
+    result = bisect("base if lib < 1.4; KeyError if lib == 1.2", good="1.5", bad="1.0")
+    assert steps(result) == [("1.1", "1.4", "fixes", "base", False)]
+    hidden = result["boundaries"][0]["hidden_by"]
     assert hidden["1.2"] == "crashed: KeyError: 'planted'" and hidden["1.3"].startswith("unresolvable: ")
 
 
 def test_all_finds_every_boundary_against_the_specs_reference(bisect):
     faults = "base if 0 < lib < 1.2; generation if lib >= 1.5"
-    found = bisect(faults, "--all", more="reference: {engine: hf, packages: {transformers: 5.0.0}}")
-    assert steps(found) == [("1.1", "1.2", "fixes", "base", True), ("1.4", "1.5", "breaks", "generation", True)]
-    assert "came and went" in found["search"]["notes"][-1]
+    result = bisect(faults, "--all", more="reference: {engine: hf, packages: {transformers: 5.0.0}}")
+    assert steps(result) == [("1.1", "1.2", "fixes", "base", True), ("1.4", "1.5", "breaks", "generation", True)]
+    assert "came and went" in result["search"]["notes"][-1]
     one = bisect(faults)
     assert steps(one) == [("1.1", "1.2", "breaks", "base", True)]
     assert "lib 1.2 still differs from the bad end at `generation`" in one["search"]["notes"][0]
@@ -68,9 +68,9 @@ def test_all_finds_every_boundary_against_the_specs_reference(bisect):
 def test_only_the_exhaustive_search_sees_what_came_and_went(bisect):
     ends = {"good": "1.6", "bad": "1.9"}
     assert "The ends don't differ" in bisect("base if lib == 1.7", "--all", code=3, **ends)
-    found = bisect("base if lib == 1.7", "--all", "--exhaustive", **ends)
-    assert steps(found) == [("1.6", "1.7", "breaks", "base", True), ("1.7", "1.8", "fixes", "base", True)]
-    assert sorted(found["probes"]) == ["1.6", "1.7", "1.8", "1.9"]
+    result = bisect("base if lib == 1.7", "--all", "--exhaustive", **ends)
+    assert steps(result) == [("1.6", "1.7", "breaks", "base", True), ("1.7", "1.8", "fixes", "base", True)]
+    assert sorted(result["probes"]) == ["1.6", "1.7", "1.8", "1.9"]
 
 
 def test_ends_that_share_a_fault_are_not_just_said_to_agree(bisect):
@@ -81,9 +81,9 @@ def test_ends_that_share_a_fault_are_not_just_said_to_agree(bisect):
 
 
 def test_another_failure_midway_is_not_taken_for_this_one(bisect):
-    found = bisect("base if lib == 1.4; generation if lib >= 1.8")
-    assert steps(found) == [("1.7", "1.8", "breaks", "generation", True)]
-    assert "another failure, at `base`" in found["search"]["tried"][2]["reason"]
+    result = bisect("base if lib == 1.4; generation if lib >= 1.8")
+    assert steps(result) == [("1.7", "1.8", "breaks", "generation", True)]
+    assert "another failure, at `base`" in result["search"]["tried"][2]["reason"]
 
 
 @pytest.mark.parametrize(
@@ -95,28 +95,28 @@ def test_another_failure_midway_is_not_taken_for_this_one(bisect):
     ],
 )
 def test_a_package_that_had_to_move_is_tested(bisect, faults, cause, pin):
-    found = bisect(faults, "--check", "base", good="1.5", bad="1.6")
-    (boundary,) = found["boundaries"]
-    assert (boundary["also_moved"], boundary["blame"]["cause"], found["search"]["pin"]) == (["helper"], cause, pin)
+    result = bisect(faults, "--check", "base", good="1.5", bad="1.6")
+    (boundary,) = result["boundaries"]
+    assert (boundary["also_moved"], boundary["blame"]["cause"], result["search"]["pin"]) == (["helper"], cause, pin)
 
 
 def test_a_release_that_fails_with_the_held_packages_gets_those_of_its_time(bisect):
-    found = bisect("base if lib >= 1.9; OSError if lib >= 1.8 and base < 2", "--check", "base")
-    assert steps(found) == [("1.8", "1.9", "breaks", "base", True)]
-    assert "lib 1.9 fails with the good end's packages" in found["search"]["notes"][0]
+    result = bisect("base if lib >= 1.9; OSError if lib >= 1.8 and base < 2", "--check", "base")
+    assert steps(result) == [("1.8", "1.9", "breaks", "base", True)]
+    assert "lib 1.9 fails with the good end's packages" in result["search"]["notes"][0]
 
 
 def test_a_crash_is_followed_past_another_crash(bisect):
     faults = "KeyError if lib >= 1.8; OSError if lib == 1.4"
     assert "`--on crash` finds where" in bisect(faults, code=3)
-    found = bisect(faults, "--on", "crash")
-    assert steps(found) == [("1.7", "1.8", "breaks", "crash", True)]
-    assert found["boundaries"][0]["reason"] == "KeyError: 'planted'"
+    result = bisect(faults, "--on", "crash")
+    assert steps(result) == [("1.7", "1.8", "breaks", "crash", True)]
+    assert result["boundaries"][0]["reason"] == "KeyError: 'planted'"
 
 
 def test_a_tokenizer_search_installs_no_torch(bisect, cache):
-    found = bisect("tokens if transformers >= 5.1", package="transformers", good="4.40", bad="5.1.0")
-    assert steps(found) == [("5.0.1", "5.1.0", "breaks", "tokens", True)]
+    result = bisect("tokens if transformers >= 5.1", package="transformers", good="4.40", bad="5.1.0")
+    assert steps(result) == [("5.0.1", "5.1.0", "breaks", "tokens", True)]
     assert list(cache.root.glob("venvs/*")) and not list(cache.root.glob("venvs/*/lib/*/*/torch-*"))
 
 

@@ -57,12 +57,12 @@ def bisect(command, project, repository):
 
 
 def test_first_parent_history_is_searched_and_a_broken_build_is_stepped_around(bisect, repository):
-    found = bisect(repository.first[:8], "HEAD", "--exhaustive")
-    (boundary,) = found["boundaries"]
+    result = bisect(repository.first[:8], "HEAD", "--exhaustive")
+    (boundary,) = result["boundaries"]
     assert (boundary["from"], boundary["to"], boundary["exact"]) == (repository.mended, repository.merge, True)
-    assert boundary["commit"] == "Merge the side" and repository.side not in found["probes"]
-    assert found["search"]["pin"] == [f"lib @ git+{repository.folder.as_uri()}@{repository.mended}"]
-    tried = {probe["name"]: probe for probe in found["search"]["tried"]}
+    assert boundary["commit"] == "Merge the side" and repository.side not in result["probes"]
+    assert result["search"]["pin"] == [f"lib @ git+{repository.folder.as_uri()}@{repository.mended}"]
+    tried = {probe["name"]: probe for probe in result["search"]["tried"]}
     assert tried[repository.broken]["reason"] == "build_failed: its wheel does not build: RuntimeError: no build"
     assert repository.git("status", "--porcelain") == ""
 
@@ -75,8 +75,8 @@ def test_published_wheels_are_fetched_instead(bisect, repository, index_server, 
         index_server.pages[f"/{commit}/"] = (
             b'<a href="lib-0-cp38-abi3-win_amd64.whl"></a><a href="lib-0-py3-none-any.whl"></a>'
         )
-    found = bisect(repository.first, "main", "--wheel-url", index_server.url.replace("simple", address))
-    (boundary,) = found["boundaries"]
+    result = bisect(repository.first, "main", "--wheel-url", index_server.url.replace("simple", address))
+    (boundary,) = result["boundaries"]
     assert (boundary["from"], boundary["to"], boundary["exact"]) == (repository.first, repository.mended, False)
     assert boundary["hidden_by"] == {repository.broken: "build_failed: its wheel could not be fetched: HTTP 404"}
 
@@ -92,16 +92,16 @@ def test_wrong_revisions_are_named(bisect, repository):
 
 def test_a_spec_pins_commits_along_an_axis(command, project, repository, tmp_path):
     last, broken, first = (
-        f"git+{repository.folder.as_uri()}@{at}" for at in ("main", repository.broken, repository.first)
+        f"git+{repository.folder.as_uri()}@{commit}" for commit in ("main", repository.broken, repository.first)
     )
     entry = ENTRY % f', lib: ["{last}", "{broken}", "{first}"]'
     code, out, _ = command(
         "run", project.spec(f"checks: [tokens]\nreference: {ENTRY % ''}\nmatrix: [{entry}]"), "--json"
     )
-    found = json.loads(out)
-    assert [cell["status"] for cell in found["cells"]] == ["agree", "differs", "build_failed", "agree"]
-    assert [(b["from"], b["to"], b["change"]) for b in found["boundaries"]] == [(first, last, "breaks")]
-    lock = tmp_path / "lora-parity-results/matrix" / found["cells"][1]["evidence"]["lock"]
+    result = json.loads(out)
+    assert [cell["status"] for cell in result["cells"]] == ["agree", "differs", "build_failed", "agree"]
+    assert [(b["from"], b["to"], b["change"]) for b in result["boundaries"]] == [(first, last, "breaks")]
+    lock = tmp_path / "lora-parity-results/matrix" / result["cells"][1]["evidence"]["lock"]
     assert code == 0 and f"lib @ git+{repository.folder.as_uri()}@{repository.last}\n" in lock.read_text()
 
 

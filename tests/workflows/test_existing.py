@@ -124,10 +124,10 @@ def test_check_replaces_no_spec_that_the_user_has_taken_over(check, tmp_path):
 
 def test_quick_needs_no_environment_and_never_says_agree(check, project, cache):
     project.adapter("lora", r=1, lora_alpha=16, alpha_pattern={"q_proj": 4})
-    found, text = json.loads(check("--quick", "--json")[1]), check("--quick")[1]
-    known = {(row["engine"], row["version"], row["feature"], row["status"], row["fixed_in"]) for row in found["known"]}
-    assert (found["measured"], found["problems"]) == (False, [])
+    result, text = json.loads(check("--quick", "--json")[1]), check("--quick")[1]
+    known = {(row["engine"], row["version"], row["feature"], row["status"], row["fixed_in"]) for row in result["known"]}
+    assert (result["measured"], result["problems"]) == (False, [])
     assert ("vllm", "0.31.0", "alpha_pattern", "differs", "0.32.0") in known
     assert "- alpha_pattern: other answers in vllm 0.27.1 and 0.31.0; no longer in 0.32.0." in text
-    assert ("agree" in text + json.dumps(found), (cache.root / "venvs").exists()) == (False, False)
+    assert ("agree" in text + json.dumps(result), (cache.root / "venvs").exists()) == (False, False)
     assert "Give it with --model" in check()[2]
