@@ -40,8 +40,8 @@ def test_the_results_are_the_same_in_less_memory(run_spec, monkeypatch, tmp_path
 
     assert [cell.status for cell in run_spec(SPEC).cells] == 12 * ["agree"] + 3 * ["differs"]
     # Now and then Python grows a table of its own by megabytes, but not twice in a row.
-    left, less = min(measured(), measured(), key=lambda found: found[1])
-    monkeypatch.setattr(store, "SMALL", 10**9)
+    left, less = min(measured(), measured(), key=lambda result: result[1])
+    monkeypatch.setattr(store, "MOST_CHARACTERS_IN_MEMORY", 10**9)
     held, more = measured()
     assert left == held
     assert less < more / 2

@@ -13,8 +13,11 @@ from lora_parity.spec.schema import SpecFile
 def open_executor(
     file: SpecFile, cache: Cache, listener: Listener, *, refresh: bool = False
 ) -> AbstractContextManager[Executor]:
+    """Returns the executor that the spec names, for a `with` block whose end stops all its engines."""
     if file.executor == "local":
         return contextlib.closing(LocalExecutor(file, cache, listener, refresh=refresh))
+
+    # Ray is optional, and its variables must be set before it is imported.
     from lora_parity.runner.cluster import set_up_ray
 
     set_up_ray()

@@ -21,18 +21,18 @@ MOST_SECONDS = 3600
 
 
 def converted_files(plan: Plan, run: Run, lock: Lock, log: Path, listener: Listener) -> dict[str, str]:
-    """Returns the converted copy of the folder of the run's model and of each adapter. The environment must be built.
+    """Returns, for the folder of the run's model and of each adapter, the path of its converted copy.
 
-    Raises RunFailure if the engine's converter fails.
+    The environment must have been built. Raises RunFailure if the engine's converter fails.
     """
     engine = run.variant.kind
     converter = engine.converter
     if converter is None or not run.weights:
         return {}
-    code = harness_digest(CONVERTER, engine.module)
+    converter_digest = harness_digest(CONVERTER, engine.module)
 
-    def converted(kind: Literal["model", "adapter"], source: Source) -> str:
-        def convert(target: Path) -> None:
+    def converted_copy(kind: Literal["model", "adapter"], source: Source) -> str:
+        def convert_to(target: Path) -> None:
             model = run.model.folder()
             with listener.step(f"{run.label}: converting the {kind} {source.name}"), plan.cache.scratch() as scratch:
                 output = scratch / "converted"
@@ -47,10 +47,10 @@ def converted_files(plan: Plan, run: Run, lock: Lock, log: Path, listener: Liste
                     raise RunFailure("not_run", f"the {kind} {source.name} could not be converted: {problem}")
                 shutil.move(output, target)
 
-        key = digest(lock.digest, code, run.settings, run.env, kind, source.key, run.model.key)
-        return str(plan.cache.made("converted", key, convert))
+        key = digest(lock.digest, converter_digest, run.settings, run.env, kind, source.key, run.model.key)
+        return str(plan.cache.made("converted", key, convert_to))
 
-    copies = {str(run.model.folder()): converted("model", run.model)}
+    copies = {str(run.model.folder()): converted_copy("model", run.model)}
     for adapter in run.adapters.values():
-        copies[str(adapter.folder())] = converted("adapter", adapter)
+        copies[str(adapter.folder())] = converted_copy("adapter", adapter)
     return copies

@@ -6,74 +6,107 @@ import time
 
 from lora_parity.core.threads import side_by_side
 from lora_parity.envs.runtimes.ledger import torch_layer
-from lora_parity.runner.measurer import Measurer, RunOutcome, Scope, require_scripts
+from lora_parity.runner.measurer import Measurer, RunOutcome, Scope, Scripts, require_scripts
 from lora_parity.runner.plan import Plan, Run
 from lora_parity_harness.protocol import Record
 
 
-def in_order(runs: list[Run]) -> list[Run]:
-    """Those that share a torch layer, and then an environment, stay together, so that each is made once."""
-    first: dict[str | None, int] = {}
+def in_build_order(runs: list[Run]) -> list[Run]:
+    """Returns the runs grouped by torch layer, and then by environment, so that each of those is built once.
 
-    def rank(at: int, run: Run) -> tuple[int, ...]:
-        keys = (torch_layer(run.lock), run.lock.digest) if run.lock else (None,)
-        return tuple(first.setdefault(key, at) for key in keys)
-
-    ranks = {run: rank(at, run) for at, run in enumerate(runs)}
-    return sorted(runs, key=ranks.__getitem__)
+    A group stands where its first run stood, so the reference stays first.
+    """
+    first_positions: dict[str | None, int] = {}
+    ranks: dict[Run, list[int]] = {}
+    for position, run in enumerate(runs):
+        groups = (torch_layer(run.lock), run.lock.digest) if run.lock else (None,)
+        ranks[run] = [first_positions.setdefault(group, position) for group in groups]
+    return sorted(runs, key=lambda run: ranks[run])
 
 
 def shard_of(plan: Plan, number: int, count: int) -> Plan:
-    """The reference, with one of `count` equal blocks of the other runs. `number` counts from 1."""
-    reference, *others = in_order(plan.runs)
-    block = {reference, *others[len(others) * (number - 1) // count : len(others) * number // count]}
-    return dataclasses.replace(plan, runs=[run for run in plan.runs if run in block])
+    """Returns a plan of the reference and one of `count` equal blocks of the other runs. `number` counts from 1."""
+    reference, *others = in_build_order(plan.runs)
+    start = len(others) * (number - 1) // count
+    end = len(others) * number // count
+    chosen = {reference, *others[start:end]}
+    return dataclasses.replace(plan, runs=[run for run in plan.runs if run in chosen])
 
 
 def execute(measurer: Measurer) -> list[RunOutcome]:
-    """In the plan's order."""
-    plan, executor, scope = measurer.plan, measurer.executor, Scope.whole(measurer.plan)
-    first, *others = in_order(plan.runs)
-    looking = dataclasses.replace(measurer, scripts={})
-    reference = looking.carry_out(first, scope, dry=True)
-    executor.make_ready(plan, functools.cache(lambda: in_order(pending(measurer))), ahead=reference.executed)
+    """Carries out every run, and returns the outcomes in the plan's order. Raises JobError if the reference fails."""
+    plan = measurer.plan
+    executor = measurer.executor
+    scope = Scope.whole(plan)
+    reference_run, *other_runs = in_build_order(plan.runs)
 
-    def carry_out(run: Run) -> RunOutcome:
-        began = time.monotonic()
-        outcome = measurer.carry_out(run, scope, against=None if run is first else reference)
-        measurer.listener.note(f"{run.label}: {_ending(outcome, time.monotonic() - began)}")
-        return outcome
+    dry_measurer = dataclasses.replace(measurer, scripts={})
+    stored_reference = dry_measurer.carry_out(reference_run, scope, dry=True)
+    reference_lacks_records = stored_reference.executed
 
-    if reference.executed:
-        reference = carry_out(first)
+    @functools.cache
+    def pending_runs() -> list[Run]:
+        return in_build_order(pending(measurer))
+
+    executor.make_ready(plan, pending_runs, ahead=reference_lacks_records)
+
+    if reference_lacks_records:
+        reference = _carry_out_and_tell(measurer, reference_run, against=None)
     else:
-        measurer.scripts.update(looking.scripts)
-        measurer.listener.note(f"{first.label}: {_ending(reference, 0)}")
-    require_scripts(reference, measurer.scripts, f"{plan.spec.document.where(('reference',))}: the reference")
-    # One more than can run, so that the next environment is built meanwhile.
-    done = side_by_side(carry_out, others, executor.scheduler.width + 1)
-    outcomes = {outcome.run: outcome for outcome in (reference, *done)}
+        reference = stored_reference
+        measurer.scripts.update(dry_measurer.scripts)
+        measurer.listener.note(f"{reference_run.label}: {_how_it_ended(reference, 0)}")
+    place_in_spec = plan.spec.document.where(("reference",))
+    require_scripts(reference, measurer.scripts, f"{place_in_spec}: the reference")
+
+    # There is one more thread than engines can run, so that the next environment is built meanwhile.
+    threads = executor.scheduler.width + 1
+    others = side_by_side(lambda run: _carry_out_and_tell(measurer, run, against=reference), other_runs, threads)
+    outcomes = {outcome.run: outcome for outcome in (reference, *others)}
     return [outcomes[run] for run in plan.runs]
 
 
-def _ending(outcome: RunOutcome, seconds: float) -> str:
-    """Whether it agrees is not known until all runs are judged."""
-    ended = {found.record.outcome for cell in outcome.cells.values() for found in cell.values()} & {
-        "crashed",
-        "timeout",
-    }
-    how = f"measured in {seconds:.0f} s" if outcome.executed else "cached"
-    how = outcome.failure.status if outcome.failure else min(ended, default=how)
-    has_log = (ended or outcome.failure) and outcome.log and outcome.log.exists()
-    return f"{how}; its log is {outcome.log}" if has_log else how
+def _carry_out_and_tell(measurer: Measurer, run: Run, against: RunOutcome | None) -> RunOutcome:
+    began = time.monotonic()
+    outcome = measurer.carry_out(run, Scope.whole(measurer.plan), against=against)
+    seconds = time.monotonic() - began
+    measurer.listener.note(f"{run.label}: {_how_it_ended(outcome, seconds)}")
+    return outcome
+
+
+def _how_it_ended(outcome: RunOutcome, seconds: float) -> str:
+    """Returns a few words for the progress display. Whether the run agrees is not known until all runs are judged."""
+    record_outcomes: set[str] = set()
+    for records in outcome.cells.values():
+        record_outcomes.update(measured.record.outcome for measured in records.values())
+
+    problem: str
+    if outcome.failure:
+        problem = outcome.failure.status
+    elif "crashed" in record_outcomes:
+        problem = "crashed"
+    elif "timeout" in record_outcomes:
+        problem = "timeout"
+    elif outcome.executed:
+        return f"measured in {seconds:.0f} s"
+    else:
+        return "cached"
+    if outcome.log and outcome.log.exists():
+        return f"{problem}; its log is {outcome.log}"
+    return problem
 
 
 def pending(measurer: Measurer) -> list[Run]:
-    """The runs that can be made, and for which the store lacks something. Nothing is built or started."""
-    looking, scope = dataclasses.replace(measurer, scripts={}), Scope.whole(measurer.plan)
-    runs = [run for run in measurer.plan.runs if not run.failure]
-    lacking = [run for run in runs if looking.carry_out(run, scope, dry=True).executed]
+    """Returns the runs that can be made, and for which the store lacks something. Nothing is built or started."""
+    dry_measurer = dataclasses.replace(measurer, scripts={})
+    scope = Scope.whole(measurer.plan)
+    possible = [run for run in measurer.plan.runs if not run.failure]
+    lacking = [run for run in possible if dry_measurer.carry_out(run, scope, dry=True).executed]
     # Without the reference's records, nobody knows what the others will be asked.
-    scripts = looking.scripts.values()
-    known = scripts and not any(isinstance(script, Record) and script.outcome == "skipped" for script in scripts)
-    return lacking if known else runs
+    return lacking if _were_all_stored(dry_measurer.scripts) else possible
+
+
+def _were_all_stored(scripts: Scripts) -> bool:
+    """Returns whether a dry run of the reference found in the store all that it needed to write its scripts."""
+    any_skipped = any(isinstance(script, Record) and script.outcome == "skipped" for script in scripts.values())
+    return bool(scripts) and not any_skipped

@@ -1,4 +1,7 @@
-"""Carries out one run. The reference writes the script, and every other run replays it."""
+"""Carries out one run.
+
+The reference writes a script for each adapter: the tokens that all engines are to score. Every other run replays it.
+"""
 
 from __future__ import annotations
 
@@ -24,8 +27,9 @@ from lora_parity.runner.scheduler import ResourceRequest
 from lora_parity.runner.store import Store
 from lora_parity.runner.worker import Executor, Worker, WorkerForEachAdapter
 from lora_parity_harness.protocol import Record
+from lora_parity_harness.requests import AnyRequest
 
-#: A cell's measurements, under the names that the ladder gives them.
+#: A cell's measurements, by the names under which the checks ask for them.
 Records = dict[str, Measured]
 #: For each adapter, the reference's script, or the record that says why it has none.
 Scripts = dict[str | None, Script | Record]
@@ -33,19 +37,22 @@ Scripts = dict[str | None, Script | Record]
 
 @dataclass(frozen=True)
 class Scope:
-    """What to measure."""
+    """The adapters and the checks to measure. An adapter of None stands for the base model alone."""
 
     adapters: tuple[str | None, ...]
-    #: In ladder order.
+    #: They are in the order of `CHECKS`.
     checks: tuple[str, ...]
 
     @classmethod
     def whole(cls, plan: Plan) -> Scope:
+        """Returns all that the plan's spec asks for."""
         return cls(tuple(plan.adapters), tuple(plan.spec.checks))
 
 
 @dataclass
 class RunOutcome:
+    """What one run measured for each adapter, or why it could not."""
+
     run: Run
     scope: Scope
     failure: RunFailure | None = None
@@ -56,16 +63,23 @@ class RunOutcome:
 
 
 def require_scripts(reference: RunOutcome, scripts: Scripts, who: str) -> None:
-    """Ends the job if the reference wrote no script at all."""
+    """Raises JobError if the reference failed or wrote no script at all. The message starts with `who`."""
     failed = [script for script in scripts.values() if isinstance(script, Record)]
-    if reference.failure or len(failed) == len(scripts):
-        status, reason = (
-            (reference.failure.status, reference.failure)
-            if reference.failure
-            else (failed[0].outcome, failed[0].reason)
-        )
-        log = f"\nIts log is {reference.log}" if reference.log and reference.log.exists() else ""
-        raise JobError(f"{who}, {reference.run.label}, can't run ({status}): {reason}{log}")
+    if reference.failure:
+        problem = f"({reference.failure.status}): {reference.failure}"
+    elif len(failed) == len(scripts):
+        problem = f"({failed[0].outcome}): {failed[0].reason}"
+    else:
+        return
+    message = f"{who}, {reference.run.label}, can't run {problem}"
+    if reference.log and reference.log.exists():
+        message += f"\nIts log is {reference.log}"
+    raise JobError(message)
+
+
+def _skip(_request: AnyRequest, _title: str) -> Record:
+    """Stands in for the engine where only the store is to be asked."""
+    return Record("skipped")
 
 
 def _answer_and_keep(recorder: Recorder, records: Records, question: Question) -> Record:
@@ -78,56 +92,78 @@ def _answer_and_keep(recorder: Recorder, records: Records, question: Question) -
 
 @dataclass(frozen=True)
 class Measurer:
-    """With `dry`, its methods only look in the store, and what that lacks is `skipped`."""
+    """Measures the runs of one plan.
+
+    With `dry`, its methods only look in the store, and what that lacks is `skipped`.
+    """
 
     plan: Plan
     executor: Executor
     listener: Listener
     #: The reference's first run fills it.
     scripts: Scripts = field(default_factory=dict)
-    #: It is given the reference's outcome and another run's, while that run's engine can still be asked.
+    #: It is called with the reference's outcome and another run's, while that run's engine can still be asked.
     before_ending: Callable[[RunOutcome, RunOutcome, Recorder], None] | None = None
 
     @contextlib.contextmanager
     def recording(
         self, run: Run, *, repeat: int = 0, dry: bool = False, purpose: str = ""
     ) -> Iterator[tuple[Recorder, Path]]:
-        """A run's recorder and log. The engine starts only if the store lacks something, and ends with the block."""
-        plan = self.plan
+        """Yields a run's recorder and the path of its log.
+
+        The engine starts only if the store lacks something, and ends with the block.
+        """
         assert run.lock
-        key, store = run_key(plan, run, run.lock), Store(plan.cache)
-        name = "-".join(filter(None, [run.variant.family, key, str(repeat or ""), purpose]))
-        log = plan.cache.root / "logs" / f"{name}.log"
+        key = run_key(self.plan, run, run.lock)
+        store = Store(self.plan.cache)
+        name = f"{run.variant.family}-{key}"
+        if repeat:
+            name += f"-{repeat}"
+        if purpose:
+            name += f"-{purpose}"
+        log = self.plan.cache.root / "logs" / f"{name}.log"
         if dry:
-            yield Recorder(run, key, store, lambda _request, _what: Record("skipped"), repeat, lambda: None), log
+            yield Recorder(run, key, store, _skip, repeat, claim=lambda: None), log
             return
 
-        def worker_for(own: Run) -> Worker:
-            process, needed = self.executor.process(plan, own, log), ResourceRequest.of(plan, own)
-            return Worker(own.label, process, self.executor.scheduler, needed, self.listener, own.kernels.slow)
-
-        apart = len(run.adapters) > 1 and any(rule.one_adapter for rule in run.rules)
-        worker = WorkerForEachAdapter(run, worker_for) if apart else worker_for(run)
-        with contextlib.ExitStack() as held, contextlib.closing(worker):
-
-            def claim() -> None:
-                if not held.enter_context(plan.cache.if_free(name)):
-                    with self.listener.step(f"{run.label}: waiting for the same run elsewhere"):
-                        held.enter_context(plan.cache.exclusive(name))
-
+        worker: Worker | WorkerForEachAdapter
+        if len(run.adapters) > 1 and any(rule.one_adapter for rule in run.rules):
+            worker = WorkerForEachAdapter(run, functools.partial(self._worker, log=log))
+        else:
+            worker = self._worker(run, log)
+        with contextlib.ExitStack() as file_locks, contextlib.closing(worker):
+            claim = functools.partial(self._claim, run, name, file_locks)
             yield Recorder(run, key, store, worker.ask, repeat, claim), log
+
+    def _worker(self, run: Run, log: Path) -> Worker:
+        process = self.executor.process(self.plan, run, log)
+        needed = ResourceRequest.of(self.plan, run)
+        return Worker(run.label, process, self.executor.scheduler, needed, self.listener, slow=run.kernels.slow)
+
+    def _claim(self, run: Run, name: str, file_locks: contextlib.ExitStack) -> None:
+        """Takes the cache's file lock of that name, and says so if it has to wait for another invocation."""
+        cache = self.plan.cache
+        was_free = file_locks.enter_context(cache.if_free(name))
+        if not was_free:
+            with self.listener.step(f"{run.label}: waiting for the same run elsewhere"):
+                file_locks.enter_context(cache.exclusive(name))
 
     def carry_out(
         self, run: Run, scope: Scope, *, repeat: int = 0, dry: bool = False, against: RunOutcome | None = None
     ) -> RunOutcome:
-        """Measures the scope. Each repeat has records of its own, from an engine of its own."""
+        """Measures the scope on one run. Each repeat has records of its own, from an engine of its own.
+
+        `against` is the reference's outcome, which is passed to `before_ending`.
+        """
         outcome = RunOutcome(run, scope, run.failure)
         if run.failure or run.lock is None:
             return outcome
 
         @contextlib.contextmanager
         def engine_of(measured_run: Run) -> Iterator[Recorder]:
-            with self.recording(measured_run, repeat=repeat, dry=dry) as (recorder, outcome.log):
+            """Yields a recorder, and notes in the outcome its log, its failure and whether its engine was asked."""
+            with self.recording(measured_run, repeat=repeat, dry=dry) as (recorder, log):
+                outcome.log = log
                 try:
                     yield recorder
                 except RunFailure as failure:
@@ -143,14 +179,16 @@ class Measurer:
             return outcome
 
         for adapter in scope.adapters:
-            if adapter and adapter in run.subject.substitutes and isinstance(self.scripts.get(adapter), Script):
+            has_script = isinstance(self.scripts.get(adapter), Script)
+            if adapter and adapter in run.subject.substitutes and has_script:
                 with engine_of(run.on_substitute(adapter)) as recorder:
                     self._replay(outcome, adapter, scope.checks, recorder)
         return outcome
 
     def replay_of(self, run: Run, adapter: str | None) -> Replay:
         """Returns how that run goes through the adapter's script, which the reference must have written."""
-        spec, script = self.plan.spec, self.scripts[adapter]
+        spec = self.plan.spec
+        script = self.scripts[adapter]
         assert isinstance(script, Script)
         if count := run.kernels.most_cases:
             spec = dataclasses.replace(spec, cases=spec.cases[:count])
@@ -181,8 +219,9 @@ class Measurer:
 
     def _measure_cell(self, outcome: RunOutcome, adapter: str | None, recorder: Recorder) -> None:
         """Measures all of one cell that the run's own model can answer."""
-        run, checks = outcome.run, outcome.scope.checks
-        records = outcome.cells[adapter] = {}
+        run = outcome.run
+        records: Records = {}
+        outcome.cells[adapter] = records
         is_reference = run is self.plan.runs[0]
         if is_reference and adapter not in self.scripts:
             writing = self._script_writer().write(adapter)
@@ -191,6 +230,7 @@ class Measurer:
         if not isinstance(script, Script):
             return
 
+        checks = outcome.scope.checks
         if adapter in run.subject.substitutes:
             # Only the base model's scores are this engine's to give.
             checks = ("base",) if "base_scores" in records_for(checks) else ()
@@ -209,5 +249,6 @@ class Measurer:
 
         replay = self.replay_of(outcome.run, adapter)
         replay.records.update({name: measured.record for name, measured in records.items()})
-        asking = ask_for_records(replay, [check for check in checks if check not in left_out])
+        checks_to_make = [check for check in checks if check not in left_out]
+        asking = ask_for_records(replay, checks_to_make)
         answered(asking, functools.partial(_answer_and_keep, recorder, records))

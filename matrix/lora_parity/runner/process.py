@@ -1,170 +1,105 @@
-"""One run's engine as a process on this machine, and the conversation with it."""
+"""Prepares, starts and stops one run's engine as a process on this machine."""
 
 import contextlib
 import dataclasses
 import re
-import threading
-import time
-from collections.abc import Callable, Iterator
-from datetime import datetime, timezone
+from collections.abc import Callable
 from pathlib import Path
 
 from lora_parity.core import events
 from lora_parity.core.events import Listener
 from lora_parity.core.resources import SERVER
-from lora_parity.envs.runtimes.base import Poll, append
+from lora_parity.envs.runtimes.base import Gpu
 from lora_parity.envs.runtimes.ledger import in_use, trim
-from lora_parity.runner.crashes import log_tail, why_ended, with_root_cause
+from lora_parity.runner.conversation import Conversation, heartbeat
+from lora_parity.runner.crashes import LONG_TAIL_BYTES, log_tail
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.programs import launch
 from lora_parity.runner.scheduler import Host, ResourceRequest, allotted
 from lora_parity.runner.setups import prepare, readable_paths, server_variables
-from lora_parity_harness.protocol import (
-    TRACEBACK_CHARACTERS,
-    Mailbox,
-    Record,
-    Setup,
-    cpu_limit,
-    fields_in,
-    post,
-)
+from lora_parity_harness.protocol import Mailbox, Record, Setup, post
 from lora_parity_harness.requests import AnyRequest
 
-
-@contextlib.contextmanager
-def beating(mailbox: Mailbox) -> Iterator[None]:
-    """Shows the harness that its orchestrator is alive, also while it is asked nothing."""
-    ended = threading.Event()
-
-    def beat() -> None:
-        while not ended.wait(5):
-            with contextlib.suppress(OSError):
-                mailbox.heartbeat.touch()
-
-    threading.Thread(target=beat, daemon=True).start()
-    try:
-        yield
-    finally:
-        ended.set()
-
-
-def _size(file: Path) -> int:
-    return file.stat().st_size if file.exists() else 0
-
-
-#: Bytes of a log that hold all of one start, or of one request.
-LONG_TAIL = 1 << 20
-
-
-class EngineSession:
-    """A conversation with one started engine. If that dies or falls silent, the record says so."""
-
-    def __init__(self, mailbox: Mailbox, poll: Poll, log: Path, timeout: float, on_cpu: bool = False) -> None:
-        self._on_cpu = on_cpu
-        self._mailbox = mailbox
-        self._poll = poll
-        self._log = log
-        self._timeout = timeout
-        self._asked = 0
-
-    def started(self) -> Record:
-        return self._wait(lambda _: None)
-
-    def ask(self, request: AnyRequest, on_progress: Callable[[int], None]) -> Record:
-        """`on_progress` is told how many inputs are done."""
-        self._asked += 1
-        self._mailbox.progress.unlink(missing_ok=True)
-        post(self._mailbox.request(self._asked), request)
-        return self._wait(on_progress)
-
-    def _wait(self, on_progress: Callable[[int], None]) -> Record:
-        """The log gets the engine's own time, which ends as it writes its answer."""
-        began = time.time()
-        record = self._answer(on_progress)
-        if record.outcome == "crashed" and record.code != "out_of_memory":
-            # The true error can be in the output of another of the engine's processes.
-            limit = self._on_cpu and cpu_limit(log_tail(self._log).rpartition("\n--- ")[2])
-            record = limit or with_root_cause(record, log_tail(self._log, LONG_TAIL).rpartition("\n--- ")[2])
-        if record.ok:
-            written = self._mailbox.record(self._asked).stat().st_mtime
-            at = datetime.fromtimestamp(written, timezone.utc).isoformat(timespec="milliseconds")
-            append(self._log, f"--- ok after {max(0, written - began):.3f} s, at {at}")
-        else:
-            append(self._log, f"--- {record.outcome}: {record.reason}")
-        return record
-
-    def _answer(self, on_progress: Callable[[int], None]) -> Record:
-        answer, progress = self._mailbox.record(self._asked), self._mailbox.progress
-        done, launched, since = 0, 0, time.monotonic()
-        pause = 0.001
-        while True:
-            # In this order, so that an answer written just before the process ended still counts.
-            code = self._poll()
-            if answer.exists():
-                return Record(**fields_in(answer))
-            if code is not None:
-                output = log_tail(self._log)
-                trace = output[output.rfind("Traceback (most recent call last)") :] * ("Traceback (most" in output)
-                return dataclasses.replace(why_ended(code, output), traceback=trace[:TRACEBACK_CHARACTERS])
-            if (count := _size(progress)) > done:
-                done, since = count, time.monotonic()
-                on_progress(done)
-            if (size := _size(self._mailbox.launches)) != launched:
-                launched, since = size, time.monotonic()
-            if time.monotonic() - since > self._timeout:
-                reason = f"no progress for {self._timeout:g} seconds (the spec's `timeout`)"
-                return Record("timeout", reason=reason, error="timeout")
-            time.sleep(pause := min(1.2 * pause, 0.02))
-
-
 #: Threads that spin while they wait would starve another engine's. Their number, and so the rounding, stays the same.
-SHARING_CORES = {"OMP_WAIT_POLICY": "PASSIVE"}
+VARIABLES_FOR_SHARED_CORES = {"OMP_WAIT_POLICY": "PASSIVE"}
+
+
+def begin_log(run: Run, log: Path) -> None:
+    """Makes a run's log empty, and says where it is."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    log.write_text("")
+    events.log.info("%s: the log is %s", run.label, log)
 
 
 class LocalProcess:
+    """One run's engine on this machine. `worker.Process` explains its steps."""
+
     def __init__(
         self, plan: Plan, run: Run, log: Path, listener: Listener, on_prepared: Callable[[], None] = lambda: None
     ) -> None:
         assert run.lock
-        self._on_prepared = on_prepared
         self._plan = plan
         self._run = run
         self._lock = run.lock
         self._log = log
         self._listener = listener
+        self._on_prepared = on_prepared
+        #: All that `stop` gives back: the environment, the GPUs, the mailbox and the process itself.
         self._resources = contextlib.ExitStack()
         self._variables: dict[str, str] = {}
         self._setup: Setup | None = None
-        self._session: EngineSession | None = None
-        #: What only its log says of the engine.
-        self._loaded: dict[str, str] = {}
+        self._conversation: Conversation | None = None
+        #: What the engine has loaded, as far as only its log says so.
+        self._loaded_by_log: dict[str, str] = {}
 
     def prepare(self) -> None:
-        plan, run = self._plan, self._run
-        # Before the build, so that a missing key is told at once.
-        self._variables = run.env | server_variables(run)
+        """Fetches the run's files and builds its environment."""
+        plan = self._plan
+        # This comes before the build, so that a missing API key is told at once.
+        self._variables = self._run.env | server_variables(self._run)
         if self._setup is None:
-            self._log.parent.mkdir(parents=True, exist_ok=True)
-            self._log.write_text("")
-            events.log.info("%s: the log is %s", run.label, self._log)
+            begin_log(self._run, self._log)
         self._resources.enter_context(in_use(plan.cache, plan.local_runtime, self._lock))
-        self._setup = prepare(plan, run, self._lock, self._log, self._listener)
-        if (limit := plan.spec.file.cache_limit) is not None:
-            trim(plan.cache, limit)
+        self._setup = prepare(plan, self._run, self._lock, self._log, self._listener)
+        cache_limit = plan.spec.file.cache_limit
+        if cache_limit is not None:
+            trim(plan.cache, cache_limit)
         self._on_prepared()
 
     def move_to(self, host: Host) -> None:
-        if self._run.device == "cpu" and host.engines > 1 and not any(needed.alone for needed in host.running):
-            self._variables = SHARING_CORES | self._variables
+        """Sets the engine up to share the host's cores, if another may run beside it."""
+        may_share = host.engines > 1 and not any(request.alone for request in host.running)
+        if self._run.device == "cpu" and may_share:
+            self._variables = VARIABLES_FOR_SHARED_CORES | self._variables
 
     def start(self) -> Record:
-        plan, run, setup = self._plan, self._run, self._setup
-        assert setup
-        count = ResourceRequest.of(plan, run).gpus
-        gpus = self._resources.enter_context(allotted(plan.cache, count, self._listener)) if count else []
+        """Starts the engine, and returns the record that says whether it came up."""
+        self._conversation = self._launch(self._take_gpus())
+        record = self._conversation.wait_for_start()
+        self._read_attention_backend()
+
+        caveat = self._run.kernels.caveat or self._run.subject.caveat
+        if caveat and record.outcome == "crashed" and record.code in ("", "killed"):
+            # No adapter and no case has reached it yet, and it has never started like this for a user.
+            reason = f"it doesn't start {caveat}, which may be this tool's doing: {record.reason}"
+            return Record("skipped", reason=reason, code="cpu_limit")
+        return record
+
+    def _take_gpus(self) -> list[Gpu]:
+        """Returns as many GPUs as the run needs, which are its own until it stops."""
+        count = ResourceRequest.of(self._plan, self._run).gpus
+        if not count:
+            return []
+        return self._resources.enter_context(allotted(self._plan.cache, count, self._listener))
+
+    def _launch(self, gpus: list[Gpu]) -> Conversation:
+        """Starts the harness's server in the run's environment, and doesn't wait for it."""
+        plan = self._plan
+        run = self._run
+        assert self._setup
         mailbox = Mailbox(self._resources.enter_context(plan.cache.scratch()))
-        shares = [gpu.free_share for gpu in gpus if gpu.free_share]
-        post(mailbox.setup, dataclasses.replace(setup, free_share=min(shares, default=None)))
+        free_shares = [gpu.free_share for gpu in gpus if gpu.free_share]
+        post(mailbox.setup, dataclasses.replace(self._setup, free_share=min(free_shares, default=None)))
         program = launch(
             plan,
             self._lock,
@@ -172,32 +107,33 @@ class LocalProcess:
             [mailbox.folder],
             log=self._log,
             folder=mailbox.folder,
-            readable=readable_paths(run, setup, self._variables),
+            readable=readable_paths(run, self._setup, self._variables),
             env=self._variables,
         )
-        program = dataclasses.replace(program, gpu=bool(count), gpus=gpus, network=bool(run.url))
-        self._resources.enter_context(beating(mailbox))
+        program = dataclasses.replace(program, gpu=bool(gpus), gpus=gpus, network=bool(run.url))
+        self._resources.enter_context(heartbeat(mailbox))
         poll = self._resources.enter_context(plan.start(self._lock, program))
-        self._session = EngineSession(mailbox, poll, self._log, plan.spec.file.timeout, run.device == "cpu")
-        record = self._session.started()
-        if run.device == "cuda" and (pattern := run.variant.kind.attention_line):
-            names = re.findall(pattern, log_tail(self._log, LONG_TAIL))
-            self._loaded = {"attention": names[-1]} if names else {}
-        how = run.kernels.caveat or run.subject.caveat
-        if how and record.outcome == "crashed" and record.code in ("", "killed"):
-            # No adapter and no case has reached it yet, and it has never started like this for a user.
-            reason = f"it doesn't start {how}, which may be this tool's doing: {record.reason}"
-            return Record("skipped", reason=reason, code="cpu_limit")
-        return record
+        return Conversation(mailbox, poll, self._log, plan.spec.file.timeout, on_cpu=run.device == "cpu")
 
-    def ask(self, request: AnyRequest, what: str, on_progress: Callable[[int], None]) -> Record:
-        assert self._session
+    def _read_attention_backend(self) -> None:
+        """Notes which attention backend the engine chose on a GPU, if its log names one."""
+        pattern = self._run.variant.kind.attention_line
+        if self._run.device == "cuda" and pattern:
+            backends = re.findall(pattern, log_tail(self._log, LONG_TAIL_BYTES))
+            self._loaded_by_log = {"attention": backends[-1]} if backends else {}
+
+    def ask(self, request: AnyRequest, title: str, on_progress: Callable[[int], None]) -> Record:
+        """Returns the engine's answer. The request names its adapter, and the engine is given that one's folder."""
+        assert self._conversation
         if request.adapter is not None:
-            request = dataclasses.replace(request, adapter=str(self._run.adapters[request.adapter].folder()))
-        append(self._log, f"--- {what}")
-        record = self._session.ask(request, on_progress)
-        return dataclasses.replace(record, loaded=record.loaded | self._loaded) if record.ok else record
+            folder = self._run.adapters[request.adapter].folder()
+            request = dataclasses.replace(request, adapter=str(folder))
+        record = self._conversation.ask(request, title, on_progress)
+        if not record.ok:
+            return record
+        return dataclasses.replace(record, loaded=record.loaded | self._loaded_by_log)
 
     def stop(self) -> None:
-        self._session = None
+        """Ends the engine, and gives back all that it held."""
+        self._conversation = None
         self._resources.close()

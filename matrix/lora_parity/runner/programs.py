@@ -12,6 +12,9 @@ from lora_parity.envs.runtimes.ledger import environment_key, home_of
 from lora_parity.runner.crashes import log_tail, why_ended
 from lora_parity.runner.plan import Plan, Run
 
+POLL_SECONDS = 0.05
+
+#: Every program gets these. They keep it off the network, and its output readable.
 VARIABLES = {
     "HF_HUB_OFFLINE": "1",
     "TRANSFORMERS_OFFLINE": "1",
@@ -39,34 +42,37 @@ def launch(
     readable: Sequence[Path],
     env: dict[str, str] | None = None,
 ) -> Launch:
-    """`folder` is the program's to write in."""
+    """Returns how to start one of the harness's modules in the lock's environment. It may write in `folder`."""
     harness = harness_path(plan.cache)
     home = home_of(plan.cache, environment_key(plan.runtime, lock))
     home.mkdir(parents=True, exist_ok=True)
     # Bytecode is made on first import and kept here, which costs far less than compiling every layer whole.
-    own = {"HOME": str(home), "PYTHONPYCACHEPREFIX": str(home / "bytecode"), "PYTHONPATH": str(harness)}
+    locations = {"HOME": str(home), "PYTHONPYCACHEPREFIX": str(home / "bytecode"), "PYTHONPATH": str(harness)}
     return Launch(
         module,
         [str(argument) for argument in arguments],
         log,
-        VARIABLES | (env or {}) | own,
+        VARIABLES | (env or {}) | locations,
         [harness, *readable],
         [home, folder],
     )
 
 
 def run_to_end(plan: Plan, lock: Lock, program: Launch, seconds: float) -> str | None:
-    """Why it failed, if it did."""
+    """Runs a program for at most that many seconds. Returns why it failed, or None if it succeeded."""
     deadline = time.monotonic() + seconds
     with plan.start(lock, program) as poll:
-        while (code := poll()) is None:
+        while (exit_code := poll()) is None:
             if time.monotonic() > deadline:
                 return f"it did not finish in {seconds:g} seconds"
-            time.sleep(0.05)
-    return why_ended(code, log_tail(program.log)).reason if code else None
+            time.sleep(POLL_SECONDS)
+    if exit_code == 0:
+        return None
+    return why_ended(exit_code, log_tail(program.log)).reason
 
 
 def build_environment(plan: Plan, run: Run, lock: Lock, log: Path, listener: Listener) -> None:
+    """Builds the lock's environment, unless it is one that the user already has."""
     if not lock.existing:
         with listener.step(f"{run.label}: building the environment") as update:
             plan.local_runtime.build(lock, log, update)

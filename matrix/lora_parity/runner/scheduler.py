@@ -24,22 +24,24 @@ class ResourceRequest:
     """What one run needs of a host."""
 
     gpus: int = 0
-    #: Bytes, beside the GPUs' own.
+    #: Bytes of the host's memory, beside the GPUs' own.
     memory: int = 0
+    #: The torch layer of its environment. A host that has that already is preferred.
     torch: str = ""
     #: Whether it must have its host to itself.
     alone: bool = False
-    #: Set once it has run beside another.
+    #: Whether it has run beside another. The scheduler sets this.
     crowded: bool = False
 
     @classmethod
     def of(cls, plan: Plan, run: Run) -> ResourceRequest:
-        """Two runs at once would share the batches of a running server, so each of those goes alone."""
+        """Returns what that run needs. Two runs would share the batches of a running server, so those go alone."""
         assert run.lock
-        size, machine = run.model.parameters, plan.runtime.machine
-        on_gpu = run.device == "cuda" and run.weights
-        gpus = gpus_needed(run.variant, run.dtype, size, machine, run.device) if on_gpu else 0
-        memory = memory_needed(run.variant, size if run.weights else 0, run.device)
+        parameters = run.model.parameters
+        gpus = 0
+        if run.device == "cuda" and run.weights:
+            gpus = gpus_needed(run.variant, run.dtype, parameters, plan.runtime.machine, run.device)
+        memory = memory_needed(run.variant, parameters if run.weights else 0, run.device)
         return cls(gpus, memory, torch_layer(run.lock), alone=bool(run.url))
 
 
@@ -48,6 +50,7 @@ class Host:
     """A machine, with the runs that it has now."""
 
     name: str
+    #: How many engines it can run at once.
     engines: int
     gpus: int
     memory: int
@@ -56,20 +59,22 @@ class Host:
     running: list[ResourceRequest] = field(default_factory=list)
 
     def has_room(self, needed: ResourceRequest) -> bool:
-        """Memory is only estimated, so an empty host takes any run that it has the GPUs for."""
-        every = [needed, *self.running]
-        return sum(n.gpus for n in every) <= self.gpus and (
-            not self.running
-            or (
-                len(every) <= self.engines
-                and sum(n.memory for n in every) <= self.memory
-                and not any(n.alone for n in every)
-            )
-        )
+        """Returns whether one more run can start here now.
+
+        Memory is only estimated, so an empty host takes any run that it has the GPUs for.
+        """
+        requests = [needed, *self.running]
+        if sum(request.gpus for request in requests) > self.gpus:
+            return False
+        if not self.running:
+            return True
+        if any(request.alone for request in requests):
+            return False
+        return len(requests) <= self.engines and sum(request.memory for request in requests) <= self.memory
 
 
 class Scheduler:
-    """First come, first served, so that a run that needs much is not passed over for ever."""
+    """Gives runs their hosts in the order that they ask, so that one that needs much is not passed over for ever."""
 
     def __init__(self, jobs: int | None = None) -> None:
         self._jobs = jobs
@@ -79,25 +84,35 @@ class Scheduler:
 
     @property
     def width(self) -> int:
-        """The most engines at once."""
+        """The most engines that may run at once, on all hosts together."""
         room = sum(host.engines for host in self.hosts)
         return min(room, self._jobs or room)
 
     def drop(self, host: Host) -> None:
+        """Takes a lost host out of use."""
         with self._changed:
             self.hosts = [other for other in self.hosts if other is not host]
             self._changed.notify_all()
 
     def _host_for(self, needed: ResourceRequest) -> Host | None:
+        """Returns the best host for a waiting run, or None for now. Raises RunFailure if no host would do."""
         if not any(needed.gpus <= host.gpus for host in self.hosts):
             raise RunFailure("not_run", "no node that could run it is left")
-        if needed is not self._waiting[0] or sum(len(host.running) for host in self.hosts) >= self.width:
+        is_next = needed is self._waiting[0]
+        engines_running = sum(len(host.running) for host in self.hosts)
+        if not is_next or engines_running >= self.width:
             return None
-        free = [host for host in self.hosts if host.has_room(needed)]
-        return min(free, key=lambda host: (needed.torch not in host.torches, len(host.running)), default=None)
+
+        def cost(host: Host) -> tuple[bool, int]:
+            lacks_torch = needed.torch not in host.torches
+            return lacks_torch, len(host.running)
+
+        hosts_with_room = [host for host in self.hosts if host.has_room(needed)]
+        return min(hosts_with_room, key=cost, default=None)
 
     @contextlib.contextmanager
     def admitted(self, needed: ResourceRequest) -> Iterator[Host]:
+        """Waits until a host has room for a run, and yields that host. The run has its place until the block ends."""
         with self._changed:
             self._waiting.append(needed)
             try:
@@ -108,8 +123,9 @@ class Scheduler:
                 self._changed.notify_all()
             host.running.append(needed)
             host.torches.add(needed.torch)
-            for other in host.running:
-                other.crowded |= len(host.running) > 1
+            if len(host.running) > 1:
+                for request in host.running:
+                    request.crowded = True
         try:
             yield host
         finally:
@@ -118,53 +134,110 @@ class Scheduler:
                 self._changed.notify_all()
 
 
-#: A GPU with less in use is idle. One that drives a desktop has more, and is taken up to this share of its memory.
-IDLE_MIB, DESKTOP_SHARE = 512, 0.3
-#: How long memory may stay in use: the last run's takes a moment to come free.
+#: A GPU with no more memory in use than this is idle.
+IDLE_MIB = 512
+#: A GPU that drives a desktop has more in use. It is still taken, if that is at most this share of its memory.
+DESKTOP_SHARE = 0.3
+#: How long to wait for memory that is in use, since the last run's takes a moment to come free.
 PATIENCE_SECONDS = 30.0
 PAUSE_SECONDS = 1.0
 
 
+@dataclass(frozen=True)
+class ListedGpu:
+    """A GPU as nvidia-smi lists it now. A figure that it doesn't give is 0."""
+
+    index: str
+    uuid: str
+    name: str
+    total_mib: int
+    used_mib: int
+
+    @property
+    def idle(self) -> bool:
+        return self.used_mib <= IDLE_MIB
+
+    @property
+    def busy(self) -> bool:
+        """Whether so much of its memory is in use that another program must be computing on it."""
+        return self.used_mib > max(2 * IDLE_MIB, DESKTOP_SHARE * self.total_mib)
+
+    @property
+    def free_share(self) -> float | None:
+        """The share of its memory that an engine can have, or None if there is no need to hold the engine back."""
+        if self.idle or not self.total_mib:
+            return None
+        return 1 - self.used_mib / self.total_mib
+
+
+@dataclass
+class GpuAllotment:
+    """What one try at taking GPUs came to."""
+
+    taken: list[Gpu] = field(default_factory=list)
+    #: How many other runs of this tool hold, in any invocation.
+    held_by_other_runs: int = 0
+    #: The indexes of those that other programs are using.
+    busy: list[str] = field(default_factory=list)
+
+
 @contextlib.contextmanager
 def allotted(cache: Cache, count: int, listener: Listener) -> Iterator[list[Gpu]]:
-    """Waits for other invocations of this tool, but not for other programs."""
+    """Yields `count` GPUs of one kind, which no other run gets until the block ends.
+
+    It waits as long as it takes for other runs of this tool, but raises RunFailure if other programs keep the GPUs.
+    """
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    deadline, told = time.monotonic() + PATIENCE_SECONDS, False
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    has_told = False
     while True:
-        with contextlib.ExitStack() as held:
-            free, ours, busy = _take(cache, count, visible, held)
-            if len(free) == count:
-                yield free
+        with contextlib.ExitStack() as file_locks:
+            allotment = _take_gpus(cache, count, visible, file_locks)
+            if len(allotment.taken) == count:
+                yield allotment.taken
                 return
-        if len(free) + ours >= count:
+        if len(allotment.taken) + allotment.held_by_other_runs >= count:
             deadline = time.monotonic() + PATIENCE_SECONDS
         if time.monotonic() >= deadline:
-            used = f": other programs are using GPU {', '.join(busy)}" if busy else ""
-            raise RunFailure("skipped", f"it needs {count} free GPU{'s' * (count > 1)} and finds {len(free)}{used}")
-        if not told:
+            raise _too_few_gpus(count, allotment)
+        if not has_told:
             listener.note("Waiting for a free GPU.")
-        told = True
+            has_told = True
         time.sleep(PAUSE_SECONDS)
 
 
-def _take(
-    cache: Cache, count: int, visible: str | None, held: contextlib.ExitStack
-) -> tuple[list[Gpu], int, list[str]]:
-    """Those that are now held; how many this tool holds elsewhere; and the indexes of those in other use."""
-    rows = visible_rows(nvidia_smi("memory.used"), visible)
-    free: list[Gpu] = []
-    ours, busy = 0, []
-    # Idle ones come first, in their own order.
-    for index, uuid, name, *memory in sorted(rows, key=lambda row: row[4].isdigit() and int(row[4]) > IDLE_MIB):
-        total, used = (int(mib) if mib.isdigit() else 0 for mib in memory)
-        if len(free) == count or name != rows[0][2]:
-            continue
-        with contextlib.ExitStack() as trying:
-            if not trying.enter_context(cache.if_free(uuid.replace("/", "-"))):
-                ours += 1
-            elif used > max(2 * IDLE_MIB, DESKTOP_SHARE * total):
-                busy.append(index)
+def _too_few_gpus(count: int, allotment: GpuAllotment) -> RunFailure:
+    noun = "GPUs" if count > 1 else "GPU"
+    reason = f"it needs {count} free {noun} and finds {len(allotment.taken)}"
+    if allotment.busy:
+        reason += f": other programs are using GPU {', '.join(allotment.busy)}"
+    return RunFailure("skipped", reason)
+
+
+def _take_gpus(cache: Cache, count: int, visible: str | None, file_locks: contextlib.ExitStack) -> GpuAllotment:
+    """Takes up to `count` GPUs without waiting, and adds the lock of each to `file_locks`."""
+    allotment = GpuAllotment()
+    for gpu in _candidate_gpus(visible):
+        if len(allotment.taken) == count:
+            break
+        with contextlib.ExitStack() as file_lock:
+            was_free = file_lock.enter_context(cache.if_free(gpu.uuid.replace("/", "-")))
+            if not was_free:
+                allotment.held_by_other_runs += 1
+            elif gpu.busy:
+                allotment.busy.append(gpu.index)
             else:
-                free.append(Gpu(index, uuid, 1 - used / total if total and used > IDLE_MIB else None))
-                held.push(trying.pop_all())
-    return free, ours, busy
+                allotment.taken.append(Gpu(gpu.index, gpu.uuid, gpu.free_share))
+                file_locks.push(file_lock.pop_all())
+    return allotment
+
+
+def _candidate_gpus(visible: str | None) -> list[ListedGpu]:
+    """Returns the visible GPUs of the first one's kind. Idle ones come first, in their own order."""
+    gpus = []
+    for index, uuid, name, total, used in visible_rows(nvidia_smi("memory.used"), visible):
+        total_mib = int(total) if total.isdigit() else 0
+        used_mib = int(used) if used.isdigit() else 0
+        gpus.append(ListedGpu(index, uuid, name, total_mib, used_mib))
+    of_first_kind = [gpu for gpu in gpus if gpu.name == gpus[0].name]
+    return sorted(of_first_kind, key=lambda gpu: not gpu.idle)

@@ -11,21 +11,28 @@ from lora_parity.runner.conversion import converted_files
 from lora_parity.runner.cpu_kernels import kernels
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.programs import build_environment
-from lora_parity_harness.protocol import (
-    KEY_VARIABLE,
-    Setup,
-)
+from lora_parity_harness.protocol import KEY_VARIABLE, Setup
 
-CERTIFICATES = ("SSL_CERT_FILE", "SSL_CERT_DIR")
-PROXIES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
+CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR")
+PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 
 
 def prepare(plan: Plan, run: Run, lock: Lock, log: Path, listener: Listener) -> Setup:
+    """Fetches the run's files and builds its environment. Returns what the harness needs to start the engine."""
     tokenizer = run.tokenizer.folder()
     model = run.model.folder() if run.weights else tokenizer
-    folders = {name: str(source.folder()) for name, source in run.adapters.items() if run.weights or run.url}
+    adapter_folders = {}
+    if run.weights or run.url:
+        adapter_folders = {name: str(source.folder()) for name, source in run.adapters.items()}
+    served_names = {}
+    if run.url:
+        served_as = run.variant.side.entry.served_as
+        served_names = {folder: served_as.get(name, name) for name, folder in adapter_folders.items()}
+
     build_environment(plan, run, lock, log, listener)
-    served_as = run.variant.side.entry.served_as
+    kernel_library = str(kernels(plan, lock, model, log, listener)) if run.needs_kernels else None
+    converted = converted_files(plan, run, lock, log, listener)
+
     setup = Setup(
         engine=run.variant.engine,
         module=run.variant.kind.module,
@@ -36,40 +43,46 @@ def prepare(plan: Plan, run: Run, lock: Lock, log: Path, listener: Listener) -> 
         dtype=run.dtype,
         context=plan.context,
         weights=run.weights,
-        adapters=list(dict.fromkeys(folders.values())),
+        adapters=list(dict.fromkeys(adapter_folders.values())),
         options=run.options | {name: str(path) for name, path in run.files.items()},
         settings=run.settings,
         trust_remote_code=plan.spec.file.trust_remote_code,
         shims=run.shims,
-        kernels=str(kernels(plan, lock, model, log, listener)) if run.needs_kernels else None,
+        kernels=kernel_library,
         cuda=run.variant.axes.get("cuda"),
         script=str(run.script) if run.script else None,
         url=run.url,
-        served_names={folder: served_as.get(name, name) for name, folder in folders.items() if run.url},
+        served_names=served_names,
         converter=run.variant.kind.converter,
-        converted=converted_files(plan, run, lock, log, listener),
+        converted=converted,
     )
     return run.kernels.applied_to(setup)
 
 
 def server_variables(run: Run) -> dict[str, str]:
-    """What it takes to reach a running server. They are no part of any key, and are written to no file."""
+    """Returns the variables that it takes to reach a running server. Raises RunFailure if its API key is not set.
+
+    They are no part of any cache key, and are written to no file.
+    """
     if not run.url:
         return {}
-    variables = {name: os.environ[name] for name in (*PROXIES, *CERTIFICATES) if name in os.environ}
-    if name := run.variant.side.entry.api_key_variable:
-        key = os.environ.get(name, "").strip()
-        if not (key and key.isascii() and key.isprintable()):
-            raise RunFailure("skipped", f"the variable {name} is not set to the server's key")
-        variables[KEY_VARIABLE] = key
+    variables = {name: os.environ[name] for name in (*PROXY_VARIABLES, *CERTIFICATE_VARIABLES) if name in os.environ}
+    if key_variable := run.variant.side.entry.api_key_variable:
+        api_key = os.environ.get(key_variable, "").strip()
+        if not (api_key and api_key.isascii() and api_key.isprintable()):
+            raise RunFailure("skipped", f"the variable {key_variable} is not set to the server's key")
+        variables[KEY_VARIABLE] = api_key
     return variables
 
 
 def readable_paths(run: Run, setup: Setup, variables: Mapping[str, str]) -> list[Path]:
-    paths = [
-        Path(path)
-        for path in (setup.model, setup.tokenizer, *setup.adapters, *setup.converted.values(), setup.kernels)
-        if path
-    ]
-    paths += [*run.files.values(), *([run.script.parent] if run.script else [])]
-    return paths + [Path(variables[name]) for name in CERTIFICATES if os.path.exists(variables.get(name, ""))]
+    """Returns the files and folders that the run's engine must be able to read."""
+    in_setup = [setup.model, setup.tokenizer, *setup.adapters, *setup.converted.values(), setup.kernels]
+    paths = [Path(path) for path in in_setup if path]
+    paths += run.files.values()
+    if run.script:
+        paths.append(run.script.parent)
+    for name in CERTIFICATE_VARIABLES:
+        if os.path.exists(variables.get(name, "")):
+            paths.append(Path(variables[name]))
+    return paths

@@ -1,9 +1,11 @@
-"""One run's engine, on any executor: started when first asked, and again after it dies or its machine is lost."""
+"""Keeps one run's engine going on any executor.
+
+The engine is started when it is first asked, and again after it dies or its machine is lost.
+"""
 
 import contextlib
 import dataclasses
 import functools
-import math
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -17,56 +19,72 @@ from lora_parity.runner.scheduler import Host, ResourceRequest, Scheduler
 from lora_parity_harness.protocol import Record
 from lora_parity_harness.requests import AnyRequest
 
+#: A run is given up once it has lost its machine this many times.
+MOST_LOSSES = 3
+#: How often a slow run says how far it is.
+SECONDS_BETWEEN_NOTES = 60
+
 
 class HostLost(Exception):
     """The machine that had an engine is gone, or has dropped it."""
 
 
+class StepFailed(Exception):
+    """Makes the progress display show a step as failed, when its outcome is a record and not an exception."""
+
+
 class Process(Protocol):
-    """One run's engine. Each step can raise RunFailure, and all but the first HostLost."""
+    """The steps of one run's engine, in their order. Each can raise RunFailure, and all but the first HostLost."""
 
     def prepare(self) -> None:
-        """What can be done before there is room for it."""
+        """Does what can be done before there is room for the engine."""
 
     def move_to(self, host: Host) -> None:
-        """What can be done only once it has a host."""
+        """Does what can be done only once the engine has a host."""
 
-    def start(self) -> Record: ...
+    def start(self) -> Record:
+        """Starts the engine, and returns the record that says whether it came up."""
 
-    def ask(self, request: AnyRequest, what: str, on_progress: Callable[[int], None]) -> Record:
-        """The request names its adapter as the spec does. `on_progress` is told how many inputs are done."""
+    def ask(self, request: AnyRequest, title: str, on_progress: Callable[[int], None]) -> Record:
+        """Returns the engine's answer to a request, which names its adapter as the spec does.
+
+        `title` goes into the log, and `on_progress` is told how many inputs are done.
+        """
 
     def stop(self) -> None:
-        """Afterwards it can go through all the steps again."""
+        """Ends the engine. Afterwards it can go through all the steps again."""
 
 
 class Executor(Protocol):
+    """The place where engines run: this machine, or a cluster."""
+
     #: It has its hosts once `settle` has been called.
     scheduler: Scheduler
     #: How many engines can run at once without slowing each other.
     probes: int
 
     def settle(self, pythons: Collection[str]) -> tuple[RuntimeFacts, str]:
-        """The runtime and the device. `pythons` are those that the spec names."""
+        """Chooses the runtime and the device, once, and returns them. `pythons` are those that the spec names."""
 
-    def process(self, plan: Plan, run: Run, log: Path) -> Process: ...
+    def process(self, plan: Plan, run: Run, log: Path) -> Process:
+        """Returns the run's engine, with nothing prepared or started yet."""
 
     def make_ready(self, plan: Plan, runs: Callable[[], list[Run]], *, ahead: bool) -> None:
-        """Before any run. `runs` gives those that lack records; with `ahead`, the first is one of them."""
+        """Does what must come before any run.
+
+        `runs` returns those that lack records. With `ahead`, the reference is the first of them.
+        """
 
     def close(self) -> None:
         """Ends every engine."""
 
 
-MOST_LOSSES = 3
-SECONDS_BETWEEN_NOTES = 60
-
-
-class StepFailed(Exception):
-    """Shows a step as failed, when its outcome is a record and not an exception."""
-
-
 class Worker:
+    """Asks one run's engine, and starts it whenever that is needed.
+
+    A `slow` run says how far it is now and then, also where no terminal shows the steps.
+    """
+
     def __init__(
         self,
         label: str,
@@ -76,54 +94,63 @@ class Worker:
         listener: Listener,
         slow: bool = False,
     ) -> None:
-        """A `slow` run says how far it is now and then, also where no terminal shows the steps."""
-        self._told = time.monotonic() if slow else math.inf
         self._label = label
         self._process = process
         self._scheduler = scheduler
-        self._resources_needed = needed
+        self._needed = needed
         self._listener = listener
-        self._resources = contextlib.ExitStack()
+        self._slow = slow
+        self._last_note = time.monotonic()
+        #: It holds the engine's place on a host.
+        self._admission = contextlib.ExitStack()
         self._started = False
         self._losses = 0
         self._failed_start: Record | None = None
-        #: The adapters that killed or hung the engine. Trying one again would cost another start.
-        self._fatal: dict[str | None, Record] = {}
+        #: The record of each adapter that killed or hung the engine. Trying one again would cost another start.
+        self._fatal_adapters: dict[str | None, Record] = {}
 
     def close(self) -> None:
+        """Ends the engine, and gives its place to another. The next request starts it again."""
         self._started = False
         try:
             self._process.stop()
         finally:
-            self._resources.close()
+            self._admission.close()
 
-    def ask(self, request: AnyRequest, what: str) -> Record:
-        """Raises RunFailure if there can be no engine."""
-        if earlier := self._failed_start or self._fatal.get(request.adapter):
-            return earlier
-        record = self._anywhere(request, what)
+    def ask(self, request: AnyRequest, title: str) -> Record:
+        """Returns the engine's answer, or a record of its failure. Raises RunFailure if there can be no engine."""
+        earlier_failure = self._failed_start or self._fatal_adapters.get(request.adapter)
+        if earlier_failure:
+            return earlier_failure
+
+        record = self._ask_on_any_host(request, title)
         if record.code == "full_disk":
             raise RunFailure("not_run", f"the disk is full: {record.reason}")
-        if self._resources_needed.crowded and (
-            record.outcome == "timeout" or record.code in ("out_of_memory", "killed")
-        ):
-            self._listener.note(f"{self._label}: other runs may have been in its way, so it is tried alone")
-            self.close()
-            self._resources_needed = dataclasses.replace(self._resources_needed, alone=True, crowded=False)
-            record = self._anywhere(request, what)
-        ended = record.outcome in ("crashed", "timeout", "skipped")
+        lacked_resources = record.outcome == "timeout" or record.code in ("out_of_memory", "killed")
+        if lacked_resources and self._needed.crowded:
+            record = self._ask_alone(request, title)
+
         if not self._started:
             self._failed_start = record
-        elif ended and request.adapter is not None:
-            self._fatal[request.adapter] = record
-        if not self._started or ended:
+            self.close()
+        elif record.outcome in ("crashed", "timeout", "skipped"):
+            if request.adapter is not None:
+                self._fatal_adapters[request.adapter] = record
             self.close()
         return record
 
-    def _anywhere(self, request: AnyRequest, what: str) -> Record:
+    def _ask_alone(self, request: AnyRequest, title: str) -> Record:
+        """Asks again, of a new engine that has its host to itself from now on."""
+        self._listener.note(f"{self._label}: other runs may have been in its way, so it is tried alone")
+        self.close()
+        self._needed = dataclasses.replace(self._needed, alone=True, crowded=False)
+        return self._ask_on_any_host(request, title)
+
+    def _ask_on_any_host(self, request: AnyRequest, title: str) -> Record:
+        """Asks the engine, and starts it again elsewhere if its host is lost."""
         while True:
             try:
-                return self._attempt(request, what)
+                return self._ask_once(request, title)
             except HostLost as lost:
                 self.close()
                 self._losses += 1
@@ -133,49 +160,72 @@ class Worker:
             except OSError as error:
                 raise RunFailure("not_run", f"its environment could not be set up or reached: {error}") from error
 
-    def _attempt(self, request: AnyRequest, what: str) -> Record:
+    def _ask_once(self, request: AnyRequest, title: str) -> Record:
+        """Returns the engine's answer, or the record of its failed start."""
         if not self._started:
-            self._process.prepare()
-            self._process.move_to(self._resources.enter_context(self._scheduler.admitted(self._resources_needed)))
-            record = self._step("starting", lambda _: self._process.start())
-            if record.outcome == "skipped":
-                raise RunFailure("skipped", record.reason)
-            if not record.ok:
-                return record
-            self._started = True
+            start_record = self._start()
+            if not start_record.ok:
+                return start_record
 
-        def progress(update: Update, done: int) -> None:
-            update(share := f"{done}/{len(request.inputs)}")
-            if time.monotonic() - self._told > SECONDS_BETWEEN_NOTES:
-                self._told = time.monotonic()
-                self._listener.note(f"{self._label}: {what}, {share}")
+        def show_progress(update: Update, done: int) -> None:
+            progress = f"{done}/{len(request.inputs)}"
+            update(progress)
+            if self._slow and time.monotonic() - self._last_note > SECONDS_BETWEEN_NOTES:
+                self._last_note = time.monotonic()
+                self._listener.note(f"{self._label}: {title}, {progress}")
 
-        return self._step(what, lambda update: self._process.ask(request, what, functools.partial(progress, update)))
+        def wait_for_answer(update: Update) -> Record:
+            return self._process.ask(request, title, functools.partial(show_progress, update))
 
-    def _step(self, title: str, wait: Callable[[Update], Record]) -> Record:
+        return self._show_as_step(title, wait_for_answer)
+
+    def _start(self) -> Record:
+        """Prepares the engine, waits for room on a host, and returns the record that says whether it started."""
+        self._process.prepare()
+        host = self._admission.enter_context(self._scheduler.admitted(self._needed))
+        self._process.move_to(host)
+        record = self._show_as_step("starting", lambda _: self._process.start())
+        if record.outcome == "skipped":
+            raise RunFailure("skipped", record.reason)
+        self._started = record.ok
+        return record
+
+    def _show_as_step(self, title: str, wait_for_record: Callable[[Update], Record]) -> Record:
+        """Returns the record, and shows the wait for it as a step that fails unless the record is `ok`."""
         with contextlib.suppress(StepFailed), self._listener.step(f"{self._label}: {title}") as update:
-            record = wait(update)
+            record = wait_for_record(update)
             if not record.ok:
                 raise StepFailed(record.outcome)
         return record
 
 
 class WorkerForEachAdapter:
-    """For an engine in which one adapter can fail the others. Only one of its engines is alive at a time."""
+    """Gives each adapter an engine of its own, for an engine in which one adapter can fail the others.
 
-    def __init__(self, run: Run, make: Callable[[Run], Worker]) -> None:
-        self._run, self._make = run, make
+    Only one of those engines is alive at a time.
+    """
+
+    def __init__(self, run: Run, make_worker: Callable[[Run], Worker]) -> None:
+        self._run = run
+        self._make_worker = make_worker
         self._workers: dict[str | None, Worker] = {}
 
-    def close(self, but: Worker | None = None) -> None:
+    def close(self) -> None:
+        """Ends the engine that is alive."""
         for worker in self._workers.values():
-            if worker is not but:
-                worker.close()
+            worker.close()
 
-    def ask(self, request: AnyRequest, what: str) -> Record:
-        if (name := request.adapter) not in self._workers:
-            adapters = {name: self._run.adapters[name]} if name else {}
-            subject = dataclasses.replace(self._run.subject, adapters=adapters)
-            self._workers[name] = self._make(dataclasses.replace(self._run, subject=subject))
-        self.close(but=self._workers[name])
-        return self._workers[name].ask(request, what)
+    def ask(self, request: AnyRequest, title: str) -> Record:
+        """Returns the answer of the engine that has the request's adapter alone."""
+        adapter = request.adapter
+        if adapter not in self._workers:
+            self._workers[adapter] = self._make_worker(self._run_with_only(adapter))
+        for other_adapter, worker in self._workers.items():
+            if other_adapter != adapter:
+                worker.close()
+        return self._workers[adapter].ask(request, title)
+
+    def _run_with_only(self, adapter: str | None) -> Run:
+        adapters = {adapter: self._run.adapters[adapter]} if adapter else {}
+        subject = dataclasses.replace(self._run.subject, adapters=adapters)
+        return dataclasses.replace(self._run, subject=subject)

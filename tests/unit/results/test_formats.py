@@ -1,5 +1,6 @@
 """What users stored must open in every later release. Never edit a sample: add one for each new format."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from lora_parity import api
-from lora_parity.runner.store import Store
+from lora_parity.runner.store import Store, StoredItems, as_json
+from lora_parity_harness.protocol import Record
 
 SAMPLES = Path(__file__).parents[2] / "samples"
 
@@ -53,12 +55,43 @@ def test_a_stored_miniature_keeps_its_modules_and_its_existing_environment(comma
     assert "This is a miniature" in command("report", folder, "--out=site")[1]
 
 
-def test_a_stored_record_of_format_1_opens_whole(cache):
-    (cache.root / "records").mkdir(parents=True)
-    file = shutil.copy(SAMPLES / "stored-record-1.json", cache.root / "records/key.json")
-    stored = json.loads(file.read_text())
+def plant_record(cache, text):
+    (cache.root / "records").mkdir(parents=True, exist_ok=True)
+    (cache.root / "records/key.json").write_text(text)
+
+
+#: The same record as one line, as one object on two lines, and as three lines of JSON.
+STORED_RECORDS = sorted(path.name for path in SAMPLES.glob("stored-record-*.json"))
+
+
+@pytest.mark.parametrize("sample", STORED_RECORDS)
+def test_a_stored_record_of_every_format_opens_whole(cache, sample):
+    plant_record(cache, (SAMPLES / sample).read_text())
+    stored = json.loads((SAMPLES / "stored-record-1.json").read_text())
     del stored["sha256"]
     assert holds(vars(Store(cache).get("key")), stored)
+
+
+@pytest.mark.parametrize("sample", STORED_RECORDS)
+def test_damage_to_a_stored_record_of_every_format_is_noticed(cache, sample):
+    text = (SAMPLES / sample).read_text()
+    changed = [text.replace("3757", "3758"), text.replace('"ok"', '"unsupported"'), text.replace("sha256", "sha")]
+    for damaged in {*changed, text[:-2], text.partition("\n")[0], "", "{}", "[]\n"} - {text}:
+        plant_record(cache, damaged)
+        assert Store(cache).get("key") is None
+
+
+def test_any_text_survives_the_store_and_the_joining_of_shards(cache):
+    text = 'a lone \ud83d, a break\n\u2028 and "items": []}'
+    record = Record("ok", items=[{"spell": text}] * 300, pieces={"1": text})
+    store, keys = Store(cache), ["first", "second"]
+    for key in keys:
+        store.put(key, record)
+    assert store.get("first") == record
+
+    items = store.items_of(keys, [store.get_unparsed(key) for key in keys], 600)
+    assert isinstance(items, StoredItems)
+    assert json.loads(as_json(dataclasses.replace(record, items=items))) == vars(record) | {"items": record.items * 2}
 
 
 @pytest.mark.parametrize("files", ["matrix.json", "evidence/records/*"])

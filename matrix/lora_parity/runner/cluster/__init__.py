@@ -5,13 +5,12 @@ import importlib.util
 import logging
 import os
 from collections.abc import Iterator
-from typing import Any
 
 from lora_parity.core.errors import JobError
 
 
 def set_up_ray() -> None:
-    """Ray reads its variables as it is imported, so this comes first."""
+    """Sets the variables that Ray reads as it is imported. Raises JobError if Ray is not installed."""
     if importlib.util.find_spec("ray") is None:
         raise JobError("The executor is ray, but Ray is not installed. Install `lora-parity[ray]`, on every node too.")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -22,18 +21,24 @@ def set_up_ray() -> None:
 
 @contextlib.contextmanager
 def joined() -> Iterator[None]:
-    """The caller's own connection; else the cluster at RAY_ADDRESS; else a new one on this machine alone."""
+    """Keeps this process connected to Ray for the length of the block.
+
+    It uses the caller's own connection; else the cluster at RAY_ADDRESS; else a new one on this machine alone.
+    """
     import ray
 
     if ray.is_initialized():
         yield
         return
     address = os.environ.get("RAY_ADDRESS")
-    own: dict[str, Any] = {} if address else {"include_dashboard": False}
     try:
-        ray.init(address or "local", log_to_driver=False, logging_level=logging.ERROR, **own)
+        if address:
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        else:
+            ray.init("local", log_to_driver=False, logging_level=logging.ERROR, include_dashboard=False)
     except (OSError, RuntimeError, ValueError) as error:
-        raise JobError(f"Ray could not be joined{f' at {address}' if address else ''}: {error}") from error
+        where = f" at {address}" if address else ""
+        raise JobError(f"Ray could not be joined{where}: {error}") from error
     try:
         yield
     finally:
