@@ -1,24 +1,22 @@
-"""Real engines, real Docker and the real index. What is missing fails, but for a model that the hub withholds."""
+"""Real engines, real Docker and the real index. What is missing fails, but for a model that the hub withholds.
+
+Building environments and starting engines takes nearly all the time. So all tests share one cache, and a new test
+should take the pins, model and cases of one that is here: its environments and its reference's records are then free.
+"""
 
 import functools
 import json
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import docker
 import pytest
+import yaml
+from huggingface_hub import hf_hub_download
 
 import awkward
-from lora_parity.core.cache import Cache
-from lora_parity.core.errors import HubError
-from lora_parity.core.events import LogListener
-from lora_parity.core.resources import SPECS
-from lora_parity.envs.runtimes.containers import LABEL
-from lora_parity.models.fetch import Sources
-from lora_parity.spec.locations import Location
+from integration.tool import ON_THE_CPU, SPECS, Tool
 from support import adapters
 
 
@@ -28,9 +26,12 @@ def client():
 
 
 @pytest.fixture(scope="session")
-def specs(tmp_path_factory):
-    """The ready specs with three of their cases, which keeps CI short. Beam search parts at the last two."""
-    folder = shutil.copytree(SPECS, tmp_path_factory.mktemp("ready") / "specs")
+def specs(tmp_path_factory, tool):
+    """What `init` writes, and the other ready specs, with three of the cases. Beam search parts at the last two."""
+    folder = tmp_path_factory.mktemp("ready") / "specs"
+    tool.call("init", folder, "--embedded")
+    for name in ("transformers-history.yaml", "vllm-beam-search.yaml", "own_engine.py"):
+        shutil.copy(SPECS / name, folder)
     cases = folder / "ticket-router/cases.jsonl"
     lines = cases.read_text().splitlines()
     cases.write_text("\n".join([lines[0], lines[10], lines[11]]))
@@ -44,13 +45,13 @@ def specs(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def smollm2(tmp_path_factory):
+def smollm2():
     """For the tests that need its own weights or tokenizer. All others use the embedded model."""
-    sources = Sources(Cache(tmp_path_factory.mktemp("hub")), LogListener())
     try:
-        sources.get(Location("HuggingFaceTB/SmolLM2-135M-Instruct", "this test"), "model").folder()
-    except HubError as error:
-        pytest.skip(str(error))
+        for name in ("config.json", "tokenizer.json", "model.safetensors"):
+            hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name)
+    except Exception as error:  # The hub's client raises its own errors, and those of its HTTP library.
+        pytest.skip(f"The hub doesn't give SmolLM2: {error}")
 
 
 @pytest.fixture(scope="session")
@@ -64,8 +65,13 @@ def cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def with_peft(cache):
-    return functools.partial(awkward.with_peft, env=os.environ | {"UV_CACHE_DIR": str(cache / "uv")})
+def tool(cache):
+    return Tool(cache)
+
+
+@pytest.fixture(scope="session")
+def with_peft(tool):
+    return functools.partial(awkward.with_peft, env=tool.env)
 
 
 @pytest.fixture(scope="session")
@@ -76,7 +82,7 @@ def made(tmp_path_factory, with_peft):
 
 
 @pytest.fixture(scope="session")
-def job(tmp_path_factory, client, cache):
+def job(tmp_path_factory, client, tool):
     """Runs a command on the CPU, and returns its JSON."""
 
     def images():
@@ -84,27 +90,65 @@ def job(tmp_path_factory, client, cache):
 
     def call(*arguments, runtime="venv"):
         out = tmp_path_factory.mktemp("out")
-        command = [sys.executable, "-m", "lora_parity", *arguments, "--out", out, "--json"]
-        done = subprocess.run(
-            [*command, "--device", "cpu", "--runtime", runtime],
-            env=os.environ | {"LORA_PARITY_CACHE": str(cache)},
-            capture_output=True,
-            text=True,
-            check=False,
-        )
-        sys.stderr.write(done.stderr)
-        done.check_returncode()
+        done = tool.call(*arguments, "--out", out, "--json", "--device=cpu", f"--runtime={runtime}")
         found = json.loads(done.stdout) | {"stderr": done.stderr}
         keys = ("package", "from", "to", "change", "check", "adapter", "exact")
         steps = [tuple(boundary[key] for key in keys) for boundary in found["boundaries"]]
         causes = [boundary["cause"]["kind"] for boundary in found["boundaries"]]
         markdown = (out / "matrix.md").read_text("utf-8")
-        return found | {"steps": steps, "causes": causes, "markdown": markdown, "out": out, "cache": cache}
+        return found | {"steps": steps, "causes": causes, "markdown": markdown, "out": out}
 
     before = images()
+    containers_before = client.containers.list(all=True)
     yield call
-    left = client.containers.list(all=True, filters={"label": LABEL})
+    left = [container for container in client.containers.list(all=True) if container not in containers_before]
     for tag in images():
         if tag not in before:
             client.images.remove(tag)
     assert left == []
+
+
+@pytest.fixture(scope="session")
+def default_spec(specs):
+    """The starter spec's vLLM releases, with the awkward adapters too, and a tokenizer that names GPT-2's class."""
+    spec = yaml.safe_load((specs / "matrix.yaml").read_text())
+    spec["tokenizer"] = "./named-gpt2"
+    config = shutil.copytree(specs / "embedded/model", specs / "named-gpt2") / "tokenizer_config.json"
+    config.write_text(config.read_text().replace("PreTrainedTokenizerFast", "GPT2Tokenizer"))
+    spec["adapters"] |= {"dora": "./dora", "compiled": "./compiled"}
+    spec["matrix"] = [entry for entry in spec["matrix"] if entry["engine"] == "vllm"]
+    spec["checks"] = ["tokens", "base", "adapter", "greedy", "text", "task"]
+    spec["generation"] = {"max_new_tokens": 4}
+    (specs / "vllm.yaml").write_text(yaml.safe_dump(spec, sort_keys=False))
+    return specs / "vllm.yaml"
+
+
+@pytest.fixture(scope="session")
+def built(tool, default_spec):
+    """What `build` prints for that spec."""
+    return tool.json("build", default_spec, *ON_THE_CPU)
+
+
+@pytest.fixture(scope="session")
+def default(job, default_spec, built):
+    """The results of that spec, from nothing but what `build` has made."""
+    return job("run", default_spec, "--offline")
+
+
+@pytest.fixture(scope="session")
+def vllm_repro(tool, default, specs, tmp_path_factory):
+    """The repro of vLLM 0.31.0's fault, after it has run: its folder, its variables, and how its script ended."""
+    folder = tmp_path_factory.mktemp("vllm") / "repro"
+    tool.call("repro", default["out"], "vllm-0.31.0-alpha", "--out", folder)
+    variables = {"MODEL": str(specs / "embedded/model"), "TOKENIZER": str(specs / "named-gpt2")}
+    return {"folder": folder, "variables": variables, "ending": tool.run_repro(folder, **variables)}
+
+
+@pytest.fixture(scope="session")
+def history_spec(specs):
+    """Releases of transformers from the oldest that is supported on, with the embedded model."""
+    spec = yaml.safe_load((specs / "transformers-history.yaml").read_text())
+    spec |= {"model": "./embedded/model", "adapters": {"router": "./embedded/adapter"}}
+    spec["matrix"][0]["packages"]["transformers"] = ["4.31.0", "4.32.1", "4.33.0"]
+    (specs / "history.yaml").write_text(yaml.safe_dump(spec))
+    return specs / "history.yaml"

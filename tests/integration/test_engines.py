@@ -1,16 +1,10 @@
 """Faults in public releases, each of which the tool must find from its own measurements."""
 
 import json
-import os
-import shutil
-import subprocess
-import sys
 
 import pytest
-import yaml
 
-from lora_parity import api
-from lora_parity.core.resources import SPECS
+from integration.tool import SPECS
 from support import adapters
 
 MODEL = "model: ./embedded/model"
@@ -68,21 +62,6 @@ def test_a_rerun_starts_no_engine(in_docker, job, awkward):
     assert (again["runs"], again["cells"]) == ({"executed": 0, "cached": 2}, in_docker["cells"])
 
 
-@pytest.fixture(scope="module")
-def default(job, specs):
-    """The default matrix's vLLM releases, with the awkward adapters too, and a tokenizer that names GPT-2's class."""
-    spec = yaml.safe_load((specs / "embedded.yaml").read_text())
-    spec["tokenizer"] = "./named-gpt2"
-    config = shutil.copytree(specs / "embedded/model", specs / "named-gpt2") / "tokenizer_config.json"
-    config.write_text(config.read_text().replace("PreTrainedTokenizerFast", "GPT2Tokenizer"))
-    spec["adapters"] |= {"dora": "./dora", "compiled": "./compiled"}
-    spec["matrix"] = [entry for entry in spec["matrix"] if entry["engine"] == "vllm"]
-    spec["checks"] = ["tokens", "base", "adapter", "greedy", "text", "task"]
-    spec["generation"] = {"max_new_tokens": 4}
-    (specs / "vllm.yaml").write_text(yaml.safe_dump(spec, sort_keys=False))
-    return job("run", specs / "vllm.yaml")
-
-
 def test_the_default_spec_finds_who_ignores_alpha_pattern(default):
     reference, older, newer = (default["cells"][at : at + 4] for at in (0, 4, 8))
     assert [[cell["failed_checks"][:1] or cell["status"] for cell in run] for run in (reference, older, newer)] == [
@@ -121,33 +100,6 @@ matrix:
     assert (by_default["failed_checks"], by_default["cause"]["kind"]) == (["base"], "dtype")
 
 
-@pytest.mark.extra
-def test_a_servers_wrong_template_and_own_codes_second_bos_differ_at_tokens_alone(job, specs):
-    (specs / "chat.jsonl").write_text('{"messages": [{"role": "user", "content": "Where is my charger?"}]}')
-    (specs / "wrong.jinja").write_text("{% for m in messages %}{{ m['role'] }}: {{ m['content'] }}{% endfor %}")
-    doubled = "plain = Mine.tokenize\nMine.tokenize = lambda self, prompt: [1, *plain(self, prompt)]\n"
-    (specs / "bos_twice.py").write_text((specs / "own_engine.py").read_text() + doubled)
-    (specs / "others.yaml").write_text(f"""
-{MODEL}
-adapters: {{router: ./embedded/adapter}}
-cases: chat.jsonl
-generation: {{max_new_tokens: 2}}
-checks: [tokens, base, adapter, greedy]
-stress: none
-reference:
-  engine: hf
-  packages: &stack {{torch: 2.13.0, transformers: 5.19.0, peft: 0.22.0}}
-  settings: {{attention: eager}}
-matrix:
-  - {{engine: vllm-server, packages: {{vllm: 0.31.0}}, options: {{vllm-server: {{chat_template: ./wrong.jinja}}}}}}
-  - {{engine: ./bos_twice.py, packages: *stack}}
-""")
-    _, *cells = job("run", specs / "others.yaml")["cells"]
-    assert [cell["cause"]["kind"] for cell in cells] == ["template", "bos_doubled"]
-    for cell in cells:
-        assert [check["status"] for check in cell["checks"].values()] == ["differs", "agree", "agree", "agree"]
-
-
 def test_a_checkpoint_with_an_added_token_runs_on_resized_embeddings(job, specs):
     adapters.with_an_added_token(specs / "trained")
     (specs / "added.csv").write_text("Ticket;Queue\nMy parcel is late.;shipping\n")
@@ -170,24 +122,17 @@ reference: {{engine: hf, packages: {{torch: 2.13.0, transformers: 5.19.0, peft: 
 
 
 @pytest.fixture(scope="module")
-def history(job, specs):
-    """From the oldest release that is supported on."""
-    spec = yaml.safe_load((specs / "transformers-history.yaml").read_text())
-    spec |= {"model": "./embedded/model", "adapters": {"router": "./embedded/adapter"}}
-    spec["matrix"][0]["packages"]["transformers"] = ["4.31.0", "4.32.1", "4.33.0"]
-    (specs / "history.yaml").write_text(yaml.safe_dump(spec))
-    return job("run", specs / "history.yaml")
+def history(job, history_spec):
+    return job("run", history_spec)
 
 
-@pytest.mark.parametrize(("results", "cell"), [("history", "hf-4.32.1"), ("default", "vllm-0.31.0-alpha")])
-def test_a_repro_folder_shows_the_fault_on_its_own(request, specs, tmp_path, results, cell):
-    found = request.getfixturevalue(results)
-    env = os.environ | {"LORA_PARITY_CACHE": str(found["cache"]), "UV_CACHE_DIR": str(found["cache"] / "uv")}
-    command = [sys.executable, "-m", "lora_parity", "repro", found["out"], cell, "--out", tmp_path / "repro"]
-    subprocess.run(command, env=env, check=True)
-    env |= {"MODEL": str(specs / "embedded/model"), "TOKENIZER": str(specs / "named-gpt2")}
-    done = subprocess.run(["sh", tmp_path / "repro/run.sh"], env=env, stdout=subprocess.PIPE, text=True, check=False)
-    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "The fault shows.")
+def test_a_repro_folder_shows_vllms_fault_on_its_own(vllm_repro):
+    assert vllm_repro["ending"] == (1, "The fault shows.")
+
+
+def test_a_repro_folder_shows_transformers_fault_on_its_own(tool, history, specs, tmp_path):
+    tool.call("repro", history["out"], "hf-4.32.1", "--out", tmp_path / "repro")
+    assert tool.run_repro(tmp_path / "repro", MODEL=specs / "embedded/model") == (1, "The fault shows.")
 
 
 def test_old_transformers_releases_read_the_embedded_model_but_not_its_rope_theta(history):
@@ -222,7 +167,6 @@ def test_vllms_beams_side_with_the_older_transformers(smollm2, job, specs):
 
 @pytest.mark.extra
 @pytest.mark.parametrize("name", ["gpu-matrix.yaml", "gpu-check.yaml"])
-def test_the_default_index_has_every_build_that_a_ready_spec_asks_for(cache, monkeypatch, name):
-    monkeypatch.setenv("LORA_PARITY_CACHE", str(cache))
-    cells = api.plan(api.load_spec(SPECS / name, runtime="venv"))["cells"]
+def test_the_default_index_has_every_build_that_a_ready_spec_asks_for(tool, name):
+    cells = tool.json("plan", SPECS / name, "--runtime=venv")["cells"]
     assert [cell["label"] for cell in cells if not cell["lock"]] == []

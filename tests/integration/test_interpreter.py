@@ -1,15 +1,12 @@
 """The engines' GPU kernels, in Triton's interpreter."""
 
 import contextlib
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import awkward
-from lora_parity.core.resources import HARNESS
+from integration.tool import ROOT
 
 NEWEST_VLLM = "0.36.0"
 MIXED = {"options": {"vllm": {"enable_mixed_moe_lora_format": True}}}
@@ -38,8 +35,8 @@ def verdicts(cells):
     return [("agree", None) if verdict == ("agree", "near_tie") else verdict for verdict in found]
 
 
-def test_each_stand_in_gives_its_operators_documented_result(cache):
-    env = os.environ | {"UV_CACHE_DIR": str(cache / "uv"), "PYTHONPATH": str(HARNESS.parent)}
+def test_each_stand_in_gives_its_operators_documented_result(tool):
+    env = tool.env | {"PYTHONPATH": str(ROOT / "harness")}
     awkward.with_peft(Path(__file__).with_name("operator_results.py"), env=env)
 
 
@@ -128,15 +125,7 @@ def test_in_docker(run):
 
 
 @pytest.mark.extra
-def test_a_repro_folder_runs_the_interpreter_too(run, made, cache, tmp_path):
+def test_a_repro_folder_runs_the_interpreter_too(run, made, tool, tmp_path):
     run("llama", ["lm_head"], entry("vllm", "0.32.0"))
-    env = os.environ | {
-        "LORA_PARITY_CACHE": str(cache),
-        "UV_CACHE_DIR": str(cache / "uv"),
-        "MODEL": str(made / "llama/model"),
-    }
-    subprocess.run(
-        [sys.executable, "-m", "lora_parity", "repro", run.found["out"], "--out", tmp_path / "r"], env=env, check=True
-    )
-    done = subprocess.run(["sh", tmp_path / "r/run.sh"], env=env, stdout=subprocess.PIPE, text=True, check=False)
-    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "The fault shows.")
+    tool.call("repro", run.found["out"], "--out", tmp_path / "repro")
+    assert tool.run_repro(tmp_path / "repro", MODEL=made / "llama/model") == (1, "The fault shows.")

@@ -1,17 +1,15 @@
 """Miniatures of full-size models, of which only a config and a tokenizer are here."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
+from safetensors import safe_open
 from safetensors.numpy import save_file
 
 import awkward
-from lora_parity.core.resources import SPECS
+from integration.tool import ON_THE_CPU, SPECS
 
 #: Qwen3-32B's sizes, and each projection's outputs and inputs there.
 CONFIG = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "torch_dtype": "bfloat16", "rope_theta": 1e6}
@@ -30,7 +28,8 @@ def verdicts(cells):
 
 
 @pytest.fixture(scope="module")
-def large(tmp_path_factory, job):
+def large_model(tmp_path_factory):
+    """The folder of a model without weights. Its full-size adapters are in `adapters` beside it."""
     folder = tmp_path_factory.mktemp("large")
     shutil.copytree(SPECS / "embedded/model", folder / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     (folder / "model/config.json").write_text(json.dumps(CONFIG))
@@ -45,7 +44,12 @@ def large(tmp_path_factory, job):
         (adapter := folder / "adapters" / name).mkdir(parents=True)
         (adapter / "adapter_config.json").write_text(json.dumps(plain | config))
         save_file(tensors, adapter / "adapter_model.safetensors")
-    spec = awkward.write_spec(folder / "model", ADAPTERS, awkward.ENGINES.values(), checks=["base", "adapter"])
+    return folder / "model"
+
+
+@pytest.fixture(scope="module")
+def large(job, large_model):
+    spec = awkward.write_spec(large_model, ADAPTERS, awkward.ENGINES.values(), checks=["base", "adapter"])
     return job("run", spec, "--miniature")
 
 
@@ -56,25 +60,32 @@ def test_a_32b_models_adapters_get_their_verdicts(large):
 
 
 @pytest.fixture
-def repro(large, cache, tmp_path):
-    env = os.environ | {"LORA_PARITY_CACHE": str(cache), "UV_CACHE_DIR": str(cache / "uv")}
-    command = ["repro", large["out"], large["cells"][-2]["id"], "--out", tmp_path / "repro"]
-    subprocess.run([sys.executable, "-m", "lora_parity", *command], env=env, check=True)
-    return tmp_path / "repro", env
+def repro(large, tool, tmp_path):
+    tool.call("repro", large["out"], large["cells"][-2]["id"], "--out", tmp_path / "repro")
+    return tmp_path / "repro"
 
 
 def test_its_repro_is_small_and_states_the_architecture_and_the_adapters_config(repro):
-    folder, _ = repro
-    assert sum(file.stat().st_size for file in folder.rglob("*")) < 1e6
-    assert list(folder.rglob("*.safetensors")) == []
-    assert all(words in (folder / "BUG.md").read_text() for words in ("Qwen3ForCausalLM", "use_rslora: true"))
+    assert sum(file.stat().st_size for file in repro.rglob("*")) < 1e6
+    assert list(repro.rglob("*.safetensors")) == []
+    assert all(words in (repro / "BUG.md").read_text() for words in ("Qwen3ForCausalLM", "use_rslora: true"))
 
 
 @pytest.mark.extra
-def test_its_repro_shows_the_fault(repro):
-    folder, env = repro
-    done = subprocess.run(["sh", folder / "run.sh"], env=env, stdout=subprocess.PIPE, text=True, check=False)
-    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "The fault shows.")
+def test_its_repro_shows_the_fault(tool, repro):
+    assert tool.run_repro(repro) == (1, "The fault shows.")
+
+
+def test_the_full_size_adapter_is_rewritten_and_proved_on_the_miniature(tool, large_model, tmp_path):
+    spec = awkward.write_spec(large_model, ["rslora"], [], checks=["base", "adapter"])
+    repair = tool.json("fix", spec, "--out=new", *ON_THE_CPU, cwd=tmp_path)
+    assert (repair["proved"], repair["miniature"]) == (True, True)
+    assert "rslora" in [change["kind"] for change in repair["changes"]]
+    with safe_open(tmp_path / "new/adapter_model.safetensors", "np") as tensors:
+        assert tensors.get_slice("base_model.model.model.layers.63.self_attn.q_proj.lora_B.weight").get_shape() == [
+            8192,
+            8,
+        ]
 
 
 @pytest.mark.extra

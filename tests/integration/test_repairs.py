@@ -1,14 +1,11 @@
 """`fix` and merged checkpoints, with adapters and exports that peft itself saved, in the real engines."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 
 import awkward
-from lora_parity.core.resources import SPECS
+from integration.tool import ON_THE_CPU, SPECS
 from support import adapters
 
 EXPORTS = {
@@ -25,15 +22,10 @@ BOTH = list(awkward.ENGINES.values())
 
 
 @pytest.fixture
-def fix(cache, tmp_path):
+def fix(tool, tmp_path):
     def call(spec, *arguments):
-        command = [sys.executable, "-m", "lora_parity", "fix", spec, "--out=new", "--json", "--device=cpu"]
-        env = os.environ | {"LORA_PARITY_CACHE": str(cache)}
-        done = subprocess.run(
-            [*command, "--runtime=venv", *arguments], cwd=tmp_path, env=env, stdout=subprocess.PIPE, check=False
-        )
-        found = json.loads(done.stdout)
-        assert (done.returncode, found["proved"], found["left"]) == (0, True, [])
+        found = tool.json("fix", spec, "--out=new", *ON_THE_CPU, *arguments, cwd=tmp_path)
+        assert (found["proved"], found["left"]) == (True, [])
         return found | {"kinds": [change["kind"] for change in found["changes"] if change["kind"] != "config_keys"]}
 
     return call
@@ -60,8 +52,13 @@ def test_a_rewrite_is_proved_in_every_engine(fix, made, adapter, kinds):
     assert found["keys_mended_in_reference"] == (adapter == "no_prefix")
 
 
+def test_a_merge_of_dora_is_proved_in_vllm_which_refuses_the_adapter(fix, made):
+    repair = fix(awkward.write_spec(made / "llama/model", ["dora"], [awkward.ENGINES["vllm"]]), "--merge")
+    assert (repair["kinds"], [cell["engine"] for cell in repair["cells"]]) == (["merge"], ["hf", "hf", "vllm"])
+
+
 @pytest.mark.extra
-@pytest.mark.parametrize("adapter", ["dora", "embeddings", "saved_head", "saved_tied", "trained_tokens", "lora_bias"])
+@pytest.mark.parametrize("adapter", ["embeddings", "saved_head", "saved_tied", "trained_tokens", "lora_bias"])
 def test_a_merge_is_proved(fix, made, adapter):
     assert fix(awkward.write_spec(made / "llama/model", [adapter], []), "--merge")["kinds"] == ["merge"]
 
@@ -90,8 +87,7 @@ def test_an_adapter_of_a_model_without_weights_is_rewritten_and_proved_on_the_mi
     assert (found["kinds"], found["miniature"], found["keys_mended_in_reference"]) == (["keys"], True, False)
 
 
-@pytest.mark.extra
-@pytest.mark.parametrize("names", [["right", "twice"], list(EXPORTS)], ids=len)
+@pytest.mark.parametrize("names", [["right", "twice"], extra(list(EXPORTS))], ids=len)
 def test_a_right_merge_agrees_and_each_fault_gets_its_cause(job, with_peft, tmp_path, names):
     model = SPECS / "embedded/model"
     with_peft(adapters.__file__.replace("adapters.py", "exports.py"), model, adapters.SOURCE, tmp_path)

@@ -1,18 +1,35 @@
 """Searches over real releases, and over commits made from real peft source."""
 
 import shutil
-import tarfile
 
-import pytest
-
-from lora_parity.core.cache import Cache
-from lora_parity.envs.index import Index
 from support.repository import Repository
 
 HEAD = "model: %s\ncases: cases.jsonl\n"
+#: It makes a project of the files in peft's wheel.
+PEFT_PROJECT = """
+[project]
+name = "peft"
+version = "0.4.0"
+dependencies = ["numpy", "packaging", "psutil", "pyyaml", "torch", "transformers", "accelerate", "safetensors"]
+"""
 
 
-@pytest.mark.extra
+def test_bisect_finds_the_release_that_began_to_read_rope_theta(job, history_spec):
+    search = job("bisect", history_spec, "--package=transformers", "--good=4.33.0", "--bad=4.31.0")
+    assert search["steps"] == [("transformers", "4.32.1", "4.33.0", "fixes", "base", "router", True)]
+    assert (search["causes"], search["search"]["pin"]) == (["position"], ["transformers==4.33.0"])
+
+
+def test_isolate_blames_transformers_and_clears_accelerate(job, history_spec, tmp_path):
+    (tmp_path / "good.txt").write_text("transformers==4.33.0\naccelerate==0.20.3\n")
+    (tmp_path / "bad.txt").write_text("transformers==4.32.1\naccelerate==0.21.0\n")
+    search = job("isolate", history_spec, "--good", tmp_path / "good.txt", "--bad", tmp_path / "bad.txt")
+    assert search["culprits"] == [{"package": "transformers", "from": "4.33.0", "to": "4.32.1"}]
+    verdicts = {change["package"]: change["verdict"] for change in search["search"]["changes"]}
+    assert (verdicts["transformers"], verdicts["accelerate"]) == ("culprit", "cleared")
+    assert search["steps"] == [("transformers", "4.32.1", "4.33.0", "fixes", "base", "router", True)]
+
+
 def test_a_tokenizer_change_is_found_without_torch(smollm2, job, tmp_path):
     (tmp_path / "cases.jsonl").write_text(r'{"prompt": "Steps:\n\n1. Open the box\n\n2. Plug it in"}')
     (tmp_path / "spec.yaml").write_text(HEAD % "HuggingFaceTB/SmolLM2-135M-Instruct" + "matrix: [{engine: hf}]")
@@ -25,12 +42,11 @@ def test_a_tokenizer_change_is_found_without_torch(smollm2, job, tmp_path):
     assert all("torch" not in cell["packages"] for cell in found["cells"])
 
 
-@pytest.mark.extra
-def test_the_commit_that_planted_a_fault_in_peft(job, specs, tmp_path):
-    Index(Cache(tmp_path / "cache")).download_sdist("peft", "0.4.0", tmp_path / "peft.tar.gz")
-    with tarfile.open(tmp_path / "peft.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    peft = Repository(tmp_path / "peft-0.4.0")
+def test_the_commit_that_planted_a_fault_in_peft(job, tool, specs, tmp_path):
+    tool.uv("pip", "install", "--no-deps", "--link-mode=copy", "--target", tmp_path / "wheel", "peft==0.4.0")
+    peft = Repository(tmp_path / "peft")
+    shutil.copytree(tmp_path / "wheel/peft", peft.folder / "src/peft")
+    (peft.folder / "pyproject.toml").write_text(PEFT_PROJECT)
     commits = [peft.commit("Release 0.4.0"), peft.commit("Add notes", notes_md="1")]
     layer = peft.folder / "src/peft/tuners/lora.py"
     source = layer.read_text()
