@@ -18,10 +18,12 @@ def test_build_makes_the_environments_that_an_offline_run_then_uses(built, defau
     assert {run["lock"] for run in built["runs"]} == {cell["lock"] for cell in default["cells"]}
 
 
-def test_plan_names_the_cells_of_the_run_and_knows_that_they_are_cached(tool, default_spec, default):
+def test_plan_names_the_cells_of_the_run_and_knows_that_the_reference_is_cached(tool, default_spec, default):
     plan = tool.json("plan", default_spec, *ON_THE_CPU)
     assert [cell["id"] for cell in plan["cells"]] == [cell["id"] for cell in default["cells"]]
-    assert plan["runs"] == {"planned": 0, "cached": 3}
+    assert [cell["lock"] for cell in plan["cells"]] == [cell["lock"] for cell in default["cells"]]
+    # vLLM crashes on a stress case with this spec's tokenizer. A crash is not cached, so its runs are planned again.
+    assert {cell["status"] for cell in plan["cells"] if cell["reference"]} == {"cached"}
 
 
 def test_explain_shows_the_cause_and_the_worst_cases(tool, default):
@@ -44,7 +46,7 @@ def test_report_writes_the_same_verdicts_in_every_format(tool, default, tmp_path
 
 def test_cache_lists_the_environments_and_a_prune_keeps_those_just_used(tool, default):
     listing = tool.json("cache")
-    assert listing["path"] == str(tool.cache)
+    assert listing["path"] == str(tool.cache.resolve())
     assert listing["bytes"]["packages"] > 1e9
     for environments in (listing["environments"], tool.json("cache", "prune")["environments"]):
         assert {"0.31.0", "0.32.0"} <= {environment["packages"].get("vllm") for environment in environments}
