@@ -84,6 +84,7 @@ def _stamps(folder: Path) -> dict[str, list[int]]:
 def _marked_stamps(folder: Path) -> dict[str, list[int]]:
     """Returns the stamps that an earlier repair left in the marker. There are none if that is missing or damaged."""
     try:
-        return dict(json.loads((folder / MARKER).read_bytes()))
+        stamps = json.loads((folder / MARKER).read_bytes())
     except (OSError, ValueError):
         return {}
+    return stamps if isinstance(stamps, dict) else {}
