@@ -6,8 +6,8 @@ from pathlib import Path
 from packaging.version import Version
 
 from lora_parity import api
+from lora_parity.results.cells import FAILURES
 from lora_parity.results.known import KNOWN_FILE
-from lora_parity.results.model import FAILURES
 
 RESULTS = Path(__file__).resolve().parent.parent / "results"
 

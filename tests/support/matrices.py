@@ -4,8 +4,10 @@ import dataclasses
 import json
 
 from lora_parity.analysis.boundaries import with_boundaries
+from lora_parity.results.cells import Cell, Output, Profile
+from lora_parity.results.findings import Diagnosis, Finding
 from lora_parity.results.folder import write_folder
-from lora_parity.results.model import Cell, Diagnosis, Finding, Matrix, Output, Profile
+from lora_parity.results.model import Matrix
 
 CHECKS = ["tokens", "base", "adapter"]
 TOLERANCE = {"mean_abs": 0.0005, "max_abs": 0.005, "source": "measured"}

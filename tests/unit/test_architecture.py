@@ -14,7 +14,7 @@ from lora_parity.core.engines import ENGINES
 from lora_parity.core.features import SYNTHETIC
 from lora_parity.core.runtimes import RUNTIMES
 from lora_parity.results.causes import CAUSES
-from lora_parity.results.mappings import Fields
+from lora_parity.results.shapes import Fields
 from lora_parity.results.wording import REASONS
 
 ROOT = Path(__file__).resolve().parents[2]

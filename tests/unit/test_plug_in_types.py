@@ -19,10 +19,10 @@ import right_engine, wrong_engine
 from lora_parity.analysis.checks import Check, base
 from lora_parity.analysis.records.sides import Side
 from lora_parity.core.cache import Cache
-from lora_parity.core.engines import EngineType
+from lora_parity.core.engines import Engine
 from lora_parity.envs.runtimes.table import RUNTIME_CLASSES
 from lora_parity.envs.runtimes.venv import VenvRuntime
-from lora_parity.results.model import Finding
+from lora_parity.results.findings import Finding
 from lora_parity_harness.requests import Prompt, ScoreRequest
 
 def takes_a_side(side: Side) -> Finding: raise NotImplementedError
@@ -30,9 +30,9 @@ class Right(VenvRuntime): ...
 class TakesTooLittle(VenvRuntime):
     def __init__(self, cache: Cache) -> None: ...
 
-EngineType(right_engine, "hf", convert=right_engine.convert)
-EngineType(wrong_engine, "hf")  # wrong
-EngineType(right_engine, "hf", convert=wrong_engine.convert)  # wrong
+Engine(right_engine, "hf", convert=right_engine.convert)
+Engine(wrong_engine, "hf")  # wrong
+Engine(right_engine, "hf", convert=wrong_engine.convert)  # wrong
 Check(base.questions, base.check, cause=base.cause)
 Check(base.questions, takes_a_side)  # wrong
 Check(base.check, base.check)  # wrong

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from lora_parity.core import resources
-from lora_parity.core.engines import ENGINES, EngineType, Packages
+from lora_parity.core.engines import ENGINES, Engine, Packages
 from lora_parity_harness import engines
 from support import converting_engine
 
@@ -23,7 +23,7 @@ def added(monkeypatch, tmp_path, project):
     resources.harness_digest.cache_clear()
     mine = importlib.import_module("lora_parity_harness.engines.mine")
 
-    row = EngineType(mine, Packages("lib", ("lib", "transformers", "torch")), convert=mine.convert)
+    row = Engine(mine, Packages("lib", ("lib", "transformers", "torch")), convert=mine.convert)
     monkeypatch.setitem(ENGINES, "mine", row)
     project.adapter("lora", r=1, lora_alpha=16)
     yield

@@ -48,8 +48,8 @@ def test_the_results_are_the_same_in_less_memory(run_spec, monkeypatch, tmp_path
 
 
 def test_records_that_vanish_during_a_job_are_named_and_measured_again(run_spec, monkeypatch, cache):
-    merge = run.merge
+    make_matrix = run.make_matrix
     with monkeypatch.context() as patch, pytest.raises(JobError, match="removed or damaged during the job"):
-        patch.setattr(run, "merge", lambda *given: shutil.rmtree(cache.root / "records") or merge(*given))
+        patch.setattr(run, "make_matrix", lambda *given: shutil.rmtree(cache.root / "records") or make_matrix(*given))
         run_spec(SPEC)
     assert run_spec(SPEC).runs == {"executed": 5, "cached": 0}

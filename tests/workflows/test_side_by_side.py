@@ -7,7 +7,7 @@ from lora_parity.core.cache import Cache
 from lora_parity.core.threads import side_by_side
 from lora_parity.envs.lock import Target
 from lora_parity.envs.uv import Uv
-from lora_parity.runner.planner import LINUX
+from lora_parity.runner.locking import LINUX
 from support.fixtures import REFERENCE
 
 LIGHT = "adapters: {a: good}\nchecks: [base, adapter]\nstress: none\n"

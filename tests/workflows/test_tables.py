@@ -5,7 +5,7 @@ from types import ModuleType
 
 from lora_parity.analysis.checks import LADDER, Check
 from lora_parity.core.checks import CHECKS, CheckType
-from lora_parity.core.engines import ENGINES, EngineType, Packages
+from lora_parity.core.engines import ENGINES, Engine, Packages
 from lora_parity.core.runtimes import RUNTIMES, RuntimeType
 from lora_parity.envs.runtimes.table import RUNTIME_CLASSES
 from support import additions
@@ -20,7 +20,7 @@ matrix: [{engine: new, packages: {lib: ['1.0', '1.1']}, env: {FAULTS: adapter if
 
 def test_an_engine_a_check_and_a_runtime_are_added_through_their_tables_alone(monkeypatch, command, project, tmp_path):
     monkeypatch.setitem(
-        ENGINES, "new", EngineType(ModuleType("fake_engine"), Packages("lib", ("lib", "transformers", "torch")))
+        ENGINES, "new", Engine(ModuleType("fake_engine"), Packages("lib", ("lib", "transformers", "torch")))
     )
     monkeypatch.setitem(CHECKS, "backwards", CheckType(("backwards",), follows=("adapter",)))
     monkeypatch.setitem(LADDER, "backwards", Check(additions.questions, additions.check))

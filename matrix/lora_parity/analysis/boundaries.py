@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from lora_parity.analysis.verdicts.inference import inferred_findings
+from lora_parity.results.cells import Cell
+from lora_parity.results.findings import NO_VERDICT, Finding
 from lora_parity.results.merging import verdict_of
-from lora_parity.results.model import NO_VERDICT, PACKAGES, Boundary, Cell, Finding, Group, Matrix, Pair
+from lora_parity.results.model import PACKAGES, Boundary, Group, Matrix, Pair
 from lora_parity.results.order import is_versioned, line_of, version_order
 
 #: An adapter gets at most this many groups, since each further one would cost a comparison with all earlier ones.
@@ -23,7 +25,7 @@ class AxisPoint:
     cell: Cell
     pins: Mapping[str, str]
 
-    def at(self, axis: str) -> Any:
+    def value_on(self, axis: str) -> Any:
         """Returns the cell's value on an axis, also on one that its entry leaves open. It is None if there is none."""
         if axis in self.cell.axes:
             return self.cell.axes[axis]
@@ -36,7 +38,7 @@ class AxisPoint:
     def version(self, axis: str) -> tuple[Any, ...]:
         """Returns the key that sorts it along an axis. The lock's version counts, as a commit has none in the spec."""
         locked_version = self.pins.get(axis.removeprefix(PACKAGES))
-        return version_order(locked_version or self.at(axis))
+        return version_order(locked_version or self.value_on(axis))
 
     def measured(self, check: str) -> bool:
         """Returns whether the check gave a verdict on the cell."""
@@ -91,15 +93,15 @@ def _lines(points: Sequence[AxisPoint]) -> Iterator[tuple[str, list[AxisPoint]]]
 def _fits(reference: AxisPoint, axis: str, line: list[AxisPoint]) -> bool:
     """Returns whether the reference adds a new value on the line's axis, and is like the line in all else."""
     first = line[0]
-    value = reference.at(axis)
+    value = reference.value_on(axis)
     if reference.cell.engine != first.cell.engine or value is None:
         return False
-    if any(value == point.at(axis) for point in line):
+    if any(value == point.value_on(axis) for point in line):
         return False
     # A package that the line leaves open may move along it, so the reference's pin on it is no obstacle.
     reference_axes = [name for name in reference.cell.axes if not name.startswith(PACKAGES)]
     other_axes = {*first.cell.axes, *reference_axes, "dtype"} - {axis}
-    return all(reference.at(name) == first.at(name) for name in other_axes)
+    return all(reference.value_on(name) == first.value_on(name) for name in other_axes)
 
 
 def _neighbours(line: Sequence[AxisPoint], checks: Sequence[str]) -> list[tuple[int, int]]:
@@ -133,8 +135,8 @@ def _boundary_between(
         return Boundary(
             axis=axis,
             package=package,
-            before=older.at(axis),
-            after=newer.at(axis),
+            before=older.value_on(axis),
+            after=newer.value_on(axis),
             exact=exact,
             change=direction(older_wrong, newer_wrong),
             check=check,

@@ -6,7 +6,8 @@ Each command has its function here, which returns what the command prints with `
 from lora_parity.core.errors import HubError, InputError, JobError, ParityError
 from lora_parity.core.events import Listener, LogListener
 from lora_parity.reports.sentences import sentences
-from lora_parity.results.model import Boundary, Cell, Matrix
+from lora_parity.results.cells import Cell
+from lora_parity.results.model import Boundary, Matrix
 from lora_parity.results.searches import SearchResult
 from lora_parity.spec.load import Spec, load_spec
 from lora_parity.spec.validation import json_schema

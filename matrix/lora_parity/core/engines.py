@@ -36,7 +36,7 @@ class EngineModule(Protocol):
 
 
 @dataclass(frozen=True)
-class EngineType:
+class Engine:
     """All that the orchestrator knows of one engine."""
 
     harness: EngineModule
@@ -101,7 +101,7 @@ class EngineType:
 
 # Slow Llama tokenizers need sentencepiece and protobuf, and chat templates need jinja2.
 _TOKENIZER = Packages("transformers", ("transformers>=4.31.0", "sentencepiece", "protobuf", "jinja2"))
-_TRANSFORMERS = EngineType(
+_TRANSFORMERS = Engine(
     hf,
     replace(_TOKENIZER, with_weights=("torch", "peft>=0.4.0", "accelerate")),
     aliases=("transformers", "peft"),
@@ -113,7 +113,7 @@ _TRANSFORMERS = EngineType(
     repro_template="hf.py",
 )
 
-_VLLM = EngineType(
+_VLLM = Engine(
     vllm,
     Packages("vllm", ("vllm>=0.3.2",), cuda_wheels=("vllm",)),
     serving=True,
@@ -130,7 +130,7 @@ _VLLM = EngineType(
     repro_template="vllm.py",
 )
 
-_SGLANG = EngineType(
+_SGLANG = Engine(
     sglang,
     Packages("sglang", ("sglang>=0.4.0",), cuda_wheels=("sgl-kernel", "sglang-kernel")),
     serving=True,
@@ -157,7 +157,7 @@ _SGLANG = EngineType(
 )
 
 
-def _server_of(library: EngineType, packages: str, harness: EngineModule) -> EngineType:
+def _server_of(library: Engine, packages: str, harness: EngineModule) -> Engine:
     """Returns the engine that runs a library as a server. Its warnings stay in that server's process."""
     return replace(
         library,
@@ -177,10 +177,10 @@ ENGINES = {
     "vllm-server": _server_of(_VLLM, "vllm", vllm_server),
     "sglang-server": _server_of(_SGLANG, "sglang", sglang_server),
     # It needs a tokenizer to spell the ids that a server gives.
-    "openai": EngineType(openai, _TOKENIZER, memory=_GIB // 2, remote=True, may_lack_logprobs=True),
+    "openai": Engine(openai, _TOKENIZER, memory=_GIB // 2, remote=True, may_lack_logprobs=True),
 }
 #: This stands for every engine that is a file of the user's. Such a file may run either serving engine.
-OWN_CODE = EngineType(script, "hf", may_lack_logprobs=True, parallel_options=_SGLANG.parallel_options)
+OWN_CODE = Engine(script, "hf", may_lack_logprobs=True, parallel_options=_SGLANG.parallel_options)
 
 
 def is_script(engine: str) -> bool:
@@ -188,7 +188,7 @@ def is_script(engine: str) -> bool:
     return engine.endswith(".py")
 
 
-def engine_type(engine: str) -> EngineType:
+def engine_type(engine: str) -> Engine:
     """Returns the row of an engine that a spec names."""
     return OWN_CODE if is_script(engine) else ENGINES[engine]
 

@@ -158,13 +158,13 @@ def _field_feature(
     return Feature(key, without, (key, *refusal_words), can_merge=can_merge, idle_cause=idle_cause, repair=repair)
 
 
-def parts_embeddings(config: Config) -> bool:
+def unties_embeddings(config: Config) -> bool:
     """Returns whether the adapter changes embed_tokens or lm_head on its own, though the model may tie the two."""
     changed_modules = f"{config.get('target_modules')} {config.get('modules_to_save')}"
     return any(name in changed_modules for name in EMBEDDINGS) and not config.get("ensure_weight_tying")
 
 
-def plain_scale(config: Config) -> ScalingSteps:
+def scaling_steps(config: Config) -> ScalingSteps:
     """Returns the steps that give an adapter one rank and one alpha, and leave its meaning as it is."""
     steps = ScalingSteps()
     if alphas := _pattern(config, "alpha_pattern"):

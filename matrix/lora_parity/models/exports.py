@@ -13,7 +13,7 @@ from lora_parity.models.repair.checkpoints import HEAD, checkpoint_of, place_in_
 from lora_parity.models.repair.merging import MergedModel
 from lora_parity.models.repair.outline import ModelOutline
 from lora_parity.models.tensors import FLOATS, AnyTensor, Array, Computed, Tensor
-from lora_parity.results.model import Diagnosis
+from lora_parity.results.findings import Diagnosis
 from lora_parity.results.wording import coded_cause
 from lora_parity.spec.locations import chat_template
 from lora_parity_harness.model_files import json_in, model_config

@@ -19,7 +19,7 @@ from lora_parity.models.names import (
     with_loaded_block,
 )
 from lora_parity.models.tensors import Tensor, tensors_in
-from lora_parity.results.model import Diagnosis
+from lora_parity.results.findings import Diagnosis
 from lora_parity.results.wording import coded_cause
 from lora_parity_harness.model_files import model_config, token_count
 from lora_parity_harness.module_places import ModulePlace, layer_of

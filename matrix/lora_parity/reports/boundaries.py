@@ -6,7 +6,8 @@ from collections.abc import Hashable, Iterator, Mapping
 from lora_parity.core.text import counted, listed, short, some
 from lora_parity.reports import verdict
 from lora_parity.reports.statement import MOST_NAMED, Statement, for_adapters, without_full_stop
-from lora_parity.results.model import PACKAGES, Boundary, Cell, Matrix, Pair
+from lora_parity.results.cells import Cell
+from lora_parity.results.model import PACKAGES, Boundary, Matrix, Pair
 from lora_parity.results.searches import CRASH
 
 #: What a step does, in a search for a crash.

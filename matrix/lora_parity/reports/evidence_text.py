@@ -12,7 +12,8 @@ from lora_parity.reports.places import depth_lines, module_lines, place_sentence
 from lora_parity.reports.statement import printable_lines
 from lora_parity.reports.tables import grid, name_of
 from lora_parity.reports.worst_cases import CaseView, WorstCase
-from lora_parity.results.model import Cell, Diagnosis
+from lora_parity.results.cells import Cell
+from lora_parity.results.findings import Diagnosis
 
 MOST_PACKAGES = 12
 MOST_WARNINGS = 10

@@ -8,8 +8,8 @@ from lora_parity.core.checks import STRESS, check_type, stressed
 from lora_parity.reports import verdict
 from lora_parity.reports.subjects import subject_keys
 from lora_parity.reports.worst_cases import RecordJson, WorstCase, worst_cases
+from lora_parity.results.cells import Cell
 from lora_parity.results.folder import CASES_FILE, EVIDENCE, Results, pins_in
-from lora_parity.results.model import Cell
 
 #: A cell's records, by their names.
 RecordsByName = Mapping[str, RecordJson]

@@ -23,7 +23,8 @@ from lora_parity.reports.tables import (
     heading,
     name_of,
 )
-from lora_parity.results.model import FAILURES, PACKAGES, Cell, Matrix
+from lora_parity.results.cells import FAILURES, Cell
+from lora_parity.results.model import PACKAGES, Matrix
 
 BADGE_LABEL = "LoRA parity"
 #: These are in pixels. The text is fitted to the width that they give, whichever font there is.

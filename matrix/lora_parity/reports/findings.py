@@ -9,7 +9,8 @@ from lora_parity.reports.searches import search_statements
 from lora_parity.reports.sentences import full_statements
 from lora_parity.reports.statement import Statement, listed_checks, noun_for
 from lora_parity.reports.tables import cell_name, device_of, dtype_of
-from lora_parity.results.model import Apart, Cell, Matrix, Since, StatusChange
+from lora_parity.results.cells import Cell
+from lora_parity.results.model import Apart, Matrix, Since, StatusChange
 from lora_parity.results.searches import SearchResult
 
 #: Returns the statements on a matrix that is not a search's, at some length.

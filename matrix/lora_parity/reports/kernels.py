@@ -9,19 +9,24 @@ from typing import Any
 
 from lora_parity.core.text import counted, some
 from lora_parity.reports.statement import MOST_NAMED, distinct_labels
-from lora_parity.results.model import Cell
+from lora_parity.results.cells import Cell
 
 INTERPRETED = "GPU kernels, interpreted"
 
 
+def is_interpreted(cell: Cell) -> bool:
+    """Returns whether the GPU kernels of a cell's engine were run on the CPU, by Triton's interpreter."""
+    return cell.settings.get("kernels") == "triton"
+
+
 def device_note(cell: Cell) -> str | None:
     """Returns the words that go beside the name of the cell's CPU, or None if its kernels ran as usual."""
-    return INTERPRETED if cell.interpreted else None
+    return INTERPRETED if is_interpreted(cell) else None
 
 
 def kernel_notes(cells: Iterable[Cell]) -> list[str]:
     """Returns a note on the runs whose kernels were interpreted, if any of them was measured."""
-    measured = [cell for cell in cells if cell.interpreted and cell.date]
+    measured = [cell for cell in cells if is_interpreted(cell) and cell.date]
     if not measured:
         return []
     note = f"{INTERPRETED}: {some(distinct_labels(measured), MOST_NAMED)} ran on the CPU, in Triton's interpreter."
@@ -45,11 +50,11 @@ def plan_notes(plan: Mapping[str, Any]) -> list[str]:
 
 def bug_report_note(cells: Iterable[Cell]) -> str | None:
     """Returns what an engine's maintainers must know of how the kernels ran, or None if they ran as usual."""
-    if any(cell.interpreted for cell in cells):
+    if any(is_interpreted(cell) for cell in cells):
         return "No GPU was used: the engine's own GPU kernels ran in Triton's interpreter, with the shims in `shims/`."
     return None
 
 
 def harness_keys(cell: Cell) -> dict[str, bool]:
     """Returns the part of the harness's setup that has it run the kernels as they ran for this cell."""
-    return {"interpreted": cell.interpreted}
+    return {"interpreted": is_interpreted(cell)}

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from lora_parity.results.cells import Cell
 from lora_parity.results.folder import evidence_files, pins_in
-from lora_parity.results.model import Cell
 
 
 class FolderEvidence:

@@ -11,7 +11,8 @@ from lora_parity.reports.risks import RISKS_TITLE, risk_statements
 from lora_parity.reports.searches import search_commands, search_tables
 from lora_parity.reports.statement import Statement
 from lora_parity.reports.tables import LEGEND, STATUS_MARKS, adapter_of, cell_table, grid, heading, name_of, run_table
-from lora_parity.results.model import Cell, Matrix
+from lora_parity.results.cells import Cell
+from lora_parity.results.model import Matrix
 from lora_parity.results.searches import SearchResult
 
 _CHECK_IN_BACKTICKS = f"`(?:{'|'.join(CHECKS)})`"

@@ -22,12 +22,6 @@ def place_sentence(figures: Mapping[str, Any]) -> str:
     return f"The difference begins in {_block_name(block['layer'], block['module'])}."
 
 
-def beginning(figures: Mapping[str, Any]) -> str:
-    """Returns the sentence of `place_sentence` with a space before it, to append to a line."""
-    sentence = place_sentence(figures)
-    return f" {sentence}" if sentence else ""
-
-
 def _block_name(layer: int | None, module: str) -> str:
     name = MODULE_NAMES.get(module, module)
     if layer is not None:

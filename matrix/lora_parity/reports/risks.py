@@ -7,7 +7,8 @@ from lora_parity.core.text import counted, some
 from lora_parity.reports import verdict
 from lora_parity.reports.statement import MOST_NAMED, Statement, noun_for
 from lora_parity.reports.tables import name_of
-from lora_parity.results.model import Cell, Risk
+from lora_parity.results.cells import Cell
+from lora_parity.results.findings import Risk
 
 RISKS_TITLE = "Latent risks, which change no status:"
 

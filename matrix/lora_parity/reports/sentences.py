@@ -14,7 +14,8 @@ from lora_parity.reports.kernels import kernel_notes
 from lora_parity.reports.risks import brief_risk_statements
 from lora_parity.reports.statement import MOST_NAMED, Statement, distinct_labels, listed_checks
 from lora_parity.reports.subjects import subject_notes
-from lora_parity.results.model import CELL_STATUSES, Cell, Matrix
+from lora_parity.results.cells import CELL_STATUSES, Cell
+from lora_parity.results.model import Matrix
 
 
 def sentences(matrix: Matrix) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sized
 from dataclasses import dataclass
 
 from lora_parity.core.text import listed, printable
-from lora_parity.results.model import Cell
+from lora_parity.results.cells import Cell
 
 #: A sentence names so many runs, cases or packages, and counts the rest.
 MOST_NAMED = 5

@@ -6,7 +6,7 @@ The other reports call these functions for every subject, and don't know which k
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from lora_parity.results.model import Cell
+from lora_parity.results.cells import Cell
 
 #: The changes of `fix` that give another kind of subject, in words.
 SUBJECT_CHANGES = {"merge": "the adapter is merged into the model, in float32"}

@@ -8,7 +8,8 @@ from tabulate import tabulate
 from lora_parity.core.text import counted, printable, some
 from lora_parity.reports.kernels import device_note
 from lora_parity.reports.subjects import model_identity, model_name
-from lora_parity.results.model import Cell, Matrix
+from lora_parity.results.cells import Cell
+from lora_parity.results.model import Matrix
 
 #: Makes text safe to stand in a table's format.
 Escape = Callable[[str], str]

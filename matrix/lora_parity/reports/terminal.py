@@ -17,8 +17,9 @@ from lora_parity.reports.statement import printable_lines
 from lora_parity.reports.subjects import subject_notes
 from lora_parity.reports.tables import SHOWN_PACKAGES, cell_table, grid, heading, name_of
 from lora_parity.reports.worst_cases import WorstCase
-from lora_parity.results.model import Cell, Matrix
-from lora_parity.results.privacy import server_name, with_text_changed
+from lora_parity.results.cells import Cell
+from lora_parity.results.model import Matrix
+from lora_parity.results.scrubbing import server_name, with_text_changed
 from lora_parity.results.searches import SearchResult
 
 #: A longer table doesn't fit a terminal's memory. The written reports have all cells.

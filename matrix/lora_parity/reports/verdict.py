@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from lora_parity.core.checks import check_type
 from lora_parity.core.text import some
-from lora_parity.reports.places import beginning, place_sentence
+from lora_parity.reports.places import place_sentence
 from lora_parity.reports.statement import (
     MOST_NAMED,
     Statement,
@@ -21,7 +21,9 @@ from lora_parity.reports.statement import (
     without_full_stop,
 )
 from lora_parity.reports.tables import distance_of
-from lora_parity.results.model import Boundary, Cell, Diagnosis
+from lora_parity.results.cells import Cell
+from lora_parity.results.findings import Diagnosis
+from lora_parity.results.model import Boundary
 
 #: What a run did, for each status but `differs`.
 OUTCOMES = {
@@ -292,7 +294,8 @@ def as_answer(cell: Cell) -> list[str]:
         closeness = f", to {distance.largest:.1g} in logprob" if distance else ""
         return [f"{name}: {outcome(cell)}{closeness}."]
     status = outcome(cell) if cell.status == "differs" else status_words(cell.status)
-    place = "".join(beginning(finding.figures) for finding in cell.checks.values())
+    sentences = [place_sentence(finding.figures) for finding in cell.checks.values()]
+    place = "".join(f" {sentence}" for sentence in sentences if sentence)
     lines = [f"{name}: {status}: {with_full_stop(cell.reason)}{place}"]
     if cause := known_cause(cell.cause):
         lines.append(f"  Why: {cause.text}.")

@@ -4,8 +4,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from lora_parity.results.model import Cell, Matrix
-from lora_parity.results.privacy import Scrubber
+from lora_parity.results.cells import Cell
+from lora_parity.results.model import Matrix
+from lora_parity.results.scrubbing import Scrubber
 
 #: The keys of a record that hold what the model made of the cases, which must stay whole to be of use.
 _MODEL_OUTPUT = ("items", "pieces")

@@ -17,9 +17,11 @@ from pydantic import ValidationError
 
 from lora_parity.core.errors import InputError
 from lora_parity.core.files import remove_drafts, staging, write_text
+from lora_parity.results.cells import Cell
 from lora_parity.results.file_text import matrix_text, scrubbed_cell, scrubbed_evidence
-from lora_parity.results.model import FORMAT, Cell, Matrix
-from lora_parity.results.privacy import AnyMatrix, Scrubber
+from lora_parity.results.model import FORMAT, Matrix
+from lora_parity.results.redaction import AnyMatrix
+from lora_parity.results.scrubbing import Scrubber
 from lora_parity.results.searches import SearchResult
 from lora_parity_harness.protocol import RECORD_FORMAT
 

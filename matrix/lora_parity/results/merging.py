@@ -7,7 +7,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from lora_parity.core.checks import in_ladder_order
-from lora_parity.results.model import FAILURES, NOT_TRIED, Cell, Finding, Group, Matrix, Shard, Since, StatusChange
+from lora_parity.results.cells import FAILURES, NOT_TRIED, Cell
+from lora_parity.results.findings import Finding
+from lora_parity.results.model import Group, Matrix, Shard, Since, StatusChange
 from lora_parity.results.order import is_versioned, line_of, version_order
 
 #: Of a cell's measurements, the one whose status comes first here stands for it: the worst that ran an engine.

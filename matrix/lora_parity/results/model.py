@@ -6,278 +6,25 @@ checked when they are read from JSON, and not when code makes them.
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     Field,
-    GetPydanticSchema,
-    SerializerFunctionWrapHandler,
-    StringConstraints,
-    TypeAdapter,
-    model_serializer,
     model_validator,
 )
 from typing_extensions import Self
 
-from lora_parity.core.checks import check_type
-from lora_parity.results import mappings
+from lora_parity.results import shapes
+from lora_parity.results.cells import FAILURES, Cell
+from lora_parity.results.findings import Coded, Diagnosis
+from lora_parity.results.stored import StoredObject, stored_as
 
 FORMAT = 1
 
-CheckStatus = Literal["agree", "differs", "inconclusive", "unsupported", "not_run"]
-#: The statuses of a check that could not be judged.
-NO_VERDICT = ("not_run", "unsupported")
-#: The statuses of a cell, in order of precedence.
-CELL_STATUSES = (
-    "unresolvable",
-    "skipped",
-    "build_failed",
-    "not_run",
-    "differs",
-    "crashed",
-    "timeout",
-    "unsupported",
-    "inconclusive",
-    "agree",
-)
-#: The statuses that say something against a combination of packages, and not only against the machine or the cases.
-FAILURES = ("unresolvable", "build_failed", "differs", "crashed", "timeout", "unsupported")
-#: The statuses of a cell that was not tried.
-NOT_TRIED = ("skipped", "not_run")
 #: The name of an axis of releases starts with this.
 PACKAGES = "packages."
-#: An adapter that moves logprobs by less than this on average does nothing.
-NO_EFFECT = 0.0001
 MOST_MISSING_SHARDS = 100
-
-
-def stored_as(narrower_type: Any) -> GetPydanticSchema:
-    """Returns an annotation that has pydantic read and write an attribute as a narrower type than mypy knows it by."""
-    return GetPydanticSchema(lambda _, schema_of: schema_of(narrower_type))
-
-
-@dataclass(frozen=True, kw_only=True)
-class StoredObject:
-    """An object in matrix.json.
-
-    Keys that have no attribute are kept in a field. pydantic's `extra="allow"` won't do for that: it keeps them outside
-    a dataclass's fields, where `dataclasses.replace` loses them.
-    """
-
-    #: The field that holds the keys which have no attribute.
-    OTHER_KEYS: ClassVar[str] = "extra"
-    #: The keys that are written after the rest, and only if they are not empty.
-    OPTIONAL_KEYS: ClassVar[tuple[str, ...]] = ()
-
-    #: The keys that a later release wrote, which are written again as they were.
-    extra: dict[str, Any] = field(default_factory=dict, hash=False, repr=False)
-
-    @classmethod
-    def from_json(cls, document: Any) -> Self:
-        """Returns the object that parsed JSON stands for, or raises pydantic's ValidationError."""
-        stored: Self = cls._type_adapter().validate_python(document)
-        return stored
-
-    def to_json(self) -> dict[str, Any]:
-        """Returns the object as matrix.json holds it, ready for `json.dumps`."""
-        document: dict[str, Any] = self._type_adapter().dump_python(self, mode="json", by_alias=True, warnings=False)
-        return document
-
-    @classmethod
-    @functools.cache
-    def _type_adapter(cls) -> TypeAdapter[Any]:
-        return TypeAdapter(cls)
-
-    @classmethod
-    @functools.cache
-    def _declared_keys(cls) -> set[str]:
-        keys = {declared.metadata.get("alias", declared.name) for declared in dataclasses.fields(cls)}
-        return keys - {"extra", cls.OTHER_KEYS}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _gather_other_keys(cls, document: Any) -> Any:
-        if not isinstance(document, dict):
-            return document
-        declared_keys = cls._declared_keys()
-        if declared_keys.issuperset(document):
-            return document
-        declared = {key: value for key, value in document.items() if key in declared_keys}
-        others = {key: value for key, value in document.items() if key not in declared_keys}
-        return declared | {cls.OTHER_KEYS: others}
-
-    @model_serializer(mode="wrap")
-    def _spread_other_keys(self, write_fields: SerializerFunctionWrapHandler) -> Any:
-        document = write_fields(self)
-        others = document.pop(self.OTHER_KEYS)
-        document.pop("extra", None)
-        for key in self.OPTIONAL_KEYS:
-            value = document.pop(key)
-            if value:
-                document[key] = value
-        return document | others
-
-
-@dataclass(frozen=True, kw_only=True)
-class Coded(StoredObject):
-    """An object whose text `results.wording` makes from a code and its fields. The first release stored neither."""
-
-    OPTIONAL_KEYS: ClassVar[tuple[str, ...]] = ("code", "fields")
-
-    code: str = ""
-    fields: Annotated[dict[str, Any], stored_as(mappings.Fields)] = field(default_factory=dict, hash=False)
-
-    @property
-    def coding(self) -> dict[str, Any]:
-        """Returns the keyword arguments that give another object the same code and fields."""
-        return {"code": self.code, "fields": self.fields}
-
-
-@dataclass(frozen=True)
-class Diagnosis(Coded):
-    """The cause of a finding."""
-
-    #: One of a fixed set of names, for scripts. docs/checks.md lists them.
-    kind: str
-    #: The cause with its evidence, and what to try. Neither is a whole sentence.
-    text: str
-    advice: str = ""
-
-
-@dataclass(frozen=True)
-class Finding(Coded):
-    """The outcome of one check. In JSON, its figures stand beside its other keys."""
-
-    OTHER_KEYS = "figures"
-    OPTIONAL_KEYS = ("reason", "code", "fields", "cause")
-
-    status: CheckStatus
-    reason: str = ""
-    figures: Annotated[dict[str, Any], stored_as(mappings.Figures)] = field(default_factory=dict)
-    cause: Diagnosis | None = None
-
-    @property
-    def adapter_is_idle(self) -> bool:
-        """Returns whether the adapter's effect was measured, and is too small to count."""
-        return bool(self.figures.get("effect", NO_EFFECT) < NO_EFFECT)
-
-
-@dataclass(frozen=True)
-class Risk(Coded):
-    """A fault that the spec's own cases don't show, or that the reference may share."""
-
-    #: None for a fault in the adapter's files.
-    case: str | None
-    check: str
-    reason: str
-    cause: Diagnosis | None = None
-
-
-@dataclass(frozen=True)
-class Profile(StoredObject):
-    """How far the two sides' logprobs differ at each position, over all cases."""
-
-    check: str
-    #: How many positions each entry covers, from position 1 on.
-    step: int
-    mean: list[float]
-    max: list[float]
-
-
-@dataclass(frozen=True)
-class Output(StoredObject):
-    """What both sides made of one case, cut to a length that can be read."""
-
-    check: str
-    case: str
-    reference: str
-    cell: str
-
-
-@dataclass(frozen=True)
-class Cell(StoredObject):
-    """One run with one adapter, and how it compares with the reference."""
-
-    #: It is also used as a file's name.
-    id: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.-]{1,100}$")]
-    label: str
-    engine: str
-    adapter: str | None
-    reference: bool
-    axes: dict[str, Any]
-    lock: str | None
-    hardware: Annotated[dict[str, Any], stored_as(mappings.HardwareKeys)]
-    shims: list[str]
-    date: str | None
-    packages: dict[str, str]
-    settings: Annotated[dict[str, Any], stored_as(mappings.SettingsKeys)]
-    status: Annotated[str, stored_as(Literal[CELL_STATUSES])]
-    failed_checks: list[str]
-    not_measured: list[str]
-    reason: str
-    checks: dict[str, Finding]
-    loaded: dict[str, Any] = field(default_factory=dict)
-    #: Paths inside the result folder.
-    evidence: dict[str, str] = field(default_factory=dict)
-    #: The cause of the finding that gave the status.
-    cause: Diagnosis | None = None
-    risks: list[Risk] = field(default_factory=list)
-    #: False if a verdict rests on default tolerances, because none could be measured.
-    calibrated: bool = True
-    #: Where its model, tokenizer and adapter came from.
-    sources: dict[str, Annotated[dict[str, Any], stored_as(mappings.SourceKeys)]] = field(default_factory=dict)
-    #: What the tool arranged for its engine, beside the shims.
-    setup: Annotated[dict[str, Any], stored_as(mappings.SetupKeys)] = field(default_factory=dict)
-    #: For each package that it pins, the release before that one.
-    follows: dict[str, str] = field(default_factory=dict)
-    profile: Profile | None = None
-    outputs: list[Output] = field(default_factory=list)
-    #: Its other measurements, from merged results: on other hardware, or with another verdict.
-    also: list[Cell] = field(default_factory=list)
-
-    @property
-    def judged(self) -> list[str]:
-        """Returns the names of the checks that gave a verdict."""
-        return [check for check, finding in self.checks.items() if finding.status not in NO_VERDICT]
-
-    @property
-    def interpreted(self) -> bool:
-        """Returns whether its engine's GPU kernels were run on the CPU, by Triton's interpreter."""
-        return self.settings.get("kernels") == "triton"
-
-    @property
-    def adapter_untested(self) -> bool:
-        """Returns whether it agrees only because the spec has no check that could show its adapter."""
-        if self.adapter is None or self.status != "agree":
-            return False
-        for check, finding in self.checks.items():
-            if finding.status not in NO_VERDICT and check_type(check).can_see_adapter:
-                return False
-        return True
-
-    def status_at(self, check: str) -> str:
-        """Returns the check's status, or the cell's if that says why the check was not run."""
-        status = self.checks[check].status
-        if status == "not_run" and self.status not in ("agree", "differs", "inconclusive"):
-            return self.status
-        return status
-
-    @property
-    def conflicts(self) -> list[Cell]:
-        """Returns the cell's other measurements that contradict this one."""
-        return [other for other in self.also if self._contradicts(other)]
-
-    def _contradicts(self, other: Cell) -> bool:
-        """Returns whether a check agrees in one and differs in the other, or the two don't fail to run alike."""
-        for check, finding in self.checks.items():
-            if check in other.checks and {finding.status, other.checks[check].status} == {"agree", "differs"}:
-                return True
-        if self.status == other.status or self.status in NOT_TRIED or other.status in NOT_TRIED:
-            return False
-        return any(status in FAILURES and status != "differs" for status in (self.status, other.status))
 
 
 @dataclass(frozen=True)
@@ -375,8 +122,8 @@ class Matrix(StoredObject):
     DERIVED_KEYS: ClassVar[tuple[str, ...]] = ("format",)
 
     tool: str
-    subject: Annotated[dict[str, Any], stored_as(mappings.SubjectKeys)]
-    reference: Annotated[dict[str, Any], stored_as(mappings.ReferenceKeys)]
+    subject: Annotated[dict[str, Any], stored_as(shapes.SubjectKeys)]
+    reference: Annotated[dict[str, Any], stored_as(shapes.ReferenceKeys)]
     tolerances: dict[str, Any]
     cells: list[Cell]
     boundaries: list[Boundary]

@@ -7,7 +7,8 @@ from typing import Any
 from natsort import natsort_key
 from packaging.version import Version
 
-from lora_parity.results.model import PACKAGES, Cell
+from lora_parity.results.cells import Cell
+from lora_parity.results.model import PACKAGES
 
 
 def is_versioned(axis: str) -> bool:

@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import model_validator
 
-from lora_parity.results.mappings import Figures
-from lora_parity.results.model import Boundary, Matrix, StoredObject, stored_as
+from lora_parity.results.model import Boundary, Matrix
+from lora_parity.results.shapes import Figures
+from lora_parity.results.stored import StoredObject, stored_as
 
 #: A boundary has this as its `check` in a search for a crash.
 CRASH = "crash"

@@ -13,8 +13,8 @@ from typing_extensions import Unpack
 
 from lora_parity.core.text import some
 from lora_parity.results.causes import CAUSES
-from lora_parity.results.mappings import Fields
-from lora_parity.results.model import CheckStatus, Diagnosis, Finding
+from lora_parity.results.findings import CheckStatus, Diagnosis, Finding
+from lora_parity.results.shapes import Fields
 
 #: This stands for a whole text if a field that the text needs has been left out.
 LEFT_OUT = "the details are redacted"

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
 from pathlib import Path
 
-from lora_parity.envs.runtimes.base import Poll, append
+from lora_parity.envs.runtimes.base import Poll, append_to_log
 from lora_parity.runner.crashes import LONG_TAIL_BYTES, last_traceback, log_tail, why_ended, with_root_cause
 from lora_parity_harness.protocol import Mailbox, Record, cpu_limit, fields_in, post
 from lora_parity_harness.requests import AnyRequest
@@ -57,7 +57,7 @@ class Conversation:
 
     def ask(self, request: AnyRequest, title: str, on_progress: Callable[[int], None]) -> Record:
         """Returns the engine's answer. `title` is logged, and `on_progress` is told how many inputs are done."""
-        append(self._log, f"{STEP_MARK}{title}")
+        append_to_log(self._log, f"{STEP_MARK}{title}")
         self._request_number += 1
         self._mailbox.progress.unlink(missing_ok=True)
         post(self._mailbox.request(self._request_number), request)
@@ -74,9 +74,9 @@ class Conversation:
             written = self._mailbox.record(self._request_number).stat().st_mtime
             seconds = max(0, written - began)
             timestamp = datetime.fromtimestamp(written, timezone.utc).isoformat(timespec="milliseconds")
-            append(self._log, f"{STEP_MARK}ok after {seconds:.3f} s, at {timestamp}")
+            append_to_log(self._log, f"{STEP_MARK}ok after {seconds:.3f} s, at {timestamp}")
         else:
-            append(self._log, f"{STEP_MARK}{record.outcome}: {record.reason}")
+            append_to_log(self._log, f"{STEP_MARK}{record.outcome}: {record.reason}")
         return record
 
     def _explained_by_log(self, crashed: Record) -> Record:

@@ -25,9 +25,9 @@ def converted_files(plan: Plan, run: Run, lock: Lock, log: Path, listener: Liste
 
     The environment must have been built. Raises RunFailure if the engine's converter fails.
     """
-    engine = run.variant.kind
+    engine = run.variant.engine_row
     converter = engine.converter
-    if converter is None or not run.weights:
+    if converter is None or not run.loads_weights:
         return {}
     converter_digest = harness_digest(CONVERTER, engine.module)
 

@@ -36,7 +36,7 @@ def head_sizes(model: Path) -> list[int]:
     return sorted(sizes)
 
 
-def kernels(plan: Plan, lock: Lock, model: Path, log: Path, listener: Listener) -> Path:
+def compiled_kernels(plan: Plan, lock: Lock, model: Path, log: Path, listener: Listener) -> Path:
     """Returns the library of vLLM's CPU kernels. It is compiled once for each release, torch, base and head size."""
     version = lock.pins["vllm"]
     if lock.existing:

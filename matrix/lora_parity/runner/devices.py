@@ -9,7 +9,7 @@ from lora_parity.core.errors import RunFailure
 from lora_parity.envs.lock import Lock
 from lora_parity.envs.quirks import Rule
 from lora_parity.envs.runtimes.base import Machine
-from lora_parity.runner.gpu_needs import old_driver
+from lora_parity.runner.gpu_needs import why_driver_is_too_old
 from lora_parity.spec.variants import Variant
 
 #: The bytes of memory that a parameter takes, with room to work in.
@@ -26,7 +26,7 @@ def check_gpu(variant: Variant, machine: Machine, device: str) -> None:
     """Raises RunFailure if the variant or the plan asks for a GPU that it can't have. `device` is the plan's."""
     cuda = variant.axes.get("cuda")
     wants_gpu = cuda or device == "cuda"
-    if wants_gpu and not machine.gpus and not variant.kind.remote:
+    if wants_gpu and not machine.gpus and not variant.engine_row.remote:
         wanted = f"CUDA {cuda}" if cuda else "CUDA"
         raise _lacking_hardware(f"it asks for {wanted}, and this machine has no NVIDIA GPU")
     if cuda and device != "cuda":
@@ -40,9 +40,9 @@ def check_runnable(
     check_gpu(variant, machine, device)
     available = 0
     if device == "cuda":
-        if reason := old_driver(lock.cuda, machine):
+        if reason := why_driver_is_too_old(lock.cuda, machine):
             raise _lacking_hardware(reason)
-        available = len(alike(machine))
+        available = len(usable_gpu_sizes(machine))
     if gpus > max(available, 1):
         raise _lacking_hardware(f"it needs {gpus} GPUs of one kind, and {available or 'none'} can be used here")
     if any(rule.kernels for rule in rules) and "avx2" not in machine.cpu_features:
@@ -50,7 +50,7 @@ def check_runnable(
         raise RunFailure("skipped", f"vLLM on the CPU needs Linux on x86-64 with AVX2, and this is {processor}")
 
 
-def alike(machine: Machine) -> list[int]:
+def usable_gpu_sizes(machine: Machine) -> list[int]:
     """Returns the bytes of memory of each GPU that runs may use.
 
     Only those of the first one's kind are used, so that records are comparable.
@@ -65,20 +65,20 @@ def alike(machine: Machine) -> list[int]:
     return sizes
 
 
-def parallel_ways(variant: Variant, device: str = "cuda") -> int:
+def gpus_asked_for(variant: Variant, device: str = "cuda") -> int:
     """Returns the number of GPUs that the variant's settings and options ask for. Options count only on a GPU."""
     factors = [variant.axes.get("settings.tensor_parallel", 1)]
     if device == "cuda":
         options = variant.under(f"options.{variant.engine}.")
-        factors.extend(options.get(name, 1) for name in variant.kind.parallel_options)
+        factors.extend(options.get(name, 1) for name in variant.engine_row.parallel_options)
     return math.prod(factor for factor in factors if isinstance(factor, int))
 
 
 def gpus_needed(variant: Variant, dtype: str, parameters: int, machine: Machine, device: str) -> int:
     """Returns as many GPUs as the spec asks for; or for transformers, as many as the model takes and there are."""
-    asked_for = parallel_ways(variant, device)
-    gpu_sizes = alike(machine)
-    spreads_by_itself = asked_for == 1 and variant.kind.training_library and device == "cuda"
+    asked_for = gpus_asked_for(variant, device)
+    gpu_sizes = usable_gpu_sizes(machine)
+    spreads_by_itself = asked_for == 1 and variant.engine_row.training_library and device == "cuda"
     if not spreads_by_itself or not any(gpu_sizes):
         return asked_for
     bytes_each = FLOAT32_BYTES if dtype == "float32" else HALF_BYTES
@@ -102,7 +102,7 @@ def float32_fits(engine: str, parameters: int, machine: Machine, device: str) ->
     needed = parameters * FLOAT32_BYTES
     if device == "cpu":
         return needed <= host_memory()
-    return engine_type(engine).training_library and needed <= sum(alike(machine))
+    return engine_type(engine).training_library and needed <= sum(usable_gpu_sizes(machine))
 
 
 def default_dtype(engine: str, reference: bool, parameters: int, machine: Machine, device: str) -> str:

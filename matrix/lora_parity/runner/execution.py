@@ -5,7 +5,7 @@ import functools
 import time
 
 from lora_parity.core.threads import side_by_side
-from lora_parity.envs.runtimes.ledger import torch_layer
+from lora_parity.envs.runtimes.ledger import torch_layer_key
 from lora_parity.runner.measurer import Measurer, RunOutcome, Scope, Scripts, require_scripts
 from lora_parity.runner.plan import Plan, Run
 from lora_parity_harness.protocol import Record
@@ -19,7 +19,7 @@ def in_build_order(runs: list[Run]) -> list[Run]:
     first_positions: dict[str | None, int] = {}
     ranks: dict[Run, list[int]] = {}
     for position, run in enumerate(runs):
-        groups = (torch_layer(run.lock), run.lock.digest) if run.lock else (None,)
+        groups = (torch_layer_key(run.lock), run.lock.digest) if run.lock else (None,)
         ranks[run] = [first_positions.setdefault(group, position) for group in groups]
     return sorted(runs, key=lambda run: ranks[run])
 

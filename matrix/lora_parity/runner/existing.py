@@ -52,8 +52,8 @@ def _check_installed(spec: Spec, variant: Variant, environment: Environment, ins
 
 def _needed_packages(spec: Spec, variant: Variant) -> list[str]:
     needed = [variant.package]
-    if variant.kind.training_library and needs_weights(spec.checks):
+    if variant.engine_row.training_library and needs_weights(spec.checks):
         needed.append("torch")
-        if variant.side.subject.adapters:
+        if variant.loaded_entry.subject.adapters:
             needed.append("peft")
     return needed

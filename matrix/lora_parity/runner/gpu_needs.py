@@ -31,7 +31,7 @@ def half_dtype(config: Mapping[str, Any]) -> str:
     return "bfloat16" if config.get("model_type") in NO_FLOAT16 else "float16"
 
 
-def old_driver(cuda: str | None, machine: Machine) -> str | None:
+def why_driver_is_too_old(cuda: str | None, machine: Machine) -> str | None:
     """Returns why this machine's driver can't run that CUDA, or None if it can or if that is not known."""
     if not cuda or not machine.gpus:
         return None
@@ -49,19 +49,19 @@ def old_driver(cuda: str | None, machine: Machine) -> str | None:
 
 def builds_for(machine: Machine) -> list[str]:
     """Returns those of torch's builds that the machine's driver can run, the best first."""
-    return [cuda for cuda in BUILDS if not old_driver(cuda, machine)]
+    return [cuda for cuda in BUILDS if not why_driver_is_too_old(cuda, machine)]
 
 
 def check_needs(run: Run, machine: Machine, runtime: RuntimeFacts) -> None:
     """Raises RunFailure if a run on a GPU lacks a plugin, a GPU that is new enough, or a tool of the host."""
     assert run.lock
-    if run.device != "cuda" or not run.weights:
+    if run.device != "cuda" or not run.loads_weights:
         return
     for rule in run.rules:
         if rule.plugin and rule.plugin not in run.lock.pins:
             raise RunFailure("skipped", f"{rule.reason} Pin a plugin for it under `packages`, such as {rule.plugin}.")
     reason = _why_gpu_is_unfit(run, run.lock, machine)
-    if not reason and run.variant.kind.serving and isinstance(runtime, Runtime):
+    if not reason and run.variant.engine_row.serving and isinstance(runtime, Runtime):
         reason = runtime.lacking_tools(run.lock)
     if reason:
         raise RunFailure("skipped", reason, elsewhere=True)

@@ -7,10 +7,11 @@ from lora_parity.core.checks import needs_weights
 from lora_parity.core.engines import family, is_script
 from lora_parity.core.errors import RunFailure
 from lora_parity.core.events import Listener
+from lora_parity.envs.cuda import for_cuda
 from lora_parity.envs.index import python_choices
 from lora_parity.envs.lock import Lock, Target
 from lora_parity.envs.quirks import quirks
-from lora_parity.envs.resolve import LockRequest, Resolver, for_cuda
+from lora_parity.envs.resolve import LockRequest, Resolver
 from lora_parity.envs.runtimes.base import RuntimeFacts
 from lora_parity.envs.wheels import PackageSources
 from lora_parity.runner.gpu_needs import builds_for, check_wheels
@@ -18,12 +19,14 @@ from lora_parity.spec.load import Spec
 from lora_parity.spec.variants import Variant
 from lora_parity.spec.versions import with_cuda
 
+#: The platform that every engine has wheels for.
+LINUX = "x86_64-manylinux_2_36"
+
 
 class LockFinder:
     """Turns what a variant asks for into a request to the resolver, and that into a lock.
 
-    `variants` are like those that will be asked about, and decide which Python is tried first. `usual_platform` is
-    one that every engine has wheels for.
+    `variants` are like those that will be asked about, and decide which Python is tried first.
     """
 
     def __init__(
@@ -33,12 +36,9 @@ class LockFinder:
         package_sources: PackageSources,
         runtime: RuntimeFacts,
         listener: Listener,
-        *,
-        usual_platform: str,
     ) -> None:
         self._spec = spec
         self._runtime = runtime
-        self._usual_platform = usual_platform
         self._index = package_sources.index
         self._wheels = package_sources.wheels
         self.resolver = Resolver(package_sources.cache, self._index, listener, refresh=package_sources.refresh)
@@ -48,7 +48,7 @@ class LockFinder:
 
     def request(self, variant: Variant, device: str) -> LockRequest:
         """Returns what the resolver is asked for. Raises RunFailure if a pinned commit has no wheel."""
-        entry = variant.side.entry
+        entry = variant.loaded_entry.entry
         families = sorted({family(engine, entry.packages) for engine in entry.engine})
         pins = self._wheels.pins(variant.pins) | self.targets(variant)[0].wheel_pins
         with_weights = needs_weights(self._spec.checks) or any(is_script(engine) for engine in entry.engine)
@@ -60,7 +60,7 @@ class LockFinder:
         pythons = python_choices(self._index, self._ranked_pythons, [variant.pins])[0]
         if "python" in variant.axes:
             pythons = [variant.axes["python"]]
-        entry = variant.side.entry
+        entry = variant.loaded_entry.entry
         cuda = variant.axes.get("cuda")
         indexes = _addresses_for(cuda, self._spec.file.indexes + entry.indexes)
         wheels = _addresses_for(cuda, entry.wheels)
@@ -91,7 +91,7 @@ class LockFinder:
             if failure.status != "unresolvable" or on_usual_platform:
                 raise
         # If the pins conflict on every machine, this raises the failure that says so.
-        usual_targets = [dataclasses.replace(target, platform=self._usual_platform) for target in targets]
+        usual_targets = [dataclasses.replace(target, platform=LINUX) for target in targets]
         self.resolve(variant, request, usual_targets, label)
         raise RunFailure(
             "skipped",

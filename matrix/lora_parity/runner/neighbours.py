@@ -72,7 +72,7 @@ class Neighbours:
 
 def _group_keys(variant: Variant) -> list[Hashable]:
     """Returns a key for each package that the variant pins, which holds all that it asks for but that version."""
-    cuda_and_engines = (variant.axes.get("cuda"), *variant.side.entry.engine)
+    cuda_and_engines = (variant.axes.get("cuda"), *variant.loaded_entry.entry.engine)
     pins = variant.pins
     if not pins:
         return [cuda_and_engines]

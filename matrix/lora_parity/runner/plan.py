@@ -20,7 +20,7 @@ from lora_parity.runner.kernels.base import Kernels
 from lora_parity.runner.subject import Subject
 from lora_parity.spec.load import Spec
 from lora_parity.spec.variants import Variant
-from lora_parity.spec.versions import brief
+from lora_parity.spec.versions import short_label
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class Run:
     dtype: str
     #: Whether it loads the model's weights. It doesn't where the checks need only a tokenizer, and the engine can load
     #: one alone.
-    weights: bool
+    loads_weights: bool
     subject: Subject
     kernels: Kernels
     #: It is None only in a run with a failure.
@@ -50,7 +50,7 @@ class Run:
     def with_setting(self, name: str, value: object) -> "Run":
         """Returns the same run with one more of the spec's `settings`."""
         axes = self.variant.axes | {f"settings.{name}": value}
-        return replace(self, variant=Variant(self.variant.side, self.variant.engine, axes))
+        return replace(self, variant=Variant(self.variant.loaded_entry, self.variant.engine, axes))
 
     @property
     def model(self) -> Source:
@@ -72,7 +72,7 @@ class Run:
     @property
     def compiled(self) -> bool:
         """Whether its engine compiles the model, whose blocks are then not called one by one."""
-        return self.device == "cuda" and self.variant.kind.serving and not self.settings.get("eager")
+        return self.device == "cuda" and self.variant.engine_row.serving and not self.settings.get("eager")
 
     @property
     def options(self) -> dict[str, Any]:
@@ -90,17 +90,17 @@ class Run:
     @property
     def url(self) -> str | None:
         """The address of its server, if that runs already."""
-        return self.variant.side.entry.url
+        return self.variant.loaded_entry.entry.url
 
     @property
     def script(self) -> Path | None:
         """The file of its engine, if that is the user's own code."""
-        return self.variant.side.files.get(self.variant.engine)
+        return self.variant.loaded_entry.files.get(self.variant.engine)
 
     @property
     def files(self) -> dict[str, Path]:
         """The path of each option whose value is a file."""
-        entry_files = self.variant.side.files
+        entry_files = self.variant.loaded_entry.files
         files = {}
         for name, value in self.options.items():
             if isinstance(value, str) and value in entry_files:
@@ -126,7 +126,7 @@ class Run:
     @property
     def generation(self) -> dict[str, Any]:
         """The generation settings of its entry."""
-        return self.variant.side.subject.generation
+        return self.variant.loaded_entry.subject.generation
 
     @property
     def shims(self) -> list[str]:
@@ -199,11 +199,11 @@ class Plan:
 def run_name(variant: Variant) -> str:
     """Returns the engine's name, with its package's version where the entry pins it or it is installed already."""
     package = variant.package
-    version = brief(variant.pins[package]) if package in variant.pins else variant.installed
+    version = short_label(variant.pins[package]) if package in variant.pins else variant.installed
     if is_script(variant.engine):
         file_name = PurePath(variant.engine).name
         return f"{file_name} on {package} {version}" if version else file_name
-    name = variant.kind.label or variant.engine
+    name = variant.engine_row.label or variant.engine
     return f"{name} {version}" if version else name
 
 
@@ -242,4 +242,4 @@ def _label(variant: Variant, varying_axes: set[str]) -> str:
 def _value_text(value: object) -> str:
     if isinstance(value, list):
         return "+".join(str(item) for item in value)
-    return brief(str(value))
+    return short_label(str(value))

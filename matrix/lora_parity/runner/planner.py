@@ -16,7 +16,7 @@ from lora_parity.envs.wheels import PackageSources
 from lora_parity.models.fetch import Source, Sources
 from lora_parity.runner.devices import check_gpu, check_runnable, default_dtype, gpus_needed
 from lora_parity.runner.existing import existing_locks
-from lora_parity.runner.gpu_needs import check_needs, half_dtype, old_driver
+from lora_parity.runner.gpu_needs import check_needs, half_dtype, why_driver_is_too_old
 from lora_parity.runner.kernels.choice import KernelChooser
 from lora_parity.runner.locking import LockFinder
 from lora_parity.runner.neighbours import Neighbours
@@ -34,8 +34,6 @@ TEMPLATE_TOKENS = 128
 LEAST_CONTEXT = 1024
 #: The number of locks that are resolved side by side.
 RESOLVED_AT_ONCE = 8
-#: The platform that every engine has wheels for.
-LINUX = "x86_64-manylinux_2_36"
 
 
 def make_plan(
@@ -46,8 +44,8 @@ def make_plan(
         raise spec.document.error((), "`reference` is missing. Name the run whose answers count as right.")
     package_sources = PackageSources(spec, cache, listener, refresh=refresh)
     released_packages = []
-    for side in (spec.reference, *spec.matrix):
-        for package, pins in side.entry.packages.items():
+    for loaded_entry in (spec.reference, *spec.matrix):
+        for package, pins in loaded_entry.entry.packages.items():
             if not all(pin.startswith(GIT) for pin in pins):
                 released_packages.append(package)
     package_sources.index.prefetch(released_packages)
@@ -80,11 +78,11 @@ class Planner:
         for note in spec.notes:
             listener.note(note)
         cache = package_sources.cache
-        consolidated = any(variant.kind.prefers_consolidated for variant in variants)
+        consolidated = any(variant.engine_row.prefers_consolidated for variant in variants)
         sources = Sources(cache, listener, refresh=package_sources.refresh, lenient=lenient, consolidated=consolidated)
 
         # A wrong name of a model or an environment is told before any runtime is looked for.
-        models = [sources.get(variant.side.subject.model, "config") for variant in variants]
+        models = [sources.get(variant.loaded_entry.subject.model, "config") for variant in variants]
         self._existing_locks = existing_locks(spec, variants, cache)
 
         named_pythons = {variant.axes["python"] for variant in variants if "python" in variant.axes}
@@ -92,7 +90,7 @@ class Planner:
         spec = _settled_for_device(spec, device, reference_model=models[0])
 
         self._listener = listener
-        self._locks = LockFinder(spec, variants, package_sources, runtime, listener, usual_platform=LINUX)
+        self._locks = LockFinder(spec, variants, package_sources, runtime, listener)
         self._neighbours = Neighbours()
         #: The identities of the variants that the driver is too old for, and that run on the CPU.
         self._moved_to_cpu: set[str] = set()
@@ -153,7 +151,7 @@ class Planner:
 
     def _device(self, variant: Variant) -> str:
         """Returns the device that the variant runs on, which need not be the plan's."""
-        if variant.kind.remote or self._kernels.needs_cpu(variant) or variant.identity in self._moved_to_cpu:
+        if variant.engine_row.remote or self._kernels.needs_cpu(variant) or variant.identity in self._moved_to_cpu:
             return "cpu"
         if "cuda" in variant.axes:
             return "cuda"
@@ -164,7 +162,7 @@ class Planner:
         if "dtype" in variant.axes:
             in_float32 = variant.axes["dtype"] == "float32"
         else:
-            in_float32 = self.plan.device == "cpu" and not variant.kind.remote
+            in_float32 = self.plan.device == "cpu" and not variant.engine_row.remote
         if not in_float32 or variant.axes.get("settings.autocast"):
             return True
         return self._kernels.may_be_coarse(variant)
@@ -198,18 +196,18 @@ class Planner:
         device = self._device(variant)
         subject = self._subjects.of(variant)
         dtype = self._dtype(variant, subject.model, device)
-        tokenizer_is_enough = variant.kind.training_library and not needs_weights(self.plan.spec.checks)
-        loads_weights = not (variant.kind.remote or tokenizer_is_enough)
+        tokenizer_is_enough = variant.engine_row.training_library and not needs_weights(self.plan.spec.checks)
+        loads_weights = not (variant.engine_row.remote or tokenizer_is_enough)
         return Run(variant, label, device, dtype, loads_weights, subject, self._kernels.without_lock(variant))
 
     def _dtype(self, variant: Variant, model: Source, device: str) -> str:
         """Returns the dtype that the variant names, or else the default for its engine, model and device."""
-        is_reference = variant.side is self.plan.spec.reference
+        is_reference = variant.loaded_entry is self.plan.spec.reference
         default = default_dtype(variant.engine, is_reference, model.parameters, self.plan.runtime.machine, device)
         if default == "float16":
             default = half_dtype(model.config())
         dtype: str = variant.axes.get("dtype", default)
-        if variant.kind.remote and dtype == "auto":
+        if variant.engine_row.remote and dtype == "auto":
             return default
         return dtype
 
@@ -229,7 +227,7 @@ class Planner:
 
         If there are none, and the spec leaves the device open, the variant is moved to the CPU.
         """
-        problem = old_driver(lock.cuda, self.plan.runtime.machine)
+        problem = why_driver_is_too_old(lock.cuda, self.plan.runtime.machine)
         if not problem:
             return lock
         older = self._locks.for_this_driver(run.variant, lock, run.label)
@@ -268,7 +266,7 @@ class Planner:
 
 def _settled_for_device(spec: Spec, device: str, reference_model: Source) -> Spec:
     """Returns the spec that all runs follow: with the checks for this device, and long cases that suit the model."""
-    spec = spec.on(device)
+    spec = spec.on_device(device)
     if spec.stress.long and needs_weights(spec.checks):
         stress = past_the_models_limits(spec.stress, reference_model.config())
         return dataclasses.replace(spec, stress=stress)
@@ -294,7 +292,7 @@ def _context_tokens(spec: Spec, variants: list[Variant]) -> int:
     cases = [*(spec.task or spec).cases, *spec.stress.cases]
     texts = [json.dumps([case.prompt, case.choices], ensure_ascii=False) for case in cases]
     longest_case = max(len(text.encode()) for text in texts)
-    most_new_tokens = max(variant.side.subject.generation["max_new_tokens"] for variant in variants)
+    most_new_tokens = max(variant.loaded_entry.subject.generation["max_new_tokens"] for variant in variants)
     tokens = longest_case + TEMPLATE_TOKENS + most_new_tokens
     if spec.stress.long:
         tokens = max(tokens, LONG_TEXT_TOKENS, max(spec.stress.long.values()) + 1)

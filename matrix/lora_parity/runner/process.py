@@ -13,9 +13,10 @@ from lora_parity.envs.runtimes.base import Gpu
 from lora_parity.envs.runtimes.ledger import in_use, trim
 from lora_parity.runner.conversation import Conversation, heartbeat
 from lora_parity.runner.crashes import LONG_TAIL_BYTES, log_tail
+from lora_parity.runner.gpu_allotment import allotted
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.programs import launch
-from lora_parity.runner.scheduler import Host, ResourceRequest, allotted
+from lora_parity.runner.scheduler import Host, ResourceRequest
 from lora_parity.runner.setups import prepare, readable_paths, server_variables
 from lora_parity_harness.protocol import Mailbox, Record, Setup, post
 from lora_parity_harness.requests import AnyRequest
@@ -117,7 +118,7 @@ class LocalProcess:
 
     def _read_attention_backend(self) -> None:
         """Notes which attention backend the engine chose on a GPU, if its log names one."""
-        pattern = self._run.variant.kind.attention_line
+        pattern = self._run.variant.engine_row.attention_line
         if self._run.device == "cuda" and pattern:
             backends = re.findall(pattern, log_tail(self._log, LONG_TAIL_BYTES))
             self._loaded_by_log = {"attention": backends[-1]} if backends else {}

@@ -34,7 +34,7 @@ class Measured:
 def run_key(plan: Plan, run: Run, lock: Lock) -> str:
     """Returns a digest of all that can change what a started engine answers. No name, path or tolerance is in it."""
     variant = run.variant
-    harness_modules = [SERVER, variant.kind.module]
+    harness_modules = [SERVER, variant.engine_row.module]
     if run.needs_kernels:
         harness_modules.append(KERNEL_BUILDER)
     engine = "script" if run.script else variant.engine
@@ -44,10 +44,10 @@ def run_key(plan: Plan, run: Run, lock: Lock) -> str:
         plan.runtime_of(lock).base(lock.target.python),
         plan.runtime.machine.hardware(plan.device),
         harness_digest(*harness_modules),
-        [engine, run.device, run.dtype, plan.context, run.weights, bool(run.adapters)],
+        [engine, run.device, run.dtype, plan.context, run.loads_weights, bool(run.adapters)],
         [run.options, run.env, run.shims, plan.spec.file.trust_remote_code],
         [run.model.key, run.tokenizer.key],
-        [run.settings, variant.axes.get("cuda"), run.url, variant.side.entry.served_as],
+        [run.settings, variant.axes.get("cuda"), run.url, variant.loaded_entry.entry.served_as],
         [hashlib.sha256(file.read_bytes()).hexdigest() for file in users_files],
     )
 

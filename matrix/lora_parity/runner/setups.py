@@ -8,7 +8,7 @@ from lora_parity.core.errors import RunFailure
 from lora_parity.core.events import Listener
 from lora_parity.envs.lock import Lock
 from lora_parity.runner.conversion import converted_files
-from lora_parity.runner.cpu_kernels import kernels
+from lora_parity.runner.cpu_kernels import compiled_kernels
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.programs import build_environment
 from lora_parity_harness.protocol import KEY_VARIABLE, Setup
@@ -20,29 +20,29 @@ PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS
 def prepare(plan: Plan, run: Run, lock: Lock, log: Path, listener: Listener) -> Setup:
     """Fetches the run's files and builds its environment. Returns what the harness needs to start the engine."""
     tokenizer = run.tokenizer.folder()
-    model = run.model.folder() if run.weights else tokenizer
+    model = run.model.folder() if run.loads_weights else tokenizer
     adapter_folders = {}
-    if run.weights or run.url:
+    if run.loads_weights or run.url:
         adapter_folders = {name: str(source.folder()) for name, source in run.adapters.items()}
     served_names = {}
     if run.url:
-        served_as = run.variant.side.entry.served_as
+        served_as = run.variant.loaded_entry.entry.served_as
         served_names = {folder: served_as.get(name, name) for name, folder in adapter_folders.items()}
 
     build_environment(plan, run, lock, log, listener)
-    kernel_library = str(kernels(plan, lock, model, log, listener)) if run.needs_kernels else None
+    kernel_library = str(compiled_kernels(plan, lock, model, log, listener)) if run.needs_kernels else None
     converted = converted_files(plan, run, lock, log, listener)
 
     setup = Setup(
         engine=run.variant.engine,
-        module=run.variant.kind.module,
-        own_process=run.variant.kind.own_process,
+        module=run.variant.engine_row.module,
+        own_process=run.variant.engine_row.own_process,
         model=str(model),
         tokenizer=str(tokenizer),
         device=run.device,
         dtype=run.dtype,
         context=plan.context,
-        weights=run.weights,
+        weights=run.loads_weights,
         adapters=list(dict.fromkeys(adapter_folders.values())),
         options=run.options | {name: str(path) for name, path in run.files.items()},
         settings=run.settings,
@@ -53,7 +53,7 @@ def prepare(plan: Plan, run: Run, lock: Lock, log: Path, listener: Listener) -> 
         script=str(run.script) if run.script else None,
         url=run.url,
         served_names=served_names,
-        converter=run.variant.kind.converter,
+        converter=run.variant.engine_row.converter,
         converted=converted,
     )
     return run.kernels.applied_to(setup)
@@ -67,7 +67,7 @@ def server_variables(run: Run) -> dict[str, str]:
     if not run.url:
         return {}
     variables = {name: os.environ[name] for name in (*PROXY_VARIABLES, *CERTIFICATE_VARIABLES) if name in os.environ}
-    if key_variable := run.variant.side.entry.api_key_variable:
+    if key_variable := run.variant.loaded_entry.entry.api_key_variable:
         api_key = os.environ.get(key_variable, "").strip()
         if not (api_key and api_key.isascii() and api_key.isprintable()):
             raise RunFailure("skipped", f"the variable {key_variable} is not set to the server's key")

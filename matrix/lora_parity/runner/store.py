@@ -139,7 +139,7 @@ def _load_items(stored: StoredItems) -> list[Item]:
     return parse_items(stored.texts())
 
 
-def as_json(record: Record) -> str:
+def evidence_json(record: Record) -> str:
     """Returns a record as one JSON object, which is how a result's evidence holds it."""
     fields = _fields_without_items(record)
     if isinstance(record.items, StoredItems):

@@ -61,7 +61,7 @@ class Executor(Protocol):
     #: It has its hosts once `settle` has been called.
     scheduler: Scheduler
     #: How many engines can run at once without slowing each other.
-    probes: int
+    unhindered_engines: int
 
     def settle(self, pythons: Collection[str]) -> tuple[RuntimeFacts, str]:
         """Chooses the runtime and the device, once, and returns them. `pythons` are those that the spec names."""

@@ -3,13 +3,14 @@
 A check returns the value in its usual spelling, or raises ValueError with a message for the user.
 """
 
+import contextlib
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 from packaging.utils import canonicalize_name
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
 from pydantic.json_schema import JsonSchemaValue
 
 from lora_parity.core.engines import ENGINES, is_script
@@ -171,3 +172,13 @@ FloatDtype = Annotated[str, one_of("dtype", FLOAT_DTYPES, DTYPE_SPELLINGS)]
 Autocast = Annotated[Any, AfterValidator(_autocast)]
 RopeScaling = Annotated[Any, AfterValidator(_rope_scaling)]
 SlidingWindow = Annotated[Any, AfterValidator(_sliding_window)]
+
+
+def parse_size(text: str) -> int:
+    """Returns the bytes in a size like 40GB, or raises ValueError. It needs a unit, since bytes are never meant."""
+    size = text.strip().lower().removesuffix("b")
+    # pydantic would stop at a comma, and read 1,5GB as one byte.
+    if re.fullmatch(r"0|[\d.]{1,30} ?[a-z]+", size) and size.count(".") < 2:
+        with contextlib.suppress(ValidationError):
+            return int(TypeAdapter(ByteSize).validate_python(f"{size}b"))
+    raise ValueError(f"`{text}` is not a size. Give one like 40GB or 500MiB.")

@@ -87,7 +87,7 @@ class Spec:
         entries = [loaded.entry for loaded in (self.reference, *self.matrix) if loaded]
         return [entry.url for entry in entries if entry.url]
 
-    def on(self, device: str) -> Spec:
+    def on_device(self, device: str) -> Spec:
         """Returns the spec for a device. On the CPU, what is slow there is left out unless the spec asks for it."""
         if device != "cpu":
             return self

@@ -36,7 +36,7 @@ class Location:
     #: What the user should know of how it was found.
     note: str | None = None
     #: Whether it was made from the miniature of the spec's adapter, and so needs no shrinking.
-    small: bool = False
+    already_shrunk: bool = False
 
 
 def beside(spec: Path, text: str) -> Path:

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import re
 from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
-    ByteSize,
     ConfigDict,
     Field,
-    TypeAdapter,
-    ValidationError,
     model_validator,
 )
 from pydantic_core import PydanticCustomError
@@ -43,6 +38,7 @@ from lora_parity.spec.field_types import (
     VariableName,
     WheelAddress,
     one_of,
+    parse_size,
     short_for,
 )
 
@@ -55,16 +51,6 @@ MATCHES = ("exact", "normalised", "regex", "last_number", "choice")
 
 #: The type of the validation error for a key that a section doesn't have. Its context holds `key` and `cause`.
 UNKNOWN_KEY = "key"
-
-
-def parse_size(text: str) -> int:
-    """Returns the bytes in a size like 40GB, or raises ValueError. It needs a unit, since bytes are never meant."""
-    size = text.strip().lower().removesuffix("b")
-    # pydantic would stop at a comma, and read 1,5GB as one byte.
-    if re.fullmatch(r"0|[\d.]{1,30} ?[a-z]+", size) and size.count(".") < 2:
-        with contextlib.suppress(ValidationError):
-            return int(TypeAdapter(ByteSize).validate_python(f"{size}b"))
-    raise ValueError(f"`{text}` is not a size. Give one like 40GB or 500MiB.")
 
 
 class Section(BaseModel):

@@ -11,7 +11,7 @@ from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
-from lora_parity.core.engines import EngineType, engine_type, families, family
+from lora_parity.core.engines import Engine, engine_type, families, family
 from lora_parity.spec.environments import Environment
 from lora_parity.spec.load import LoadedEntry, Spec
 from lora_parity.spec.schema import AdapterSection, Axes, Entry
@@ -31,7 +31,7 @@ class Variant:
     """One run as the spec describes it: an engine, with one value for each axis."""
 
     #: The entry that it comes from.
-    side: LoadedEntry
+    loaded_entry: LoadedEntry
     engine: str
     #: One value for each axis that the entry gives, and the entry's overrides, such as its model.
     axes: dict[str, Any]
@@ -41,17 +41,17 @@ class Variant:
     @property
     def environment(self) -> Environment | None:
         """The user's environment that it runs in, or None if one is built for it."""
-        return self.side.environments.get(self.axes.get("environment", ""))
+        return self.loaded_entry.environments.get(self.axes.get("environment", ""))
 
     @property
-    def kind(self) -> EngineType:
+    def engine_row(self) -> Engine:
         """Its engine's row in the table of engines."""
         return engine_type(self.engine)
 
     @property
     def family(self) -> str:
         """The name of the engine whose packages it needs."""
-        return family(self.engine, self.side.entry.packages)
+        return family(self.engine, self.loaded_entry.entry.packages)
 
     @property
     def package(self) -> str:
@@ -70,7 +70,7 @@ class Variant:
     def pinning(self, pins: dict[str, str]) -> Variant:
         """Returns a variant that has these pins as well, in place of any for the same packages."""
         package_axes = {f"packages.{package}": pin for package, pin in pins.items()}
-        return Variant(self.side, self.engine, self.axes | package_axes)
+        return Variant(self.loaded_entry, self.engine, self.axes | package_axes)
 
     @property
     def identity(self) -> str:
@@ -85,14 +85,14 @@ def expand(spec: Spec, reference: LoadedEntry, releases: Releases) -> list[Varia
     """
     # The runs are counted first, so that a matrix that is too large is never made. The reference is one of them.
     run_count = 1
-    for side in spec.matrix:
-        for _engine, axes in _axes_by_engine(spec, side, releases):
+    for loaded_entry in spec.matrix:
+        for _engine, axes in _axes_by_engine(spec, loaded_entry, releases):
             run_count += _combination_count(axes)
-        _check_size(spec, side, run_count)
+        _check_size(spec, loaded_entry, run_count)
 
     matrix: list[Variant] = []
-    for side in spec.matrix:
-        matrix.extend(multiply(spec, side, releases))
+    for loaded_entry in spec.matrix:
+        matrix.extend(multiply(spec, loaded_entry, releases))
     _check_each_rule_matches(spec, matrix)
     kept = [variant for variant in matrix if not is_excluded(spec, variant)]
 
@@ -102,37 +102,37 @@ def expand(spec: Spec, reference: LoadedEntry, releases: Releases) -> list[Varia
     return list(distinct.values())
 
 
-def multiply(spec: Spec, side: LoadedEntry, releases: Releases) -> Iterator[Variant]:
+def multiply(spec: Spec, loaded_entry: LoadedEntry, releases: Releases) -> Iterator[Variant]:
     """Yields a variant for each of an entry's engines and each combination of its axes' values."""
-    for engine, axes in _axes_by_engine(spec, side, releases):
-        _check_size(spec, side, _combination_count(axes))
+    for engine, axes in _axes_by_engine(spec, loaded_entry, releases):
+        _check_size(spec, loaded_entry, _combination_count(axes))
         for values in itertools.product(*axes.values()):
             combination = dict(zip(axes, values, strict=True))
-            yield Variant(side, engine, combination | _overrides(side.entry))
+            yield Variant(loaded_entry, engine, combination | _overrides(loaded_entry.entry))
 
 
 def _combination_count(axes: AxisValues) -> int:
     return math.prod(len(values) for values in axes.values())
 
 
-def _check_size(spec: Spec, side: LoadedEntry, run_count: int) -> None:
+def _check_size(spec: Spec, loaded_entry: LoadedEntry, run_count: int) -> None:
     cells_per_run = max(1, len(spec.subject.adapters))
     if run_count * cells_per_run > MAX_CELLS:
-        raise spec.document.error(side.place, f"with this entry, the matrix has more than {MAX_CELLS:,} cells.")
+        raise spec.document.error(loaded_entry.place, f"with this entry, the matrix has more than {MAX_CELLS:,} cells.")
 
 
-def _axes_by_engine(spec: Spec, side: LoadedEntry, releases: Releases) -> Iterator[tuple[str, AxisValues]]:
+def _axes_by_engine(spec: Spec, loaded_entry: LoadedEntry, releases: Releases) -> Iterator[tuple[str, AxisValues]]:
     """Yields each of an entry's engines with the axes that multiply its runs. Ranges are replaced by releases."""
-    axes = side.entry.named()
-    for package, values in side.entry.packages.items():
+    axes = loaded_entry.entry.named()
+    for package, values in loaded_entry.entry.packages.items():
         package_releases = []
         try:
             for value in values:
                 package_releases.extend(releases(package, value))
         except LookupError as error:
-            raise spec.document.error((*side.place, "packages", package), str(error)) from error
+            raise spec.document.error((*loaded_entry.place, "packages", package), str(error)) from error
         axes[f"packages.{package}"] = package_releases
-    for engine in side.entry.engine:
+    for engine in loaded_entry.entry.engine:
         yield engine, {name: values for name, values in axes.items() if _applies_to(engine, name)}
 
 

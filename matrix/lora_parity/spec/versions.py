@@ -88,7 +88,7 @@ def requirement(package: str, value: str) -> str:
     return f"{package}=={value}"
 
 
-def brief(value: str) -> str:
+def short_label(value: str) -> str:
     """Returns a package's value for a label. A commit loses its URL, and a whole hash is cut to 12 digits."""
     if not value.startswith(GIT):
         return value

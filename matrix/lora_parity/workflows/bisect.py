@@ -22,7 +22,7 @@ from lora_parity.runner import open_executor
 from lora_parity.runner.plan import Run
 from lora_parity.spec.load import Spec
 from lora_parity.spec.variants import Variant
-from lora_parity.spec.versions import brief, check_address
+from lora_parity.spec.versions import check_address, short_label
 from lora_parity.workflows.search.ends import SearchEnds, symptom_between
 from lora_parity.workflows.search.history import HistorySearch
 from lora_parity.workflows.search.rerun import BoundarySide, rerun_command
@@ -147,7 +147,7 @@ def _refuse_unused_engine(spec: Spec, variant: Variant, package: str) -> None:
     """Raises InputError for an engine that the entry doesn't run. It would take gigabytes and show nothing."""
     if package in serving_packages() and package != variant.package:
         cause = f"a search varies this entry, which runs {variant.engine}, not {package}. Put an entry for it first."
-        raise spec.document.error(variant.side.place, cause)
+        raise spec.document.error(variant.loaded_entry.place, cause)
 
 
 def _history(options: BisectOptions, package_sources: PackageSources) -> History:
@@ -161,7 +161,7 @@ def _worth_trying_tokens_first(spec: Spec, variant: Variant, options: BisectOpti
     """Returns whether `tokens`, the lowest check, may settle the search before torch has to be installed."""
     if options.every or options.crash or options.package not in TOKENIZING_PACKAGES:
         return False
-    engines = list(variant.side.entry.engine)
+    engines = list(variant.loaded_entry.entry.engine)
     if spec.reference:
         engines += spec.reference.entry.engine
     if not all(engine_type(engine).training_library for engine in engines):
@@ -178,7 +178,7 @@ class _Bisection:
         self._session = session
         self._history = history
         planner = session.planner
-        good = planner.add(good_variant, f"{history.package} {brief(history.value(history.points[0]))}")
+        good = planner.add(good_variant, f"{history.package} {short_label(history.value(history.points[0]))}")
         session.start()
         failure = session.measure(good, session.full_scope).failure
         if failure or good.lock is None:

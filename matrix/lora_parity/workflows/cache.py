@@ -12,7 +12,7 @@ from lora_parity.core.errors import InputError
 from lora_parity.core.files import remove
 from lora_parity.envs.runtimes import ledger
 from lora_parity.runner.cluster.node import RECEIVED
-from lora_parity.spec.schema import parse_size
+from lora_parity.spec.field_types import parse_size
 
 #: Pruning without a limit removes the environments that have not been used for this long.
 UNUSED_DAYS = 30

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from lora_parity.results.folder import CASES_FILE, EVIDENCE, STRESS_FILE, lock_path
 from lora_parity.runner.crashes import log_tail
 from lora_parity.runner.measurer import RunOutcome
-from lora_parity.runner.store import as_json
+from lora_parity.runner.store import evidence_json
 from lora_parity.spec.load import Spec
 
 #: For each path under evidence/, this holds its text or a function that returns it.
@@ -34,5 +34,5 @@ def add_cell_files(files: EvidenceTexts, outcome: RunOutcome, adapter: str | Non
         files[paths["log"]] = functools.partial(log_tail, outcome.log)
     for name, measured in outcome.cells.get(adapter, {}).items():
         paths[name] = f"records/{measured.key}.json"
-        files[paths[name]] = functools.partial(as_json, measured.record)
+        files[paths[name]] = functools.partial(evidence_json, measured.record)
     return {name: f"{EVIDENCE}/{path}" for name, path in paths.items()}

@@ -14,8 +14,9 @@ from lora_parity.models.fetch import Sources
 from lora_parity.models.file_lists import needed_files
 from lora_parity.reports.explanation import explanation
 from lora_parity.reports.repro import write_repro
+from lora_parity.results.cells import Cell
 from lora_parity.results.folder import Results
-from lora_parity.results.model import Cell, Matrix
+from lora_parity.results.model import Matrix
 from lora_parity.spec.load import Synthetic
 from lora_parity.spec.locations import Location, folder_problem
 from lora_parity.workflows.miniature_files import generated_adapter_files, generated_model_files, generated_model_folder

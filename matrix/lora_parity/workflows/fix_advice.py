@@ -11,7 +11,7 @@ from pathlib import Path
 from lora_parity.core.cache import digest
 from lora_parity.core.resources import code_digest
 from lora_parity.results.causes import CAUSES
-from lora_parity.results.model import Diagnosis, Finding
+from lora_parity.results.findings import Diagnosis, Finding
 from lora_parity.results.wording import coded_cause
 from lora_parity.runner.plan import Plan, Run
 
@@ -33,7 +33,7 @@ def with_fix_command(plan: Plan, run: Run, adapter: str | None, finding: Finding
 def _has_references_adapter(plan: Plan, run: Run, adapter: str) -> bool:
     """Returns whether the run was given the adapter that the reference loads, which is the one that `fix` repairs."""
     reference = plan.runs[0]
-    if run.url or not reference.weights:
+    if run.url or not reference.loads_weights:
         return False
     source = reference.adapters[adapter]
     return run.adapters.get(adapter, source).digest == source.digest

@@ -7,7 +7,7 @@ from lora_parity.core.cache import digest
 from lora_parity.core.events import Listener
 from lora_parity.core.resources import code_digest
 from lora_parity.models.inspection import Inspection, inspect
-from lora_parity.results.model import Diagnosis
+from lora_parity.results.findings import Diagnosis
 from lora_parity.runner.measurer import RunOutcome
 from lora_parity.runner.plan import Plan, Run
 from lora_parity_harness.module_places import ModulePlace
@@ -46,7 +46,7 @@ def side_of(plan: Plan, outcome: RunOutcome, adapter: str | None) -> Side:
         records={name: measured.record for name, measured in outcome.cells.get(adapter, {}).items()},
         dtype=run.dtype,
         generation=run.generation,
-        engine=run.variant.kind,
+        engine=run.variant.engine_row,
         sources=digests,
         adapter_config=inspection["config"],
         adapter_problems=_problems_in(inspection),
@@ -66,7 +66,7 @@ def _inspection(plan: Plan, run: Run, adapter: str | None, *, fetch: bool) -> In
     Without `fetch`, only files that are on this machine are looked at.
     """
     source = run.adapters.get(adapter or "")
-    if source is None or run.failure or not run.weights or not (fetch or source.local):
+    if source is None or run.failure or not run.loads_weights or not (fetch or source.local):
         return Inspection(config={}, modules=[], places=[], problems=[], notes=[])
     model = run.model
     hub_id = model.name if model.revision else None
@@ -88,5 +88,5 @@ def _substitute_rules(plan: Plan, run: Run, adapter: str | None) -> list[SideRul
     if adapter is None or adapter not in run.subject.substitutes:
         return []
     reference = plan.runs[0]
-    original = reference.subject if reference.weights and not run.failure else None
+    original = reference.subject if reference.loads_weights and not run.failure else None
     return run.subject.substitutes[adapter].side_rules(plan.cache, original, adapter)

@@ -11,7 +11,8 @@ from lora_parity.analysis.verdicts.excerpts import outputs, profile
 from lora_parity.analysis.verdicts.judge import Verdict
 from lora_parity.analysis.verdicts.ladder import climb
 from lora_parity.analysis.verdicts.status import CellStatus, status_of
-from lora_parity.results.model import NO_VERDICT, Cell, Finding
+from lora_parity.results.cells import Cell
+from lora_parity.results.findings import NO_VERDICT, Finding
 from lora_parity.runner.measurer import RunOutcome
 from lora_parity.workflows.fix_advice import with_fix_command
 from lora_parity.workflows.judging import Judging

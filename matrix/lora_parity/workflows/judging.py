@@ -37,7 +37,7 @@ class Judging:
         run = self.plan.runs[0]
         adapters = [adapter for adapter, script in self.scripts.items() if isinstance(script, Script)]
         replays = {adapter: self.measurer.replay_of(run, adapter) for adapter in adapters}
-        return Judge(self.plan.spec, Reference(run.variant.kind, run.dtype, self.has_float32(), replays))
+        return Judge(self.plan.spec, Reference(run.variant.engine_row, run.dtype, self.has_float32(), replays))
 
     def has_float32(self) -> bool:
         """Returns whether the reference can be run in float32 on this machine."""

@@ -17,7 +17,7 @@ from lora_parity.envs.quirks import quirks
 from lora_parity.envs.runtimes.base import Machine, Runtime, RuntimeOptions, host_machine
 from lora_parity.envs.runtimes.table import RUNTIME_CLASSES
 from lora_parity.runner import open_executor
-from lora_parity.runner.gpu_needs import BUILDS, old_driver
+from lora_parity.runner.gpu_needs import BUILDS, why_driver_is_too_old
 from lora_parity.runner.plan import Run
 from lora_parity.runner.planner import make_plan
 from lora_parity.spec.load import Spec
@@ -106,7 +106,7 @@ def _cuda_ability(host: Machine) -> Ability:
     if not host.gpus:
         return Ability(ok=False, detail="nvidia-smi lists no GPU")
     gpus = ", ".join(f"{gpu['name']} ({gpu['memory_mib']} MiB, driver {gpu['driver']})" for gpu in host.gpus)
-    driver_problem = old_driver(BUILDS[0], host)
+    driver_problem = why_driver_is_too_old(BUILDS[0], host)
     if driver_problem:
         consequence = "the newest releases take an older build if they have one, and else the CPU"
         return Ability(ok=False, detail=f"{gpus}. {driver_problem}: {consequence}")
@@ -117,7 +117,7 @@ def _engine_ability(engine: str, machine: Machine) -> Ability:
     if ENGINES[engine].serving and machine.system != "Linux":
         return Ability(ok=False, detail="it has wheels for Linux only")
     if machine.gpus:
-        if old_driver(BUILDS[0], machine):
+        if why_driver_is_too_old(BUILDS[0], machine):
             return Ability(ok=True, detail="on the GPU, in the releases that the driver allows")
         return Ability(ok=True, detail="on the GPU")
     cpu_rules = quirks().applying({families()[engine].package: None}, "cpu")

@@ -9,7 +9,7 @@ from typing import Any
 from lora_parity.core.cache import Cache
 from lora_parity.core.errors import InputError
 from lora_parity.models.fetch import generated_key
-from lora_parity.results.model import Cell
+from lora_parity.results.cells import Cell
 
 
 def generated_model_folder(cell: Cell) -> Path | None:

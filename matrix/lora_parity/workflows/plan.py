@@ -10,16 +10,15 @@ from lora_parity.core.cache import Cache
 from lora_parity.core.events import Listener, LogListener
 from lora_parity.results.model import FORMAT
 from lora_parity.runner import open_executor
+from lora_parity.runner.disk import disk_needed
 from lora_parity.runner.execution import pending
 from lora_parity.runner.kernels.estimates import EstimateKeys, estimate_keys
-from lora_parity.runner.local import disk_needed
 from lora_parity.runner.measurer import Measurer
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.planner import make_plan
 from lora_parity.spec.load import Spec
 from lora_parity.workflows.inspecting import warn_of_problems
-from lora_parity.workflows.matrix import cell_id, subject_of
-from lora_parity.workflows.planned_cells import PlannedCell, planned_cell
+from lora_parity.workflows.planned_cells import PlannedCell, cell_id, planned_cell, subject_of
 
 
 class CellInPlan(PlannedCell):

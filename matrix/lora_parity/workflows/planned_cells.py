@@ -1,13 +1,18 @@
-"""Describes a cell from the plan alone: its packages, its settings, and what is arranged for its engine."""
+"""Describes a cell from the plan alone: its subject, id, packages and settings, and what is arranged for its engine."""
 
+import dataclasses
+import re
+from pathlib import PurePath
 from typing import Any
 
 from typing_extensions import NotRequired, TypedDict
 
+from lora_parity.core.cache import digest
 from lora_parity.core.engines import main_packages
-from lora_parity.results.mappings import SetupKeys
+from lora_parity.results.shapes import CaseSetKeys, DigestKeys, SetupKeys, SourceKeys, SubjectKeys
 from lora_parity.runner.cpu_kernels import head_sizes
 from lora_parity.runner.plan import Plan, Run
+from lora_parity.spec.versions import short_label
 
 
 class PlannedCell(TypedDict):
@@ -26,7 +31,7 @@ class PlannedCell(TypedDict):
 
 
 class _CellSettings(TypedDict):
-    """The settings that this release writes for a cell. Readers rely only on those in `mappings.SettingsKeys`."""
+    """The settings that this release writes for a cell. Readers rely only on those in `shapes.SettingsKeys`."""
 
     dtype: str
     device: str
@@ -79,7 +84,7 @@ def _settings_of(plan: Plan, run: Run) -> _CellSettings:
         kernels=run.kernels.name or "",
         options=run.options,
         env=run.variant.under("env."),
-        force=run.variant.side.entry.force,
+        force=run.variant.loaded_entry.entry.force,
     )
     if not run.kernels.name:
         del settings["kernels"]
@@ -111,3 +116,53 @@ def releases_before(plan: Plan, run: Run) -> dict[str, str]:
         if previous:
             releases[package] = previous
     return releases
+
+
+class _TaskKeys(CaseSetKeys):
+    """The cases of a spec's task, with the way in which their answers are matched."""
+
+    match: str
+
+
+class _SubjectSettings(DigestKeys):
+    """The generation settings that the reference has."""
+
+    generation: dict[str, Any]
+
+
+def subject_of(plan: Plan) -> dict[str, Any]:
+    """Returns what a matrix is measured on: the `SubjectKeys`, and whatever its kind of subject adds to them."""
+    spec = plan.spec
+    reference = plan.runs[0]
+    model = reference.model
+    task = None
+    if spec.task:
+        task_digest = digest(dataclasses.asdict(spec.task))
+        task = _TaskKeys(match=spec.task.match, count=len(spec.task.cases), digest=task_digest)
+    subject = SubjectKeys(
+        model=SourceKeys(name=model.name, revision=model.revision, digest=model.digest),
+        tokenizer=SourceKeys(name=reference.tokenizer.name, digest=reference.tokenizer.digest),
+        cases=CaseSetKeys(count=len(spec.cases), digest=digest([case.prompt for case in spec.cases])),
+        task=task,
+        settings=_SubjectSettings(generation=reference.generation, digest=digest(reference.generation)),
+        adapters={name: source.digest for name, source in reference.adapters.items()},
+        checks=spec.checks,
+    )
+    return {**subject, **reference.subject.facts()}
+
+
+def cell_id(plan: Plan, subject: dict[str, Any], run: Run, adapter: str | None) -> str:
+    """Returns a cell's id, which has a readable start and ends in a digest.
+
+    Other adapters and the choice of checks are no part of it, so adding one renames no cell.
+    """
+    variant = run.variant
+    subject_digests = [subject[part]["digest"] for part in ("model", "tokenizer", "cases", "settings")]
+    adapter_digest = run.subject.adapter_source(adapter).digest if adapter else None
+    cell_digest = digest(subject_digests, plan.runs[0].variant.identity, [variant.identity, adapter, adapter_digest])
+
+    version = short_label(variant.pins.get(variant.package, variant.installed or ""))
+    words = [PurePath(variant.engine).stem, version, adapter]
+    readable = "-".join(word for word in words if word)
+    fit_for_file_name = re.sub(r"[^A-Za-z0-9._-]+", "_", readable)
+    return f"{fit_for_file_name[:60]}-{cell_digest[:8]}"

@@ -13,7 +13,7 @@ from lora_parity.reports import chosen_formats, write_reports
 from lora_parity.results.folder import APART, EVIDENCE, MATRIX_FILE, Results, check_writable, own_results, write_folder
 from lora_parity.results.merging import since, unshared
 from lora_parity.results.model import Apart, Matrix
-from lora_parity.results.privacy import redacted
+from lora_parity.results.redaction import redacted
 from lora_parity.workflows.result_groups import MergeGroup, evidence_paths, group_results, with_evidence_paths
 
 #: These are the folders under evidence/ that each choice of --keep keeps.

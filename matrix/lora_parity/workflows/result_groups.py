@@ -11,9 +11,10 @@ from pathlib import Path
 from lora_parity.analysis.boundaries import with_boundaries
 from lora_parity.core.cache import digest
 from lora_parity.core.events import Listener
+from lora_parity.results.cells import Cell
 from lora_parity.results.folder import CASES_FILE, EVIDENCE, STRESS_FILE, Results, pins_in
 from lora_parity.results.merging import merge_cells, unshared
-from lora_parity.results.model import Cell, Matrix
+from lora_parity.results.model import Matrix
 from lora_parity.results.searches import SearchResult
 
 #: These files of evidence hold the cases. They belong to a whole matrix, and no cell names them.

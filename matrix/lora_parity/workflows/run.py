@@ -18,7 +18,7 @@ from lora_parity.runner.planner import make_plan
 from lora_parity.spec.load import Spec
 from lora_parity.workflows.inspecting import warn_of_problems
 from lora_parity.workflows.judging import Judging, locate_ahead
-from lora_parity.workflows.matrix import merge
+from lora_parity.workflows.matrix import make_matrix
 
 
 def run(
@@ -50,7 +50,7 @@ def run(
         measurer = Measurer(plan, executor, listener, before_ending=functools.partial(locate_ahead, plan))
         outcomes = execute(measurer)
         with contextlib.closing(Judging(measurer)) as judging:
-            matrix, evidence = merge(judging, outcomes)
+            matrix, evidence = make_matrix(judging, outcomes)
         if shard_count > 1:
             whole_digest = digest([planned_run.variant.identity for planned_run in whole_plan.runs])
             matrix = dataclasses.replace(matrix, shards=[Shard(whole_digest, shard_number, shard_count)])

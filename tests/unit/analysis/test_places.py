@@ -7,7 +7,7 @@ from lora_parity.analysis.places import parts
 from lora_parity.analysis.places.depth import depth_figures
 from lora_parity.analysis.places.parts import NOTHING, AdapterPart
 from lora_parity.analysis.scores.logprobs import DEFAULTS, Tolerance
-from lora_parity.reports.places import beginning, depth_lines
+from lora_parity.reports.places import depth_lines, place_sentence
 from lora_parity_harness.module_places import place_of
 
 POINTS = [(None, "embedding"), (0, "attention"), (0, "mlp"), (1, "attention"), (1, "mlp"), (None, "norm")]
@@ -42,7 +42,7 @@ def test_the_references_own_rounding_sets_each_limit():
     figures = depth_figures(
         trace(), trace([0, 0.05, 0.05, 0.05, 0.2, 0.2], 9), trace([0.02] * 6), "bfloat16", DEFAULTS["bfloat16"]
     )
-    assert beginning(figures) == " The difference begins in layer 1's MLP."
+    assert place_sentence(figures) == "The difference begins in layer 1's MLP."
     assert depth_lines(figures)[2] == "layer 1   attention 5.0e-02   mlp 2.0e-01*"
 
 

@@ -12,7 +12,7 @@ from lora_parity.envs.quirks import quirks
 from lora_parity.envs.releases import Release
 from lora_parity.envs.resolve import LockRequest, Resolver
 from lora_parity.envs.uv import UvError
-from lora_parity.runner.planner import LINUX
+from lora_parity.runner.locking import LINUX
 from lora_parity_harness.cpu.shims import SHIMS
 
 TARGET = Target("{}.{}".format(*sys.version_info), None)

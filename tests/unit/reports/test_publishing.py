@@ -22,7 +22,8 @@ from lora_parity.reports.page.data import details, overview
 from lora_parity.reports.page.pairs import PairVerdicts
 from lora_parity.results.folder import Results
 from lora_parity.results.merging import merge_cells, since
-from lora_parity.results.privacy import Scrubber, redacted
+from lora_parity.results.redaction import redacted
+from lora_parity.results.scrubbing import Scrubber
 from support.matrices import HOSTILE, MODEL, cell, hostile, matrix, written
 
 SHOWN = printable(HOSTILE)

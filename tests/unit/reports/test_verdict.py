@@ -1,7 +1,7 @@
 """What is said of a verdict, at each length."""
 
 from lora_parity.reports import verdict
-from lora_parity.results.model import Diagnosis
+from lora_parity.results.findings import Diagnosis
 from support.matrices import cell
 
 UNKNOWN = Diagnosis("unknown", "the evidence fits no known cause", "bisect the engine")

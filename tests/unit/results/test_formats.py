@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from lora_parity import api
-from lora_parity.runner.store import Store, StoredItems, as_json
+from lora_parity.runner.store import Store, StoredItems, evidence_json
 from lora_parity_harness.protocol import Record
 
 SAMPLES = Path(__file__).parents[2] / "samples"
@@ -91,7 +91,9 @@ def test_any_text_survives_the_store_and_the_joining_of_shards(cache):
 
     items = store.items_of(keys, [store.get_unparsed(key) for key in keys], 600)
     assert isinstance(items, StoredItems)
-    assert json.loads(as_json(dataclasses.replace(record, items=items))) == vars(record) | {"items": record.items * 2}
+    assert json.loads(evidence_json(dataclasses.replace(record, items=items))) == vars(record) | {
+        "items": record.items * 2
+    }
 
 
 @pytest.mark.parametrize("files", ["matrix.json", "evidence/records/*"])

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from lora_parity.analysis.boundaries import find_groups
 from lora_parity.core.errors import InputError
 from lora_parity.reports.findings import findings
-from lora_parity.reports.page import PairVerdicts
+from lora_parity.reports.page.pairs import PairVerdicts
+from lora_parity.results.findings import Finding
 from lora_parity.results.folder import Results
 from lora_parity.results.merging import merge_cells, since
-from lora_parity.results.model import Finding
 from lora_parity.workflows.publish import report
 from support.matrices import MODEL, cell, matrix, written
 

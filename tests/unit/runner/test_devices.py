@@ -12,9 +12,9 @@ from lora_parity.envs.quirks import quirks
 from lora_parity.envs.runtimes import docker
 from lora_parity.envs.runtimes.base import Launch, Machine
 from lora_parity.envs.runtimes.containers import gpu_requests, mounts
-from lora_parity.runner.cpu_kernels import head_sizes, kernels
+from lora_parity.runner.cpu_kernels import compiled_kernels, head_sizes
 from lora_parity.runner.devices import check_runnable, default_dtype, gpus_needed
-from lora_parity.runner.local import TOOLKIT_BYTES, disk_needed
+from lora_parity.runner.disk import TOOLKIT_BYTES, disk_needed
 from lora_parity.spec.variants import Variant
 from lora_parity_harness.probe import visible_gpus
 
@@ -45,7 +45,7 @@ def test_a_run_that_cannot_happen_here_says_why(machine, device, axes, status, r
 def test_vllm_on_the_cpu_is_skipped_without_a_compiler(cache, project):
     runtime = SimpleNamespace(name="venv", machine=dataclasses.replace(CPU, compiler=False), base=str)
     with pytest.raises(RunFailure, match=r"this machine has no g\+\+") as raised:
-        kernels(
+        compiled_kernels(
             SimpleNamespace(cache=cache, runtime_of=lambda _: runtime),
             LOCK,
             project.folder / "model",

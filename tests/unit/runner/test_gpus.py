@@ -7,8 +7,8 @@ from lora_parity.core.events import LogListener
 from lora_parity.envs.runtimes.base import Gpu, Launch
 from lora_parity.envs.runtimes.containers import gpu_requests
 from lora_parity.envs.runtimes.processes import _gpu_variables
-from lora_parity.runner import scheduler
-from lora_parity.runner.scheduler import allotted
+from lora_parity.runner import gpu_allotment
+from lora_parity.runner.gpu_allotment import allotted
 from lora_parity_harness.probe import facts
 from support.gpus import plant_gpus
 
@@ -16,7 +16,7 @@ from support.gpus import plant_gpus
 @pytest.fixture
 def take(cache, tmp_path, monkeypatch):
     plant_gpus(tmp_path, monkeypatch, [9000, 0, 300, 0, 0], names={4: "Another GPU"})
-    monkeypatch.setattr(scheduler, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(gpu_allotment, "PATIENCE_SECONDS", 0)
     return lambda count: allotted(cache, count, LogListener())
 
 

@@ -142,8 +142,8 @@ def test_anchors_merge_and_a_repeated_run_is_kept_once(variants):
 )
 def test_the_checks_that_apply_on_the_cpu(project, text, checks, left_out):
     spec = load_spec(project.spec(text))
-    assert (spec.on("cpu").checks, spec.on("cpu").left_out) == (checks.split(), left_out)
-    assert sorted(spec.on("cuda").checks) == sorted(checks.split() + left_out)
+    assert (spec.on_device("cpu").checks, spec.on_device("cpu").left_out) == (checks.split(), left_out)
+    assert sorted(spec.on_device("cuda").checks) == sorted(checks.split() + left_out)
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_the_checks_that_apply_on_the_cpu(project, text, checks, left_out):
     [("", 5, 7), ("stress: all", 7, 7), ("stress: {cases: short}", 5, 5), ("stress: off", 0, 0)],
 )
 def test_long_stress_cases_are_opt_in_on_the_cpu(project, text, cpu, cuda):
-    stresses = [load_spec(project.spec(text)).on(device).stress for device in ("cpu", "cuda")]
+    stresses = [load_spec(project.spec(text)).on_device(device).stress for device in ("cpu", "cuda")]
     assert [len(stress.cases) + len(stress.long) for stress in stresses] == [cpu, cuda]
 
 

@@ -10,10 +10,11 @@ from typing import Any, Literal, get_args
 from lora_parity.analysis.records.questions import Asking
 from lora_parity.analysis.records.sides import Side
 from lora_parity.analysis.scores.comparison import Comparison
-from lora_parity.analysis.scores.logprobs import Distance, Flips, Paired
+from lora_parity.analysis.scores.flips import Flips, Paired
+from lora_parity.analysis.scores.logprobs import Distance
 from lora_parity.core.checks import CHECKS
-from lora_parity.core.features import Config, Feature, features_of, parts_embeddings, plain_scale
-from lora_parity.results.model import Diagnosis, Finding
+from lora_parity.core.features import Config, Feature, features_of, scaling_steps, unties_embeddings
+from lora_parity.results.findings import Diagnosis, Finding
 from lora_parity.results.wording import coded_cause
 from lora_parity_harness.protocol import BatchWay, Item
 
@@ -110,7 +111,7 @@ def _has_nan(item: Item) -> bool:
     return False
 
 
-def variation(side: Side) -> Distance:
+def distance_from_itself(side: Side) -> Distance:
     """Returns how far apart the side's two scores of the same ids are."""
     first, second = side.items("scored_twice")
     return Distance.between([first], [second])
@@ -121,7 +122,7 @@ def varies(evidence: Evidence, check: str) -> Diagnosis | None:
     between_sides = evidence.findings[check].figures.get("mean_abs")
     for index in (RIGHT, LEFT):
         side = evidence.sides[index]
-        from_itself = variation(side).mean_abs if side.has("scored_twice") else 0
+        from_itself = distance_from_itself(side).mean_abs if side.has("scored_twice") else 0
         if between_sides and from_itself >= between_sides / 2:
             return coded_cause("varies", side=evidence.names[index], mean=from_itself)
     return None
@@ -142,7 +143,7 @@ def repeated_token(evidence: Evidence) -> Diagnosis | None:
     return None
 
 
-def other_stop(evidence: Evidence, faults: Sequence[Paired]) -> Diagnosis | None:
+def other_stop_token(evidence: Evidence, faults: Sequence[Paired]) -> Diagnosis | None:
     """Returns a cause if in each of these cases the same side runs on where the other one has stopped."""
     if not faults:
         return None
@@ -230,9 +231,9 @@ def feature_cause(
     if only_scaling:
         if len(group) == 1 and group[0].factors:
             fields["factors"] = group[0].factors(config)
-        return coded_cause(f"scaling_{how}", **fields, **plain_scale(config))
+        return coded_cause(f"scaling_{how}", **fields, **scaling_steps(config))
     if not all(feature.can_merge for feature in features_of(config)):
         return coded_cause(f"unmergeable_{how}", **fields)
-    if parts_embeddings(config):
+    if unties_embeddings(config):
         fields["untie"] = "lm_head"
     return coded_cause(f"feature_{how}", **fields)

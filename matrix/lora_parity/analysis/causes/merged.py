@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lora_parity.analysis.causes.evidence import effect_size
 from lora_parity.analysis.records.sides import Side, SideRule
-from lora_parity.results.model import Diagnosis, Finding
+from lora_parity.results.findings import Diagnosis, Finding
 from lora_parity.results.wording import coded_cause
 
 #: For each check, the faults in an export's files that can make it fail. The likeliest is first.

@@ -11,11 +11,11 @@ import numpy as np
 from lora_parity.analysis.causes.evidence import RIGHT, Evidence
 from lora_parity.analysis.records.questions import Asking
 from lora_parity.analysis.records.replay import Replay, Turn
-from lora_parity.analysis.records.score_table import ScoreTable, common
+from lora_parity.analysis.records.score_table import ScoreTable, with_common_rows
 from lora_parity.analysis.scores.logprobs import DEFAULTS
 from lora_parity.analysis.statistics import Array
 from lora_parity.core.checks import NEXT_TOKENS
-from lora_parity.results.model import Diagnosis
+from lora_parity.results.findings import Diagnosis
 from lora_parity.results.wording import coded_cause
 from lora_parity_harness.protocol import Item, TopTokens
 from lora_parity_harness.requests import NextTokenRequest, text_prompts
@@ -42,7 +42,7 @@ def questions(replay: Replay, scores: str, adapter: str | None, turn: Turn) -> A
 
 def _worst_prefixes(reference_items: Sequence[Item], items: Sequence[Item]) -> list[list[int]]:
     """Returns the prefixes after which the top tokens are furthest apart, or none if they are close after all."""
-    expected, actual = common(ScoreTable.of(reference_items), ScoreTable.of(items))
+    expected, actual = with_common_rows(ScoreTable.of(reference_items), ScoreTable.of(items))
     rows = np.flatnonzero(expected.has_top & actual.has_top)
     gaps = _gaps(expected, actual)[rows]
     if gaps.max(initial=0) <= DEFAULTS["float32"].max_abs:

@@ -7,7 +7,7 @@ from lora_parity.analysis.causes.evidence import feature_cause
 from lora_parity.analysis.records.sides import Side
 from lora_parity.core.checks import CHECKS
 from lora_parity.core.features import FEATURES, features_of
-from lora_parity.results.model import Diagnosis
+from lora_parity.results.findings import Diagnosis
 from lora_parity.results.wording import coded_cause
 
 #: For each kind of problem in an adapter's files, a pattern that any library's complaint about it matches.

@@ -16,8 +16,8 @@ from lora_parity.analysis.scores.calibration import aligned, share, slope
 from lora_parity.analysis.scores.logprobs import Distance
 from lora_parity.core.checks import TRIAL_CASES, VARIED
 from lora_parity.core.features import Config, Feature, features_of, has_scale, scaled
-from lora_parity.results.mappings import Fields
-from lora_parity.results.model import NO_EFFECT, Diagnosis
+from lora_parity.results.findings import NO_EFFECT, Diagnosis
+from lora_parity.results.shapes import Fields
 from lora_parity.results.wording import coded_cause
 
 SCORES = "adapter_scores"

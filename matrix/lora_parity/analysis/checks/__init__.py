@@ -9,7 +9,7 @@ from lora_parity.analysis.records.questions import Asking, in_turn
 from lora_parity.analysis.records.replay import Replay
 from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.core.checks import CHECKS, records_for
-from lora_parity.results.model import Diagnosis, Finding
+from lora_parity.results.findings import Diagnosis, Finding
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,8 @@ from lora_parity.analysis.scores.logprobs import Distance, Tolerance
 from lora_parity.analysis.scores.top_tokens import top_figures
 from lora_parity.analysis.statistics import Estimate, rounded
 from lora_parity.core.features import features_of
-from lora_parity.results.mappings import Fields
-from lora_parity.results.model import NO_EFFECT, Diagnosis, Finding
+from lora_parity.results.findings import NO_EFFECT, Diagnosis, Finding
+from lora_parity.results.shapes import Fields
 from lora_parity.results.wording import coded_cause, coded_finding
 
 #: Two sides agree only if the slope's interval lies between these, and so rules out a scale of 0.8 or 1.25.

@@ -10,8 +10,8 @@ from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.scores.logprobs import Distance
 from lora_parity.analysis.scores.top_tokens import top_figures
 from lora_parity.core.checks import AGAIN
-from lora_parity.results.mappings import Fields
-from lora_parity.results.model import Diagnosis, Finding
+from lora_parity.results.findings import Diagnosis, Finding
+from lora_parity.results.shapes import Fields
 from lora_parity.results.wording import coded_cause, coded_finding
 from lora_parity_harness.requests import ScoreRequest, text_prompts
 

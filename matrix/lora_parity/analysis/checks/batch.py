@@ -6,16 +6,17 @@ Each side is compared with itself, and not with the other side.
 import dataclasses
 from dataclasses import dataclass
 
-from lora_parity.analysis.causes.evidence import Evidence, not_a_number, variation
+from lora_parity.analysis.causes.evidence import Evidence, distance_from_itself, not_a_number
 from lora_parity.analysis.records.questions import Asking
 from lora_parity.analysis.records.replay import Replay, Turn
 from lora_parity.analysis.records.script import CACHED_TOKENS
 from lora_parity.analysis.records.sides import Side
 from lora_parity.analysis.scores.comparison import Comparison
-from lora_parity.analysis.scores.logprobs import Distance, Flips, Tolerance
+from lora_parity.analysis.scores.flips import Flips
+from lora_parity.analysis.scores.logprobs import Distance, Tolerance
 from lora_parity.analysis.statistics import rounded
-from lora_parity.results.mappings import Fields
-from lora_parity.results.model import Diagnosis, Finding
+from lora_parity.results.findings import Diagnosis, Finding
+from lora_parity.results.shapes import Fields
 from lora_parity.results.wording import coded_cause, coded_finding
 from lora_parity_harness.protocol import BatchWay
 from lora_parity_harness.requests import Batch, BatchRequest, Prompt, ScoreRequest, text_prompts
@@ -109,7 +110,7 @@ def _outcomes(side: Side, tolerance: Tolerance) -> list[_WayOutcome]:
         flips = Flips.of(paired, tolerance.max_abs)
         distance = flips.distance(rivals=True)
         if way == "repeated":
-            distance = _worse(distance, variation(side), tolerance)
+            distance = _worse(distance, distance_from_itself(side), tolerance)
         outcomes.append(_WayOutcome(way, flips, distance))
     return outcomes
 

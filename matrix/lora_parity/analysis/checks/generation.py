@@ -1,12 +1,18 @@
 """The `generation` check: with the user's settings, the same prompt ids must end in the same ids."""
 
-from lora_parity.analysis.causes.evidence import Evidence, one_sided_default, other_settings, other_stop, repeated_token
+from lora_parity.analysis.causes.evidence import (
+    Evidence,
+    one_sided_default,
+    other_settings,
+    other_stop_token,
+    repeated_token,
+)
 from lora_parity.analysis.records.questions import Asking
 from lora_parity.analysis.records.replay import Replay
 from lora_parity.analysis.scores.comparison import Comparison
-from lora_parity.analysis.scores.logprobs import Flips
+from lora_parity.analysis.scores.flips import Flips
 from lora_parity.analysis.statistics import sign_test
-from lora_parity.results.model import Diagnosis, Finding
+from lora_parity.results.findings import Diagnosis, Finding
 from lora_parity.results.wording import coded_cause, coded_finding
 from lora_parity_harness.requests import GenerateRequest, text_prompts
 
@@ -32,7 +38,7 @@ def check(comparison: Comparison) -> Finding:
     fields = flips.fields()
     if _may_be_rounding(comparison, flips):
         # Rounding has no direction, so answers that mostly grow, or mostly shrink, are not its doing.
-        longer, shorter = flips.lengths()
+        longer, shorter = flips.longer_and_shorter()
         if sign_test(longer, shorter) >= SIGNIFICANT:
             return coded_finding("inconclusive", "answers_unsure", figures, **fields)
         fields["longer"] = longer
@@ -59,13 +65,15 @@ def cause(evidence: Evidence) -> Diagnosis | None:
     if settings.get("num_beams", 1) != 1:
         return _beam_scoring(evidence, flips)
     return (
-        other_stop(evidence, flips.faults) or one_sided_default(evidence, flips, settings) or repeated_token(evidence)
+        other_stop_token(evidence, flips.faults)
+        or one_sided_default(evidence, flips, settings)
+        or repeated_token(evidence)
     )
 
 
 def _beam_scoring(evidence: Evidence, flips: Flips) -> Diagnosis:
     """Returns the scoring of beams as the cause, with the length that the right side favours if it favours one."""
-    longer, shorter = flips.lengths()
+    longer, shorter = flips.longer_and_shorter()
     if longer > FAVOURED * shorter:
         return coded_cause("beam_scoring", side=evidence.names[1], favours="longer")
     if shorter > FAVOURED * longer:

@@ -4,15 +4,15 @@ from lora_parity.analysis.causes.evidence import (
     Evidence,
     not_a_number,
     one_sided_default,
-    other_stop,
+    other_stop_token,
     repeated_token,
     varies,
 )
 from lora_parity.analysis.records.questions import Asking
 from lora_parity.analysis.records.replay import Replay
 from lora_parity.analysis.scores.comparison import Comparison
-from lora_parity.analysis.scores.logprobs import Flips
-from lora_parity.results.model import Diagnosis, Finding
+from lora_parity.analysis.scores.flips import Flips
+from lora_parity.results.findings import Diagnosis, Finding
 from lora_parity.results.wording import coded_cause, coded_finding
 from lora_parity_harness.requests import GenerateRequest, text_prompts
 
@@ -48,7 +48,7 @@ def cause(evidence: Evidence) -> Diagnosis | None:
     return (
         not_a_number(evidence, "greedy")
         or repeated_token(evidence)
-        or other_stop(evidence, flips.faults)
+        or other_stop_token(evidence, flips.faults)
         or one_sided_default(evidence, flips, ["max_new_tokens"])
         or varies(evidence, "greedy")
         or _only_while_decoding(evidence, flips)

@@ -9,8 +9,8 @@ from lora_parity.analysis.records.replay import Replay
 from lora_parity.analysis.records.sides import Side
 from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.statistics import rounded, same_distribution
-from lora_parity.results.mappings import Fields
-from lora_parity.results.model import Diagnosis, Finding
+from lora_parity.results.findings import Diagnosis, Finding
+from lora_parity.results.shapes import Fields
 from lora_parity.results.wording import coded_cause, coded_finding
 from lora_parity_harness.requests import Draws, Prompt, SampleRequest
 

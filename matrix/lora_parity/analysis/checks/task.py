@@ -12,10 +12,10 @@ from lora_parity.analysis.records.questions import Asking, Question
 from lora_parity.analysis.records.replay import Replay, Turn
 from lora_parity.analysis.scores.answers import Matcher
 from lora_parity.analysis.scores.comparison import Comparison
-from lora_parity.analysis.scores.logprobs import Paired
+from lora_parity.analysis.scores.flips import Paired
 from lora_parity.analysis.statistics import Estimate, rounded, sign_test
-from lora_parity.results.mappings import Fields
-from lora_parity.results.model import Finding
+from lora_parity.results.findings import Finding
+from lora_parity.results.shapes import Fields
 from lora_parity.results.wording import coded_finding
 from lora_parity_harness.protocol import Item
 from lora_parity_harness.requests import Choices, ChooseRequest, GenerateRequest, TokenizeRequest, text_prompts

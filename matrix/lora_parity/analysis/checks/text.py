@@ -6,7 +6,7 @@ from lora_parity.analysis.records.replay import Replay, Turn
 from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.core.checks import stressed
 from lora_parity.core.text import first_difference, without_spaces
-from lora_parity.results.model import Diagnosis, Finding
+from lora_parity.results.findings import Diagnosis, Finding
 from lora_parity.results.wording import coded_cause, coded_finding
 from lora_parity_harness.requests import DecodeRequest
 

@@ -7,11 +7,11 @@ from lora_parity.analysis.causes.evidence import Evidence, is_unlike_file, token
 from lora_parity.analysis.records.questions import Asking
 from lora_parity.analysis.records.replay import Replay, Turn
 from lora_parity.analysis.scores.comparison import Comparison
-from lora_parity.analysis.scores.logprobs import Paired
+from lora_parity.analysis.scores.flips import Paired
 from lora_parity.core.checks import OWN_OUTPUT, needs_weights, stressed
 from lora_parity.core.text import first_difference, without_spaces
-from lora_parity.results.mappings import Fields
-from lora_parity.results.model import Diagnosis, Finding
+from lora_parity.results.findings import Diagnosis, Finding
+from lora_parity.results.shapes import Fields
 from lora_parity.results.wording import coded_cause, coded_finding
 from lora_parity_harness.requests import GenerateRequest, TokenizeRequest, text_prompts
 

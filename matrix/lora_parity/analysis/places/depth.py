@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple, TypedDict
 
 from lora_parity.analysis.scores.logprobs import Distance, Tolerance
-from lora_parity.results.mappings import BlockKeys, DepthKeys
+from lora_parity.results.shapes import BlockKeys, DepthKeys
 from lora_parity_harness.protocol import Item
 from lora_parity_harness.requests import Prompt, TracedPrompt, TraceRequest
 

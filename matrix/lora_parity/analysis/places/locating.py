@@ -20,8 +20,8 @@ from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.scores.logprobs import DEFAULTS, Distance
 from lora_parity.analysis.verdicts.ladder import climb
 from lora_parity.core.checks import CHECKS
-from lora_parity.results.mappings import Fields, ModulesKeys
-from lora_parity.results.model import NO_EFFECT, Diagnosis, Finding
+from lora_parity.results.findings import NO_EFFECT, Diagnosis, Finding
+from lora_parity.results.shapes import Fields, ModulesKeys
 from lora_parity.results.wording import coded_cause
 from lora_parity_harness.module_places import ModulePlace
 from lora_parity_harness.protocol import Item

@@ -8,8 +8,8 @@ from typing import Literal
 
 from lora_parity.analysis.records.score_table import ScoreTable
 from lora_parity.analysis.scores.logprobs import Distance, Tolerance
-from lora_parity.results.mappings import ModulesKeys
-from lora_parity.results.model import NO_EFFECT
+from lora_parity.results.findings import NO_EFFECT
+from lora_parity.results.shapes import ModulesKeys
 from lora_parity_harness.module_places import ModulePlace
 from lora_parity_harness.protocol import ONLY_PART, Item
 from lora_parity_harness.requests import ScoreRequest, text_prompts

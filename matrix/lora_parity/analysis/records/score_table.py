@@ -94,7 +94,7 @@ class ScoreTable:
 
     def minus(self, other: ScoreTable) -> ScoreTable:
         """Returns the rows that both tables have, with the other's logprobs subtracted from this one's."""
-        minuend, subtrahend = common(self, other)
+        minuend, subtrahend = with_common_rows(self, other)
         return dataclasses.replace(minuend, logprobs=minuend.logprobs - subtrahend.logprobs)
 
     def top_as_rated_by(self, other: ScoreTable) -> Array:
@@ -106,7 +106,7 @@ class ScoreTable:
         return rated
 
 
-def common(*tables: ScoreTable) -> list[ScoreTable]:
+def with_common_rows(*tables: ScoreTable) -> list[ScoreTable]:
     """Returns each table with only the rows that all of them have."""
     case_count = min(len(table.lengths) for table in tables)
     lengths = np.min([table.lengths[:case_count] for table in tables], axis=0)

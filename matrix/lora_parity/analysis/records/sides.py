@@ -9,8 +9,8 @@ from typing import Any
 
 from lora_parity.analysis.records.score_table import ScoreTable
 from lora_parity.core.checks import CHECKS, STRESS, stressed
-from lora_parity.core.engines import ENGINES, EngineType
-from lora_parity.results.model import Diagnosis, Finding
+from lora_parity.core.engines import ENGINES, Engine
+from lora_parity.results.findings import Diagnosis, Finding
 from lora_parity_harness.module_places import ModulePlace
 from lora_parity_harness.protocol import Item, Record
 
@@ -45,7 +45,7 @@ class Side:
     dtype: str
     #: The generation settings that it was run with.
     generation: Mapping[str, Any]
-    engine: EngineType = ENGINES["hf"]
+    engine: Engine = ENGINES["hf"]
     #: The digests of its model, tokenizer and adapter.
     sources: Mapping[str, str] = field(default_factory=dict)
     adapter_config: Mapping[str, Any] = field(default_factory=dict)

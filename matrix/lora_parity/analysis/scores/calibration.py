@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lora_parity.analysis import statistics
-from lora_parity.analysis.records.score_table import ScoreTable, common
+from lora_parity.analysis.records.score_table import ScoreTable, with_common_rows
 from lora_parity.analysis.records.sides import Side
 from lora_parity.analysis.scores.logprobs import DEFAULTS, Distance, Tolerance
 from lora_parity.analysis.statistics import Estimate
@@ -31,10 +31,10 @@ LEAST_UNDER_DEFAULT = 50
 
 def aligned(*scores: Scores) -> list[ScoreTable]:
     """Returns a table for each, with only the rows that all have: the script's, and then those of the varied texts."""
-    script_tables = common(*(side.scores(name) for side, name in scores))
+    script_tables = with_common_rows(*(side.scores(name) for side, name in scores))
     if not all(side.has(VARIED[name]) for side, name in scores):
         return script_tables
-    varied_tables = common(*(side.scores(VARIED[name]) for side, name in scores))
+    varied_tables = with_common_rows(*(side.scores(VARIED[name]) for side, name in scores))
     return [script.followed_by(varied) for script, varied in zip(script_tables, varied_tables, strict=True)]
 
 
@@ -232,7 +232,7 @@ class Calibration:
 def _distance_from_itself(side: Side) -> Distance:
     """Returns how far a run's scores without the adapter lie from those that it gives when it is asked again."""
     again = side.scores(AGAIN)
-    first, _ = common(side.scores("base_scores"), again)
+    first, _ = with_common_rows(side.scores("base_scores"), again)
     # Without ids, the positions that several cases share count too.
     without_ids = dataclasses.replace(first, ids=tuple(b"" for _ in first.ids))
     return Distance.of(without_ids, again)

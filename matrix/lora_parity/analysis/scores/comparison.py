@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from lora_parity.analysis.records.score_table import ScoreTable
 from lora_parity.analysis.records.sides import Side
 from lora_parity.analysis.scores.calibration import Calibration
-from lora_parity.analysis.scores.logprobs import Distance, Flips, Paired, Tolerance
-from lora_parity.results.mappings import ScoreKind
-from lora_parity.results.model import Finding
+from lora_parity.analysis.scores.flips import Flips, Paired
+from lora_parity.analysis.scores.logprobs import Distance, Tolerance
+from lora_parity.results.findings import Finding
+from lora_parity.results.shapes import ScoreKind
 from lora_parity.spec.cases import Task
 
 

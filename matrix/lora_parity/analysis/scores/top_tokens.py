@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from lora_parity.analysis import statistics
-from lora_parity.analysis.records.score_table import ScoreTable, common
+from lora_parity.analysis.records.score_table import ScoreTable, with_common_rows
 from lora_parity.analysis.statistics import Array
 
 #: Logprobs are kept to seven places, so a smaller probability than this is not known.
@@ -17,7 +17,7 @@ def top_figures(left: ScoreTable, right: ScoreTable) -> dict[str, Any]:
 
     There are no figures if no position has top tokens on both sides.
     """
-    left, right = common(left, right)
+    left, right = with_common_rows(left, right)
     counted = left.is_new & left.has_top & right.has_top
     cases = left.cases[counted]
     same_likeliest = left.top_ids[:, 0] == right.top_ids[:, 0]

@@ -8,7 +8,7 @@ from lora_parity.analysis.checks import LADDER
 from lora_parity.analysis.records.questions import Asking
 from lora_parity.analysis.verdicts.ladder import StressFault
 from lora_parity.core.checks import CHECKS
-from lora_parity.results.model import NO_VERDICT, Diagnosis, Finding
+from lora_parity.results.findings import NO_VERDICT, Diagnosis, Finding
 from lora_parity.results.wording import coded_cause
 
 

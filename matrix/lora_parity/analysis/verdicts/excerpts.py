@@ -9,7 +9,8 @@ from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.verdicts.ladder import comparison_behind
 from lora_parity.core.checks import CHECKS
 from lora_parity.core.text import first_difference
-from lora_parity.results.model import Finding, Output, Profile
+from lora_parity.results.cells import Output, Profile
+from lora_parity.results.findings import Finding
 
 #: A profile has at most this many entries, so in long cases each entry covers several positions.
 MOST_POINTS = 40

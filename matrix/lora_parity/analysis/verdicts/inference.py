@@ -1,6 +1,7 @@
 """Infers how two cells stand to each other from how each stands to the reference, where their records are gone."""
 
-from lora_parity.results.model import Cell, Finding
+from lora_parity.results.cells import Cell
+from lora_parity.results.findings import Finding
 from lora_parity.results.wording import coded_finding
 
 #: Figures are kept to a few digits, so they may be off by this share.

@@ -25,8 +25,9 @@ from lora_parity.analysis.verdicts.ladder import between, climb
 from lora_parity.analysis.verdicts.risks import risks
 from lora_parity.analysis.verdicts.status import status_of
 from lora_parity.core.checks import CHECKS, TRIAL_CASES, VARIED, needs_weights
-from lora_parity.core.engines import EngineType
-from lora_parity.results.model import NO_EFFECT, Boundary, Diagnosis, Finding, Risk
+from lora_parity.core.engines import Engine
+from lora_parity.results.findings import NO_EFFECT, Diagnosis, Finding, Risk
+from lora_parity.results.model import Boundary
 from lora_parity.results.wording import coded_cause, coded_finding
 from lora_parity.spec.load import Spec
 from lora_parity_harness.protocol import BatchWay, Item, Record
@@ -56,7 +57,7 @@ class Verdict:
 class Reference:
     """Says what judging can ask of the reference."""
 
-    engine: EngineType
+    engine: Engine
     dtype: str
     #: Whether it can be run in float32 too.
     has_float32: bool

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lora_parity.analysis.records.sides import Side, SideRule
-from lora_parity.results.model import Finding
+from lora_parity.results.findings import Finding
 from lora_parity.results.wording import coded_finding
 
 

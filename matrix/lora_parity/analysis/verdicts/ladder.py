@@ -13,8 +13,8 @@ from lora_parity.analysis.checks import LADDER
 from lora_parity.analysis.records.sides import Side
 from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.core.checks import CHECKS
-from lora_parity.results.mappings import Fields
-from lora_parity.results.model import Finding
+from lora_parity.results.findings import Finding
+from lora_parity.results.shapes import Fields
 from lora_parity.results.wording import coded_finding, reason_text
 from lora_parity_harness.protocol import Record
 

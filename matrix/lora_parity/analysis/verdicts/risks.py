@@ -1,11 +1,11 @@
 """Lists a cell's latent risks: faults that the spec's own cases don't show, or that the reference may share."""
 
-from lora_parity.analysis.causes.evidence import RIGHT, Evidence, is_unlike_file, variation
+from lora_parity.analysis.causes.evidence import RIGHT, Evidence, distance_from_itself, is_unlike_file
 from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.scores.logprobs import DEFAULTS
 from lora_parity.analysis.verdicts.diagnosis import stress_cause
 from lora_parity.analysis.verdicts.ladder import stress_faults
-from lora_parity.results.model import Diagnosis, Finding, Risk
+from lora_parity.results.findings import Diagnosis, Finding, Risk
 from lora_parity.results.wording import coded_cause, coded_finding
 
 #: A doubled BOS token is reported for at most this many cases.
@@ -44,7 +44,7 @@ def _variation(evidence: Evidence) -> list[Risk]:
     """Returns a risk if the side's scores vary from one request to the next, although within the tolerance."""
     if not evidence.agrees("batch"):
         return []
-    from_itself = variation(evidence.comparison.right).mean_abs
+    from_itself = distance_from_itself(evidence.comparison.right).mean_abs
     if from_itself > DEFAULTS["float32"].mean_abs:
         finding = coded_finding("agree", "repeat_varies", mean=from_itself)
         return [_risk("longest", "batch", finding, coded_cause("varies", side=evidence.names[RIGHT]))]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from lora_parity.analysis.records.sides import Side
 from lora_parity.core.checks import CHECKS
-from lora_parity.results.model import CELL_STATUSES, Diagnosis, Finding
+from lora_parity.results.cells import CELL_STATUSES
+from lora_parity.results.findings import Diagnosis, Finding
 from lora_parity.results.wording import coded_cause
 from lora_parity_harness.protocol import Record
 

@@ -257,7 +257,7 @@ class Runtime(RuntimeFacts, Protocol):
         """Returns the disk space that these parts take outside the cache."""
 
 
-def append(log: Path, text: str) -> None:
+def append_to_log(log: Path, text: str) -> None:
     """Adds the text to the log, with exactly one newline after it."""
     with log.open("a", encoding="utf-8") as file:
         file.write(text.rstrip("\n") + "\n")

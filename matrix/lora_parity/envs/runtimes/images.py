@@ -15,7 +15,7 @@ from docker.errors import DockerException, NotFound
 from lora_parity.core.cache import Cache
 from lora_parity.core.errors import JobError
 from lora_parity.core.events import Listener
-from lora_parity.envs.runtimes.base import append
+from lora_parity.envs.runtimes.base import append_to_log
 from lora_parity.envs.runtimes.containers import DOCKER_ERRORS, LABEL, connect
 from lora_parity.envs.runtimes.tar_stream import (
     TarMember,
@@ -134,7 +134,7 @@ def _log_until_done(messages: Iterable[dict[str, Any]], log: Path) -> None:
         if "error" in message:
             raise DockerException(message["error"])
         if text := message.get("stream", "").strip():
-            append(log, text)
+            append_to_log(log, text)
 
 
 def make_base_image(cache: Cache, listener: Listener, *, again: bool = False) -> str:

@@ -32,7 +32,7 @@ class StoredEnvironment:
     runtime: str
     python: str
     pins: dict[str, str]
-    #: The key that `torch_layer` gives for its lock.
+    #: The key that `torch_layer_key` gives for its lock.
     torch: str
     #: Its venv or images as `Runtime.parts` gives them, from the base up.
     parts: dict[str, str]
@@ -61,7 +61,7 @@ def use_lock(key: str) -> str:
     return f"using-{key}"
 
 
-def torch_layer(lock: Lock) -> str:
+def torch_layer_key(lock: Lock) -> str:
     """Returns a key that is equal for the locks which share their heaviest layer."""
     return digest(lock.target.python, lock.torch_pins)
 
@@ -102,7 +102,7 @@ def in_use(cache: Cache, runtime: Runtime, lock: Lock) -> Iterator[None]:
                 runtime=runtime.name,
                 python=lock.target.python,
                 pins=lock.pins,
-                torch=torch_layer(lock),
+                torch=torch_layer_key(lock),
                 parts=earlier_parts | parts,
                 used=time.time(),
             )

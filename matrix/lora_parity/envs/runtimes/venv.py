@@ -23,7 +23,7 @@ from lora_parity.envs.runtimes.base import (
     RunningPrograms,
     Runtime,
     RuntimeOptions,
-    append,
+    append_to_log,
     build_failure,
 )
 from lora_parity.envs.runtimes.processes import end_session, host_process
@@ -158,7 +158,7 @@ class VenvRuntime(Runtime):
                 self._cache.made("venvs", venv.name, lambda draft: self._make_venv(lock, draft, update))
                 self._reinstall_damaged(lock)
         except UvError as error:
-            append(log, error.output)
+            append_to_log(log, error.output)
             raise build_failure(str(error), error) from error
 
     def _make_venv(self, lock: Lock, folder: Path, update: Update) -> None:

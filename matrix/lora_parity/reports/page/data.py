@@ -14,8 +14,10 @@ from lora_parity.reports.locks import FolderEvidence
 from lora_parity.reports.page.pairs import PairVerdicts, VerdictOnPair
 from lora_parity.reports.places import place_sentence
 from lora_parity.reports.tables import LEGEND, STATUS_MARKS, adapter_of, device_of, distance_of, dtype_of, name_of
+from lora_parity.results.cells import Cell
+from lora_parity.results.findings import Finding
 from lora_parity.results.merging import SHOWN_FIRST
-from lora_parity.results.model import Cell, Finding, Matrix
+from lora_parity.results.model import Matrix
 from lora_parity.results.order import version_order
 
 #: The page holds so much of the end of each log.

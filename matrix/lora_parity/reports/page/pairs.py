@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
-from lora_parity.results.model import Cell, Group
+from lora_parity.results.cells import Cell
+from lora_parity.results.model import Group
 
 #: The page holds the verdicts between so many kinds of cell, for each adapter.
 MOST_KINDS = 120

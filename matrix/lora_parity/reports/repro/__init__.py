@@ -14,8 +14,8 @@ from lora_parity.reports.repro.sides import ReproSide, describe_side, engine_of,
 from lora_parity.reports.repro.subject import SubjectFiles, files_for_subject, subject_recipe
 from lora_parity.reports.repro.texts import TEMPLATES, repro_texts
 from lora_parity.reports.subjects import why_no_repro
+from lora_parity.results.cells import Cell
 from lora_parity.results.folder import Results
-from lora_parity.results.model import Cell
 from lora_parity.spec.locations import ADAPTER_CONFIG
 
 

@@ -8,8 +8,8 @@ from typing import Any
 from lora_parity.core.checks import check_type, stressed
 from lora_parity.core.errors import InputError
 from lora_parity.reports.worst_cases import ItemJson, RecordJson, logprob_gaps
+from lora_parity.results.cells import Cell
 from lora_parity.results.folder import CASES_FILE, EVIDENCE, STRESS_FILE, Results
-from lora_parity.results.model import Cell
 
 #: The actions that take more than a short script, and so go through a copy of the harness.
 REPLAYED_ACTIONS = ("batch", "sample", "task")

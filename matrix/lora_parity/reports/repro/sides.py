@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from lora_parity.core.checks import check_type
-from lora_parity.core.engines import ENGINES, OWN_CODE, EngineType
+from lora_parity.core.engines import ENGINES, OWN_CODE, Engine
 from lora_parity.reports.kernels import harness_keys
 from lora_parity.reports.locks import FolderEvidence
 from lora_parity.reports.repro.fault import REPLAYED_ACTIONS, CallsJson, Fault
-from lora_parity.results.model import Cell
+from lora_parity.results.cells import Cell
 from lora_parity.results.order import version_order
 
 #: These variables keep a serving engine off the network.
@@ -66,7 +66,7 @@ class ReproSide:
         return version_order(self.release) < version_order(version)
 
 
-def engine_of(cell: Cell) -> EngineType:
+def engine_of(cell: Cell) -> Engine:
     """Returns the cell's engine. One from a later release is taken for the user's own code, which has no script."""
     return ENGINES.get(cell.engine, OWN_CODE)
 

@@ -9,7 +9,8 @@ from typing import Any
 from lora_parity.core.text import printable
 from lora_parity.reports.markdown import escape
 from lora_parity.reports.subjects import subject_notes
-from lora_parity.results.model import Cell, Matrix
+from lora_parity.results.cells import Cell
+from lora_parity.results.model import Matrix
 from lora_parity.spec.document import read_text
 
 #: Returns all that it takes to make a cell's miniature anew, by each file's name in the repro folder.

@@ -40,7 +40,7 @@ class RayExecutor:
         #: The nodes in use, by their ids, which are also the names of the scheduler's hosts.
         self.members: dict[str, ClusterMember] = {}
         self.scheduler = Scheduler(file.jobs)
-        self.probes = 1
+        self.unhindered_engines = 1
 
     def settle(self, pythons: Collection[str]) -> tuple[NodesRuntime, str]:
         if self._settled is not None:
@@ -52,7 +52,7 @@ class RayExecutor:
         self.members = {member.actor.node_id: member for member in members}
         self._actors = {member.actor for member in members}
         self.scheduler.hosts = [member.as_host() for member in members]
-        self.probes = self.scheduler.width
+        self.unhindered_engines = self.scheduler.width
 
         facts = members[0].facts
         self._settled = NodesRuntime(members), facts.device
@@ -67,7 +67,7 @@ class RayExecutor:
     def make_ready(self, plan: Plan, runs: Callable[[], list[Run]], *, ahead: bool) -> None:
         """Fetches every model on the driver, so that nodes need neither the hub nor a token."""
         for run in runs():
-            source = run.model if run.weights else run.tokenizer
+            source = run.model if run.loads_weights else run.tokenizer
             source.folder()
 
     def check_open(self) -> None:

@@ -69,14 +69,14 @@ def run_for_node(cache: Cache, run: Run, node_root: Path) -> tuple[Run, list[Fol
         if wheel:
             send(wheel.parent.relative_to(cache.root).as_posix(), wheel.parent, [wheel])
 
-    files_on_node = {written: file_on_node(file) for written, file in run.variant.side.files.items()}
-    side = dataclasses.replace(run.variant.side, files=files_on_node)
-    variant = dataclasses.replace(run.variant, side=side)
+    files_on_node = {written: file_on_node(file) for written, file in run.variant.loaded_entry.files.items()}
+    loaded_entry = dataclasses.replace(run.variant.loaded_entry, files=files_on_node)
+    variant = dataclasses.replace(run.variant, loaded_entry=loaded_entry)
 
     # A node only starts the engine, so it needs no more of the subject than its files.
-    adapters_needed = run.weights or bool(run.url)
+    adapters_needed = run.loads_weights or bool(run.url)
     subject = Subject(
-        source_on_node(run.model, "model", needed=run.weights),
+        source_on_node(run.model, "model", needed=run.loads_weights),
         source_on_node(run.tokenizer, "tokenizer"),
         {name: source_on_node(source, "adapter", needed=adapters_needed) for name, source in run.adapters.items()},
         caveat=run.subject.caveat,

@@ -11,8 +11,6 @@ from lora_parity.spec.variants import Variant
 from lora_parity.spec.versions import GIT
 
 SETTING = "settings.kernels"
-#: `plan` lists the runs that have an estimate under this key of its JSON.
-ESTIMATES_KEY = "interpreted"
 
 
 class KernelChooser:
@@ -54,7 +52,7 @@ class KernelChooser:
 
         if interpreted and device == "cpu":
             # The reference writes the script for all the others, so it takes every case.
-            is_reference = variant.side is self._spec.reference
+            is_reference = variant.loaded_entry is self._spec.reference
             return InterpretedKernels(
                 rules=_rules(variant, version, subject, device, interpreted=True),
                 most_cases=None if is_reference else most_cases(self._spec, subject),
@@ -70,22 +68,22 @@ class KernelChooser:
 
 
 def _native_name(variant: Variant) -> str | None:
-    return "native" if variant.kind.interpretable else None
+    return "native" if variant.engine_row.interpretable else None
 
 
 def _asks_for_interpreter(variant: Variant) -> bool:
-    return variant.kind.interpretable and variant.axes.get(SETTING) == InterpretedKernels.name
+    return variant.engine_row.interpretable and variant.axes.get(SETTING) == InterpretedKernels.name
 
 
 def _why_interpreter_is_needed(variant: Variant, version: str | None, subject: Subject) -> str | None:
     """Returns why the engine's own CPU code can't run it here, if it can't. A version of None is not known yet."""
-    if not variant.kind.interpretable:
+    if not variant.engine_row.interpretable:
         return None
     cpu_rules = quirks().applying({variant.package: version}, "cpu")
     package_rules = [rule for rule in quirks().interpreted if rule.package == variant.package]
     unusual_model = any(_config_has(subject, rule.model_has) for rule in package_rules)
     needs_compiled_kernels = any(rule.kernels for rule in cpu_rules)
-    if unusual_model and (variant.side.subject.adapters or needs_compiled_kernels):
+    if unusual_model and (variant.loaded_entry.subject.adapters or needs_compiled_kernels):
         return "Its CPU code can't run a mixture-of-experts or hybrid model here."
     return next((rule.reason for rule in cpu_rules if rule.skip), None)
 

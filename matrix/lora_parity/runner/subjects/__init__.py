@@ -39,12 +39,12 @@ class Subjects:
         else:
             make = _RealMaker(current_plan(), variants[0], sources, listener, lenient=lenient).subject
         # An entry can't be hashed, and two that are equal in all but their files can stand at one place in the spec.
-        self._entries = {id(variant.side): variant.side for variant in variants}
+        self._entries = {id(variant.loaded_entry): variant.loaded_entry for variant in variants}
         self._subjects = {key: with_merged_exports(make(entry), entry, sources) for key, entry in self._entries.items()}
 
     def of(self, variant: Variant) -> Subject:
         """Returns the subject of any variant of one of those entries."""
-        return self._subjects[id(variant.side)]
+        return self._subjects[id(variant.loaded_entry)]
 
 
 class _RealMaker:
@@ -54,7 +54,7 @@ class _RealMaker:
         self._spec: Spec = plan.spec
         self._sources = sources
         self._unfit: dict[str, Source] = {}
-        location = reference.side.subject.model
+        location = reference.loaded_entry.subject.model
         without_weights = sources.get(location, "config")
         if error := why_unfit(plan, reference, without_weights):
             if not lenient:

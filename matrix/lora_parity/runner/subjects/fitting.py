@@ -5,7 +5,7 @@ from lora_parity.core.errors import InputError, JobError
 from lora_parity.core.text import gigabytes
 from lora_parity.envs.runtimes.base import Runtime
 from lora_parity.models.fetch import Source
-from lora_parity.runner.devices import alike, host_memory
+from lora_parity.runner.devices import host_memory, usable_gpu_sizes
 from lora_parity.runner.plan import Plan
 from lora_parity.runner.subjects.miniature import NeedsMiniature
 from lora_parity.spec.variants import Variant
@@ -28,10 +28,10 @@ def why_unfit(plan: Plan, reference: Variant, model: Source) -> NeedsMiniature |
 
     So only the weights are counted, and a reference with options is let through, since those may put them elsewhere.
     """
-    loads_model = reference.kind.training_library or reference.kind.serving
+    loads_model = reference.engine_row.training_library or reference.engine_row.serving
     if not loads_model or not needs_weights(plan.spec.checks) or reference.under("options."):
         return None
-    opening = f"{reference.side.subject.model.where}: `{model.name}`"
+    opening = f"{reference.loaded_entry.subject.model.where}: `{model.name}`"
     if model.local and not model.parameters and model.config().get("model_type"):
         return NoWeights(f"{opening} holds no weights. {_ADVICE}")
 
@@ -55,7 +55,7 @@ def why_unfit(plan: Plan, reference: Variant, model: Source) -> NeedsMiniature |
 def _memory(plan: Plan) -> int:
     """Returns the bytes of memory of the plan's device, or 0 if they are not known, as for a cluster's CPUs."""
     if plan.device != "cpu":
-        return sum(alike(plan.runtime.machine))
+        return sum(usable_gpu_sizes(plan.runtime.machine))
     if isinstance(plan.runtime, Runtime):
         return host_memory()
     return 0

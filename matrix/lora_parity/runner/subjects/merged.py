@@ -9,7 +9,7 @@ from lora_parity.analysis.records.sides import SideRule
 from lora_parity.core.cache import Cache, digest
 from lora_parity.core.resources import code_digest
 from lora_parity.models.fetch import Sources
-from lora_parity.results.model import Diagnosis
+from lora_parity.results.findings import Diagnosis
 from lora_parity.runner.subject import Subject, Substitute
 from lora_parity.spec.load import LoadedEntry
 from lora_parity.spec.locations import Location, folder_problem
@@ -48,9 +48,9 @@ def with_merged_exports(subject: Subject, entry: LoadedEntry, sources: Sources) 
 def _export(location: Location, subject: Subject, entry: LoadedEntry, sources: Sources) -> MergedExport:
     """Returns the checkpoint at a location, with its own tokenizer unless it has none or the entry names one."""
     # A real checkpoint is never run beside random weights, so its own weights need not be fetched or hashed.
-    is_run = subject.has_trained_weights or location.small
+    is_run = subject.has_trained_weights or location.already_shrunk
     model = sources.get(location, "model" if is_run else "config")
-    labels = subject.model.labels if location.small else {}
+    labels = subject.model.labels if location.already_shrunk else {}
     model = dataclasses.replace(model, labels={**labels, "merged": True})
 
     lacks_tokenizer = location.folder and folder_problem(location.folder, "tokenizer")

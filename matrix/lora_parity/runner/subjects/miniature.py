@@ -7,7 +7,7 @@ from typing import Any
 from lora_parity.core.cache import Cache
 from lora_parity.core.errors import ParityError, RunFailure
 from lora_parity.models.fetch import Source
-from lora_parity.results.mappings import MiniatureKeys
+from lora_parity.results.shapes import MiniatureKeys
 from lora_parity.runner.subject import Subject
 from lora_parity.runner.subjects.miniature_layout import LAYOUTS
 from lora_parity.spec.variants import Variant
@@ -33,7 +33,7 @@ class Miniature(Subject):
     def check(self, variant: Variant) -> None:
         """Raises RunFailure also if what sets this run apart lies in weights, which a miniature doesn't have."""
         super().check(variant)
-        if variant.kind.remote:
+        if variant.engine_row.remote:
             raise RunFailure("skipped", "a running server has the real model, and the reference only a miniature")
         if self.has_own_weights:
             raise RunFailure("skipped", "it has a model or an adapter of its own, whose weights no miniature has")

@@ -15,8 +15,8 @@ from lora_parity.core.errors import JobError
 from lora_parity.core.events import Listener
 from lora_parity.core.resources import code_digest
 from lora_parity.models.fetch import Source, Sources, generated_key
-from lora_parity.results.mappings import MiniatureKeys
-from lora_parity.runner.devices import parallel_ways
+from lora_parity.results.shapes import MiniatureKeys
+from lora_parity.runner.devices import gpus_asked_for
 from lora_parity.runner.plan import Plan
 from lora_parity.runner.subjects.miniature import Miniature
 from lora_parity.runner.subjects.miniature_layout import LayoutFinder
@@ -46,9 +46,9 @@ class MiniatureMaker:
         self._sources = sources
         self._listener = listener
         self._cache = current_plan().cache
-        self._reference_subject = reference.side.subject
+        self._reference_subject = reference.loaded_entry.subject
         self._real_model = sources.get(self._reference_subject.model, "config")
-        if reference.kind.remote:
+        if reference.engine_row.remote:
             raise spec.document.error(("reference",), "a running server can't run a miniature.")
         if self._real_model.problem:
             # Every run fails with this problem, so no layout is ever asked for.
@@ -82,7 +82,7 @@ class MiniatureMaker:
         """Returns the sizes that are enough for every adapter, and to split the heads among any run's GPUs."""
         from lora_parity.models.small_adapter import needs_of
 
-        most_gpus = max(parallel_ways(variant) for variant in variants)
+        most_gpus = max(gpus_asked_for(variant) for variant in variants)
         all_needs = [Needs(width=math.ceil(most_gpus / HEAD_COUNT))]
         for adapter in self._real_adapters(self._reference_subject):
             if isinstance(adapter, Location):
@@ -103,7 +103,7 @@ class MiniatureMaker:
         adapters: list[Location | Synthetic] = []
         for name in sorted(given_by_name):
             given = given_by_name[name]
-            if isinstance(given, Location) and given.small:
+            if isinstance(given, Location) and given.already_shrunk:
                 given = self._spec.subject.adapters[name]
             adapters.append(given)
         return adapters
@@ -138,7 +138,7 @@ class MiniatureMaker:
         real = self._sources.get(given, "adapter")
         if real.problem or self._model.problem:
             return real
-        if given.small:
+        if given.already_shrunk:
             return dataclasses.replace(real, labels=LABELS)
         recipe = digest(real.digest, self._model.digest)
         write = functools.partial(self._write_adapter, given, real)

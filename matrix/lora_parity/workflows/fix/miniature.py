@@ -62,7 +62,7 @@ def plan_with_fall_back(spec: Spec, plan_reference: Callable[[Spec], Run], liste
 
 def made_from_reference(location: Location, reference: Run) -> Location:
     """Returns the location of files that were made from the reference's. A miniature's need no shrinking."""
-    return dataclasses.replace(location, small=_has_miniature(reference))
+    return dataclasses.replace(location, already_shrunk=_has_miniature(reference))
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Repairs:
         folder = scratch / "small"
         folder.mkdir()
         self.small.write(folder)
-        return dataclasses.replace(written, folder=folder, small=True)
+        return dataclasses.replace(written, folder=folder, already_shrunk=True)
 
     def doubts(self) -> list[str]:
         """Returns a sentence for each reason why the proof says nothing of the real repair, even if all runs agree."""

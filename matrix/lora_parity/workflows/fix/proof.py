@@ -15,7 +15,7 @@ def with_only_adapter(spec: Spec, name: str) -> Spec:
         spec,
         subject=dataclasses.replace(spec.subject, adapters={name: original}),
         reference=_with_adapter(spec.reference, name, original) if spec.reference else None,
-        matrix=[_with_adapter(side, name, original) for side in spec.matrix],
+        matrix=[_with_adapter(loaded_entry, name, original) for loaded_entry in spec.matrix],
         checks=in_ladder_order({*spec.checks, "base", "adapter"}),
     )
 
@@ -39,36 +39,36 @@ def proof_spec(
     if mended_original:
         reference = _with_adapter(reference, name, mended_original)
     matrix = []
-    for side in (spec.reference, *spec.matrix):
-        if not side.entry.url:
-            with_files = _with_new_files(side, name, new_files, merge=merge)
+    for loaded_entry in (spec.reference, *spec.matrix):
+        if not loaded_entry.entry.url:
+            with_files = _with_new_files(loaded_entry, name, new_files, merge=merge)
             matrix.append(_with_options(with_files, needed_options))
     return dataclasses.replace(spec, reference=reference, matrix=matrix)
 
 
-def _with_adapter(side: LoadedEntry, name: str, files: Location | Synthetic) -> LoadedEntry:
+def _with_adapter(loaded_entry: LoadedEntry, name: str, files: Location | Synthetic) -> LoadedEntry:
     """Returns the entry with these files as its only adapter."""
-    subject = dataclasses.replace(side.subject, adapters={name: files}, merged={})
-    return dataclasses.replace(side, subject=subject)
+    subject = dataclasses.replace(loaded_entry.subject, adapters={name: files}, merged={})
+    return dataclasses.replace(loaded_entry, subject=subject)
 
 
-def _with_new_files(side: LoadedEntry, name: str, files: Location, *, merge: bool) -> LoadedEntry:
+def _with_new_files(loaded_entry: LoadedEntry, name: str, files: Location, *, merge: bool) -> LoadedEntry:
     """Returns the entry as if the spec gave it these files: as its adapter, or with `merge` as a merged checkpoint."""
     if merge:
         section = AdapterSection.model_validate({"merged": files.text})
-        subject = dataclasses.replace(side.subject, adapters={}, merged={name: files})
+        subject = dataclasses.replace(loaded_entry.subject, adapters={}, merged={name: files})
     else:
         section = AdapterSection.model_validate({"path": files.text})
-        subject = _with_adapter(side, name, files).subject
-    entry = side.entry.model_copy(update={"adapters": {name: section}})
-    return dataclasses.replace(side, subject=subject, entry=entry)
+        subject = _with_adapter(loaded_entry, name, files).subject
+    entry = loaded_entry.entry.model_copy(update={"adapters": {name: section}})
+    return dataclasses.replace(loaded_entry, subject=subject, entry=entry)
 
 
-def _with_options(side: LoadedEntry, needed_options: dict[str, dict[str, str]]) -> LoadedEntry:
+def _with_options(loaded_entry: LoadedEntry, needed_options: dict[str, dict[str, str]]) -> LoadedEntry:
     """Returns the entry with the options that each of its engines needs, except those that it sets itself."""
-    options = dict(side.entry.options)
-    for engine in needed_options.keys() & side.entry.engine:
+    options = dict(loaded_entry.entry.options)
+    for engine in needed_options.keys() & loaded_entry.entry.engine:
         # Each option of an entry is an axis, and so a list of values.
         defaults = {option: [value] for option, value in needed_options[engine].items()}
         options[engine] = defaults | options.get(engine, {})
-    return dataclasses.replace(side, entry=side.entry.model_copy(update={"options": options}))
+    return dataclasses.replace(loaded_entry, entry=loaded_entry.entry.model_copy(update={"options": options}))

@@ -42,6 +42,6 @@ class Repairer:
 def _has_only_training_libraries(spec: Spec) -> bool:
     """Returns whether peft loads the adapter for every engine of the matrix."""
     engines: list[str] = []
-    for side in spec.matrix:
-        engines.extend(side.entry.engine)
+    for loaded_entry in spec.matrix:
+        engines.extend(loaded_entry.entry.engine)
     return all(engine_type(engine).training_library for engine in engines)

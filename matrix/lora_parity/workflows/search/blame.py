@@ -10,7 +10,7 @@ from lora_parity.reports.statement import with_full_stop
 from lora_parity.results.searches import Blame
 from lora_parity.runner.plan import Run
 from lora_parity.spec.variants import Variant
-from lora_parity.spec.versions import brief
+from lora_parity.spec.versions import short_label
 from lora_parity.workflows.search.probes import ProbeOracle
 from lora_parity.workflows.search.session import SearchSession
 from lora_parity.workflows.search.symptoms import Symptom
@@ -61,8 +61,8 @@ class _SwappedRuns:
         #: These are the other packages that moved, and that the engine may have imported.
         self.suspects = suspects
         self.everything = frozenset([package, *suspects])
-        self.good_release = f"{package} {brief(good.lock.value(package))}"
-        self.bad_release = f"{package} {brief(bad.lock.value(package))}"
+        self.good_release = f"{package} {short_label(good.lock.value(package))}"
+        self.bad_release = f"{package} {short_label(bad.lock.value(package))}"
         self._runs: dict[Changes, Run] = {GOOD: good, self.everything: bad}
 
     def run(self, from_bad_side: Changes) -> Run:
@@ -79,7 +79,7 @@ class _SwappedRuns:
             lock = self._bad_lock.swapped(self._good_lock, self.everything - from_bad_side)
             label = f"{self.good_release} with the other side's {some(sorted(from_bad_side), NAMES_IN_LABEL)}"
         pinned = self._variant.pinning({name: lock.value(name) for name in self.everything if name in lock.pins})
-        variant = Variant(pinned.side, pinned.engine, pinned.axes | {"swapped": sorted(from_bad_side)})
+        variant = Variant(pinned.loaded_entry, pinned.engine, pinned.axes | {"swapped": sorted(from_bad_side)})
         return self._session.planner.add(variant, label, lambda: lock)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from lora_parity.analysis.verdicts.ladder import is_near
 from lora_parity.core.errors import JobError
 from lora_parity.reports.statement import with_full_stop
-from lora_parity.results.model import Finding
+from lora_parity.results.findings import Finding
 from lora_parity.runner.measurer import Scope
 from lora_parity.runner.plan import Run
 from lora_parity.workflows.search.session import SearchSession

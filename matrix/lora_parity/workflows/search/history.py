@@ -15,7 +15,7 @@ from lora_parity.reports.statement import with_full_stop
 from lora_parity.results.model import PACKAGES
 from lora_parity.results.searches import Probe, SearchBoundary
 from lora_parity.runner.plan import Run
-from lora_parity.spec.versions import brief, requirement
+from lora_parity.spec.versions import requirement, short_label
 from lora_parity.workflows.search.blame import blame
 from lora_parity.workflows.search.ends import SameEnds
 from lora_parity.workflows.search.probes import ProbeOracle
@@ -90,7 +90,7 @@ class HistorySearch:
         package = self._history.package
         value = self._history.value(point)
         variant = self._good.variant.pinning({package: value})
-        label = f"{package} {brief(value)}"
+        label = f"{package} {short_label(value)}"
 
         def find_lock() -> Lock:
             assert self._good.lock

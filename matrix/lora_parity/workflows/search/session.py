@@ -15,8 +15,9 @@ from lora_parity.core.errors import InputError, unknown
 from lora_parity.core.events import Listener
 from lora_parity.envs.wheels import PackageSources
 from lora_parity.reports import write_reports
+from lora_parity.results.findings import Finding
 from lora_parity.results.folder import write_folder
-from lora_parity.results.model import Boundary, Finding
+from lora_parity.results.model import Boundary
 from lora_parity.results.searches import Search, SearchResult
 from lora_parity.runner.measurer import Measurer, RunOutcome, Scope, require_scripts
 from lora_parity.runner.plan import Run, run_name
@@ -25,9 +26,11 @@ from lora_parity.runner.worker import Executor
 from lora_parity.spec.cases import stress_cases
 from lora_parity.spec.load import Spec
 from lora_parity.spec.variants import Variant, multiply
+from lora_parity.workflows.between_cells import with_causes
 from lora_parity.workflows.inspecting import warn_of_problems
 from lora_parity.workflows.judging import Judging
-from lora_parity.workflows.matrix import cell_id, judge_cells, subject_of, tally, with_causes
+from lora_parity.workflows.matrix import count_runs, judge_cells
+from lora_parity.workflows.planned_cells import cell_id, subject_of
 from lora_parity_harness.protocol import Record
 
 #: One measurement: a run, and how often that run had been measured before.
@@ -80,7 +83,7 @@ class SearchSession:
         #: These are all the adapters and checks that the two ends are measured on.
         self.full_scope = Scope(adapters, tuple(self.plan.spec.checks))
         #: It says how many probes are worth measuring at once.
-        self.probes_at_once = executor.probes
+        self.probes_at_once = executor.unhindered_engines
         self._measurer = Measurer(self.plan, executor, listener)
         self._judging = Judging(self._measurer)
         self._outcomes: dict[RunRepeat, RunOutcome] = {}
@@ -214,7 +217,7 @@ class SearchSession:
             boundaries = with_causes(judging, boundaries, matrix.cells, sides)
         matrix_fields: dict[str, Any] = dict(vars(matrix))
         matrix_fields["boundaries"] = boundaries
-        matrix_fields["runs"] = tally(judging, self._outcomes.values())
+        matrix_fields["runs"] = count_runs(judging, self._outcomes.values())
         result = write_folder(out, SearchResult(**matrix_fields, search=search), evidence)
         write_reports(out, result, listener=self.listener)
         return result

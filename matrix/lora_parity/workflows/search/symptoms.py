@@ -6,7 +6,7 @@ from typing import Protocol
 from lora_parity.analysis.searches.voting import Oracle, Vote
 from lora_parity.analysis.verdicts.ladder import is_near
 from lora_parity.core.checks import CHECKS
-from lora_parity.results.model import Finding
+from lora_parity.results.findings import Finding
 from lora_parity.results.searches import CRASH
 from lora_parity.runner.measurer import Scope
 from lora_parity.runner.plan import Run

@@ -16,17 +16,17 @@ def variant_to_search(
 
     The listener is told of all that the entry asks for and the search leaves out.
     """
-    side = spec.matrix[0] if spec.matrix else spec.reference
-    if side is None:
+    loaded_entry = spec.matrix[0] if spec.matrix else spec.reference
+    if loaded_entry is None:
         raise spec.document.error((), "there is nothing to vary. Add `matrix: [{engine: hf}]`, or a `reference`.")
-    variants = list(multiply(spec, side, package_sources.index.meant_by))
+    variants = list(multiply(spec, loaded_entry, package_sources.index.meant_by))
     variants = [variant for variant in variants if not is_excluded(spec, variant)] or variants
     chosen = _first_that_runs(variants, packages)
-    where = spec.document.where(side.place)
+    where = spec.document.where(loaded_entry.place)
     if chosen.environment:
         listener.note(f"{where}: a search builds environments, so `environment` is left out.")
         other_axes = {axis: value for axis, value in chosen.axes.items() if axis != "environment"}
-        chosen = Variant(side, chosen.engine, other_axes)
+        chosen = Variant(loaded_entry, chosen.engine, other_axes)
     for axis, value in {"engine": chosen.engine, **chosen.axes}.items():
         if _has_several_values(variants, axis, value) and axis.removeprefix("packages.") not in packages:
             listener.note(f"{where}: `{axis}` has several values; the search takes {value}.")

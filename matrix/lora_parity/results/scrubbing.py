@@ -1,42 +1,17 @@
-"""Keeps secrets out of all results, and with `--redact` also prompts, outputs and token ids."""
+"""Keeps secrets, private addresses and home folders out of all results."""
 
-import dataclasses
 import functools
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from lora_parity.core.cache import digest
-from lora_parity.results.causes import CAUSES
-from lora_parity.results.mappings import PublicFields, PublicFigures, ReferenceKeys, SubjectKeys
-from lora_parity.results.model import Boundary, Cell, Diagnosis, Finding, Matrix, Risk, StoredObject
-from lora_parity.results.searches import Search, SearchBoundary, SearchResult
-from lora_parity.results.wording import LEFT_OUT, REASONS, coded_cause, reason_text
+from lora_parity.results.model import Matrix
+from lora_parity.results.stored import StoredObject
 
 Value = TypeVar("Value")
-AnyMatrix = TypeVar("AnyMatrix", bound=Matrix)
-Worded = TypeVar("Worded", Finding, Risk, Boundary)
 
-# What `--redact` keeps of each dict that could hold a prompt, an output or a token id. Any other key is left out.
-PUBLIC_FIGURES = frozenset(PublicFigures.__annotations__)
-PUBLIC_FIELDS = frozenset(PublicFields.__annotations__)
-PUBLIC_SUBJECT = frozenset(SubjectKeys.__annotations__)
-PUBLIC_REFERENCE = {*ReferenceKeys.__annotations__, "lock", "packages", "settings", "script"}
-PUBLIC_EVIDENCE = {"lock"}
-PUBLIC_LOADED = {
-    "versions",
-    "dtype",
-    "cuda",
-    "attention",
-    "tokenizer",
-    "padding_side",
-    "autocast",
-    "positions",
-    "kernels",
-}
-#: With these statuses no engine ran, so nothing that an engine said can be in the cell's reason.
-BEFORE_ANY_CASE = ("unresolvable", "skipped", "build_failed")
 
 # These stand where something private was.
 SECRET = "<secret>"
@@ -194,111 +169,3 @@ def _public_part(url: re.Match[str]) -> str:
         return url["scheme"] + url["host"] + path
     end = KEPT_END.search(path)
     return ADDRESS + end[0] if end else ADDRESS
-
-
-def redacted(matrix: AnyMatrix) -> AnyMatrix:
-    """Returns the matrix without prompts, outputs and token ids.
-
-    Of the parts that could hold any, only what is known to be safe is kept.
-    """
-    changes: dict[str, Any] = {
-        "cells": [_redacted_cell(cell) for cell in matrix.cells],
-        "boundaries": [_redacted_boundary(boundary) for boundary in matrix.boundaries],
-        "subject": _only(PUBLIC_SUBJECT, matrix.subject),
-        "reference": _only(PUBLIC_REFERENCE, matrix.reference),
-        "redacted": True,
-    }
-    if isinstance(matrix, SearchResult):
-        changes["search"] = _redacted_search(matrix.search)
-    public: AnyMatrix = _without_extra(dataclasses.replace(matrix, **changes))
-    return public
-
-
-def _only(allowed: Collection[str], mapping: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in mapping.items() if key in allowed}
-
-
-def _left_out(text: str) -> str:
-    """Returns what stands for a redacted text. An empty one stays empty."""
-    return LEFT_OUT if text else ""
-
-
-def _without_extra(value: Any) -> Any:
-    """Returns a copy without the keys that a later release wrote, since nobody knows what those hold."""
-    if isinstance(value, StoredObject):
-        attributes = {name: _without_extra(item) for name, item in vars(value).items() if name != "extra"}
-        return type(value)(**attributes)
-    if isinstance(value, list):
-        return [_without_extra(item) for item in value]
-    return value
-
-
-def _redacted_cause(cause: Diagnosis | None) -> Diagnosis | None:
-    """Returns a cause worded again from its public fields. If its code is unknown, only its kind is kept."""
-    if cause is None:
-        return None
-    if cause.code in CAUSES:
-        return coded_cause(cause.code, **_only(PUBLIC_FIELDS, cause.fields))
-    return Diagnosis(cause.kind, LEFT_OUT)
-
-
-def _reworded(original: Worded) -> Worded:
-    """Returns a copy with only its public fields and figures, whose reason and cause are worded again from those."""
-    fields = _only(PUBLIC_FIELDS, original.fields)
-    reason = reason_text(original.code, fields) if original.code in REASONS else _left_out(original.reason)
-    changes: dict[str, Any] = {"reason": reason, "fields": fields, "cause": _redacted_cause(original.cause)}
-    if isinstance(original, Finding | SearchBoundary):
-        changes["figures"] = _only(PUBLIC_FIGURES, original.figures)
-    return dataclasses.replace(original, **changes)
-
-
-def _redacted_cell(cell: Cell) -> Cell:
-    findings = {check: _reworded(finding) for check, finding in cell.checks.items()}
-    return dataclasses.replace(
-        cell,
-        reason=_redacted_cell_reason(cell, findings),
-        checks=findings,
-        loaded=_only(PUBLIC_LOADED, cell.loaded),
-        evidence=_only(PUBLIC_EVIDENCE, cell.evidence),
-        cause=_redacted_cause(cell.cause),
-        risks=[_redacted_risk(risk) for risk in cell.risks],
-        outputs=[],
-        also=[_redacted_cell(other) for other in cell.also],
-    )
-
-
-def _redacted_cell_reason(cell: Cell, redacted_findings: dict[str, Finding]) -> str:
-    """Returns what may be shown of a cell's reason.
-
-    A cell has no code to word its reason from, so it takes the new words of the finding that its reason is a copy of.
-    """
-    if cell.status == "agree" or (cell.status in BEFORE_ANY_CASE and not cell.date):
-        return cell.reason
-    for check, finding in cell.checks.items():
-        if finding.reason == cell.reason:
-            return redacted_findings[check].reason
-    return LEFT_OUT
-
-
-def _redacted_risk(risk: Risk) -> Risk:
-    risk = _reworded(risk)
-    if risk.case is None and risk.cause:
-        # A fault in the adapter's files has its cause's text as its reason.
-        return dataclasses.replace(risk, reason=risk.cause.text)
-    return risk
-
-
-def _redacted_boundary(boundary: Boundary) -> Boundary:
-    boundary = _reworded(boundary)
-    if not isinstance(boundary, SearchBoundary):
-        return boundary
-    blame = boundary.blame
-    if blame.cause == "unknown":
-        blame = dataclasses.replace(blame, reason="Which package is to blame is not known.")
-    return dataclasses.replace(boundary, hidden_by=dict.fromkeys(boundary.hidden_by, LEFT_OUT), blame=blame)
-
-
-def _redacted_search(search: Search) -> Search:
-    probes = [dataclasses.replace(probe, reason=_left_out(probe.reason)) for probe in search.tried]
-    causes = [dataclasses.replace(cause, reason="agreement") for cause in search.causes]
-    return dataclasses.replace(search, tried=probes, causes=causes)

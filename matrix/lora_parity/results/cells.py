@@ -1,0 +1,130 @@
+"""What matrix.json holds of one cell, and the statuses that a cell can have."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import StringConstraints
+
+from lora_parity.core.checks import check_type
+from lora_parity.results import shapes
+from lora_parity.results.findings import NO_VERDICT, Diagnosis, Finding, Risk
+from lora_parity.results.stored import StoredObject, stored_as
+
+#: The statuses of a cell, in order of precedence.
+CELL_STATUSES = (
+    "unresolvable",
+    "skipped",
+    "build_failed",
+    "not_run",
+    "differs",
+    "crashed",
+    "timeout",
+    "unsupported",
+    "inconclusive",
+    "agree",
+)
+#: The statuses that say something against a combination of packages, and not only against the machine or the cases.
+FAILURES = ("unresolvable", "build_failed", "differs", "crashed", "timeout", "unsupported")
+#: The statuses of a cell that was not tried.
+NOT_TRIED = ("skipped", "not_run")
+
+
+@dataclass(frozen=True)
+class Profile(StoredObject):
+    """How far the two sides' logprobs differ at each position, over all cases."""
+
+    check: str
+    #: How many positions each entry covers, from position 1 on.
+    step: int
+    mean: list[float]
+    max: list[float]
+
+
+@dataclass(frozen=True)
+class Output(StoredObject):
+    """What both sides made of one case, cut to a length that can be read."""
+
+    check: str
+    case: str
+    reference: str
+    cell: str
+
+
+@dataclass(frozen=True)
+class Cell(StoredObject):
+    """One run with one adapter, and how it compares with the reference."""
+
+    #: It is also used as a file's name.
+    id: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.-]{1,100}$")]
+    label: str
+    engine: str
+    adapter: str | None
+    reference: bool
+    axes: dict[str, Any]
+    lock: str | None
+    hardware: Annotated[dict[str, Any], stored_as(shapes.HardwareKeys)]
+    shims: list[str]
+    date: str | None
+    packages: dict[str, str]
+    settings: Annotated[dict[str, Any], stored_as(shapes.SettingsKeys)]
+    status: Annotated[str, stored_as(Literal[CELL_STATUSES])]
+    failed_checks: list[str]
+    not_measured: list[str]
+    reason: str
+    checks: dict[str, Finding]
+    loaded: dict[str, Any] = field(default_factory=dict)
+    #: Paths inside the result folder.
+    evidence: dict[str, str] = field(default_factory=dict)
+    #: The cause of the finding that gave the status.
+    cause: Diagnosis | None = None
+    risks: list[Risk] = field(default_factory=list)
+    #: False if a verdict rests on default tolerances, because none could be measured.
+    calibrated: bool = True
+    #: Where its model, tokenizer and adapter came from.
+    sources: dict[str, Annotated[dict[str, Any], stored_as(shapes.SourceKeys)]] = field(default_factory=dict)
+    #: What the tool arranged for its engine, beside the shims.
+    setup: Annotated[dict[str, Any], stored_as(shapes.SetupKeys)] = field(default_factory=dict)
+    #: For each package that it pins, the release before that one.
+    follows: dict[str, str] = field(default_factory=dict)
+    profile: Profile | None = None
+    outputs: list[Output] = field(default_factory=list)
+    #: Its other measurements, from merged results: on other hardware, or with another verdict.
+    also: list[Cell] = field(default_factory=list)
+
+    @property
+    def judged(self) -> list[str]:
+        """Returns the names of the checks that gave a verdict."""
+        return [check for check, finding in self.checks.items() if finding.status not in NO_VERDICT]
+
+    @property
+    def adapter_untested(self) -> bool:
+        """Returns whether it agrees only because the spec has no check that could show its adapter."""
+        if self.adapter is None or self.status != "agree":
+            return False
+        for check, finding in self.checks.items():
+            if finding.status not in NO_VERDICT and check_type(check).can_see_adapter:
+                return False
+        return True
+
+    def status_at(self, check: str) -> str:
+        """Returns the check's status, or the cell's if that says why the check was not run."""
+        status = self.checks[check].status
+        if status == "not_run" and self.status not in ("agree", "differs", "inconclusive"):
+            return self.status
+        return status
+
+    @property
+    def conflicts(self) -> list[Cell]:
+        """Returns the cell's other measurements that contradict this one."""
+        return [other for other in self.also if self._contradicts(other)]
+
+    def _contradicts(self, other: Cell) -> bool:
+        """Returns whether a check agrees in one and differs in the other, or the two don't fail to run alike."""
+        for check, finding in self.checks.items():
+            if check in other.checks and {finding.status, other.checks[check].status} == {"agree", "differs"}:
+                return True
+        if self.status == other.status or self.status in NOT_TRIED or other.status in NOT_TRIED:
+            return False
+        return any(status in FAILURES and status != "differs" for status in (self.status, other.status))
