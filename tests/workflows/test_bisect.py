@@ -5,6 +5,9 @@ import shlex
 
 import pytest
 
+from lora_parity.runner.scheduler import Scheduler
+from support.fixtures import REFERENCE
+
 
 @pytest.fixture
 def bisect(command, project):
@@ -139,3 +142,19 @@ def test_a_tokenizer_search_installs_no_torch(bisect, cache):
 def test_a_wrong_argument_is_named_before_anything_is_built(bisect, cache, arguments, message):
     assert message in bisect("", *arguments, code=2)
     assert not (cache.root / "venvs").exists()
+
+
+def test_the_engine_that_measures_noise_gives_its_place_to_the_next_probe(command, project, monkeypatch):
+    # With room for one engine and one probe at a time, a probe that had to wait would wait for ever.
+    admitted = Scheduler.admitted
+
+    def without_waiting(scheduler, needed):
+        assert not any(host.running for host in scheduler.hosts)
+        return admitted(scheduler, needed)
+
+    monkeypatch.setattr(Scheduler, "admitted", without_waiting)
+    entry = "{engine: hf, dtype: float16, packages: {transformers: 5.0.0}, env: {FAULTS: adapter if lib >= 1.2}}"
+    spec = project.spec(f"{REFERENCE}adapters: {{a: good}}\nchecks: [base, adapter]\njobs: 1\nmatrix: [{entry}]")
+    code, out, error = command("bisect", spec, "--package=lib", "--good=1.0", "--bad=1.2", "--json")
+    assert code == 0, error
+    assert steps(json.loads(out)) == [("1.1", "1.2", "breaks", "adapter", True)]

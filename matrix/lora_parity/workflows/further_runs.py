@@ -58,6 +58,8 @@ class FurtherRuns:
         self._open: tuple[_Target, Recorder] | None = None
         #: The planned runs for which an engine had to be started.
         self.executed: set[Run] = set()
+        #: How many questions it has been asked.
+        self.questions = 0
 
     def close(self) -> None:
         """Ends the engine that is open, if there is one."""
@@ -66,6 +68,7 @@ class FurtherRuns:
 
     def answer(self, question: Question, cells: Sequence[RunOutcome] = ()) -> Record:
         """Returns the record, which is `skipped` if there can be no engine. A `CellRun` is one of `cells`."""
+        self.questions += 1
         target = self._target(question, cells)
         record = self._from_store(target).answer(question).record
         if record.outcome != "skipped":

@@ -59,7 +59,14 @@ class Judging:
 
     def comparison(self, left: Side, right: Side, adapter: str | None) -> Comparison:
         """Returns the comparison of two sides. Measuring its tolerances may start an engine."""
-        return self.answered(self.judge.comparison(left, right, adapter))
+        questions_before = self.further_runs.questions
+        try:
+            return self.answered(self.judge.comparison(left, right, adapter))
+        finally:
+            # An engine that measured noise must not keep the place that a search's next probe needs. Nor may trials
+            # go to it, since it refuses an adapter with which a stress case has crashed it.
+            if self.further_runs.questions != questions_before:
+                self.further_runs.close()
 
 
 def locate_ahead(plan: Plan, reference: RunOutcome, outcome: RunOutcome, recorder: Recorder) -> None:

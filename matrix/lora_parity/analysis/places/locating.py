@@ -51,8 +51,9 @@ class Stage(enum.IntEnum):
 
     CELL = enum.auto()
     UNCOMPILED_CELL = enum.auto()
-    ROUNDED_REFERENCE = enum.auto()
     REFERENCE = enum.auto()
+    ROUNDED_REFERENCE = enum.auto()
+    FINER_REFERENCE = enum.auto()
     FINER_CELL = enum.auto()
 
 
@@ -206,8 +207,10 @@ class _Locator:
         else:
             cell_trace = yield from self._trace(self.cell, Stage.CELL)
             cell_scores = yield from self._part_scores(whole_parts, self.cell, Stage.CELL)
+        # The reference's trace comes after its parts, so that a trace which crashes it doesn't cost the modules too.
+        reference_scores = yield from self._reference_part_scores(cell_scores)
         depth = yield from self._depth(cell_trace)
-        modules = yield from self._modules(cell_scores, places)
+        modules = yield from self._modules(reference_scores, cell_scores, places)
         return depth, modules
 
     def _testable_places(self) -> list[ModulePlace]:
@@ -241,14 +244,14 @@ class _Locator:
         """Returns the figures that say in which block the cell's trace leaves the reference's."""
         if not cell_trace or not cell_trace["points"]:
             return {}
+        reference_trace = yield from self._trace(self.anchor, Stage.REFERENCE)
+        if reference_trace is None:
+            return {}
         rounded_trace = None
         if rounded_run := self._rounded_run():
             rounded_trace = yield from self._trace(rounded_run, Stage.ROUNDED_REFERENCE)
             if rounded_trace is None:
                 return {}
-        reference_trace = yield from self._trace(self.anchor, Stage.REFERENCE)
-        if reference_trace is None:
-            return {}
         tolerance = self.comparison.tolerance(self.record_name)
         return depth_figures(reference_trace, cell_trace, rounded_trace, self._dtype, tolerance)
 
@@ -267,12 +270,17 @@ class _Locator:
             return ReferenceRun(self._dtype)
         return dataclasses.replace(self.anchor, eager_attention=self.comparison.left.engine.training_library)
 
-    def _modules(self, cell_scores: ScoresByPart, places: Sequence[ModulePlace]) -> Asking[ModulesKeys | None]:
-        """Returns the modules by what the cell does with them. Those that are wrong are tried by layer and expert."""
+    def _reference_part_scores(self, cell_scores: ScoresByPart) -> Asking[ScoresByPart]:
+        """Returns the reference's scores with each part that the cell has scored."""
         # Every part is held against the adapter with none of its updates.
         if parts.NOTHING not in cell_scores:
-            return None
-        reference_scores = yield from self._part_scores(list(cell_scores), self.anchor, Stage.REFERENCE)
+            return {}
+        return (yield from self._part_scores(list(cell_scores), self.anchor, Stage.REFERENCE))
+
+    def _modules(
+        self, reference_scores: ScoresByPart, cell_scores: ScoresByPart, places: Sequence[ModulePlace]
+    ) -> Asking[ModulesKeys | None]:
+        """Returns the modules by what the cell does with them. Those that are wrong are tried by layer and expert."""
         if parts.NOTHING not in reference_scores:
             return None
 
@@ -280,7 +288,7 @@ class _Locator:
         if not self._same_in_every_layer():
             wrong_names = [part.name for part, treatment in treated.items() if treatment == "wrong"]
             finer_parts = parts.finer(wrong_names, places)
-            reference_scores |= yield from self._part_scores(finer_parts, self.anchor, Stage.REFERENCE)
+            reference_scores |= yield from self._part_scores(finer_parts, self.anchor, Stage.FINER_REFERENCE)
             cell_scores |= yield from self._part_scores(finer_parts, self.cell, Stage.FINER_CELL)
             treated = self._treatments(reference_scores, cell_scores)
         return parts.listing(treated) if treated else None
