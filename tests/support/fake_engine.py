@@ -107,6 +107,8 @@ class FakeMethods:
         return self._scores(prompt.ids)
 
     def _scores(self, ids):
+        if self.shift and os.environ.get("FAKE") == "long" and len(ids) > 256:
+            raise IndexError("too long for the adapter's buffers")
         if self.shift and os.environ.get("FAKE") == "kernels":
             Path(os.environ["TRITON_LAUNCHES"]).write_text("_lora_kernel\nother_kernel\n")
         if self.shift and os.environ.get("FAKE") == "interpreter":

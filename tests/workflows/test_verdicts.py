@@ -117,3 +117,16 @@ def test_explain_says_what_is_wrong_with_a_folder(command, tmp_path, edit, cause
     (tmp_path / "matrix.json").write_text(json.dumps(matrices.matrix(matrices.cell("0.1")).to_json() | edit))
     code, _, error = command("explain", ".", "x")
     assert (code, cause in error) == (2, True), error
+
+
+def test_only_the_stress_case_that_ends_an_engine_is_blamed_for_it(run_spec):
+    cell = run_spec("adapters: {a: lora}\nstress: all\nmatrix: [{engine: sglang, env: {FAKE: long}}]").cells[1]
+    assert [(risk.case, risk.check) for risk in cell.risks if risk.code == "engine_ended"] == [
+        ("past-256-tokens", "adapter")
+    ]
+
+
+def test_a_reference_that_a_stress_case_ends_still_answers_trials(run_spec):
+    reference = "reference: {engine: hf, packages: {transformers: 5.0.0, peft: 0.5.0}, env: {FAKE: long}}\n"
+    cell = run_spec(HALVED + "stress: all", reference).cells[2]
+    assert (cell.cause.code, cell.cause.fields["factor"]) == ("adapter_scaled", 0.5)

@@ -94,20 +94,27 @@ def _naming_its_case(fault: StressFault) -> Finding:
 def stress_faults(comparison: Comparison, findings: Mapping[str, Finding]) -> list[StressFault]:
     """Returns each check that fails on a stress case, where the spec's own cases don't show that already."""
     faults: list[StressFault] = []
+    tried = list(findings)
     for case in comparison.right.stress_cases:
-        faults.extend(_faults_on(case, comparison, findings))
+        faults.extend(_faults_on(case, comparison, findings, tried))
+        # An adapter that has ended the engine is not tried again. The later cases' records only repeat that ending.
+        with_adapter = comparison.right.stress(case).records.get("adapter_scores")
+        if with_adapter and with_adapter.outcome in ENGINE_ENDED:
+            tried = [check for check in tried if not CHECKS[check].uses_adapter]
     return faults
 
 
-def _faults_on(case: str, comparison: Comparison, findings: Mapping[str, Finding]) -> Iterator[StressFault]:
-    """Yields the faults on one stress case, but for those that follow from a fault on a lower rung."""
+def _faults_on(
+    case: str, comparison: Comparison, findings: Mapping[str, Finding], tried: list[str]
+) -> Iterator[StressFault]:
+    """Yields what the `tried` checks find on one stress case, but for what follows from a fault on a lower rung."""
     passed = [check for check, finding in findings.items() if finding.status in ("agree", "inconclusive")]
     failed = findings.keys() - passed
     survived_own_cases = not any(record.outcome in ENGINE_ENDED for record in comparison.right.case_records.values())
     stressed = comparison.stress(case)
     for check in passed:
         check_under_stress = LADDER[check].under_stress
-        if check_under_stress is None or not failed.isdisjoint(CHECKS[check].follows):
+        if check not in tried or check_under_stress is None or not failed.isdisjoint(CHECKS[check].follows):
             continue
         ending = _record_that_ended_engine(stressed.right, check)
         if ending and survived_own_cases:
