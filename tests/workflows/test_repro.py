@@ -3,12 +3,14 @@
 import ast
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 from uv import find_uv_bin
 
+from lora_parity.core.resources import SPECS
 from support.fixtures import REFERENCE
 from support.matrices import HOSTILE
 
@@ -59,3 +61,27 @@ def test_the_longer_checks_go_through_a_copy_of_the_harness_and_show_their_fault
     env["PATH"] = f"{Path(find_uv_bin()).parent}{os.pathsep}{env['PATH']}"
     done = subprocess.run(["sh", tmp_path / "repro/run.sh"], env=env, stdout=subprocess.PIPE, text=True, check=False)
     assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "The fault shows.")
+
+
+def test_a_synthetic_adapter_is_the_one_that_was_measured_or_none(command, project, tmp_path, cache):
+    shutil.copytree(SPECS / "embedded/model", project.folder / "model", dirs_exist_ok=True)
+    entry = "{engine: hf, packages: {peft: 0.4.0}, env: {FAULTS: adapter if True}}"
+    spec = f"{REFERENCE}checks: [base, adapter]\nadapters: {{a: {{synthetic: plain}}}}\nmatrix: [{entry}]"
+    cell = json.loads(command("run", project.spec(spec), "--out=out", "--json")[1])["cells"][1]
+    (measured,) = (cache.root / "adapters").iterdir()
+    weights = (measured / "adapter_model.safetensors").read_bytes()
+
+    def weights_in_repro(name):
+        code, _, error = command("repro", "out", f"--out={name}")
+        return (tmp_path / name / "adapter/adapter_model.safetensors").read_bytes() if code == 0 else error
+
+    shutil.rmtree(measured)
+    assert weights_in_repro("made-again") == weights
+    (project.folder / "model/config.json").write_text("{}")
+    assert weights_in_repro("cached") == weights
+    as_first_released = measured.rename(measured.with_name(cell["sources"]["adapter"]["digest"]))
+    assert weights_in_repro("cached-by-an-earlier-release") == weights
+    shutil.rmtree(as_first_released)
+    assert "is made from a model that is not here" in weights_in_repro("model-edited")
+    shutil.rmtree(project.folder / "model")
+    assert "is made from a model that is not here" in weights_in_repro("model-gone")

@@ -74,6 +74,15 @@ def generated_key(recipe: str) -> str:
     return digest(recipe, code_digest("models"))
 
 
+def generated_folder(cache: Cache, kind: str, recipe: str) -> Path | None:
+    """Returns the folder in which the cache has the files that a stored result names by this digest, if it has them."""
+    # Results of the first release name the folder itself. A stranger's digest must not lead out of the cache.
+    for name in (generated_key(recipe), Path(recipe).name):
+        if name.isalnum() and (cache.root / kind / name).is_dir():
+            return cache.root / kind / name
+    return None
+
+
 class Sources:
     """Makes the source of each location once.
 

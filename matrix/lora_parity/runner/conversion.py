@@ -29,7 +29,7 @@ def converted_files(plan: Plan, run: Run, lock: Lock, log: Path, listener: Liste
     converter = engine.converter
     if converter is None or not run.loads_weights:
         return {}
-    converter_digest = harness_digest(CONVERTER, engine.module)
+    converter_digest = digest(converter, harness_digest(CONVERTER, engine.module))
 
     def converted_copy(kind: Literal["model", "adapter"], source: Source) -> str:
         def convert_to(target: Path) -> None:

@@ -10,7 +10,7 @@ from lora_parity.core.errors import InputError, unknown
 from lora_parity.core.events import Listener, LogListener
 from lora_parity.core.features import SYNTHETIC
 from lora_parity.core.files import PathArgument, user_path
-from lora_parity.models.fetch import Sources
+from lora_parity.models.fetch import Sources, generated_folder
 from lora_parity.models.file_lists import needed_files
 from lora_parity.reports.explanation import explanation
 from lora_parity.reports.repro import write_repro
@@ -19,7 +19,7 @@ from lora_parity.results.folder import Results
 from lora_parity.results.model import Matrix
 from lora_parity.spec.load import Synthetic
 from lora_parity.spec.locations import Location, folder_problem
-from lora_parity.workflows.miniature_files import generated_adapter_files, generated_model_files, generated_model_folder
+from lora_parity.workflows.miniature_files import generated_adapter_files, generated_model_files
 
 
 def read_results(folder: PathArgument) -> Matrix:
@@ -81,11 +81,17 @@ def _synthetic_adapter_folder(cell: Cell, cache: Cache, sources: Sources) -> Pat
     kind = adapter["synthetic"]
     if kind not in SYNTHETIC:
         raise InputError(unknown("synthetic adapter", kind, SYNTHETIC))
-    model_folder = generated_model_folder(cell) or _remembered_folder(cache, model.get("digest", ""))
+    if measured_folder := generated_folder(cache, "adapters", adapter["digest"]):
+        return measured_folder
+    not_here = InputError(f"The adapter {cell.adapter} is made from a model that is not here. Run the spec first.")
+    model_folder = _remembered_folder(cache, model.get("digest", ""))
     if not model_folder and not model.get("revision"):
-        raise InputError(f"The adapter {cell.adapter} is made from a model that is not here. Run the spec first.")
+        raise not_here
     model_location = Location(f"{model['name']}@{model['revision']}", "the cell's model", model_folder)
-    return sources.adapter(Synthetic(kind, adapter.get("seed", 0)), model_location).folder()
+    made_again = sources.adapter(Synthetic(kind, adapter.get("seed", 0)), model_location)
+    if made_again.digest != adapter["digest"]:
+        raise not_here
+    return made_again.folder()
 
 
 def _local_adapter_folder(cell: Cell, given_folder: Path | None, cache: Cache, sources: Sources) -> Path:
@@ -105,7 +111,7 @@ def _local_adapter_folder(cell: Cell, given_folder: Path | None, cache: Cache, s
 
 
 def _remembered_folder(cache: Cache, files_digest: str) -> Path | None:
-    """Returns the folder in which this machine last saw the files with that digest, if it ever did."""
+    """Returns the folder in which this machine last saw the files with that digest, if it is still there."""
     # The digest comes from a result folder, and must not lead out of the cache.
     folder = cache.read("folders", Path(files_digest).name)
-    return Path(folder) if folder else None
+    return Path(folder) if folder and Path(folder).is_dir() else None

@@ -8,15 +8,8 @@ from typing import Any
 
 from lora_parity.core.cache import Cache
 from lora_parity.core.errors import InputError
-from lora_parity.models.fetch import generated_key
+from lora_parity.models.fetch import generated_folder
 from lora_parity.results.cells import Cell
-
-
-def generated_model_folder(cell: Cell) -> Path | None:
-    """Returns the folder of the cell's miniature, or None if the cell had a real model."""
-    if not _had_miniature(cell):
-        return None
-    return _cached_folder("miniatures", cell.sources["model"])
 
 
 def generated_adapter_files(cell: Cell) -> list[Path] | None:
@@ -53,7 +46,7 @@ def _had_miniature(cell: Cell) -> bool:
 
 def _cached_folder(kind: str, source: Mapping[str, Any]) -> Path:
     """Returns where the cache has the files of one of a cell's `sources`. Raises InputError if it lacks them."""
-    folder = Cache.default().root / kind / generated_key(source["digest"])
-    if not folder.is_dir():
+    folder = generated_folder(Cache.default(), kind, source["digest"])
+    if folder is None:
         raise InputError(f"The miniature of {source['name']} is not in this machine's cache. Run the spec here first.")
     return folder
