@@ -1,18 +1,22 @@
 """The rules of docs/architecture.md that import-linter can't hold."""
 
 import ast
+import re
 import shutil
 import string
 from collections import Counter
+from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
 
+from lora_parity.analysis.checks import LADDER
 from lora_parity.core import resources
 from lora_parity.core.checks import CHECKS
 from lora_parity.core.engines import ENGINES
 from lora_parity.core.features import SYNTHETIC
 from lora_parity.core.runtimes import RUNTIMES
+from lora_parity.envs.runtimes.table import RUNTIME_CLASSES
 from lora_parity.results.causes import CAUSES
 from lora_parity.results.shapes import Fields
 from lora_parity.results.wording import REASONS
@@ -41,6 +45,48 @@ def test_no_engine_or_runtime_is_told_by_its_name():
     assert [
         f"{file.name}:{node.lineno}" for file, node in nodes(ast.Compare) if compared(node) & {*ENGINES, *RUNTIMES}
     ] == []
+
+
+#: Where users name them, and where results store them.
+USERS_WORDS = ("cli/*", "spec/*", "results/shapes.py")
+KNOWING = {
+    "miniature": (
+        *("runner/subjects/*", "models/miniature.py", "models/small_adapter.py", "layout.py", "shrinking.py"),
+        # These make one in a repair, or fall back to one, or pack one.
+        *("workflows/fix/miniature.py", "workflows/check/subject_choice.py", "workflows/miniature_files.py"),
+        # The keyword of the API's `check`; a shim that only a miniature gets; and the sentences.
+        *("workflows/check/__init__.py", "cpu/shims/interpreted.py", "reports/subjects.py", "reports/repro/subject.py"),
+    ),
+    r"merged (checkpoint|export)|MergedExport|\.merged\b|\"merged\"": (
+        *("runner/subjects/*", "models/exports.py", "models/repair/*", "workflows/fix/*", "workflows/fix_advice.py"),
+        *("analysis/causes/merged.py", "results/causes.py", "reports/subjects.py"),
+        # transformers has a setting of that name, by which it merges the adapter in memory.
+        *("engines/hf.py", "engines/spec_settings.py"),
+    ),
+    "triton|interpreted|interpretable": (
+        *("runner/kernels/*", "core/engines.py", "envs/quirks.py", "engines/*", "cpu/*", "protocol.py", "serve.py"),
+        *("analysis/verdicts/kernels.py", "results/wording.py", "reports/kernels.py"),
+        # These speak of the package triton, which torch needs on a GPU.
+        *("envs/runtimes/docker.py", "envs/runtimes/venv.py", "envs/index.py"),
+    ),
+}
+
+
+@pytest.mark.parametrize("words", KNOWING)
+def test_only_those_who_make_or_describe_a_kind_of_subject_or_of_kernels_name_it(words):
+    naming = []
+    for file in SOURCE:
+        module = file.relative_to(ROOT).as_posix().split("/", 2)[2]
+        # Importing a neutrally named function from such a module is no knowledge of it.
+        code = re.sub(r"^from \S+ import", "", file.read_text("utf-8"), flags=re.MULTILINE)
+        allowed = any(fnmatch(module, pattern) for pattern in (*USERS_WORDS, *KNOWING[words]))
+        if re.search(words, code, re.IGNORECASE) and not allowed:
+            naming.append(module)
+    assert naming == []
+
+
+def test_every_row_of_facts_has_its_code():
+    assert (list(LADDER), list(RUNTIME_CLASSES)) == (list(CHECKS), list(RUNTIMES))
 
 
 def test_every_field_of_a_reason_or_cause_has_a_type():

@@ -47,7 +47,7 @@ def report(
     if against:
         earlier = [results.matrix for results in Results.read(user_path(against)).with_those_apart()]
     groups = group_results(paths, listener or LogListener())
-    matrices = _by_subfolder([group.merged() for group in groups])
+    matrices = _by_subfolder([group.as_one_matrix() for group in groups])
 
     written = {}
     # Nothing in `out` is replaced until all is written, since it may be among the folders that are read.

@@ -68,7 +68,7 @@ class MergeGroup:
         self.files.setdefault(new_path, file)
         return new_path
 
-    def merged(self) -> Matrix:
+    def as_one_matrix(self) -> Matrix:
         """Returns one matrix with the cells of all, and the boundaries between them."""
         if len(self.matrices) == 1:
             return dataclasses.replace(self.matrices[0], since=None, apart=[])
