@@ -18,6 +18,7 @@ from lora_parity.core.features import SYNTHETIC
 from lora_parity.core.runtimes import RUNTIMES
 from lora_parity.envs.runtimes.table import RUNTIME_CLASSES
 from lora_parity.results.causes import CAUSES
+from lora_parity.results.server_causes import SERVER_CAUSES
 from lora_parity.results.shapes import Fields
 from lora_parity.results.wording import REASONS
 
@@ -98,7 +99,8 @@ def test_every_field_of_a_reason_or_cause_has_a_type():
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("checks.md", [*CHECKS, *(row.kind or code for code, row in CAUSES.items())]),
+        ("checks.md", [*CHECKS, *(row.kind or code for code, row in CAUSES.items() if code not in SERVER_CAUSES)]),
+        ("check.md", [row.kind or code for code, row in SERVER_CAUSES.items()]),
         ("engines.md", [*ENGINES, *RUNTIMES]),
         ("spec.md", SYNTHETIC),
     ],

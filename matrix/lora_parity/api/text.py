@@ -1,7 +1,8 @@
 """Words what the API returns, as the command line prints it. The wording may change from release to release."""
 
 from lora_parity.core.text import printable
-from lora_parity.reports.checking import check_text, quick_text
+from lora_parity.reports.checking import check_text
+from lora_parity.reports.quick import quick_text
 from lora_parity.reports.repairs import fix_text
 from lora_parity.reports.terminal import (
     build_text,

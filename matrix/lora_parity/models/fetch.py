@@ -108,7 +108,7 @@ class Sources:
         self._sources: dict[tuple[str, str], Source] = {}
 
     def get(self, location: Location, kind: str) -> Source:
-        """Returns the source of a location's files of one kind: "model", "config", "tokenizer" or "adapter"."""
+        """Returns the source of a location's files of one kind, which `needed_files` lists."""
         key = (location.text, kind)
         if key not in self._sources:
             if location.folder:
@@ -182,7 +182,7 @@ class Sources:
         @functools.cache
         def download() -> Path:
             folder = repository.fetch(commit, self._files_to_fetch(listing["files"], kind))
-            if problem := folder_problem(folder, kind):
+            if kind != "companions" and (problem := folder_problem(folder, kind)):
                 raise InputError(f"{location.where}: the {kind} {repository.name} {problem}.")
             return folder
 

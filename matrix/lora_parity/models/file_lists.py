@@ -23,11 +23,14 @@ COMPANION_FILES = re.compile(
 def needed_files(names: list[str], kind: str) -> list[str]:
     """Returns those of a folder's files that are read.
 
-    `kind` is "model", "tokenizer" or "adapter", or "config" for a model without its weights.
+    `kind` is "model", "tokenizer" or "adapter", "config" for a model without its weights, or "companions" for
+    what a trainer has saved beside an adapter.
     """
     if kind == "adapter":
         return [name for name in names if name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS)]
     top_level = [name for name in names if "/" not in name]
+    if kind == "companions":
+        return [name for name in top_level if name == ADAPTER_CONFIG or COMPANION_FILES.fullmatch(name)]
     small_files = [name for name in top_level if _is_small(name)]
     if kind in ("tokenizer", "config"):
         return small_files

@@ -1,20 +1,7 @@
 """The table of the causes that a finding can have. `results.wording` fills in its templates, and explains them."""
 
-from dataclasses import dataclass
-
-
-@dataclass(frozen=True)
-class CauseType:
-    """How one cause is worded, and how it can be mended."""
-
-    #: The templates for what is wrong, and for what to try.
-    text: str
-    advice: str = ""
-    #: The name that scripts go by, where several codes share one. If it is empty, they go by the code.
-    kind: str = ""
-    #: The kinds of change by which `fix` can mend it, with the smallest first.
-    mended_by: tuple[str, ...] = ()
-
+from lora_parity.results.cause_type import CauseType
+from lora_parity.results.server_causes import SERVER_CAUSES
 
 # Several causes share these pieces of text, and these lists of repairs.
 _SEND_IDS = "send token ids instead of text"
@@ -55,6 +42,7 @@ def _export_cause(text: str, advice: str, kind: str = "") -> CauseType:
 
 #: Each cause, by its code.
 CAUSES = {
+    **SERVER_CAUSES,
     "bos_doubled": CauseType(
         "{side} starts with BOS[ (id {token})] twice",
         "tokenize text that a chat template made with add_special_tokens=False",

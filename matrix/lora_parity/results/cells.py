@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import StringConstraints
 
@@ -56,6 +56,8 @@ class Output(StoredObject):
 class Cell(StoredObject):
     """One run with one adapter, and how it compares with the reference."""
 
+    OPTIONAL_KEYS: ClassVar[tuple[str, ...]] = ("remedy",)
+
     #: It is also used as a file's name.
     id: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.-]{1,100}$")]
     label: str
@@ -71,6 +73,7 @@ class Cell(StoredObject):
     settings: Annotated[dict[str, Any], stored_as(shapes.SettingsKeys)]
     status: Annotated[str, stored_as(Literal[CELL_STATUSES])]
     failed_checks: list[str]
+    #: The names of checks, and then the parts of a server's command that this machine can't honour, as written there.
     not_measured: list[str]
     reason: str
     checks: dict[str, Finding]
@@ -90,6 +93,12 @@ class Cell(StoredObject):
     follows: dict[str, str] = field(default_factory=dict)
     profile: Profile | None = None
     outputs: list[Output] = field(default_factory=list)
+    #: The words of the server's command that its verdict holds for. transformers and a running server have none.
+    command: list[str] = field(default_factory=list)
+    #: What that command has beyond the engine's plain one.
+    needs: list[shapes.NeedKeys] = field(default_factory=list)
+    #: Only `check` looks for one, and only for a cell that doesn't agree.
+    remedy: shapes.RemedyKeys | None = None
     #: Its other measurements, from merged results: on other hardware, or with another verdict.
     also: list[Cell] = field(default_factory=list)
 

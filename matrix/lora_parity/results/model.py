@@ -119,7 +119,7 @@ class Matrix(StoredObject):
     """The whole of a matrix.json."""
 
     #: The keys that are written for scripts, and are not read, since they follow from the others.
-    DERIVED_KEYS: ClassVar[tuple[str, ...]] = ("format",)
+    DERIVED_KEYS: ClassVar[tuple[str, ...]] = ("format", "remedy")
 
     tool: str
     subject: Annotated[dict[str, Any], stored_as(shapes.SubjectKeys)]
@@ -180,6 +180,11 @@ class Matrix(StoredObject):
         return bool(self.since and (self.since.other or self.since.no_longer_measured))
 
     @property
+    def remedy(self) -> shapes.RemedyKeys | None:
+        """Returns the remedy of the first cell that is not the reference's, which `check` gives the user's command."""
+        return next((cell.remedy for cell in self.cells if not cell.reference), None)
+
+    @property
     def date(self) -> str | None:
         """Returns the date of the newest measurement."""
         return max((cell.date for cell in self.measurements if cell.date), default=None)
@@ -189,7 +194,10 @@ class Matrix(StoredObject):
         return super().from_json({key: value for key, value in document.items() if key not in cls.DERIVED_KEYS})
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, **super().to_json()}
+        document = {"format": FORMAT, **super().to_json()}
+        if self.remedy:
+            document["remedy"] = self.remedy
+        return document
 
     @model_validator(mode="after")
     def _check_links(self) -> Self:

@@ -117,6 +117,36 @@ class SetupKeys(OpenKeys, total=False):
     most_cases: int
 
 
+class NeedKeys(OpenKeys):
+    """A flag that a server's command has beyond the engine's plain one."""
+
+    flag: str
+    #: It is None for a switch. Several values are joined by spaces.
+    value: str | None
+    #: The kind of the cause that a command without it would have, or `option` if the tool knows of none.
+    kind: str
+
+
+class RemedyKeys(OpenKeys):
+    """The nearest command to the user's own that serves the adapter rightly, or the best that was found."""
+
+    command: list[str]
+    #: Whether that command was started, and agreed.
+    proved: bool
+    #: If it is not proved, this says why, as a whole sentence.
+    reason: NotRequired[str]
+    #: The flags that it adds to the user's command or gives another value, and the names of those that it takes away.
+    added: NotRequired[list[NeedKeys]]
+    removed: NotRequired[list[str]]
+    #: The name that requests must give as their `model`.
+    served_as: NotRequired[str]
+    #: If flags were not enough: the folder with the new files that the command serves, and the kinds of change in them.
+    folder: NotRequired[str]
+    repairs: NotRequired[list[str]]
+    #: The causes that it mends, each as a `Diagnosis`. One can hide behind another, so the cell may not show them all.
+    causes: NotRequired[list[dict[str, Any]]]
+
+
 class ToleranceKeys(OpenKeys):
     """How far logprobs may differ, on average and at most, and where those limits came from."""
 
@@ -273,6 +303,10 @@ class PublicFields(OpenKeys, total=False):
     wrong: list[str]
     #: How far an export's weights are from the right ones, over the size of the update.
     error: float
+    #: The flag that mends a server's command, and its value.
+    flag: str
+    value: str
+    limit: int
 
 
 class Fields(PublicFields, total=False):
@@ -285,5 +319,8 @@ class Fields(PublicFields, total=False):
     other_token: int
     stops: list[int]
     settings: str
+    #: What the trainer had or said, and what the server has or says in its place.
+    trained: str
+    served: str
     #: The command that repairs the adapter.
     command: str

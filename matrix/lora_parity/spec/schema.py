@@ -278,6 +278,7 @@ class CasesSection(Section):
 
     path: Text
     format: Annotated[str, one_of("format", CASE_FORMATS, {"txt": "text"})] | None = None
+    encoding: Text | None = None
     template: Text | None = None
     columns: Columns = Field(default_factory=Columns)
 

@@ -8,17 +8,18 @@ from lora_parity.core.cache import Cache, digest
 from lora_parity.core.errors import InputError
 from lora_parity.core.events import Listener, LogListener
 from lora_parity.core.files import PathArgument, user_path
-from lora_parity.reports import write_reports
-from lora_parity.results.folder import check_writable, write_folder
+from lora_parity.results.folder import check_writable
 from lora_parity.results.model import Matrix, Shard
 from lora_parity.runner import open_executor
 from lora_parity.runner.execution import execute, shard_of
 from lora_parity.runner.measurer import Measurer
 from lora_parity.runner.planner import make_plan
 from lora_parity.spec.load import Spec
+from lora_parity.workflows.evidence import EvidenceTexts
 from lora_parity.workflows.inspecting import warn_of_problems
 from lora_parity.workflows.judging import Judging, locate_ahead
 from lora_parity.workflows.matrix import make_matrix
+from lora_parity.workflows.result_writing import write_results
 
 
 def run(
@@ -42,6 +43,15 @@ def run(
         raise InputError(f"There is no shard {shard_number} of {shard_count}. They count from 1.")
     check_writable(out)
 
+    matrix, evidence = measure_matrix(spec, cache, listener, shard=shard, refresh=refresh)
+    return write_results(out, matrix, evidence, listener)
+
+
+def measure_matrix(
+    spec: Spec, cache: Cache, listener: Listener, *, shard: tuple[int, int] = (1, 1), refresh: bool = False
+) -> tuple[Matrix, EvidenceTexts]:
+    """Measures whatever the store lacks, and returns the judged matrix with its evidence. It writes no results."""
+    shard_number, shard_count = shard
     with open_executor(spec.file, cache, listener, refresh=refresh) as executor:
         # Every shard resolves every run, since a lock depends on its neighbour's.
         whole_plan = make_plan(spec, cache, executor, listener, refresh=refresh)
@@ -54,6 +64,4 @@ def run(
         if shard_count > 1:
             whole_digest = digest([planned_run.variant.identity for planned_run in whole_plan.runs])
             matrix = dataclasses.replace(matrix, shards=[Shard(whole_digest, shard_number, shard_count)])
-        matrix = write_folder(out, matrix, evidence)
-    write_reports(out, matrix, listener=listener)
-    return matrix
+    return matrix, evidence

@@ -10,7 +10,8 @@ from lora_parity.results.model import Matrix
 from lora_parity.spec.load import load_spec
 from lora_parity.workflows.check.adapter import GivenAdapter
 from lora_parity.workflows.check.options import CheckOptions
-from lora_parity.workflows.check.spec_writing import built_in_cases, draft_spec, write_spec
+from lora_parity.workflows.check.own_files import write_spec
+from lora_parity.workflows.check.spec_writing import built_in_cases, draft_spec
 from lora_parity.workflows.check.subject_choice import run_or_fall_back
 from lora_parity.workflows.run import run
 

@@ -1,26 +1,19 @@
-"""Drafts the spec and the cases that `check` runs, and writes them into its result folder."""
+"""Drafts the spec and the cases that `check` runs."""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
 
-import yaml
-
 from lora_parity.core.cache import Cache
-from lora_parity.core.errors import InputError
 from lora_parity.core.events import Listener
-from lora_parity.core.files import write_text
 from lora_parity.envs.index import Index
-from lora_parity.reports.checking import SPEC_NAME
 from lora_parity.spec.cases import varied_texts
 from lora_parity.spec.environments import environment_at
 from lora_parity.spec.locations import Location, chat_template
 from lora_parity.workflows.check.adapter import GivenAdapter, as_in_spec
 from lora_parity.workflows.check.entries import engine_entries, reference_entry
 from lora_parity.workflows.check.options import CheckOptions
+from lora_parity.workflows.check.own_files import CASES_NAME
 
-CASES_NAME = "check-cases.jsonl"
-HEADER = "# Written by `lora-parity check`, which replaces this file unless you remove this line.\n"
 BUILT_IN_CASES = 6
 WORDS_IN_A_CASE = 14
 
@@ -56,14 +49,3 @@ def built_in_cases(tokenizer: Path) -> str:
     if chat_template(tokenizer):
         lines[-1] = json.dumps({"messages": [{"role": "user", "content": prompts[-1]}]})
     return "".join(f"{line}\n" for line in lines)
-
-
-def write_spec(out: Path, spec: Mapping[str, object], cases: str | None) -> Path:
-    """Writes the spec and any cases, and returns the spec's path. A spec that the user took over is not replaced."""
-    path = out / SPEC_NAME
-    if path.exists() and not path.read_bytes().startswith(HEADER.encode()):
-        raise InputError(f"{path} is now yours, and is not replaced. Use `lora-parity run` on it, or another --out.")
-    if cases:
-        write_text(out / CASES_NAME, cases)
-    write_text(path, HEADER + yaml.safe_dump(spec, sort_keys=False, allow_unicode=True))
-    return path
