@@ -12,12 +12,13 @@ from typing import Any
 
 from lora_parity.core.errors import InputError, unknown
 from lora_parity.core.text import some
+from lora_parity.spec.case_source import SPEC_ADVICE, Advice, CaseSource, Note
 from lora_parity.spec.cases import Case
 from lora_parity.spec.prompts import PROMPT_COLUMNS, CasePrompt, Row, answer_text, nonempty_text, prompt_of
 from lora_parity.spec.rows import read_rows
 from lora_parity.spec.schema import CasesSection
 from lora_parity.spec.strict_json import parse_json
-from lora_parity.spec.tables import Note, TableRow, column_name
+from lora_parity.spec.tables import TableRow, column_name
 
 #: Training data has the answer that it teaches in one of these columns.
 _TARGET_COLUMNS = ("output", "completion", "response", "label")
@@ -26,7 +27,12 @@ _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(?P<column>[^{}]+)\}")
 
 
 def read_cases(
-    path: Path, section: CasesSection | None = None, *, targets: bool = False, note: Note = str
+    path: Path,
+    section: CasesSection | None = None,
+    *,
+    targets: bool = False,
+    note: Note = str,
+    advice: Advice = SPEC_ADVICE,
 ) -> list[Case]:
     """Returns all of a file's cases, or raises InputError. `note` is called with what the user should know.
 
@@ -34,14 +40,15 @@ def read_cases(
     """
     section = section or CasesSection(path=str(path))
     column_of_part = {part: column_name(name) for part, name in section.columns if name}
-    prompt_columns = _prompt_columns(path, section.template, column_of_part)
+    prompt_columns = _prompt_columns(path, section.template, column_of_part, advice)
+    source = CaseSource(path, prompt_columns, advice, note)
     cases: dict[str, Case] = {}
     # This is a set that keeps its order.
     unused_columns: dict[str, None] = {}
-    for where, raw_row in read_rows(path, section.format, prompt_columns, note):
+    for where, raw_row in read_rows(source, section.format, section.encoding):
         try:
             row = _as_row(raw_row, column_of_part, prompt_columns)
-            case = _make_case(row, section.template, f"case-{len(cases) + 1}", targets=targets)
+            case = _make_case(row, section.template, f"case-{len(cases) + 1}", advice, targets=targets)
         except ValueError as error:
             raise InputError(f"{where}: {error}") from error
         if case.id in cases:
@@ -54,7 +61,7 @@ def read_cases(
         raise InputError(f"{path}:1: this file holds no case.")
     if unused_columns:
         names = some([f"`{name}`" for name in unused_columns], 8)
-        note(f"{path}: no use is made of {names}. The spec's `template` can put a column into the prompt.")
+        note(f"{path}: no use is made of {names}. {advice.template} can put a column into the prompt.")
     return list(cases.values())
 
 
@@ -66,12 +73,12 @@ def sample(cases: list[Case], most: int) -> list[Case]:
     return [cases[index] for index in sorted(shuffled_indexes[:most])]
 
 
-def _prompt_columns(path: Path, template: str | None, column_of_part: dict[str, str]) -> Sequence[str]:
+def _prompt_columns(path: Path, template: str | None, column_of_part: dict[str, str], advice: Advice) -> Sequence[str]:
     """Returns the columns that a prompt can come from. A table's header is known by them."""
     if template:
         columns = [column_name(match["column"]) for match in _PLACEHOLDER.finditer(template) if match["column"]]
         if not columns:
-            raise InputError(f"{path}:1: the spec's `template` names no column. Write one in braces, like {{text}}.")
+            raise InputError(f"{path}:1: {advice.template} names no column. Write one in braces, like {{text}}.")
         return columns
     columns = [column_of_part[part] for part in ("prompt", "messages") if part in column_of_part]
     return columns or PROMPT_COLUMNS
@@ -123,13 +130,13 @@ def _parse_table_values(row: Row) -> None:
         row["prompt"] = None
 
 
-def _make_case(row: Row, template: str | None, default_id: str, *, targets: bool) -> Case:
+def _make_case(row: Row, template: str | None, default_id: str, advice: Advice, *, targets: bool) -> Case:
     prompt: CasePrompt
     if template:
-        prompt = _fill_in(template, row)
+        prompt = _fill_in(template, row, advice)
         last_answer = None
     else:
-        prompt, last_answer = prompt_of(row)
+        prompt, last_answer = prompt_of(row, advice)
     target = _training_target(row, last_answer)
 
     expected = row.take("expected")
@@ -162,7 +169,7 @@ def _training_target(row: Row, last_answer: str | None) -> Any:
     return None
 
 
-def _fill_in(template: str, row: Row) -> str:
+def _fill_in(template: str, row: Row, advice: Advice) -> str:
     """Returns the template with the row's value in place of each `{column}`."""
 
     def replacement(placeholder: re.Match[str]) -> str:
@@ -171,10 +178,10 @@ def _fill_in(template: str, row: Row) -> str:
             return doubled_brace[0]
         column = column_name(placeholder["column"])
         if column not in row:
-            raise ValueError(f"`template`: {unknown('column', column, row)} A brace itself is written twice.")
+            raise ValueError(f"{advice.template}: {unknown('column', column, row)} A brace itself is written twice.")
         value = row.take(column)
         if isinstance(value, dict | list):
-            raise ValueError(f"`template` takes text and numbers, and `{column}` is neither.")
+            raise ValueError(f"{advice.template} takes text and numbers, and `{column}` is neither.")
         return "" if value is None else str(value)
 
     return nonempty_text("template", _PLACEHOLDER.sub(replacement, template))

@@ -1,12 +1,15 @@
 """Reads the user's text and YAML files, within limits, so that each value keeps its line and its spelling."""
 
+import gzip
+import io
 import json
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import yaml
 
@@ -33,20 +36,37 @@ def read_text(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> str:
 
     The file may have any of the encodings that JSON allows, since PowerShell writes UTF-16.
     """
+    return decoded(path, read_bytes(path, max_bytes))
+
+
+def read_bytes(path: Path, max_bytes: int, *, gzipped: bool = False) -> bytes:
+    """Returns a file's content, or raises InputError. For a gzip file, the limit holds for the unpacked bytes too."""
+    open_file = gzip.open if gzipped else open
     try:
-        with open(os.path.expanduser(path), "rb") as file:
+        with open_file(os.path.expanduser(path), "rb") as file:
             content = _read_at_most(file, max_bytes)
-        if content is None:
-            raise too_large(path, max_bytes)
-        return content.decode(json.detect_encoding(content))
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path}:1: not a valid gzip file: {error}.") from error
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from error
+    if content is None:
+        raise too_large(path, max_bytes)
+    return content
 
 
-def _read_at_most(file: BinaryIO, max_bytes: int) -> bytes | None:
+def decoded(path: Path, content: bytes, encoding: str | None = None, advice: str = "Save the file as UTF-8.") -> str:
+    """Returns a file's content as text, or raises InputError, whose message ends with `advice`."""
+    try:
+        text = content.decode(encoding or json.detect_encoding(content))
+    except UnicodeError as error:
+        line = 1
+        if isinstance(error, UnicodeDecodeError):
+            line += error.object.count(b"\n", 0, error.start)
+        raise InputError(f"{path}:{line}: this is not {encoding or 'UTF-8'} text. {advice}") from error
+    return text.removeprefix("\ufeff")
+
+
+def _read_at_most(file: io.BufferedIOBase, max_bytes: int) -> bytes | None:
     """Returns the file's content, or None if it is longer than `max_bytes`."""
     if os.fstat(file.fileno()).st_size > max_bytes:
         return None

@@ -149,10 +149,20 @@ def _regex(pattern: str) -> str:
     return pattern
 
 
+def text_encoding(name: str) -> str:
+    """Returns the name if Python knows a text encoding by it, or raises ValueError."""
+    try:
+        "".encode(name)
+    except (LookupError, ValueError) as error:
+        raise ValueError(f"unknown encoding `{name}`. Give a name like utf-8, cp1252, shift_jis or gbk.") from error
+    return name
+
+
 #: A list that is not empty. One value may be written without the list around it.
 Axis = Annotated[list[T], BeforeValidator(_as_list)]
 
 Text = Annotated[str, Field(min_length=1), matching(r"[^\x00]*", "free of NUL characters")]
+Encoding = Annotated[Text, AfterValidator(text_encoding)]
 Regex = Annotated[Text, AfterValidator(_regex)]
 Address = Annotated[str, AfterValidator(web_address)]
 WheelAddress = Annotated[str, AfterValidator(wheel_address)]

@@ -10,6 +10,8 @@ import json
 from typing import Any
 
 from lora_parity.core.errors import nearest
+from lora_parity.core.text import some
+from lora_parity.spec.case_source import Advice
 from lora_parity.spec.strict_json import parse_json
 
 #: These columns can hold a prompt. The first that a row has filled counts, unless the row has a conversation.
@@ -49,9 +51,9 @@ class Row(dict[str, Any]):
         return [column for column in not_taken if self[column] not in (None, "", [], {})]
 
 
-def prompt_of(row: Row) -> tuple[CasePrompt, str | None]:
+def prompt_of(row: Row, advice: Advice) -> tuple[CasePrompt, str | None]:
     """Returns a row's prompt, and the assistant's answer if the row is a conversation that ends with one."""
-    column = _prompt_column(row)
+    column = _prompt_column(row, advice)
     earlier_messages = _earlier_messages(row)
     tools = [_as_function(tool) for tool in _json_objects("tools", row.take("tools"))]
     prompt_is_a_list = column == "prompt" and isinstance(row[column], list)
@@ -94,11 +96,11 @@ def _has_a_speaker(turn: object) -> bool:
     return isinstance(turn, dict) and ("role" in turn or "from" in turn)
 
 
-def _prompt_column(row: Row) -> str:
+def _prompt_column(row: Row, advice: Advice) -> str:
     """Returns the column that a row's prompt is taken from."""
     present = [column for column in PROMPT_COLUMNS if column in row]
     if not present:
-        raise ValueError(f"a case needs `prompt` or `messages`. {_advice_for_no_prompt(row)}")
+        raise ValueError(f"a case needs `prompt` or `messages`. {_advice_for_no_prompt(row, advice)}")
     # Datasets that have both a conversation and `prompt` repeat the first turn there.
     for column in _CONVERSATION_COLUMNS:
         if row.get(column):
@@ -109,11 +111,13 @@ def _prompt_column(row: Row) -> str:
     return present[0]
 
 
-def _advice_for_no_prompt(row: Row) -> str:
+def _advice_for_no_prompt(row: Row, advice: Advice) -> str:
+    how = f"Name the prompt's column with {advice.column_example}, or join several with {advice.template}."
     for column in row:
         if meant := nearest(column, ("prompt", "messages")):
-            return f"Did you mean `{meant}` for `{column}`?"
-    return "Name your own under the spec's `cases`, as `columns` or in a `template`."
+            return f"Did you mean `{meant}` for `{column}`? {how}"
+    names = [f"`{column}`" for column in row]
+    return f"This one has {some(names, 8) if names else 'no column'}. {how}"
 
 
 def _with_context(row: Row, column: str) -> str:

@@ -1,4 +1,4 @@
-"""Tells the format of a case file, and reads its rows. Those of a table are read by `tables.py`."""
+"""Tells the format of a case file, and reads its rows. `tables.py` and `json_rows.py` know those formats' layouts."""
 
 import json
 import re
@@ -8,9 +8,11 @@ from typing import Any
 
 from lora_parity.core.errors import InputError
 from lora_parity.spec import tables
-from lora_parity.spec.document import MAX_CASES_BYTES, filled_lines, read_text, too_large
+from lora_parity.spec.case_source import CaseSource, PlacedRow
+from lora_parity.spec.document import MAX_CASES_BYTES, decoded, filled_lines, read_bytes, too_large
+from lora_parity.spec.field_types import text_encoding
+from lora_parity.spec.json_rows import json_rows
 from lora_parity.spec.strict_json import parse_json
-from lora_parity.spec.tables import Note, PlacedRow
 
 _FORMAT_BY_SUFFIX = {
     ".jsonl": "jsonl",
@@ -21,38 +23,62 @@ _FORMAT_BY_SUFFIX = {
     ".txt": "text",
     ".xlsx": "xlsx",
     ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
 }
-_UNREADABLE_SUFFIXES = (".xls", ".ods", ".arrow", ".gz", ".zip")
-#: A JSON file that is one object may have its list of cases under one of these keys.
-_CASE_LIST_KEYS = ("data", "cases", "rows", "examples")
+_BINARY_FORMATS = ("xlsx", "parquet", "arrow")
+_UNREADABLE_SUFFIXES = (".xls", ".ods", ".pkl", ".pickle")
+_UNREADABLE_ARCHIVES = (".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst")
+#: Arrow's file format starts with this. Its stream format, which `datasets` saves, does not.
+_ARROW_FILE_MAGIC = b"ARROW1"
 
 
-def read_rows(
-    path: Path, chosen_format: str | None, prompt_columns: Collection[str], note: Note
-) -> Iterator[PlacedRow]:
-    """Returns a file's rows, or raises InputError. Without a chosen format, the file's name and content tell it.
+def read_rows(source: CaseSource, chosen_format: str | None, encoding: str | None) -> Iterator[PlacedRow]:
+    """Returns a file's rows, or raises InputError. Without a chosen format, the file's name and content tell it."""
+    path = source.path
+    gzipped = path.suffix.lower() == ".gz"
+    unpacked_name = Path(path.stem) if gzipped else path
+    file_format = chosen_format or _format_by_suffix(path, unpacked_name.suffix.lower())
+    if file_format in _BINARY_FORMATS:
+        if gzipped:
+            raise InputError(f"{path}:1: only text is read from a gzip file. Unpack it first.")
+        if encoding:
+            raise InputError(f"{path}:1: {file_format} is not a text format. Leave {source.advice.encoding} out.")
+        return _binary_rows(source, file_format)
 
-    A table's header is its first row that names one of the `prompt_columns`.
-    """
-    suffix = path.suffix.lower()
-    if suffix in _UNREADABLE_SUFFIXES and not chosen_format:
-        raise InputError(f"{path}:1: a {path.suffix} file is not read. Save it as CSV, JSONL, Parquet or .xlsx.")
-    file_format = chosen_format or _FORMAT_BY_SUFFIX.get(suffix)
-    if file_format in ("xlsx", "parquet"):
-        return _binary_rows(path, file_format, prompt_columns, note)
-
-    text = read_text(path, MAX_CASES_BYTES)
-    if "\0" in text:
-        raise InputError(f"{path}:1: it holds NUL bytes, so it is not text. Save it as UTF-8.")
+    text = _read_text(source, encoding, gzipped=gzipped)
     if not chosen_format:
-        file_format = _format_by_content(text, file_format, prompt_columns)
+        file_format = _format_by_content(text, file_format, source.prompt_columns)
     if file_format is None:
-        raise InputError(f"{path}:1: its name doesn't tell its format. Write `cases: {{path: ..., format: csv}}`.")
+        raise InputError(f"{path}:1: its name doesn't tell its format. {source.advice.for_unknown_format}")
     if file_format in ("json", "jsonl"):
-        return _json_rows(path, text)
+        return json_rows(source, text)
     if file_format == "text":
         return ((f"{path}:{number}", line) for number, line in filled_lines(text))
-    return tables.delimited_rows(path, text, file_format, prompt_columns, note)
+    return tables.delimited_rows(source, text, file_format)
+
+
+def _format_by_suffix(path: Path, suffix: str) -> str | None:
+    """Returns the format that a suffix stands for, or None. Raises InputError for a kind of file that is not read."""
+    if suffix in _UNREADABLE_SUFFIXES:
+        raise InputError(f"{path}:1: a {suffix} file is not read. Save it as CSV, JSONL, Parquet or .xlsx.")
+    if suffix in _UNREADABLE_ARCHIVES:
+        raise InputError(f"{path}:1: a {suffix} file is not read. Unpack it first.")
+    return _FORMAT_BY_SUFFIX.get(suffix)
+
+
+def _read_text(source: CaseSource, encoding: str | None, *, gzipped: bool) -> str:
+    if encoding:
+        try:
+            text_encoding(encoding)
+        except ValueError as error:
+            raise InputError(f"{source.path}: {error}") from error
+    advice = f"Save the file as UTF-8, or name its encoding, as in {source.advice.encoding_example}."
+    content = read_bytes(source.path, MAX_CASES_BYTES, gzipped=gzipped)
+    text = decoded(source.path, content, encoding, advice)
+    if "\0" in text:
+        raise InputError(f"{source.path}:1: it holds NUL bytes, so it is not text. Save it as UTF-8.")
+    return text
 
 
 def _format_by_content(text: str, format_by_name: str | None, prompt_columns: Collection[str]) -> str | None:
@@ -70,65 +96,31 @@ def _format_by_content(text: str, format_by_name: str | None, prompt_columns: Co
     return format_by_name
 
 
-def _json_rows(path: Path, text: str) -> Iterator[PlacedRow]:
-    """Yields the rows of JSON or JSON Lines. The content tells which, since each turns up under the other's name."""
-    lines = list(filled_lines(text))
-    if not lines:
-        return
-    first_number, first_line = lines[0]
-    starts_with_whole_object = first_line.rstrip().endswith("}") and not text.lstrip().startswith("[")
-    if len(lines) > 1 and starts_with_whole_object:
-        advice = ' Write one object a line, like {"prompt": "..."}.'
-        for number, line in lines:
-            yield f"{path}:{number}", _parse_at(path, line, number, advice)
-        return
-    content = _unwrap_case_list(_parse_at(path, text, 1))
-    if not isinstance(content, list):
-        yield f"{path}:{first_number}", content
-        return
-    for number, row in enumerate(content, 1):
-        yield f"{path}: item {number}", row
-
-
-def _unwrap_case_list(content: object) -> object:
-    """Returns the list in an object like `{"data": [...]}`. Any other content is returned as it is."""
-    if not isinstance(content, dict):
-        return content
-    candidates = [value for key, value in content.items() if tables.column_name(key) in _CASE_LIST_KEYS]
-    if len(candidates) == 1 and isinstance(candidates[0], list):
-        return candidates[0]
-    return content
-
-
-def _parse_at(path: Path, text: str, first_line: int, advice: str = "") -> object:
-    """Parses JSON that starts on `first_line` of a file. `advice` ends the message for wrong syntax."""
-    try:
-        return parse_json(text)
-    except json.JSONDecodeError as error:
-        where = f"{path}:{first_line + error.lineno - 1}"
-        raise InputError(f"{where}: not valid JSON: {error.msg} at column {error.colno}.{advice}") from error
-    except ValueError as error:
-        raise InputError(f"{path}:{first_line}: {error}") from error
-
-
-def _binary_rows(path: Path, file_format: str, prompt_columns: Collection[str], note: Note) -> Iterator[PlacedRow]:
-    """Yields the rows of an Excel workbook or a Parquet file."""
+def _binary_rows(source: CaseSource, file_format: str) -> Iterator[PlacedRow]:
+    """Yields the rows of an Excel workbook, or of a Parquet or Arrow file."""
+    path = source.path
     if path.stat().st_size > MAX_CASES_BYTES:
         raise too_large(path, MAX_CASES_BYTES)
     try:
-        content = tables.read_sheets(path) if file_format == "xlsx" else _read_parquet(path)
+        content = tables.read_sheets(path) if file_format == "xlsx" else _read_with_pyarrow(path, file_format)
     except Exception as error:  # Neither library has one class for all that a damaged file makes it raise.
         raise InputError(f"{path}:1: not a valid {file_format} file: {error}") from error
     if isinstance(content, dict):
-        yield from tables.workbook_rows(path, content, prompt_columns, note)
+        yield from tables.workbook_rows(source, content)
         return
     for number, row in enumerate(content, 1):
         yield f"{path}: row {number}", row
 
 
-def _read_parquet(path: Path) -> list[dict[str, Any]]:
+def _read_with_pyarrow(path: Path, file_format: str) -> list[dict[str, Any]]:
+    import pyarrow.ipc
     import pyarrow.parquet
 
-    rows = pyarrow.parquet.read_table(path).to_pylist()
+    if file_format == "parquet":
+        table = pyarrow.parquet.read_table(path)
+    else:
+        content = path.read_bytes()
+        open_reader = pyarrow.ipc.open_file if content.startswith(_ARROW_FILE_MAGIC) else pyarrow.ipc.open_stream
+        table = open_reader(content).read_all()
     # On the way through JSON, dates and bytes become text.
-    return list(parse_json(json.dumps(rows, default=str)))
+    return list(parse_json(json.dumps(table.to_pylist(), default=str)))

@@ -1,25 +1,21 @@
 """Reads a case file that is a table: CSV, TSV or an Excel workbook.
 
 People's tables have titles above the header, any of several delimiters, and stray quotes. The header is found by
-`prompt_columns`, the names of the columns that a prompt can come from.
+the names of the columns that a prompt can come from.
 """
 
 import csv
 import io
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from lora_parity.core.errors import InputError
-from lora_parity.core.text import listed
+from lora_parity.core.text import counted, listed
+from lora_parity.spec.case_source import CaseSource, PlacedRow
 from lora_parity.spec.document import LINE_END, MAX_CASES_BYTES, filled_lines
-
-#: A row's place in its file, for messages, and its values: by column, or as JSON has them.
-PlacedRow = tuple[str, object]
-#: Such a function is called with a sentence that the user should see.
-Note = Callable[[str], object]
 
 #: The header is looked for among this many rows.
 _ROWS_SEARCHED_FOR_HEADER = 20
@@ -96,32 +92,42 @@ def _has_open_quote(row: NumberedRow) -> bool:
     return any(value.count('"') % 2 == 1 for value in row.values)
 
 
-def _no_header(where: str, first_row: str, prompt_columns: Collection[str]) -> InputError:
+def _no_header(source: CaseSource, line: int, first_row: str) -> InputError:
     return InputError(
-        f"{where}: no header names one of the columns {', '.join(prompt_columns)}; "
-        f"the first row is `{first_row[:80]}`. "
-        "Add a header, or name yours as `cases: {path: ..., columns: {prompt: NAME}}`."
+        f"{source.path}:{line}: no header names one of the columns {', '.join(source.prompt_columns)}; "
+        f"the first row is `{first_row[:80]}`. Add a header, or name your column with {source.advice.column_example}."
     )
 
 
-def _rows_by_column(
-    path: Path, rows: list[NumberedRow], prompt_columns: Collection[str], advice: str = ""
-) -> Iterator[PlacedRow]:
+def _note_rows_above_header(source: CaseSource, header_line: int, count: int) -> None:
+    """Tells of the rows that are taken for a title, since they could be cases above one that looks like a header."""
+    if count:
+        source.note(f"{source.path}:{header_line}: this is read as the header, without {counted(count, 'row')} above.")
+
+
+def _rows_by_column(source: CaseSource, rows: list[NumberedRow], advice: str = "") -> Iterator[PlacedRow]:
     """Yields the rows below the first, which is the header. `advice` ends the message for a row that is too wide."""
     header, *body = rows
     names = [_header_name(value) for value in header.values]
-    for name in prompt_columns:
+    for name in source.prompt_columns:
         if name and names.count(name) > 1:
-            raise InputError(f"{path}:{header.line}: two columns are called `{name}`.")
+            raise InputError(f"{source.path}:{header.line}: two columns are called `{name}`.")
     while names and not names[-1]:
         names.pop()
+    repeated_header_lines = []
     for row in body:
+        where = f"{source.path}:{row.line}"
         if not _is_blank(row.values[len(names) :]):
-            raise InputError(f"{path}:{row.line}: this row has more values than the header.{advice}")
+            raise InputError(f"{where}: this row has more values than the header.{advice}")
         values = row.values[: len(names)]
-        repeats_header = [column_name(value) for value in values] == names
-        if not repeats_header:
-            yield f"{path}:{row.line}", TableRow(itertools.zip_longest(names, values, fillvalue=""))
+        # Files that were joined repeat their header. With one column, a case could just as well be that word.
+        if len(names) > 1 and [_header_name(value) for value in values] == names:
+            repeated_header_lines.append(row.line)
+        else:
+            yield where, TableRow(itertools.zip_longest(names, values, fillvalue=""))
+    if repeated_header_lines:
+        count = counted(len(repeated_header_lines), "such row")
+        source.note(f"{source.path}:{repeated_header_lines[0]}: this row repeats the header. Skipped {count}.")
 
 
 def read_sheets(path: Path) -> dict[str, list[NumberedRow]]:
@@ -140,37 +146,39 @@ def read_sheets(path: Path) -> dict[str, list[NumberedRow]]:
     return sheets
 
 
-def workbook_rows(
-    path: Path, sheets: dict[str, list[NumberedRow]], prompt_columns: Collection[str], note: Note
-) -> Iterator[PlacedRow]:
+def workbook_rows(source: CaseSource, sheets: dict[str, list[NumberedRow]]) -> Iterator[PlacedRow]:
     """Returns the rows of the first sheet that has a header."""
-    tables = {}
+    headers = {}
     for name, rows in sheets.items():
-        if header := _find_header(rows, prompt_columns):
-            tables[name] = rows[rows.index(header) :]
-    if not tables:
+        if header := _find_header(rows, source.prompt_columns):
+            headers[name] = header
+    if not headers:
         first_values = next((rows[0].values for rows in sheets.values() if rows), [])
-        raise _no_header(f"{path}:1", ", ".join(first_values), prompt_columns)
-    first_name, *other_names = tables
+        raise _no_header(source, 1, ", ".join(first_values))
+    first_name, *other_names = headers
     if other_names:
         others = listed(f"`{name}`" for name in other_names)
-        note(f"{path}: the sheet `{first_name}` is read, and not {others}.")
-    return _rows_by_column(path, tables[first_name], prompt_columns)
+        source.note(f"{source.path}: the sheet `{first_name}` is read, and not {others}.")
+    rows = sheets[first_name]
+    header_index = rows.index(headers[first_name])
+    _note_rows_above_header(source, rows[header_index].line, header_index)
+    return _rows_by_column(source, rows[header_index:])
 
 
-def delimited_rows(
-    path: Path, text: str, file_format: str, prompt_columns: Collection[str], note: Note
-) -> Iterator[PlacedRow]:
+def delimited_rows(source: CaseSource, text: str, file_format: str) -> Iterator[PlacedRow]:
     """Yields the rows of a CSV or TSV file. Its header tells the delimiter, and its format only breaks a tie."""
     if not text.strip():
         return
-    header = _find_delimited_header(text, file_format, prompt_columns)
+    header = _find_delimited_header(text, file_format, source.prompt_columns)
     if header is None:
         number, first_line = next(filled_lines(text))
-        raise _no_header(f"{path}:{number}", first_line, prompt_columns)
-    rows = _rows_from_header(path, text, header, note)
-    _note_white_space(path, rows, header, note)
-    yield from _rows_by_column(path, rows, prompt_columns, f" Quote those that hold {header.delimiter!r}.")
+        raise _no_header(source, number, first_line)
+    all_rows = _split(text, header.delimiter, quoted=False)
+    rows_above = list(itertools.takewhile(lambda row: row.line < header.line, all_rows))
+    _note_rows_above_header(source, header.line, len(rows_above))
+    rows = _rows_from_header(source, text, header)
+    _note_white_space(source, rows, header)
+    yield from _rows_by_column(source, rows, f" Quote those that hold {header.delimiter!r}.")
 
 
 def _split(text: str, delimiter: str, *, quoted: bool, first_line: int = 1) -> Iterator[NumberedRow]:
@@ -207,7 +215,7 @@ def _header_rank(header: _TableHeader) -> tuple[bool, int, int]:
     return header.width == 1, header.line, -header.width
 
 
-def _rows_from_header(path: Path, text: str, header: _TableHeader, note: Note) -> list[NumberedRow]:
+def _rows_from_header(source: CaseSource, text: str, header: _TableHeader) -> list[NumberedRow]:
     """Returns the header's row and all below it, with quotes read as the file most likely means them."""
     if header.line > 1:
         text = LINE_END.split(text, maxsplit=header.line - 1)[-1]
@@ -220,15 +228,16 @@ def _rows_from_header(path: Path, text: str, header: _TableHeader, note: Note) -
             # Many programs write TSV without quoting, and then a quote is only a character.
             return unquoted_rows
         advice = 'Inside a quoted value, write a quote as "".'
-        raise InputError(f"{path}:{error.line}: not valid CSV: {error}. {advice}") from error
+        raise InputError(f"{source.path}:{error.line}: not valid CSV: {error}. {advice}") from error
 
     line = _line_of_stray_quote(rows, unquoted_rows)
     if line is None:
         return rows
+    where = f"{source.path}:{line}"
     if is_tsv:
-        note(f"{path}:{line}: quotes are read as plain characters, since they would join whole rows into one value.")
+        source.note(f"{where}: quotes are read as plain characters, since they would join whole rows into one value.")
         return unquoted_rows
-    note(f'{path}:{line}: a quote joins lines that look like whole rows. If it is only a character, write "".')
+    source.note(f'{where}: a quote joins lines that look like whole rows. If it is only a character, write "".')
     return rows
 
 
@@ -248,13 +257,15 @@ def _line_of_stray_quote(rows: list[NumberedRow], unquoted_rows: list[NumberedRo
     return None
 
 
-def _note_white_space(path: Path, rows: list[NumberedRow], header: _TableHeader, note: Note) -> None:
+def _note_white_space(source: CaseSource, rows: list[NumberedRow], header: _TableHeader) -> None:
     """Tells of white space that may only come from how the file was saved, since it is kept in the prompts."""
     for row in rows:
         if any("\r" in value for value in row.values):
-            note(f"{path}:{row.line}: a value holds Windows line ends. They are kept, and change its tokens.")
+            where = f"{source.path}:{row.line}"
+            source.note(f"{where}: a value holds Windows line ends. They are kept, and change its tokens.")
             break
     later_names = rows[0].values[1:]
     if later_names and all(name.startswith(" ") for name in later_names):
-        where = f"{path}:{header.line}"
-        note(f"{where}: a space follows each {header.delimiter!r}. In a prompt it is kept, and changes the tokens.")
+        where = f"{source.path}:{header.line}"
+        cause = f"a space follows each {header.delimiter!r}"
+        source.note(f"{where}: {cause}. In a prompt it is kept, and changes the tokens.")
