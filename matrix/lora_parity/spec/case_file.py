@@ -3,6 +3,7 @@
 The functions for one row raise ValueError, to which `read_cases` adds the row's place in the file.
 """
 
+import dataclasses
 import json
 import random
 import re
@@ -11,17 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from lora_parity.core.errors import InputError, unknown
-from lora_parity.core.text import some
+from lora_parity.core.text import counted, some
 from lora_parity.spec.case_source import SPEC_ADVICE, Advice, CaseSource, Note
 from lora_parity.spec.cases import Case
-from lora_parity.spec.prompts import PROMPT_COLUMNS, CasePrompt, Row, answer_text, nonempty_text, prompt_of
+from lora_parity.spec.choices import lift_nested_choices, read_choices
+from lora_parity.spec.prompts import PROMPT_COLUMNS, CasePrompt, Row, answer_text, is_empty, prompt_of
 from lora_parity.spec.rows import read_rows
 from lora_parity.spec.schema import CasesSection
-from lora_parity.spec.strict_json import parse_json
+from lora_parity.spec.table_values import parse_answer_values, parse_prompt_values
 from lora_parity.spec.tables import TableRow, column_name
 
 #: Training data has the answer that it teaches in one of these columns.
 _TARGET_COLUMNS = ("output", "completion", "response", "label")
+#: pandas writes its row numbers under these names, and they need no note.
+_INDEX_COLUMN = re.compile(r"|index|unnamed:_[\d.]+|_index_level_\d+_")
 #: In a template, this matches a doubled brace or a column's name in braces.
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(?P<column>[^{}]+)\}")
 
@@ -42,27 +46,56 @@ def read_cases(
     column_of_part = {part: column_name(name) for part, name in section.columns if name}
     prompt_columns = _prompt_columns(path, section.template, column_of_part, advice)
     source = CaseSource(path, prompt_columns, advice, note)
-    cases: dict[str, Case] = {}
+    cases: list[Case] = []
+    empty_row_places = []
     # This is a set that keeps its order.
     unused_columns: dict[str, None] = {}
     for where, raw_row in read_rows(source, section.format, section.encoding):
         try:
-            row = _as_row(raw_row, column_of_part, prompt_columns)
-            case = _make_case(row, section.template, f"case-{len(cases) + 1}", advice, targets=targets)
+            row = _as_row(raw_row, section.template, column_of_part, prompt_columns)
+            if _has_an_empty_prompt(row, prompt_columns):
+                empty_row_places.append(where)
+                continue
+            cases.append(_make_case(row, section.template, f"case-{len(cases) + 1}", advice, targets=targets))
         except ValueError as error:
             raise InputError(f"{where}: {error}") from error
-        if case.id in cases:
-            raise InputError(f"{where}: the id `{case.id}` is used twice.")
-        cases[case.id] = case
         for name in row.unused():
-            if name not in column_of_part.values():
+            if name not in column_of_part.values() and not _INDEX_COLUMN.fullmatch(name):
                 unused_columns[name] = None
+
+    if empty_row_places and not cases:
+        raise InputError(f"{empty_row_places[0]}: the prompt is empty in every row, so this file holds no case.")
     if not cases:
         raise InputError(f"{path}:1: this file holds no case.")
+    if empty_row_places:
+        note(f"{empty_row_places[0]}: the prompt is empty. Skipped {counted(len(empty_row_places), 'such row')}.")
     if unused_columns:
         names = some([f"`{name}`" for name in unused_columns], 8)
         note(f"{path}: no use is made of {names}. {advice.template} can put a column into the prompt.")
-    return list(cases.values())
+    return _with_unique_ids(source, cases)
+
+
+def _with_unique_ids(source: CaseSource, cases: list[Case]) -> list[Case]:
+    """Returns the cases with a number after each id that an earlier one has. A new id is none of the file's own."""
+    taken_ids = {case.id for case in cases}
+    last_number_by_id: dict[str, int] = {}
+    unique_cases = []
+    renamings = []
+    for case in cases:
+        if case.id not in last_number_by_id:
+            last_number_by_id[case.id] = 1
+            unique_cases.append(case)
+            continue
+        new_id = case.id
+        while new_id in taken_ids:
+            last_number_by_id[case.id] += 1
+            new_id = f"{case.id}-{last_number_by_id[case.id]}"
+        taken_ids.add(new_id)
+        unique_cases.append(dataclasses.replace(case, id=new_id))
+        renamings.append(f"`{new_id}`")
+    if renamings:
+        source.note(f"{source.path}: ids are repeated, so the later cases get a number: {some(renamings, 3)}.")
+    return unique_cases
 
 
 def sample(cases: list[Case], most: int) -> list[Case]:
@@ -84,13 +117,19 @@ def _prompt_columns(path: Path, template: str | None, column_of_part: dict[str, 
     return columns or PROMPT_COLUMNS
 
 
-def _as_row(raw_row: object, column_of_part: dict[str, str], prompt_columns: Sequence[str]) -> Row:
-    """Returns a row's values by column. Those that the spec's `columns` names are under their part's name as well.
+def _as_row(
+    raw_row: object, template: str | None, column_of_part: dict[str, str], prompt_columns: Sequence[str]
+) -> Row:
+    """Returns a row's values by column. Those that the user has named are under their part's name as well.
 
     A row that is only text counts as the first of the prompt columns.
     """
+    if raw_row is None or raw_row == {}:
+        return Row({})
     if isinstance(raw_row, str):
         raw_row = {prompt_columns[0]: raw_row}
+    if isinstance(raw_row, list):
+        raise ValueError('a case is one object, like {"prompt": "..."}. The values of a list have no column names.')
     if not isinstance(raw_row, dict):
         raise ValueError('a case is one object, like {"prompt": "..."}.')
     by_column = {column_name(key): value for key, value in raw_row.items()}
@@ -102,32 +141,26 @@ def _as_row(raw_row: object, column_of_part: dict[str, str], prompt_columns: Seq
 
     row = Row(by_column)
     if "prompt" in column_of_part or "messages" in column_of_part:
-        # The spec says where the prompt is, so the file's own columns of these names must not count.
+        # The user says where the prompt is, so the file's own columns of these names must not count.
         row["prompt"] = None
         row["messages"] = None
+        row["conversations"] = None
     for column, value in by_column.items():
         for part, named_column in column_of_part.items():
             if named_column == column:
                 row[part] = value
     if isinstance(raw_row, TableRow):
-        _parse_table_values(row)
+        parse_answer_values(row)
+        if not template:
+            parse_prompt_values(row)
+    lift_nested_choices(row)
     return row
 
 
-def _parse_table_values(row: Row) -> None:
-    """Changes a table's row, which has only text, into what JSON would have: lists, and None for a blank."""
-    for column in ("messages", "conversations", "choices", "history"):
-        if column not in row:
-            continue
-        try:
-            row[column] = parse_json(row[column]) if row[column] else None
-        except json.JSONDecodeError as error:
-            raise ValueError(f"`{column}` must be written as a JSON list: {error.msg}.") from error
-    for column in ("id", "expected", "answer"):
-        if column in row:
-            row[column] = row[column].strip() or None
-    if row.get("messages") and not row.get("prompt"):
-        row["prompt"] = None
+def _has_an_empty_prompt(row: Row, prompt_columns: Sequence[str]) -> bool:
+    """Returns whether nothing is where a row's prompt belongs. A row that has only other columns is an error."""
+    values = [row[column] for column in prompt_columns if column in row]
+    return all(map(is_empty, values or row.values()))
 
 
 def _make_case(row: Row, template: str | None, default_id: str, advice: Advice, *, targets: bool) -> Case:
@@ -139,22 +172,35 @@ def _make_case(row: Row, template: str | None, default_id: str, advice: Advice, 
         prompt, last_answer = prompt_of(row, advice)
     target = _training_target(row, last_answer)
 
-    expected = row.take("expected")
-    if expected is None:
-        if "question" in row and "answer" in row:
-            # GSM8K and MMLU have these names.
-            expected = row.take("answer")
-        elif targets:
-            expected = target
+    expected = _stated_answer(row)
+    if expected is None and targets:
+        expected = target
+    expected = answer_text(expected)
+    choices = read_choices(row.take("choices"))
+    if choices and expected is not None:
+        expected = choices.resolve_label(expected)
 
     row_id = row.take("id")
-    case_id = default_id if row_id is None else str(row_id)
-    case = Case(case_id, prompt, answer_text(expected), _choices(row.take("choices")))
+    case_id = default_id if is_empty(row_id) else str(row_id)
+    case = Case(case_id, prompt, expected, choices.texts if choices else None)
     try:
         json.dumps(vars(case), ensure_ascii=False, allow_nan=False).encode()
     except UnicodeEncodeError as error:
         raise ValueError("this case holds half of a surrogate pair, which no tokenizer accepts.") from error
     return case
+
+
+def _stated_answer(row: Row) -> Any:
+    """Returns the right answer that a row gives for its prompt, or None."""
+    columns = ["expected", "answerkey", "answer_key"]
+    if "question" in row or "choices" in row:
+        # GSM8K and MMLU have this name.
+        columns.append("answer")
+    for column in columns:
+        answer = row.take(column)
+        if answer not in (None, ""):
+            return answer
+    return None
 
 
 def _training_target(row: Row, last_answer: str | None) -> Any:
@@ -184,17 +230,4 @@ def _fill_in(template: str, row: Row, advice: Advice) -> str:
             raise ValueError(f"{advice.template} takes text and numbers, and `{column}` is neither.")
         return "" if value is None else str(value)
 
-    return nonempty_text("template", _PLACEHOLDER.sub(replacement, template))
-
-
-def _choices(value: object) -> list[str] | None:
-    if value is None:
-        return None
-    if not isinstance(value, list) or len(value) < 2 or not all(map(_can_be_a_choice, value)):
-        raise ValueError("`choices` must be a list of at least two texts, none of them empty.")
-    return [str(choice) for choice in value]
-
-
-def _can_be_a_choice(value: object) -> bool:
-    # `isinstance` would take a truth value for a number.
-    return type(value) in (str, int, float) and value != ""
+    return _PLACEHOLDER.sub(replacement, template)

@@ -25,7 +25,7 @@ class Case:
     """One prompt that every run is given, with its right answer and its choices if the case file has those."""
 
     id: str
-    #: It is text, chat messages, or `messages` with `tools`.
+    #: It is text, chat messages, or a mapping of `messages` with `tools`, `chat_template_kwargs` or both.
     prompt: CasePrompt
     expected: Any = None
     choices: list[str] | None = None

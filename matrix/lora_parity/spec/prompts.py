@@ -15,7 +15,7 @@ from lora_parity.spec.case_source import Advice
 from lora_parity.spec.strict_json import parse_json
 
 #: These columns can hold a prompt. The first that a row has filled counts, unless the row has a conversation.
-PROMPT_COLUMNS = ("prompt", "messages", "conversations", "instruction", "question", "text")
+PROMPT_COLUMNS = ("prompt", "messages", "conversations", "instruction", "question", "text", "input")
 _CONVERSATION_COLUMNS = ("messages", "conversations")
 #: This gives the role for each of ShareGPT's names for a speaker.
 _SHAREGPT_ROLES = {
@@ -29,7 +29,7 @@ _SHAREGPT_ROLES = {
 
 #: A chat message has `role` and `content`, and may have any other key that a chat template reads.
 ChatMessage = dict[str, Any]
-#: A prompt is text, chat messages, or `messages` with `tools`.
+#: A prompt is text, chat messages, or a mapping of `messages` with `tools`, `chat_template_kwargs` or both.
 CasePrompt = str | list[ChatMessage] | dict[str, Any]
 
 
@@ -48,7 +48,17 @@ class Row(dict[str, Any]):
     def unused(self) -> list[str]:
         """Returns the columns that are not empty and were never taken."""
         not_taken = [column for column in self if column not in self._taken]
-        return [column for column in not_taken if self[column] not in (None, "", [], {})]
+        return [column for column in not_taken if not is_empty(self[column])]
+
+
+def is_empty(value: object) -> bool:
+    """Returns whether a value stands for nothing. White space is text like any other."""
+    return value in (None, "", [], {})
+
+
+def is_a_chat(value: object) -> bool:
+    """Returns whether a value is a list of messages."""
+    return isinstance(value, list) and bool(value) and all(map(_has_a_speaker, value))
 
 
 def prompt_of(row: Row, advice: Advice) -> tuple[CasePrompt, str | None]:
@@ -56,14 +66,14 @@ def prompt_of(row: Row, advice: Advice) -> tuple[CasePrompt, str | None]:
     column = _prompt_column(row, advice)
     earlier_messages = _earlier_messages(row)
     tools = [_as_function(tool) for tool in _json_objects("tools", row.take("tools"))]
-    prompt_is_a_list = column == "prompt" and isinstance(row[column], list)
+    prompt_is_a_list = column in ("prompt", "input") and isinstance(row[column], list)
     answer = None
     if column in _CONVERSATION_COLUMNS or prompt_is_a_list:
         messages, answer = _split_off_answer(_messages(column, row.take(column)))
         if any(message["content"] == row.get("prompt") for message in messages):
             # `prompt` only repeats a turn, so it doesn't count as unused.
             row.take("prompt")
-    elif column == "instruction" or earlier_messages or tools:
+    elif _is_an_instruction(row, column) or earlier_messages or tools:
         messages = [{"role": "user", "content": _with_context(row, column)}]
     else:
         return _with_context(row, column), None
@@ -72,9 +82,30 @@ def prompt_of(row: Row, advice: Advice) -> tuple[CasePrompt, str | None]:
         # A system prompt may be both in a column of its own and in the conversation.
         earlier_messages = earlier_messages[1:]
     messages = earlier_messages + messages
+    for_the_template: dict[str, object] = {}
     if tools:
-        return {"messages": messages, "tools": tools}, answer
+        for_the_template["tools"] = tools
+    if template_kwargs := _chat_template_kwargs(row):
+        for_the_template["chat_template_kwargs"] = template_kwargs
+    if for_the_template:
+        return {"messages": messages, **for_the_template}, answer
     return messages, answer
+
+
+def _is_an_instruction(row: Row, column: str) -> bool:
+    """Returns whether a row has Alpaca's layout, in which either of the two parts may be empty."""
+    return column == "instruction" or (column == "input" and "instruction" in row)
+
+
+def _chat_template_kwargs(row: Row) -> dict[str, Any]:
+    """Returns the variables that a row sets in the chat template."""
+    value = _parsed_if_json(row.take("chat_template_kwargs"))
+    if is_empty(value):
+        return {}
+    if not isinstance(value, dict):
+        raise ValueError('`chat_template_kwargs` must be an object, like {"enable_thinking": false}.')
+    # Parquet gives every row all the keys that any has, and a template tells a null from a variable that is not set.
+    return {name: setting for name, setting in value.items() if setting is not None}
 
 
 def nonempty_text(name: str, value: object) -> str:
@@ -87,7 +118,7 @@ def nonempty_text(name: str, value: object) -> str:
 def answer_text(value: Any) -> Any:
     """Returns the text of the last message, for an answer that is written as chat messages. Others stay as they are."""
     turns = value if isinstance(value, list) else [value]
-    if turns and all(_has_a_speaker(turn) for turn in turns):
+    if is_a_chat(turns):
         return _message(turns[-1]).get("content") or None
     return value
 
@@ -106,7 +137,7 @@ def _prompt_column(row: Row, advice: Advice) -> str:
         if row.get(column):
             return column
     for column in present:
-        if row[column] is not None:
+        if not is_empty(row[column]):
             return column
     return present[0]
 
@@ -183,6 +214,7 @@ def _split_off_answer(messages: list[ChatMessage]) -> tuple[list[ChatMessage], s
 
 def _message(turn: object) -> ChatMessage:
     """Returns a turn as transformers' chat templates take it. What is not an object gives an empty message."""
+    turn = _parsed_if_json(turn)
     if not isinstance(turn, dict):
         return {}
     # A table gives every message all the keys that any has.
@@ -219,12 +251,17 @@ def _part_text(part: object) -> str:
     return text
 
 
+def _parsed_if_json(value: Any) -> Any:
+    """Returns what a text holds as JSON, which is how `datasets` stores objects of differing keys, or the value."""
+    if isinstance(value, str):
+        with contextlib.suppress(json.JSONDecodeError):
+            return parse_json(value)
+    return value
+
+
 def _json_objects(name: str, value: Any) -> list[dict[str, Any]]:
     """Returns a list of objects for a value that is none, one or several, and may be written as JSON in a text."""
-    if value and isinstance(value, str):
-        with contextlib.suppress(json.JSONDecodeError):
-            value = parse_json(value)
-    objects = _as_list(value)
+    objects = [_parsed_if_json(item) for item in _as_list(_parsed_if_json(value))]
     if not all(isinstance(item, dict) for item in objects):
         raise ValueError(f"`{name}` must be a list of JSON objects.")
     return objects
@@ -232,9 +269,24 @@ def _json_objects(name: str, value: Any) -> list[dict[str, Any]]:
 
 def _as_function(tool: dict[str, Any]) -> dict[str, Any]:
     """Returns a tool, or a call of one, in OpenAI's form: `{"type": "function", "function": {...}}`."""
+    tool = _with_nested_json_parsed(tool)
     if isinstance(tool.get("function"), dict):
         return {"type": "function", **tool}
     return {"type": "function", "function": tool}
+
+
+def _with_nested_json_parsed(schema: dict[str, Any]) -> dict[str, Any]:
+    """Returns a tool with an object wherever one belongs and `datasets` has written JSON in a text instead."""
+    parsed = dict(schema)
+    for key in ("function", "parameters", "properties"):
+        value = _parsed_if_json(schema.get(key))
+        if not isinstance(value, dict):
+            continue
+        if key == "properties":
+            parsed[key] = {name: _parsed_if_json(item) for name, item in value.items()}
+        else:
+            parsed[key] = _with_nested_json_parsed(value)
+    return parsed
 
 
 def _tool_call(call: dict[str, Any]) -> dict[str, Any]:

@@ -1,18 +1,16 @@
-"""Tells the format of a case file, and reads its rows. `tables.py` and `json_rows.py` know those formats' layouts."""
+"""Tells the format of a case file, and reads its rows. Each family of formats has a module of its own."""
 
-import json
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
 from lora_parity.core.errors import InputError
 from lora_parity.spec import tables
+from lora_parity.spec.arrow_rows import read_arrow_rows
 from lora_parity.spec.case_source import CaseSource, PlacedRow
 from lora_parity.spec.document import MAX_CASES_BYTES, decoded, filled_lines, read_bytes, too_large
 from lora_parity.spec.field_types import text_encoding
 from lora_parity.spec.json_rows import json_rows
-from lora_parity.spec.strict_json import parse_json
 
 _FORMAT_BY_SUFFIX = {
     ".jsonl": "jsonl",
@@ -29,8 +27,6 @@ _FORMAT_BY_SUFFIX = {
 _BINARY_FORMATS = ("xlsx", "parquet", "arrow")
 _UNREADABLE_SUFFIXES = (".xls", ".ods", ".pkl", ".pickle")
 _UNREADABLE_ARCHIVES = (".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst")
-#: Arrow's file format starts with this. Its stream format, which `datasets` saves, does not.
-_ARROW_FILE_MAGIC = b"ARROW1"
 
 
 def read_rows(source: CaseSource, chosen_format: str | None, encoding: str | None) -> Iterator[PlacedRow]:
@@ -102,7 +98,7 @@ def _binary_rows(source: CaseSource, file_format: str) -> Iterator[PlacedRow]:
     if path.stat().st_size > MAX_CASES_BYTES:
         raise too_large(path, MAX_CASES_BYTES)
     try:
-        content = tables.read_sheets(path) if file_format == "xlsx" else _read_with_pyarrow(path, file_format)
+        content = tables.read_sheets(path) if file_format == "xlsx" else read_arrow_rows(path, file_format)
     except Exception as error:  # Neither library has one class for all that a damaged file makes it raise.
         raise InputError(f"{path}:1: not a valid {file_format} file: {error}") from error
     if isinstance(content, dict):
@@ -110,17 +106,3 @@ def _binary_rows(source: CaseSource, file_format: str) -> Iterator[PlacedRow]:
         return
     for number, row in enumerate(content, 1):
         yield f"{path}: row {number}", row
-
-
-def _read_with_pyarrow(path: Path, file_format: str) -> list[dict[str, Any]]:
-    import pyarrow.ipc
-    import pyarrow.parquet
-
-    if file_format == "parquet":
-        table = pyarrow.parquet.read_table(path)
-    else:
-        content = path.read_bytes()
-        open_reader = pyarrow.ipc.open_file if content.startswith(_ARROW_FILE_MAGIC) else pyarrow.ipc.open_stream
-        table = open_reader(content).read_all()
-    # On the way through JSON, dates and bytes become text.
-    return list(parse_json(json.dumps(table.to_pylist(), default=str)))

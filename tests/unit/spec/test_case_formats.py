@@ -97,7 +97,7 @@ def test_the_spec_names_columns_and_a_template(project):
         ("a.csv", "prompt\n\nlate, again", {}, ":3: this row has more values than the header"),
         ("a.csv", 'Title\nprompt\n"late\nagain', {}, ":3: not valid CSV"),
         ("a.csv", "prompt,Prompt\na,b", {}, ":1: two columns are called `prompt`"),
-        ("a.csv", "prompt,id\n,1", {}, ":2: `prompt` must be text, and not empty"),
+        ("a.csv", "prompt,id\n,1", {}, ":2: the prompt is empty in every row"),
         ("a.csv", "messages\nhello", {}, ":2: `messages` must be written as a JSON list"),
         ("a.csv", "text,label\na,b", {"columns": {"expected": "lable"}}, "Did you mean `label`?"),
         ("a.csv", "text\na", {"template": "{text} {txet}"}, ":2: `template`: unknown column `txet`"),
@@ -124,6 +124,7 @@ def test_what_cannot_be_read_is_named(read, name, text, section, cause):
 KEYS = st.sampled_from(
     ["prompt", "messages", "conversations", "instruction", "input", "id", "choices", "role", "from"]
 ) | st.sampled_from(["tools", "tool_calls", "content", "history", "system", "function", "completion"])
+KEYS |= st.sampled_from(["chat_template_kwargs", "question", "stem", "text", "label", "answerKey", "columns", "data"])
 VALUES = st.recursive(
     st.none() | st.booleans() | st.floats() | st.text(max_size=3),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
