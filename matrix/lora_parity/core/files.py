@@ -2,10 +2,12 @@
 
 import contextlib
 import glob
+import hashlib
+import json
 import os
 import shutil
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 PathArgument = str | os.PathLike[str]
@@ -33,53 +35,6 @@ def atomically(path: Path) -> Iterator[Path]:
         remove(draft)
 
 
-@contextlib.contextmanager
-def staging(folder: Path, replaced: Collection[Path], last: str = "") -> Iterator[Path]:
-    """Yields a folder to write in. If all goes well, its files go into `folder`, and those that are `replaced` go away.
-
-    Files with the name `last` are moved after all others.
-    """
-    draft = folder / f".draft.{uuid.uuid4().hex[:8]}"
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-        _move_new_folders(draft, folder)
-        moved = _move_files(draft, folder, last)
-        for file in set(replaced) - moved:
-            file.unlink(missing_ok=True)
-            # The folders that this leaves empty go too.
-            with contextlib.suppress(OSError):
-                os.removedirs(file.parent)
-    finally:
-        remove(draft)
-
-
-def _move_new_folders(draft: Path, folder: Path) -> None:
-    """Moves each of the draft's folders that `folder` lacks in one step, which is quicker than file by file."""
-    for child in list(draft.iterdir()):
-        target = folder / child.name
-        if child.is_dir() and any(child.iterdir()) and not os.path.lexists(target):
-            child.rename(target)
-
-
-def _move_files(draft: Path, folder: Path, last: str) -> set[Path]:
-    """Moves each of the draft's files to the same place in `folder`, and returns their new paths."""
-    first_moves: list[tuple[str, Path]] = []
-    last_moves: list[tuple[str, Path]] = []
-    for source_folder, _subfolders, names in os.walk(draft):
-        target_folder = folder / os.path.relpath(source_folder, draft)
-        if names:
-            target_folder.mkdir(parents=True, exist_ok=True)
-        for name in names:
-            moves = last_moves if name == last else first_moves
-            moves.append((f"{source_folder}/{name}", target_folder / name))
-    moved = set()
-    for source, target in sorted(first_moves) + sorted(last_moves):
-        os.replace(source, target)
-        moved.add(target)
-    return moved
-
-
 def write_text(path: Path, text: str) -> None:
     """Writes a file in one step. What UTF-8 can't hold is spelt with backslashes."""
     with atomically(path) as draft:
@@ -89,9 +44,22 @@ def write_text(path: Path, text: str) -> None:
 def remove_drafts(path: Path) -> None:
     """Removes what a killed process left of making `path`. Nobody else may be making it."""
     random_suffix = "[0-9a-f]" * 8
-    for name in (glob.escape(path.name), "draft"):
-        for draft in path.parent.glob(f".{name}.{random_suffix}"):
-            remove(draft)
+    for draft in path.parent.glob(f".{glob.escape(path.name)}.{random_suffix}"):
+        remove(draft)
+
+
+def file_digest(file: Path) -> str:
+    """Returns the SHA-256 of a file that fits in memory."""
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def read_digests(file: Path) -> dict[str, str]:
+    """Returns the digests that a JSON file holds, by file name. There are none if it is missing or damaged."""
+    try:
+        digests = json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return digests if isinstance(digests, dict) else {}
 
 
 def user_path(given: PathArgument) -> Path:

@@ -1,18 +1,15 @@
 """Makes tables, sentences and pages from a matrix and nothing else, and writes them into its result folder."""
 
 import functools
-import os
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from lora_parity.core.errors import InputError, unknown
-from lora_parity.core.events import Listener, LogListener
-from lora_parity.core.files import staging
 from lora_parity.reports.exports import badge, constraints, csv_report, junit_report
 from lora_parity.reports.locks import FolderEvidence
 from lora_parity.reports.markdown import compact_table, markdown_report
 from lora_parity.reports.page import page
-from lora_parity.results.folder import REPORTS, own_reports
+from lora_parity.results.folder import REPORTS
 from lora_parity.results.model import Matrix
 
 
@@ -25,25 +22,11 @@ def chosen_formats(names: Iterable[str] | None) -> list[str]:
     return chosen
 
 
-def write_reports(
-    folder: Path, matrix: Matrix, formats: Collection[str] = tuple(REPORTS), listener: Listener | None = None
-) -> None:
-    """Writes the matrix's reports into the folder.
-
-    Earlier reports in other formats are removed, since they would show other results. The user's own files stay.
-    """
-    listener = listener or LogListener()
-    evidence = FolderEvidence(folder)
-    earlier_reports = set(own_reports(folder))
-    with staging(folder, earlier_reports) as draft:
-        if "constraints" in formats:
-            (draft / REPORTS["constraints"]).mkdir()
-        for name, text in _report_texts(matrix, evidence, formats).items():
-            target = folder / name
-            if os.path.lexists(target) and target not in earlier_reports:
-                listener.note(f"{target} is not from lora-parity, so it is kept, and that report left out.")
-            else:
-                (draft / name).write_bytes(text.encode("utf-8", "backslashreplace"))
+def write_reports(folder: Path, matrix: Matrix, formats: Collection[str] = tuple(REPORTS)) -> None:
+    """Writes the matrix's reports into a new folder that has its evidence."""
+    for name, text in _report_texts(matrix, FolderEvidence(folder), formats).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(text.encode("utf-8", "backslashreplace"))
 
 
 def _report_texts(matrix: Matrix, evidence: FolderEvidence, formats: Collection[str]) -> dict[str, str]:

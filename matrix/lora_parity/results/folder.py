@@ -16,7 +16,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from lora_parity.core.errors import InputError
-from lora_parity.core.files import remove_drafts, staging, write_text
+from lora_parity.core.staging import is_unfinished, recover
 from lora_parity.results.cells import Cell
 from lora_parity.results.file_text import matrix_text, scrubbed_cell, scrubbed_evidence
 from lora_parity.results.model import FORMAT, Matrix
@@ -28,6 +28,7 @@ from lora_parity_harness.protocol import RECORD_FORMAT
 MATRIX_FILE = "matrix.json"
 #: The folder of cases, locks, logs and records.
 EVIDENCE = "evidence"
+_EVIDENCE_FOLDERS = (EVIDENCE, f"{EVIDENCE}/locks", f"{EVIDENCE}/logs", f"{EVIDENCE}/records")
 #: These two files are under evidence/.
 CASES_FILE = "cases.json"
 STRESS_FILE = "stress.json"
@@ -42,17 +43,6 @@ REPORTS = {
     "junit": "junit.xml",
     "badge": "badge.svg",
     "constraints": "constraints",
-}
-#: For each report, a pattern that tells this tool's file from a user's of the same name. `constraints` is a folder,
-#: and its pattern is for each file in it.
-SIGNATURES = {
-    "index.html": r'id="overview-data"',
-    "matrix.md": r"\A# LoRA parity\n",
-    "table.md": r"; lora-parity [^;\n]*\n\Z",
-    "matrix.csv": r'\A"id","run","engine",',
-    "junit.xml": r'<testsuite name="lora-parity"',
-    "badge.svg": r"<title>LoRA parity: ",
-    "constraints": r"\A# These packages agree with the reference",
 }
 #: Every name that this tool writes in a result folder.
 WRITTEN_NAMES = (MATRIX_FILE, EVIDENCE, APART, *REPORTS.values())
@@ -80,19 +70,24 @@ def pins_in(lock: str) -> dict[str, str]:
 
 
 def check_writable(folder: Path) -> None:
-    """Refuses a folder in which results can't be written, or would replace anything but earlier results."""
+    """Refuses a folder in which results can't be written, or would replace anything but earlier results.
+
+    A folder that a killed command left half changed is made whole first.
+    """
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"{nearest} is not a folder that you can write in. Choose another with --out.")
-    for path in (folder / EVIDENCE, folder / APART):
+    recover(folder)
+    for name in (*_EVIDENCE_FOLDERS, APART):
+        path = folder / name
         if path.is_symlink():
             raise InputError(f"{path} is a link, and results would be written through it. Choose another --out.")
     taken = [name for name in WRITTEN_NAMES if (folder / name).exists()]
-    if taken and not _holds_results(folder):
+    if taken and not holds_results(folder):
         raise InputError(f"{folder / taken[0]} is not from lora-parity, and would be replaced. Choose another --out.")
 
 
-def _holds_results(folder: Path) -> bool:
+def holds_results(folder: Path) -> bool:
     """Returns whether the folder has a matrix.json that this tool wrote."""
     file = folder / MATRIX_FILE
     try:
@@ -113,42 +108,13 @@ def _is_matrix(file: Path, _file_state: tuple[int, int, int]) -> bool:
     return isinstance(document, dict) and {"format", "tool", "cells"} <= document.keys()
 
 
-def own_reports(folder: Path) -> list[Path]:
-    """Returns the reports in a folder that this tool wrote."""
-    reports = []
-    for name, signature in SIGNATURES.items():
-        for file in (folder / name, *folder.glob(f"{name}/*")):
-            if file.is_file() and re.search(signature, file.read_text("utf-8", "replace")):
-                reports.append(file)
-    return reports
-
-
-def own_results(folder: Path) -> list[Path]:
-    """Returns the files that new results replace in a folder.
-
-    Those are its matrix.json, the evidence named there, and all that this tool wrote for the results kept apart.
-    """
-    if not _holds_results(folder):
-        return []
-    text = (folder / MATRIX_FILE).read_text("utf-8", "replace")
-    named = {f"{EVIDENCE}/{CASES_FILE}", f"{EVIDENCE}/{STRESS_FILE}"}
-    named.update(match[0] for match in EVIDENCE_PATH.finditer(text))
-    files = [folder / MATRIX_FILE]
-    files.extend(folder / name for name in named & evidence_files(folder))
-    for name in set(APART_PATH.findall(text)):
-        if not (folder / name).is_symlink():
-            files.extend(own_results(folder / name))
-            files.extend(own_reports(folder / name))
-    return files
-
-
 def evidence_files(folder: Path) -> set[str]:
     """Returns the path, from the result folder, of each file of evidence.
 
     Links are left out, since they could lead to any file of whoever publishes a stranger's results.
     """
     paths: set[str] = set()
-    for subfolder in (EVIDENCE, f"{EVIDENCE}/locks", f"{EVIDENCE}/logs", f"{EVIDENCE}/records"):
+    for subfolder in _EVIDENCE_FOLDERS:
         place = folder / subfolder
         if not place.is_dir() or place.is_symlink() or (folder / EVIDENCE).is_symlink():
             continue
@@ -158,14 +124,12 @@ def evidence_files(folder: Path) -> set[str]:
 
 
 def write_folder(folder: Path, matrix: AnyMatrix, evidence: EvidenceFiles) -> AnyMatrix:
-    """Writes a matrix and its evidence in place of earlier ones. Returns the matrix as written, which is scrubbed."""
+    """Writes a matrix and its evidence into a new folder. Returns the matrix as written, which is scrubbed."""
     scrubber = Scrubber(matrix)
     cells, cell_lines = zip(*(scrubbed_cell(scrubber, cell) for cell in matrix.cells), strict=True)
     without_cells = scrubber.value(dataclasses.replace(matrix, cells=[]))
-    remove_drafts(folder / MATRIX_FILE)
-    with staging(folder, own_results(folder), last=MATRIX_FILE) as draft:
-        _write_evidence(draft / EVIDENCE, evidence, scrubber)
-        write_text(draft / MATRIX_FILE, matrix_text(without_cells, cell_lines))
+    _write_evidence(folder / EVIDENCE, evidence, scrubber)
+    (folder / MATRIX_FILE).write_text(matrix_text(without_cells, cell_lines), "utf-8", "backslashreplace")
     return dataclasses.replace(without_cells, cells=list(cells))
 
 
@@ -193,6 +157,7 @@ class Results:
         """Reads a result folder, given the folder or its matrix.json. Raises InputError if it is not a sound one."""
         file = path if path.is_file() else path / MATRIX_FILE
         if not file.is_file():
+            _refuse_unfinished(path.parent if path.name == MATRIX_FILE else path)
             raise InputError(f"{path} holds no {MATRIX_FILE}. Give the folder that a run wrote its results to.")
         document = _read_json(file)
         stored_format = document.get("format") if isinstance(document, dict) else None
@@ -279,6 +244,14 @@ class Results:
         if isinstance(document, dict) and name.startswith(f"{EVIDENCE}/records/"):
             _refuse_newer_format(self.folder / name, document.get("format"), RECORD_FORMAT)
         return document
+
+
+def _refuse_unfinished(folder: Path) -> None:
+    if is_unfinished(folder):
+        raise InputError(
+            f"The results in {folder} are incomplete: a command is writing them, or was killed while it did. "
+            "Wait for it, or run it again."
+        )
 
 
 def _first_problem(invalid: ValidationError) -> str:

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from lora_parity.core.errors import InputError, unknown
 from lora_parity.core.events import Listener, LogListener
-from lora_parity.core.files import PathArgument, staging, user_path
+from lora_parity.core.files import PathArgument, user_path
 from lora_parity.reports import chosen_formats, write_reports
-from lora_parity.results.folder import APART, EVIDENCE, MATRIX_FILE, Results, check_writable, own_results, write_folder
+from lora_parity.results.folder import APART, EVIDENCE, Results, check_writable, write_folder
 from lora_parity.results.merging import since, unshared
 from lora_parity.results.model import Apart, Matrix
 from lora_parity.results.redaction import redacted
+from lora_parity.results.replacing import replacing_results
 from lora_parity.workflows.result_groups import MergeGroup, evidence_paths, group_results, with_evidence_paths
 
 #: These are the folders under evidence/ that each choice of --keep keeps.
@@ -34,6 +35,7 @@ def report(
 
     The first of those is `out`. Results that can't be merged with the first get folders of their own inside it.
     """
+    listener = listener or LogListener()
     paths = [user_path(folder) for folder in folders]
     out = user_path(out)
     report_formats = chosen_formats(formats)
@@ -46,12 +48,12 @@ def report(
     earlier = []
     if against:
         earlier = [results.matrix for results in Results.read(user_path(against)).with_those_apart()]
-    groups = group_results(paths, listener or LogListener())
+    groups = group_results(paths, listener)
     matrices = _by_subfolder([group.as_one_matrix() for group in groups])
 
     written = {}
     # Nothing in `out` is replaced until all is written, since it may be among the folders that are read.
-    with staging(out, own_results(out), last=MATRIX_FILE) as draft:
+    with replacing_results(out, listener) as draft:
         for group, (subfolder, matrix) in zip(groups, matrices.items(), strict=True):
             if earlier:
                 matrix = dataclasses.replace(matrix, since=since(matrix, earlier))
@@ -59,9 +61,9 @@ def report(
                 matrix = redacted(matrix)
             if keep != "records":
                 matrix = _with_evidence_in(matrix, KEPT[keep])
-            written[out / subfolder] = _write_group(draft / subfolder, matrix, group, with_cases=not drops_evidence)
-    for folder, matrix in written.items():
-        write_reports(folder, matrix, report_formats, listener)
+            matrix = _write_group(draft / subfolder, matrix, group, with_cases=not drops_evidence)
+            write_reports(draft / subfolder, matrix, report_formats)
+            written[out / subfolder] = matrix
     return written
 
 

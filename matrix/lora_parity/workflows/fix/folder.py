@@ -6,17 +6,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lora_parity.core.errors import InputError
-from lora_parity.core.files import remove_drafts, staging
+from lora_parity.core.staging import DRAFT_PREFIX, recover, staging
 from lora_parity.core.text import some
 from lora_parity.results.folder import check_writable
 from lora_parity.spec.load import Spec
-from lora_parity.spec.locations import Location
+from lora_parity.spec.locations import ADAPTER_CONFIG, Location
 
 if TYPE_CHECKING:
     from lora_parity.models.repair.planning import Repair
 
 #: This file lists what was written into a folder, so that a later repair can replace just that.
 MARKER = ".lora-parity-fix"
+#: No loader takes a folder for an adapter or a model unless it has one of these.
+_CONFIG_NAMES = (ADAPTER_CONFIG, "config.json")
 
 
 def check_folder(folder: Path, spec: Spec, results: Path | None) -> None:
@@ -32,22 +34,28 @@ def check_folder(folder: Path, spec: Spec, results: Path | None) -> None:
         return
     if not folder.is_dir():
         raise InputError(f"--out: {folder} is a file. Give a new folder.")
+    recover(folder)
+    _refuse_users_files(folder)
+
+
+def write_repair(repair: "Repair", folder: Path) -> None:
+    """Writes a repair in place of the earlier one, whole or not at all, into a folder that `check_folder` accepted."""
+    with staging(folder, _CONFIG_NAMES) as draft:
+        repair.write(draft.folder)
+        (draft.folder / MARKER).write_text(json.dumps(_stamps(draft.folder)), "utf-8")
+        # Working a repair out can take minutes, in which the user may have put something into the folder.
+        _refuse_users_files(folder)
+        draft.replaced.update(folder / name for name in (MARKER, *_stamps(folder)))
+
+
+def _refuse_users_files(folder: Path) -> None:
+    """Raises InputError if the folder holds a file that `fix` didn't write, or that was changed since."""
     marked_stamps = _marked_stamps(folder)
     foreign_files = [name for name, stamp in _stamps(folder).items() if marked_stamps.get(name) != stamp]
     if foreign_files:
         raise InputError(
             f"--out: {folder} holds {some(foreign_files, 3)}, which `fix` didn't write. Give a new folder."
         )
-
-
-def write_repair(repair: "Repair", folder: Path) -> None:
-    """Writes a repair in place of the earlier one, into a folder that `check_folder` has accepted."""
-    folder.mkdir(parents=True, exist_ok=True)
-    remove_drafts(folder / MARKER)
-    earlier_files = [folder / name for name in _stamps(folder)]
-    with staging(folder, earlier_files) as draft:
-        repair.write(draft)
-        (draft / MARKER).write_text(json.dumps(_stamps(draft)), "utf-8")
 
 
 def _input_folders(spec: Spec) -> Iterator[Path]:
@@ -75,7 +83,7 @@ def _stamps(folder: Path) -> dict[str, list[int]]:
     """Returns the size and the time of change of each file in the folder, but for the marker and drafts."""
     stamps = {}
     for file in sorted(folder.iterdir()):
-        if file.name != MARKER and not file.name.startswith(".draft."):
+        if file.name != MARKER and not file.name.startswith(DRAFT_PREFIX):
             status = file.lstat()
             stamps[file.name] = [status.st_size, status.st_mtime_ns]
     return stamps

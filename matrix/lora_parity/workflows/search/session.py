@@ -14,9 +14,7 @@ from lora_parity.core.checks import in_ladder_order, records_for
 from lora_parity.core.errors import InputError, unknown
 from lora_parity.core.events import Listener
 from lora_parity.envs.wheels import PackageSources
-from lora_parity.reports import write_reports
 from lora_parity.results.findings import Finding
-from lora_parity.results.folder import write_folder
 from lora_parity.results.model import Boundary
 from lora_parity.results.searches import Search, SearchResult
 from lora_parity.runner.measurer import Measurer, RunOutcome, Scope, require_scripts
@@ -31,6 +29,7 @@ from lora_parity.workflows.inspecting import warn_of_problems
 from lora_parity.workflows.judging import Judging
 from lora_parity.workflows.matrix import count_runs, judge_cells
 from lora_parity.workflows.planned_cells import cell_id, subject_of
+from lora_parity.workflows.result_writing import write_results
 from lora_parity_harness.protocol import Record
 
 #: One measurement: a run, and how often that run had been measured before.
@@ -218,9 +217,7 @@ class SearchSession:
         matrix_fields: dict[str, Any] = dict(vars(matrix))
         matrix_fields["boundaries"] = boundaries
         matrix_fields["runs"] = count_runs(judging, self._outcomes.values())
-        result = write_folder(out, SearchResult(**matrix_fields, search=search), evidence)
-        write_reports(out, result, listener=self.listener)
-        return result
+        return write_results(out, SearchResult(**matrix_fields, search=search), evidence, self.listener)
 
     def _outcome_to_show(self, run: Run) -> RunOutcome:
         """Returns the last measurement, with the adapters that only the first one had.
