@@ -14,6 +14,7 @@ from packaging.specifiers import SpecifierSet
 
 from lora_parity.core.cache import digest
 from lora_parity.core.engines import families
+from lora_parity.core.versions import comparable
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Rule:
         if not self.versions:
             return True
         version = versions[self.package]
-        return version is not None and SpecifierSet(self.versions).contains(version, prereleases=True)
+        return version is not None and SpecifierSet(self.versions).contains(comparable(version), prereleases=True)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from packaging.requirements import Requirement
 from lora_parity.core.cache import Cache
 from lora_parity.core.checks import needs_weights
 from lora_parity.core.engines import families
+from lora_parity.core.versions import comparable
 from lora_parity.envs.lock import Lock
 from lora_parity.envs.runtimes.existing import look_into
 from lora_parity.spec.environments import Environment
@@ -46,7 +47,7 @@ def _check_installed(spec: Spec, variant: Variant, environment: Environment, ins
         if requirement.name not in needed:
             continue
         version = installed[requirement.name]
-        if not requirement.specifier.contains(version, prereleases=True):
+        if not requirement.specifier.contains(comparable(version), prereleases=True):
             raise environment.error(f"has {requirement.name} {version}, and this tool needs {requirement}")
 
 
