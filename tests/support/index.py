@@ -124,6 +124,17 @@ def pages(root, releases):
     return served
 
 
+def publish(server, monkeypatch, *releases):
+    """Adds releases, given like those in RELEASES, to the default index until the test ends."""
+    for path, content in pages("simple", releases).items():
+        if path.startswith("/simple/") and path in server.pages:
+            page = json.loads(server.pages[path])
+            page["files"] += json.loads(content)["files"]
+            monkeypatch.setitem(server.pages, path, json.dumps(page).encode())
+        else:
+            monkeypatch.setitem(server.pages, path, content)
+
+
 @contextlib.contextmanager
 def serving():
     """It has a `url`, `pages`, the paths `asked` for, `errors` to send first, and `failing` or `slow` paths."""

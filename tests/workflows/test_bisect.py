@@ -46,7 +46,9 @@ def test_the_boundary_its_size_the_pin_and_a_command_that_shows_it_again(bisect,
 
     index_server.asked.clear()
     resumed = bisect("adapter if lib >= 1.8")
-    assert (resumed["runs"]["executed"], resumed["boundaries"], index_server.asked) == (0, result["boundaries"], [])
+    assert (resumed["runs"]["executed"], resumed["boundaries"]) == (0, result["boundaries"])
+    # A release may have come out between the ends.
+    assert index_server.asked == ["/simple/lib/"]
     code, text, _ = command(*shlex.split(boundary["command"])[1:])
     assert code == 0 and "lib 1.7 → 1.8 breaks `adapter`" in text and text.endswith("pip install lib==1.7\n")
 

@@ -26,7 +26,7 @@ SpecPath = Annotated[Path, typer.Argument(metavar="SPEC", help="The spec file.")
 ResultFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A result folder.")]
 CellName = Annotated[str | None, typer.Argument(metavar="CELL", help="A cell's id, its start, or its label.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document instead of text.")]
-Refresh = Annotated[bool, typer.Option("--refresh", help="Ask the index and the hub again, and resolve again.")]
+Refresh = Annotated[bool, typer.Option("--refresh", help="Resolve every lock again, and use no kept list of releases.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Exit with 1 unless every cell agrees.")]
 Device = Annotated[str | None, typer.Option(help="auto, cpu or cuda, in place of the spec's.")]
 Runtime = Annotated[str | None, typer.Option(help="auto, docker or venv, in place of the spec's.")]

@@ -10,13 +10,14 @@ import os
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
 import platformdirs
 
 from lora_parity.core.files import atomically, remove, remove_drafts, write_text
+from lora_parity.core.memory import CommandMemory, is_set
 
 T = TypeVar("T")
 
@@ -28,19 +29,30 @@ def digest(*parts: Any) -> str:
 
 @dataclass(frozen=True)
 class Cache:
-    """A folder with one folder for each kind of thing. Several processes and threads may use it at once."""
+    """A folder with one folder for each kind of thing. Several processes and threads may use it at once.
+
+    Each command makes one object of this class, and passes it to all of its parts.
+    """
 
     root: Path
     #: Whether what it lacks may not be fetched.
     offline: bool = False
     #: Whether Docker images may be pulled.
     pulls: bool = True
+    #: It holds what this command has learned about names that move. The next command asks again.
+    memory: CommandMemory = field(default_factory=CommandMemory, compare=False, repr=False)
 
     @classmethod
     def default(cls, *, offline: bool = False) -> Cache:
         """Returns the cache that LORA_PARITY_CACHE names, or else the one in the user's folder for caches."""
         chosen = os.environ.get("LORA_PARITY_CACHE") or platformdirs.user_cache_dir("lora-parity")
         return cls(Path(chosen).expanduser().resolve(), offline)
+
+    def packages_offline(self) -> str | None:
+        """Returns the flag or variable that forbids fetching packages, if one does."""
+        if self.offline:
+            return "--offline"
+        return "UV_OFFLINE" if is_set("UV_OFFLINE") else None
 
     def read(self, kind: str, key: str) -> Any:
         """Returns a stored value, or None if there is none or it is damaged."""
@@ -52,6 +64,10 @@ class Cache:
     def write(self, kind: str, key: str, value: Any) -> None:
         """Stores a value as JSON."""
         write_text(self.root / kind / f"{key}.json", json.dumps(value))
+
+    def written(self, kind: str, key: str) -> float:
+        """Returns when a value was last stored, in seconds since the epoch."""
+        return (self.root / kind / f"{key}.json").stat().st_mtime
 
     def remember(self, kind: str, key: str, find: Callable[[], T], *, refresh: bool = False) -> T:
         """Returns the stored value. If there is none, or with `refresh`, it stores and returns what `find` gives."""

@@ -42,7 +42,7 @@ def releases_between(index: Index, package: str, good: str, bad: str) -> History
     older, newer = sorted([good_version, bad_version])
     if older == newer:
         raise InputError(f"--good and --bad are both {older}. Name two releases.")
-    between = [version for version in index.stable(package) if older < version < newer]
+    between = [version for version in index.stable(package, current=True) if older < version < newer]
     points = [str(version) for version in (older, *between, newer)]
     forward = good_version == older
     if not forward:
@@ -60,7 +60,8 @@ def _released_version(index: Index, package: str, text: str, flag: str) -> Versi
     except LookupError as error:
         raise InputError(f"--package: {error}") from error
     if index.release(package, version) is None:
-        raise InputError(f"{flag}: {index.not_released(package, version)}")
+        error_type = InputError if index.answers_about(package) else JobError
+        raise error_type(f"{flag}: {index.not_released(package, version)}")
     return Version(version)
 
 

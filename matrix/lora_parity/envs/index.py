@@ -1,9 +1,10 @@
-"""Asks the package index about releases. Its answers are kept in the cache, so a rerun needs no network."""
+"""Asks the package index about releases. Its answers are kept, so a question about a known release asks nothing."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -11,7 +12,10 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from lora_parity.core.cache import Cache, digest
-from lora_parity.core.errors import JobError, http_status, nearest, not_fetched
+from lora_parity.core.errors import JobError, http_status, nearest
+from lora_parity.core.events import Listener, LogListener
+from lora_parity.core.memory import how_long_ago
+from lora_parity.core.text import listed
 from lora_parity.core.threads import side_by_side
 from lora_parity.envs.installer_settings import installer_settings
 from lora_parity.envs.releases import Release, releases_of
@@ -26,6 +30,9 @@ T = TypeVar("T")
 PAUSES = (1, 4, 10)
 #: The client errors that may pass: Request Timeout and Too Many Requests.
 PASSING_STATUSES = (408, 429)
+#: The seconds to wait for a connection and for an answer; and the same where a kept answer can stand in.
+TIMEOUTS = (120, 120)
+SHORT_TIMEOUTS = (5, 20)
 REQUESTS_AT_ONCE = 8
 #: The names that are suggested for a package which the index doesn't have.
 USUAL_PACKAGES = ("torch", "transformers", "peft", "accelerate", "tokenizers", "vllm", "sglang", "numpy", "triton")
@@ -33,14 +40,18 @@ USUAL_PACKAGES = ("torch", "transformers", "peft", "accelerate", "tokenizers", "
 PYTHONS = ("3.11", "3.12", "3.10", "3.13", "3.14", "3.9")
 
 
-def patiently(request: Callable[[], T]) -> T:
-    """Makes the request, and again after a lost connection, a cut download or a server's error, but not a refusal."""
+def patiently(request: Callable[[], T], *, briefly: bool = False) -> T:
+    """Makes the request, and again after a lost connection, a cut download or a server's error, but not a refusal.
+
+    With `briefly`, it is made twice at most.
+    """
     import tenacity
 
+    tries = 2 if briefly else len(PAUSES) + 1
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(_may_pass),
         wait=tenacity.wait_chain(*map(tenacity.wait_fixed, PAUSES)),
-        stop=tenacity.stop_after_attempt(len(PAUSES) + 1),
+        stop=tenacity.stop_after_attempt(tries),
         reraise=True,
     )
     return retrying(request)
@@ -68,50 +79,101 @@ class NoSourceArchive(JobError):
     """The index answers, and has only wheels of the release."""
 
 
+class IndexUnreachable(JobError):
+    """An index doesn't answer, or may not be asked. One that refuses has answered."""
+
+
+@dataclass(frozen=True)
+class _ReleaseList:
+    """A package's releases, oldest first."""
+
+    releases: dict[Version, Release]
+    #: It is False for a list that an earlier command has kept.
+    current: bool
+
+    @classmethod
+    def of(cls, releases: Iterable[Release], *, current: bool) -> _ReleaseList:
+        return cls({Version(release.version): release for release in releases}, current)
+
+
 class Index:
     """The user's default package index and any others, seen as one."""
 
-    def __init__(self, cache: Cache, *, refresh: bool = False, others: Sequence[str] = ()) -> None:
+    def __init__(
+        self, cache: Cache, listener: Listener | None = None, *, refresh: bool = False, others: Sequence[str] = ()
+    ) -> None:
         """`others` are the addresses of indexes beside the default one. With `refresh`, kept answers are not used."""
         self._settings = installer_settings()
         self._other_urls = [*others, *self._settings.extra_indexes]
         self._cache = cache
+        self._listener = listener or LogListener()
         self._refresh = refresh
-        self._releases: dict[str, dict[Version, Release]] = {}
-        #: The packages that the index itself has been asked about, and not only the cache.
-        self._fetched: set[str] = set()
+        self._lists: dict[str, _ReleaseList] = {}
 
     def releases(self, package: str, *, current: bool = False) -> dict[Version, Release]:
         """Returns the package's releases, oldest first, or none if the index has no such package.
 
-        With `current`, the index is asked even if the cache has an answer, but only once for each package.
+        With `current`, the index is asked even if the cache has an answer, but only once in a command. If it can't be
+        asked, the kept answer is used, and the user is told its age.
         """
-        wants_current = current or self._refresh
-        must_fetch = wants_current and package not in self._fetched and not self._cache.offline
-        if must_fetch or package not in self._releases:
-            releases = self._load_releases(package, must_fetch)
-            self._releases[package] = {Version(release.version): release for release in releases}
-        return self._releases[package]
+        if current or self._refresh:
+            self._lists[package] = self._latest_list(package)
+        elif package not in self._lists:
+            kept = self._kept_list(package)
+            self._lists.setdefault(package, kept if kept and kept.releases else self._latest_list(package))
+        return self._lists[package].releases
 
-    def _load_releases(self, package: str, must_fetch: bool) -> list[Release]:
-        key = f"{package}-{digest(self._settings.index, *self._other_urls)}"
-        stored = None if must_fetch else self._cache.read("releases", key)
-        if stored:
-            return [Release(**fields) for fields in stored]
-        releases = releases_of(self.files(package))
+    def _key(self, package: str) -> str:
+        return f"{package}-{digest(self._settings.index, *self._other_urls)}"
+
+    def _kept_list(self, package: str) -> _ReleaseList | None:
+        stored = self._cache.read("releases", self._key(package))
+        if stored is None:
+            return None
+        return _ReleaseList.of([Release(**fields) for fields in stored], current=False)
+
+    def _latest_list(self, package: str) -> _ReleaseList:
+        return self._cache.memory.once(("releases", self._key(package)), lambda: self._ask_for_list(package))
+
+    def _ask_for_list(self, package: str) -> _ReleaseList:
+        key = self._key(package)
+        kept = None if self._refresh else self._kept_list(package)
+        try:
+            releases = releases_of(self.files(package, briefly=kept is not None))
+        except IndexUnreachable:
+            if kept is None:
+                raise
+            age = how_long_ago(self._cache.written("releases", key))
+            self._listener.note(f"The releases of {package} are those of {age}, since {self._why_not_asked()}.")
+            return kept
         self._cache.write("releases", key, [dataclasses.asdict(release) for release in releases])
-        self._fetched.add(package)
-        return releases
+        return _ReleaseList.of(releases, current=True)
+
+    def _why_not_asked(self) -> str:
+        switch = self._cache.packages_offline()
+        return f"{switch} forbids asking the index" if switch else "the index can't be reached"
 
     def release(self, package: str, version: str) -> Release | None:
         """Returns one release, or None. The index is asked again if the kept list lacks it, since it may be new."""
         wanted = Version(version)
         return self.releases(package).get(wanted) or self.releases(package, current=True).get(wanted)
 
-    def stable(self, package: str) -> list[Version]:
+    def answers_about(self, package: str) -> bool:
+        """Returns whether the index itself has listed the package. Only then is a release that it lacks no release."""
+        return self._latest_list(package).current
+
+    def stable(self, package: str, *, current: bool = False) -> list[Version]:
         """Returns the versions that are neither yanked nor pre-releases, oldest first."""
-        releases = self.releases(package)
+        releases = self.releases(package, current=current)
         return [version for version, release in releases.items() if not (release.yanked or version.is_prerelease)]
+
+    def newest(self, package: str) -> str:
+        """Returns the newest stable release, and tells the user which that is. Raises JobError if there is none."""
+        stable = self.stable(package, current=True)
+        if not stable:
+            raise JobError(f"The package index has no release of {package}. Check the index in pip's or uv's settings.")
+        self._cache.memory.note(self._listener, f"The newest {package} is {stable[-1]}.")
+        return str(stable[-1])
 
     def meant_by(self, package: str, value: str) -> list[str]:
         """Returns the pins that a spec's value stands for. Raises LookupError for an unknown package or an empty range.
@@ -132,7 +194,7 @@ class Index:
         return [release.version if release else value]
 
     def _last_patches(self, package: str, version_range: str) -> list[str]:
-        stable = self.stable(package)
+        stable = self.stable(package, current=True)
         last_of_minor = {}
         for version in stable:
             if version in SpecifierSet(version_range):
@@ -142,10 +204,14 @@ class Index:
             raise LookupError(
                 f"no release of {package} is in `{version_range}`; they run from {known[0]} to {known[-1]}."
             )
-        return list(last_of_minor.values())
+        patches = list(last_of_minor.values())
+        self._cache.memory.note(self._listener, f"{package} `{version_range}` stands for {listed(patches)}.")
+        return patches
 
     def not_released(self, package: str, version: str) -> str:
         """Returns the message for a release that the index lacks, which names the releases on either side of it."""
+        if not self.answers_about(package):
+            return f"{package} {version} is not among the releases in the cache, and {self._why_not_asked()}."
         stable = self.stable(package)
         wanted = Version(version)
         older = [str(other) for other in stable if other < wanted]
@@ -186,70 +252,45 @@ class Index:
             reason = without_address(error)
             raise JobError(f"the source of {package} {version} could not be fetched: {reason}") from error
 
-    def files(self, package: str) -> list[DistributionPackage]:
-        """Returns the package's files on all of the indexes. This always asks the network."""
-        if self._cache.offline:
-            message = not_fetched(f"The list of releases of {package}")
-            raise JobError(f"{message}.")
+    def files(self, package: str, *, briefly: bool = False) -> list[DistributionPackage]:
+        """Returns the package's files on all of the indexes. This always asks the network.
+
+        With `briefly`, it gives up soon on an index that doesn't answer.
+        """
+        if self._cache.packages_offline():
+            raise IndexUnreachable(
+                f"The list of releases of {package} has to be fetched, and {self._why_not_asked()}. "
+                "Run `lora-parity build` with a network first."
+            )
         files = []
         for url in (self._settings.index, *self._other_urls):
-            files += self._files_on(url, package)
+            files += self._files_on(url, package, briefly)
         return files
 
-    def _files_on(self, url: str | None, package: str) -> list[DistributionPackage]:
+    def _files_on(self, url: str | None, package: str, briefly: bool) -> list[DistributionPackage]:
         """Returns the package's files on one index, which is PyPI if `url` is None."""
         import pypi_simple
         import requests
 
         endpoint = url or pypi_simple.PYPI_SIMPLE_ENDPOINT
+        timeouts = SHORT_TIMEOUTS if briefly else TIMEOUTS
         try:
             with pypi_simple.PyPISimple(endpoint, session=self._settings.session()) as client:
-                page = patiently(lambda: client.get_project_page(package, timeout=120))
+                page = patiently(lambda: client.get_project_page(package, timeout=timeouts), briefly=briefly)
         except pypi_simple.NoSuchProjectError:
             return []
         except (requests.RequestException, ValueError) as error:
             reason = without_address(error)
+            error_type = IndexUnreachable if _may_pass(error) else JobError
             if url not in self._other_urls:
-                raise JobError(
+                raise error_type(
                     f"The package index did not answer for {package} ({reason}). "
                     "Check the network, and the index, proxy and certificates in pip's or uv's settings."
                 ) from error
             # An index on object storage answers 403 for a package that it lacks.
             if http_status(error) == 403:
                 return []
-            raise JobError(
+            raise error_type(
                 f"One of the spec's `indexes`, or an extra one, did not answer for {package} ({reason})."
             ) from error
         return page.packages
-
-
-def python_choices(index: Index, offered: Sequence[str], pins: Sequence[dict[str, str]]) -> list[list[str]]:
-    """Returns, for each set of pins, the Pythons to try in turn.
-
-    Each Python needs its own copy of torch, so the one that suits the most sets comes first for all of them.
-    """
-    suitable_for_sets = []
-    for pinned in pins:
-        suitable_for_sets.append([python for python in offered if _suits_all(index, python, pinned)])
-
-    def sets_suited(python: str) -> int:
-        return sum(python in suitable for suitable in suitable_for_sets)
-
-    ranked = sorted(offered, key=sets_suited, reverse=True)
-    choices = []
-    for suitable in suitable_for_sets:
-        in_order = [python for python in ranked if python in suitable]
-        # Where none suits, the resolver is asked anyway, and gives the reason.
-        choices.append(in_order or ranked[:1])
-    return choices
-
-
-def _suits_all(index: Index, python: str, pins: dict[str, str]) -> bool:
-    """Returns whether the Python suits every pin that the index knows."""
-    for package, version in pins.items():
-        if version.startswith(GIT):
-            continue
-        release = index.release(package, version)
-        if release and not release.suits(python):
-            return False
-    return True

@@ -146,6 +146,8 @@ class MixedLocks:
         unknown = set()
         for name, pin in without(pins, self._essential | needless).items():
             if not commit_time(pin) and not self._index.release(name, pin):
+                if not self._index.answers_about(name):
+                    raise JobError(f"The {side} end can't be installed: {self._index.not_released(name, pin)}")
                 unknown.add(name)
         self._note_dropped(side, pins, needless, "these checks on this device don't use")
         self._note_dropped(side, pins, unknown, "the index doesn't have")

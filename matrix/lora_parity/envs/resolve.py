@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from lora_parity.core.cache import Cache, digest
 from lora_parity.core.engines import families
-from lora_parity.core.errors import RunFailure
+from lora_parity.core.errors import FailureStatus, RunFailure
 from lora_parity.core.events import Listener
 from lora_parity.envs.dated import DatedSolver
 from lora_parity.envs.index import PYTHONS, Index
@@ -46,6 +46,12 @@ class LockRequest:
     undated: tuple[str, ...] = ()
     #: The packages that the entry's `settings` need.
     extras: tuple[str, ...] = ()
+
+    def at_newest(self) -> list[str]:
+        """Returns the engines' packages if no pin dates the request, which then stands for their newest releases."""
+        if self.pins or self.held:
+            return []
+        return sorted({families()[engine].package for engine in self.engines})
 
     def needs(self) -> tuple[list[str], set[str]]:
         """Returns the engines' own requirements, and the packages that are left out because no weights are loaded."""
@@ -146,7 +152,8 @@ class Resolver:
     def _check_released(self, request: LockRequest, target: Target) -> None:
         for package, pin in _from_an_index(request.pins, target).items():
             if self._index.release(package, pin) is None:
-                raise RunFailure("unresolvable", self._index.not_released(package, pin))
+                status: FailureStatus = "unresolvable" if self._index.answers_about(package) else "not_run"
+                raise RunFailure(status, self._index.not_released(package, pin))
 
     def _has_wheels(self, lock: Lock) -> bool:
         """Returns False if some pin has wheels only for other Pythons. Its source may need any compiler."""
@@ -165,7 +172,9 @@ class Resolver:
 
     def _answer(self, request: LockRequest, target: Target, label: str, neighbour: Lock | None) -> ResolverAnswer:
         """Returns the kept answer, or else resolves the request and keeps that."""
-        key = digest(dataclasses.asdict(request), dataclasses.asdict(target), quirks().digest, *self._index_urls)
+        newest = [self._index.newest(package) for package in request.at_newest()]
+        asked = (dataclasses.asdict(request), dataclasses.asdict(target))
+        key = digest(*asked, quirks().digest, *self._index_urls, *newest)
         if answer := self._kept_answer(key):
             return answer
         with self._cache.exclusive(f"lock-{key}"):
@@ -245,6 +254,7 @@ class Resolver:
             preferred=preferred,
             date_limit=datetime.fromisoformat(date) if date else None,
             package_limits=self._package_limits(request, pinned, known),
+            wants_newest=bool(request.at_newest()),
         )
 
     def _package_limits(

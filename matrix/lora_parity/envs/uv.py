@@ -12,7 +12,6 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from lora_parity.core.cache import Cache
-from lora_parity.core.errors import not_fetched
 from lora_parity.envs.installer_settings import installer_settings
 from lora_parity.envs.lock import Target, commit_time, requirements, wheel_of
 from lora_parity.envs.quirks import quirks
@@ -30,6 +29,8 @@ WITHHELD_VARIABLES = (
 )
 #: Matches what uv says when an index did not answer it, or turned it away.
 INDEX_UNAVAILABLE = re.compile(r"network was disabled|could not be queried|40[13] (Unauth|Forb)")
+#: Matches what uv says when it has found no release that a requirement allows.
+NO_SUCH_RELEASE = re.compile(r"there (is|are) no versions? of|(is|are) available|not found in the package registry")
 #: Matches the parts of uv's errors that tell a user nothing: markers in braces, labels, and the usual first line.
 NOISE = re.compile(r"\{[^{}]*\}|\b(error|cause):|No solution found when resolving dependencies")
 #: Of a reason that is longer than twice this, only this many characters from each end are kept.
@@ -73,7 +74,7 @@ def _shortened(text: str) -> str:
 
 
 class Offline(UvError):
-    """uv would have to fetch something, which `--offline` forbids."""
+    """uv would have to fetch something, which `--offline` or UV_OFFLINE forbids."""
 
 
 class Conflict(UvError):
@@ -106,6 +107,8 @@ class ResolverInput:
     date_limit: datetime | None = None
     #: The packages that have a limit of their own instead. With None, they have none.
     package_limits: dict[str, datetime | None] = field(default_factory=dict)
+    #: Whether the newest releases are wanted, so that uv may not go by the pages of the index that it has kept.
+    wants_newest: bool = False
 
     def date_arguments(self) -> list[str]:
         """Returns the arguments that tell uv the date limits."""
@@ -143,6 +146,21 @@ class Uv:
             raise self._error(process.stderr)
         return process.stdout
 
+    def _call_resolver(self, *arguments: str | Path, cwd: Path | None = None) -> str:
+        """Runs a command that resolves. uv keeps the index's pages for a while, so a missing release may be new."""
+        try:
+            return self.call(*arguments, cwd=cwd)
+        except Conflict as conflict:
+            lacks_release = NO_SUCH_RELEASE.search(" ".join(conflict.output.split()))
+            if (
+                not lacks_release
+                or conflict.blocked_by_date
+                or "--refresh" in arguments
+                or self.cache.packages_offline()
+            ):
+                raise
+        return self.call(*arguments, "--refresh", cwd=cwd)
+
     def _variables(self) -> dict[str, str]:
         variables = {"UV_CACHE_DIR": str(self.cache.root / "uv"), "UV_HTTP_TIMEOUT": "300", **os.environ}
         for name in WITHHELD_VARIABLES:
@@ -153,8 +171,12 @@ class Uv:
         return variables
 
     def _error(self, output: str) -> UvError:
-        if self.cache.offline and "network" in output.lower():
-            return Offline(f"error: {not_fetched('a package')}")
+        switch = self.cache.packages_offline()
+        if switch and "network" in output.lower():
+            return Offline(
+                f"error: a package is not in the cache, and {switch} forbids fetching it. "
+                "Run `lora-parity build` with a network first"
+            )
         # uv also finds no solution when the index turns it away.
         if "No solution found" in output and not INDEX_UNAVAILABLE.search(output):
             return Conflict(output)
@@ -166,6 +188,8 @@ class Uv:
         arguments += ["--no-header", "--no-annotate", "--python", sys.executable, "--no-python-downloads"]
         arguments += [f"--only-binary={package}" for package in quirks().wheels_only]
         arguments += question.date_arguments()
+        if question.wants_newest and not self.cache.packages_offline():
+            arguments.append("--refresh")
         lines_by_option = {
             "constraints": question.constraints,
             "overrides": question.overrides,
@@ -179,7 +203,7 @@ class Uv:
                 if lines:
                     self._write_requirements(folder / f"{option}.txt", lines, target)
                     arguments.append(f"--{option}={option}.txt")
-            output = self.call("pip", "compile", "requires.txt", *arguments, cwd=folder)
+            output = self._call_resolver("pip", "compile", "requires.txt", *arguments, cwd=folder)
         pins = _pins_in(output.splitlines())
         # Commits and single wheels stand in the output as addresses, so their versions are taken from the question.
         for package, pin in _pins_in(question.requires).items():
@@ -195,7 +219,7 @@ class Uv:
         """
         with self.cache.exclusive("installing"):
             lines = [self._with_address(line, target) for line in requirements(pins)]
-            self.call("pip", "install", "--no-deps", *target.index_arguments(), *where, *lines)
+            self._call_resolver("pip", "install", "--no-deps", *target.index_arguments(), *where, *lines)
 
     def _write_requirements(self, path: Path, lines: Sequence[str], target: Target) -> None:
         path.write_text("\n".join(self._with_address(line, target) for line in lines), "utf-8")

@@ -38,15 +38,14 @@ class Wheels:
         self._listener = listener
         self._templates = templates or {}
         self._refresh = refresh
-        self._repositories: dict[str, Repository] = {}
         #: A wheel that could not be had is not tried again during this job.
         self._failures: dict[str, RunFailure] = {}
         #: `git+URL@commit` for each pin that has been given out.
         self.origins: dict[str, str] = {}
 
     def repository(self, url: str) -> Repository:
-        """Returns the same object for the same URL, so that a repository is refreshed only once."""
-        return self._repositories.setdefault(url, Repository(url, self._cache, self._listener, refresh=self._refresh))
+        """Returns the git repository at an address."""
+        return Repository(url, self._cache, self._listener, refresh=self._refresh)
 
     def pins(self, values: dict[str, str]) -> dict[str, str]:
         """Returns a spec's values as they stand in a lock, for which only commits change. Raises RunFailure."""
@@ -190,7 +189,7 @@ class PackageSources:
             raise InputError("--refresh asks the network again, so it can't go with --offline.")
         self.cache = cache
         self.refresh = refresh
-        self.index = Index(cache, refresh=refresh, others=_indexes_with_releases(spec))
+        self.index = Index(cache, listener, refresh=refresh, others=_indexes_with_releases(spec))
         self.wheels = Wheels(cache, listener, templates=wheel_urls, refresh=refresh)
 
 

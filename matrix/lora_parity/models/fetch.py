@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
@@ -13,8 +12,8 @@ from lora_parity.core.cache import Cache, digest
 from lora_parity.core.errors import InputError
 from lora_parity.core.events import Listener
 from lora_parity.core.resources import code_digest
-from lora_parity.models.file_lists import CONSOLIDATED, needed_files, weight_files
-from lora_parity.models.hub import HubRepository, Withheld
+from lora_parity.models.file_lists import CONSOLIDATED, files_in, needed_files, weight_files
+from lora_parity.models.hub import HubListing, HubRepository, Withheld
 from lora_parity.spec.load import Synthetic
 from lora_parity.spec.locations import Location, folder_problem
 from lora_parity_harness.model_files import model_config
@@ -86,8 +85,9 @@ def generated_folder(cache: Cache, kind: str, recipe: str) -> Path | None:
 class Sources:
     """Makes the source of each location once.
 
-    With `refresh`, the hub is asked again which commit a name stands for. With `lenient`, a repository that the hub
-    withholds gives a source with a `problem`. Only with `consolidated` is a model's second copy of its weights fetched.
+    With `refresh`, a cached commit doesn't stand in for a hub that can't be reached. With `lenient`, a repository that
+    the hub withholds gives a source with a `problem`. Only with `consolidated` is a model's second copy of its weights
+    fetched.
     """
 
     def __init__(
@@ -142,7 +142,7 @@ class Sources:
 
     def _from_folder(self, name: str, folder: Path, kind: str) -> Source:
         """Returns the source of a folder of the user's, whose digest is that of its files' content."""
-        files = sorted(file for file in os.listdir(folder) if (folder / file).is_file())
+        files = files_in(folder)
         hashes = {file: self._hash(folder / file) for file in needed_files(files, kind)}
         content_digest = digest(hashes)
         config = functools.cache(lambda: model_config(str(folder)))
@@ -163,41 +163,60 @@ class Sources:
     def _from_hub(self, location: Location, kind: str) -> Source:
         """Returns the source of a repository of the hub, whose digest is that of its commit."""
         repository = HubRepository(location, kind, self._cache, self._listener)
-        # A location is refreshed only once, so that its files of every kind are from one commit.
-        seen_before = any(text == location.text for text, _kind in self._sources)
         try:
-            listing = repository.listing(refresh=self._refresh and not seen_before)
+            listing = repository.listing(refresh=self._refresh)
         except Withheld as error:
             if not self._lenient:
                 raise
             return Source(repository.name, digest(location.text), Path, problem=str(error))
-        commit = listing["commit"]
+        commit = listing.commit
+        files = self._files_to_fetch(listing.files, kind)
+        source_digest = digest(commit)
+        if not listing.complete:
+            _check_enough_is_cached(repository, listing, kind)
+            # What is measured on some of a commit's files must not be taken for an answer about all of them.
+            source_digest = digest(commit, files)
 
         @functools.cache
         def config() -> dict[str, Any]:
-            if "config.json" not in listing["files"]:
+            if "config.json" not in listing.files:
                 return {}
             return model_config(str(repository.fetch(commit, ["config.json"])))
 
         @functools.cache
         def download() -> Path:
-            folder = repository.fetch(commit, self._files_to_fetch(listing["files"], kind))
+            if kind == "model" and not listing.complete and not weight_files(files):
+                raise repository.not_cached("has no weights")
+            folder = repository.fetch(commit, files)
             if kind != "companions" and (problem := folder_problem(folder, kind)):
+                if not listing.complete:
+                    raise repository.not_cached(problem)
                 raise InputError(f"{location.where}: the {kind} {repository.name} {problem}.")
             return folder
 
-        parameters = listing["parameters"]
-        if not parameters and listing.get("bytes"):
-            parameters = _parameters_in(listing["bytes"], config())
-        return Source(repository.name, digest(commit), download, commit, parameters, config=config)
+        parameters = listing.parameters
+        if not parameters and listing.bytes and kind in ("model", "config"):
+            parameters = _parameters_in(listing.bytes, config())
+        return Source(repository.name, source_digest, download, commit, parameters, config=config)
 
     def _files_to_fetch(self, files: list[str], kind: str) -> list[str]:
         """Returns the needed files, without consolidated weights that are a second copy which no engine prefers."""
         needed = needed_files(files, kind)
+        if kind == "adapter":
+            # Its folder is looked at as a whole, so it must not depend on what others have fetched into it.
+            return list(dict.fromkeys(needed + needed_files(files, "companions")))
         if self._consolidated:
             return list(needed)
         main_weights = weight_files(files)
         return [file for file in needed if file in main_weights or not fnmatch(file, CONSOLIDATED)]
+
+
+def _check_enough_is_cached(repository: HubRepository, listing: HubListing, kind: str) -> None:
+    """Raises HubUnreachable if the files that others have left in the hub's cache can't be all that is needed."""
+    if not needed_files(listing.files, kind):
+        raise repository.not_cached(f"has no {kind} files")
+    if kind in ("model", "config") and "config.json" not in listing.files:
+        raise repository.not_cached("has no config.json")
 
 
 def _parameters_in(weight_bytes: int, config: Mapping[str, Any]) -> int:

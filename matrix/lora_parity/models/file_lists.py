@@ -18,6 +18,21 @@ COMPANION_FILES = re.compile(
     r"(tokenizer|vocab|merges|added_tokens|special_tokens_map|chat_template|generation_config|tekken|\w*processor)"
     r"(_config)?\.(json|txt|jinja)|.*\.(model|tiktoken)"
 )
+#: A tokenizer with several chat templates has all but the default one in this subfolder.
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+#: Beside an adapter, a file that matches one of these may hold trained weights.
+_TENSOR_FILES = ("*.safetensors", "*.bin", "*.pt")
+#: These hold a trainer's state or a whole model, and are no part of an adapter.
+_NOT_OF_AN_ADAPTER = (
+    *("optimizer*", "scheduler*", "scaler*", "rng_state*", "training_args*", "*_optim_states.pt", "*_model_states.pt"),
+    *("model*.safetensors", "pytorch_model*", CONSOLIDATED),
+)
+
+
+def files_in(folder: Path) -> list[str]:
+    """Returns the paths in a folder among which `needed_files` chooses, spelled as the hub lists them."""
+    files = [*folder.iterdir(), *folder.glob(NAMED_TEMPLATES)]
+    return sorted(file.relative_to(folder).as_posix() for file in files if file.is_file())
 
 
 def needed_files(names: list[str], kind: str) -> list[str]:
@@ -26,12 +41,14 @@ def needed_files(names: list[str], kind: str) -> list[str]:
     `kind` is "model", "tokenizer" or "adapter", "config" for a model without its weights, or "companions" for
     what a trainer has saved beside an adapter.
     """
-    if kind == "adapter":
-        return [name for name in names if name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS)]
     top_level = [name for name in names if "/" not in name]
+    if kind == "adapter":
+        return [name for name in top_level if name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS) or is_side_file(name)]
+    templates = [name for name in names if name.count("/") == 1 and fnmatch(name, NAMED_TEMPLATES)]
     if kind == "companions":
-        return [name for name in top_level if name == ADAPTER_CONFIG or COMPANION_FILES.fullmatch(name)]
-    small_files = [name for name in top_level if _is_small(name)]
+        companions = [name for name in top_level if name == ADAPTER_CONFIG or COMPANION_FILES.fullmatch(name)]
+        return companions + templates
+    small_files = [name for name in top_level if _matches_any(name, SMALL_FILES)] + templates
     if kind in ("tokenizer", "config"):
         return small_files
     weights = weight_files(top_level)
@@ -39,8 +56,15 @@ def needed_files(names: list[str], kind: str) -> list[str]:
     return small_files + weights + second_copy
 
 
-def _is_small(name: str) -> bool:
-    return any(fnmatch(name, pattern) for pattern in SMALL_FILES)
+def is_side_file(name: str) -> bool:
+    """Returns whether a file in an adapter's folder may hold trained weights, and is not one that peft loads."""
+    if name in ADAPTER_WEIGHTS:
+        return False
+    return _matches_any(name, _TENSOR_FILES) and not _matches_any(name, _NOT_OF_AN_ADAPTER)
+
+
+def _matches_any(name: str, patterns: Collection[str]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
 
 
 def weight_files(names: Collection[str]) -> list[str]:

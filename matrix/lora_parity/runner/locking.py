@@ -8,8 +8,8 @@ from lora_parity.core.engines import family, is_script
 from lora_parity.core.errors import RunFailure
 from lora_parity.core.events import Listener
 from lora_parity.envs.cuda import for_cuda
-from lora_parity.envs.index import python_choices
 from lora_parity.envs.lock import Lock, Target
+from lora_parity.envs.pythons import python_choices
 from lora_parity.envs.quirks import quirks
 from lora_parity.envs.resolve import LockRequest, Resolver
 from lora_parity.envs.runtimes.base import RuntimeFacts

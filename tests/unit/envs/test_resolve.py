@@ -6,8 +6,9 @@ import pytest
 
 from lora_parity.core.errors import JobError, RunFailure
 from lora_parity.core.events import LogListener
-from lora_parity.envs.index import Index, python_choices
+from lora_parity.envs.index import Index
 from lora_parity.envs.lock import Target
+from lora_parity.envs.pythons import python_choices
 from lora_parity.envs.quirks import quirks
 from lora_parity.envs.releases import Release
 from lora_parity.envs.resolve import LockRequest, Resolver

@@ -1,16 +1,17 @@
+import hashlib
 import json
-from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from lora_parity.core.cache import digest
 from lora_parity.core.errors import InputError
 from lora_parity.core.events import LogListener
 from lora_parity.core.features import SYNTHETIC
 from lora_parity.models.fetch import Sources
-from lora_parity.models.file_lists import needed_files
+from lora_parity.models.file_lists import files_in, needed_files
 from lora_parity.models.inspection import inspect
 from lora_parity.spec.load import Synthetic
 from lora_parity.spec.locations import Location
@@ -65,34 +66,30 @@ def test_a_model_is_its_best_weights_and_those_that_vllm_prefers():
     assert needed_files(names, "tokenizer") == ["config.json"]
 
 
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    """It has a model with these files, each of a million bytes. Returns the names of those that were fetched."""
-
-    def serve(*names):
-        files = [SimpleNamespace(rfilename=name, size=10**6) for name in ("config.json", *names)]
-        monkeypatch.setattr(
-            "huggingface_hub.model_info", lambda *_, **__: SimpleNamespace(sha="abc", safetensors=None, siblings=files)
-        )
-        monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: None)
-        monkeypatch.setattr(
-            "huggingface_hub.hf_hub_download", lambda _, name, **__: fetched.append(name) or tmp_path / name
-        )
-        (tmp_path / "config.json").write_text('{"torch_dtype": "float32"}')
-        return fetched
-
-    fetched = []
-    return serve
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [
+        *[(name, True) for name in ("non_lora_trainables.bin", "head.pt", "extra.safetensors", "adapters.safetensors")],
+        *[(name, False) for name in ("optimizer.pt", "scheduler.pt", "rng_state_0.pth", "training_args.bin")],
+        *[(name, False) for name in ("model-00001-of-00002.safetensors", "pytorch_model.bin", "model.gguf")],
+        *[(name, False) for name in ("scaler.pt", "README.md", "tokenizer.json")],
+    ],
+)
+def test_only_weights_that_were_trained_beside_an_adapter_change_its_digest(project, cache, name, counts):
+    folder = project.folder / "good"
+    hashes = {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in folder.iterdir()}
+    (folder / name).write_bytes(b"weights")
+    source = Sources(cache, LogListener()).get(Location("good", "", folder), "adapter")
+    assert (source.digest != digest(hashes)) == counts
 
 
-def test_a_model_in_bin_files_has_its_parameters_counted(hub, cache):
-    hub("pytorch_model-1.bin", "pytorch_model-2.bin", "onnx/model.bin")
-    assert Sources(cache, LogListener()).get(Location("org/model", ""), "model").parameters == 500_000
-
-
-@pytest.mark.parametrize("wanted", [False, True])
-def test_consolidated_weights_are_fetched_only_for_an_engine_that_prefers_them(hub, cache, wanted):
-    fetched = hub("model.safetensors", "consolidated.safetensors")
-    model = Sources(cache, LogListener(), consolidated=wanted).get(Location("org/model", ""), "model")
-    model.folder()
-    assert ("consolidated.safetensors" in fetched, model.parameters) == (wanted, 250_000)
+@pytest.mark.parametrize("kind", ["tokenizer", "companions"])
+def test_a_named_template_belongs_to_a_folders_tokenizer(project, cache, kind):
+    folder = project.folder / "model"
+    (folder / "additional_chat_templates").mkdir()
+    digests = set()
+    for text in ("one", "another"):
+        (folder / "additional_chat_templates/tools.jinja").write_text(text)
+        digests.add(Sources(cache, LogListener()).get(Location("model", "", folder), kind).digest)
+    assert len(digests) == 2
+    assert "additional_chat_templates/tools.jinja" in needed_files(files_in(folder), kind)
