@@ -44,13 +44,13 @@ class DoctorDocument(TypedDict):
     tool: str
     #: These are the fields of the host's `Machine`.
     machine: dict[str, Any]
-    #: The device and the runtime are those that a spec gets unless it chooses.
+    #: The device and the runtime are those that a spec gets unless it chooses. The runtime is `none` if none works.
     device: str
     runtime: str
     cache: CachePlace
     #: It has an entry for the package index, each runtime, CUDA and each engine.
     can: dict[str, Ability]
-    #: If a spec was given, it has an entry for each of its runs, by the run's label.
+    #: If a spec was given and a runtime works, it has an entry for each of its runs, by the run's label.
     runs: NotRequired[dict[str, Ability]]
 
 
@@ -70,22 +70,27 @@ def doctor(spec: Spec | None = None, *, pull: bool = False, listener: Listener |
             abilities[name] = Ability(ok=True, detail=runtime.summary())
         except RunFailure as failure:
             abilities[name] = Ability(ok=False, detail=failure.reason)
-    default_runtime = usable_runtimes[0]
+    default_runtime = usable_runtimes[0] if usable_runtimes else None
 
     abilities["cuda"] = _cuda_ability(host)
     for name in families():
-        if not ENGINES[name].remote:
+        if ENGINES[name].remote:
+            continue
+        if default_runtime:
             abilities[name] = _engine_ability(name, default_runtime.machine)
+        else:
+            abilities[name] = Ability(ok=False, detail="no runtime works here")
 
+    cache.root.mkdir(parents=True, exist_ok=True)
     document = DoctorDocument(
         tool=__version__,
         machine=vars(host),
         device="cuda" if host.gpus else "cpu",
-        runtime=default_runtime.name,
+        runtime=default_runtime.name if default_runtime else "none",
         cache=CachePlace(path=str(cache.root), free_bytes=shutil.disk_usage(cache.root).free),
         can=abilities,
     )
-    if spec:
+    if spec and default_runtime:
         with open_executor(spec.file, cache, listener) as executor:
             plan = make_plan(spec, cache, executor, listener, lenient=True)
         document["runs"] = {run.label: _run_ability(run) for run in plan.runs}
@@ -94,7 +99,7 @@ def doctor(spec: Spec | None = None, *, pull: bool = False, listener: Listener |
 
 def _index_ability(cache: Cache) -> Ability:
     try:
-        releases = Index(cache).releases("peft", current=True)
+        releases = Index(cache, refresh=True).releases("peft")
     except JobError as error:
         return Ability(ok=False, detail=str(error))
     if not releases:
