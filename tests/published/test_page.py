@@ -8,7 +8,7 @@ from lora_parity.reports import write_reports
 from lora_parity.results.folder import Results
 from lora_parity.results.model import Group
 from support.browser import chromium
-from support.matrices import HOSTILE, cell, hostile, matrix, written
+from support.matrices import HOSTILE, RANK, cell, hostile, matrix, served, written
 
 MATRIX = matrix(
     *(cell(f"0.{at}", off) for at, off in enumerate([0, 0.5, 0.5, 0], 1)),
@@ -122,3 +122,21 @@ def test_a_search_shows_its_probes_on_a_line(opened, command, project, tmp_path)
     ]
     page.locator("#probes a").last.click()
     expect(page.get_by_role("dialog")).to_contain_text("prompt ids differ")
+
+
+def test_a_cell_that_needs_flags_is_marked_and_shows_its_command(opened):
+    needy = served("0.2", "--max-lora-rank", "32", needs=[RANK], not_measured=["--tensor-parallel-size 2"])
+    remedy = {"command": ["vllm", "serve", "--tokenizer", "./adapter"], "proved": True}
+    page = opened(matrix(served("0.1"), needy, served("0.3", off=0.5, remedy=remedy)))
+    assert rows(page)[1:] == ["vllm-server 0.1 ✓ ✓ ✓", "vllm-server 0.2 ✓* ✓* ✓*", "vllm-server 0.3 ✓ ✓ ✕"]
+    expect(page.locator(".legend")).to_contain_text("✓* agrees with flags")
+    assert rows(page, "#pairs")[0].count("✓*") == 1
+
+    page.get_by_role("link", name="vllm-server 0.2, base: agree, with --max-lora-rank 32").click()
+    dialog = page.get_by_role("dialog")
+    expect(dialog).to_contain_text('--lora-modules a="$HOME"/adapter --max-lora-rank 32')
+    expect(dialog).to_contain_text("not measured: --tensor-parallel-size 2")
+    page.keyboard.press("Escape")
+    page.get_by_role("link", name="vllm-server 0.3, adapter: differs").click()
+    expect(dialog).to_contain_text("The remedy is proved")
+    expect(dialog.locator("pre").nth(1)).to_have_text("vllm serve --tokenizer ./adapter")

@@ -2,8 +2,10 @@
 
 import dataclasses
 import json
+import shlex
 
 from lora_parity.analysis.boundaries import with_boundaries
+from lora_parity.core.cache import digest
 from lora_parity.results.cells import Cell, Output, Profile
 from lora_parity.results.findings import Diagnosis, Finding
 from lora_parity.results.folder import write_folder
@@ -77,6 +79,23 @@ def written(folder, found, log="the last line"):
         files[paths["log"]] = log
     write_folder(folder, found, files)
     return folder
+
+
+RANK = {"flag": "--max-lora-rank", "value": "32", "kind": "rank_limit"}
+
+
+def served(version, *flags, off=0.0, **changes):
+    """vLLM's server under the user's own command, which has these further words."""
+    command = ["vllm", "serve", "org/model", "--lora-modules", "a=/home/ann/adapter", *flags]
+    line = f"cd /home/ann && {shlex.join(command)}"
+    values = {
+        "id": f"vllm-server-{version}-a-{digest(line)[:8]}",
+        "label": f"vllm-server {version}",
+        "engine": "vllm-server",
+        "axes": {"packages.vllm": version, "serve": line},
+        "command": command,
+    }
+    return cell(version, off, **values | changes)
 
 
 def hostile():

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -85,3 +86,47 @@ def test_a_synthetic_adapter_is_the_one_that_was_measured_or_none(command, proje
     assert "is made from a model that is not here" in weights_in_repro("model-edited")
     shutil.rmtree(project.folder / "model")
     assert "is made from a model that is not here" in weights_in_repro("model-gone")
+
+
+@pytest.mark.parametrize("out", ["mine", "mine/notes.txt", "missing/../mine", "link"])
+def test_it_replaces_no_file_of_the_user(command, project, tmp_path, out):
+    command("run", project.spec(f"{REFERENCE}matrix: [{{engine: hf, env: {{FAULTS: base if True}}}}]"), "--out=out")
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/notes.txt").write_text("mine")
+    (tmp_path / "link").symlink_to("mine")
+    code, _, error = command("repro", "out", f"--out={out}")
+    assert (code, "exists already" in error, (tmp_path / "mine/notes.txt").read_text()) == (2, True, "mine")
+
+
+#: A stand-in for transformers, whose tokenizer gives back the keywords that it was called with.
+ECHOING_TRANSFORMERS = """
+class AutoTokenizer:
+    from_pretrained = staticmethod(lambda folder: AutoTokenizer)
+    apply_chat_template = staticmethod(lambda messages, **keywords: [messages, keywords])
+"""
+
+
+def test_a_chat_keeps_its_template_options_without_having_tools(command, project, tmp_path):
+    command("run", project.spec(f"{REFERENCE}matrix: [{{engine: hf, env: {{FAULTS: tokens if True}}}}]"), "--out=out")
+    messages = [{"role": "user", "content": "hello"}]
+    chat = {"messages": messages, "chat_template_kwargs": {"enable_thinking": False}}
+    cases = tmp_path / "out/evidence/cases.json"
+    cases.write_text(json.dumps([case | {"prompt": chat} for case in json.loads(cases.read_text())]))
+    assert command("repro", "out", "--out=repro")[0] == 0
+    (tmp_path / "repro/transformers.py").write_text(ECHOING_TRANSFORMERS)
+    env = os.environ | {"MODEL": str(project.folder / "model")}
+    subprocess.run([sys.executable, "reference.py", "reference.json"], cwd=tmp_path / "repro", env=env, check=True)
+    keywords = {"tools": None, "add_generation_prompt": True, "enable_thinking": False}
+    assert json.loads((tmp_path / "repro/reference.json").read_text()) == [{"ids": [messages, keywords]}]
+
+
+def test_the_reference_script_stops_at_the_tokens_that_the_harness_stopped_at(command, project, tmp_path):
+    entry = "{engine: hf, env: {FAULTS: generation if True}}"
+    command("run", project.spec(f"{REFERENCE}generation: {{num_beams: 2}}\nmatrix: [{entry}]"), "--out=out")
+    for file in (tmp_path / "out/evidence/records").iterdir():
+        record = json.loads(file.read_text())
+        record["calls"]["generate"] = {"eos_token_id": [2, 7]}
+        file.write_text(json.dumps(record))
+    assert command("repro", "out", "--out=repro")[0] == 0
+    script = (tmp_path / "repro/reference.py").read_text()
+    assert "settings = {'eos_token_id': [2, 7]}" in script and "**settings)" in script

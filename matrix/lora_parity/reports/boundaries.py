@@ -1,5 +1,6 @@
 """Says where along a matrix's axes a verdict changes: at a boundary, or only at a pair of values together."""
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 
@@ -7,6 +8,7 @@ from lora_parity.core.text import counted, listed, short, some
 from lora_parity.reports import verdict
 from lora_parity.reports.statement import MOST_NAMED, Statement, for_adapters, without_full_stop
 from lora_parity.results.cells import Cell
+from lora_parity.results.command_values import SERVE
 from lora_parity.results.model import PACKAGES, Boundary, Matrix, Pair
 from lora_parity.results.searches import CRASH
 
@@ -21,6 +23,22 @@ def axis_name(axis: str) -> str:
 
 def _axis_values(values: Mapping[str, object]) -> list[str]:
     return [f"{axis_name(axis)} {value}" for axis, value in values.items()]
+
+
+def _command_differences(one: object, other: object) -> tuple[str, str]:
+    """Returns what each of two values on the axis `serve` has that the other lacks, since a whole command is long."""
+    # Each piece but the first is a flag with its values.
+    one_pieces = re.split(r"\s+(?=--)", str(one))
+    other_pieces = re.split(r"\s+(?=--)", str(other))
+    only_one = " ".join(piece for piece in one_pieces if piece not in other_pieces)
+    only_other = " ".join(piece for piece in other_pieces if piece not in one_pieces)
+    if not only_one and not only_other:
+        return f"`{one}`", f"`{other}`"
+    if not only_one:
+        return f"without `{only_other}`", f"with `{only_other}`"
+    if not only_other:
+        return f"with `{only_one}`", f"without `{only_one}`"
+    return f"with `{only_one}`", f"with `{only_other}`"
 
 
 def placed_boundaries(matrix: Matrix) -> Iterator[tuple[Boundary, bool]]:
@@ -42,12 +60,18 @@ def _step(boundary: Boundary) -> Hashable:
 
 def _claim(boundary: Boundary, newer: Cell, *, placed: bool) -> str:
     """Returns what the step does, such as "vllm 0.1 → 0.2 breaks `base`". If `placed`, the other axes follow."""
-    step = f"{axis_name(boundary.axis)} {short(boundary.before)} → {short(boundary.after)}"
+    before, after = short(boundary.before), short(boundary.after)
+    if boundary.axis == SERVE:
+        before, after = _command_differences(before, after)
+    step = f"{axis_name(boundary.axis)} {before} → {after}"
     effect = CRASH_VERBS[boundary.change] if boundary.check == CRASH else f"{boundary.change} `{boundary.check}`"
     claim = f"{step} {effect}{for_adapters([boundary.adapter])}"
     other_axes = {axis: value for axis, value in newer.axes.items() if axis != boundary.axis}
     if placed and other_axes:
-        claim += f" (with {listed(_axis_values(other_axes))})"
+        places = _axis_values({axis: value for axis, value in other_axes.items() if axis != SERVE})
+        if SERVE in other_axes:
+            places.append(f"the command of {newer.label}")
+        claim += f" (with {listed(places)})"
     return claim
 
 
@@ -96,7 +120,11 @@ def brief_boundary_statement(boundary: Boundary, cells: Mapping[str, Cell], *, p
 
 def pair_statement(pair: Pair) -> Statement:
     """Returns the statement that a fault needs two values together, and that a step away from either one ends it."""
-    together = " and ".join(_axis_values(pair.values))
-    either = " or ".join(_axis_values(pair.mended_by))
+    failing = dict(pair.values)
+    mending = dict(pair.mended_by)
+    if SERVE in failing and SERVE in mending:
+        failing[SERVE], mending[SERVE] = _command_differences(failing[SERVE], mending[SERVE])
+    together = " and ".join(_axis_values(failing))
+    either = " or ".join(_axis_values(mending))
     claim = f"{together} break `{pair.check}`{for_adapters([pair.adapter])} only together"
     return Statement(claim, f"it agrees with either {either}")

@@ -4,13 +4,14 @@ import re
 import shlex
 from collections.abc import Sequence
 
+from lora_parity.results.redaction import REDACTED_VALUE
 from lora_parity.results.scrubbing import SECRET
 from lora_parity.results.shapes import NeedKeys
 
 #: A `~` that stands for the home folder: a path begins with it, alone, after `name=`, or as a string in JSON.
 _HOME = r'(?<![^="])~(?=/|$)'
 #: The pieces of a word that the shell must see unquoted.
-_UNQUOTED = re.compile(f"({re.escape(SECRET)}|{_HOME})")
+_UNQUOTED = re.compile(f"({re.escape(SECRET)}|{REDACTED_VALUE.pattern}|{_HOME})")
 #: A shell takes a word for a variable's assignment only if this start of it is not quoted.
 _ASSIGNMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*=")
 #: Several names or numbers, such as `q_proj v_proj`. A path or JSON with a space in it is one value.
@@ -20,8 +21,8 @@ _SEVERAL_VALUES = re.compile(r"[\w.-]+( [\w.-]+)+")
 def shell_text(words: Sequence[str]) -> str:
     """Returns the words as one line for a shell.
 
-    `<secret>` is not quoted, so that a pasted command fails until the key is filled in. A path that results hold as
-    `~/...` leads to the reader's home folder.
+    `<secret>`, like a redacted value, is not quoted, so that a pasted command fails until it is filled in. A path that
+    results hold as `~/...` leads to the reader's home folder.
     """
     return " ".join(map(_shell_word, words))
 
@@ -47,7 +48,7 @@ def _shell_word(word: str) -> str:
     for position, piece in enumerate(_UNQUOTED.split(word[len(text) :])):
         if position % 2 == 0:
             text += shlex.quote(piece) if piece else ""
-        elif piece == SECRET:
+        elif piece != "~":
             text += piece
         else:
             # Not every shell expands a `~` inside a word.

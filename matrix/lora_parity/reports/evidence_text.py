@@ -8,6 +8,7 @@ from lora_parity.core.checks import check_type
 from lora_parity.core.text import printable, some
 from lora_parity.reports import verdict
 from lora_parity.reports.explanation import SideBySide
+from lora_parity.reports.needs import notes_on_cell
 from lora_parity.reports.places import depth_lines, module_lines, place_sentence
 from lora_parity.reports.statement import printable_lines
 from lora_parity.reports.tables import grid, name_of
@@ -44,6 +45,16 @@ def verdict_lines(cell: Cell, reference_label: str) -> list[str]:
 
 def _cause_lines(cause: Diagnosis | None) -> list[str]:
     return [f"{label}: {text}" for label, text in verdict.labelled_cause(cause)]
+
+
+def server_command(cell: Cell) -> str:
+    """Returns the section that has the cell's needs, its command and its remedy."""
+    lines = []
+    for note in notes_on_cell(cell):
+        lines.append(note.words)
+        if note.line:
+            lines.append(f"  {note.line}")
+    return printable_lines(lines)
 
 
 def ladder(cell: Cell) -> str:

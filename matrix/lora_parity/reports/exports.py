@@ -11,6 +11,7 @@ from lora_parity.core.text import printable
 from lora_parity.reports import verdict
 from lora_parity.reports.findings import gaps
 from lora_parity.reports.locks import FolderEvidence, requirement_lines
+from lora_parity.reports.needs import agrees_with_flags, cell_sentences, needs_text, unmeasured_text
 from lora_parity.reports.subjects import model_name
 from lora_parity.reports.tables import (
     adapter_of,
@@ -33,11 +34,14 @@ MARGIN = 7
 RED = "#b42318"
 GREEN = "#1a7f37"
 AMBER = "#8a6100"
+BLUE = "#0b5cad"
 
 #: A spreadsheet takes text that starts with one of these signs for a formula.
 FORMULA_SIGNS = ("=", "+", "-", "@")
 FIRST_COLUMNS = ("id", "run", "engine", "adapter", "reference", "status", "conflict", "reason", "cause")
 LAST_COLUMNS = ("python", "model", "commit", "device", "dtype", "shims", "date", "tool")
+#: Each of these columns follows those, if some cell has a text for it.
+COMMAND_COLUMNS = {"needs": needs_text, "command_not_measured": unmeasured_text}
 
 
 def badge(matrix: Matrix) -> str:
@@ -45,8 +49,9 @@ def badge(matrix: Matrix) -> str:
     words, colour = _badge_message(matrix)
     left = _badge_width(BADGE_LABEL)
     right = _badge_width(words)
+    title = " ".join([*cell_sentences(matrix.cells), heading(matrix)])
     return f"""<svg xmlns="http://www.w3.org/2000/svg" width="{left + right}" height="20" role="img">
-  <title>{BADGE_LABEL}: {words}. {escape(printable(heading(matrix)))}</title>
+  <title>{BADGE_LABEL}: {words}. {escape(printable(title))}</title>
   <rect width="{left + right}" height="20" rx="3" fill="{colour}"/>
   <path d="M3 0H{left}V20H3a3 3 0 0 1-3-3V3a3 3 0 0 1 3-3z" fill="#444"/>
   <g fill="#fff" font-family="Verdana,DejaVu Sans,sans-serif" font-size="11">
@@ -65,7 +70,12 @@ def _badge_message(matrix: Matrix) -> tuple[str, str]:
     """Returns the words on the badge's right half, and its colour."""
     compared = [cell for cell in matrix.cells if not cell.reference]
     agreeing = [cell for cell in compared if cell.status == "agree" and not cell.conflicts]
+    with_flags = sum(map(agrees_with_flags, agreeing))
     words = f"{len(agreeing)} of {len(compared)} agree"
+    if with_flags:
+        words += f", {with_flags} with flags"
+    if partly_measured := sum(1 for cell in agreeing if unmeasured_text(cell)):
+        words += f", {partly_measured} partly measured"
     if not compared:
         words = "nothing compared"
     elif matrix.incomplete:
@@ -73,7 +83,7 @@ def _badge_message(matrix: Matrix) -> tuple[str, str]:
     if any(cell.status in ("differs", "crashed", "timeout") for cell in matrix.cells):
         return words, RED
     if len(agreeing) == len(compared) and not matrix.incomplete:
-        return words, GREEN
+        return words, BLUE if with_flags else GREEN
     return words, AMBER
 
 
@@ -101,6 +111,8 @@ def junit_report(matrix: Matrix) -> str:
         if tag:
             outcome = _add_element(test, tag, type=cell.status, message=cell.reason)
             outcome.text = _junit_text(cell)
+        if sentences := cell_sentences([cell]):
+            _add_element(test, "system-out").text = printable(" ".join(sentences))
     for gap in result_gaps:
         test = _add_element(suite, "testcase", classname="results", name="complete")
         _add_element(test, "failure", type="incomplete", message=gap)
@@ -138,7 +150,9 @@ def csv_report(matrix: Matrix) -> str:
     output = io.StringIO()
     writer = csv.writer(output, quoting=csv.QUOTE_ALL, lineterminator="\n")
     check_columns = [f"checks.{check}" for check in checks]
-    writer.writerow(map(_csv_text, [*FIRST_COLUMNS, *check_columns, "mean_abs", "max_abs", *axes, *LAST_COLUMNS]))
+    command_columns = {name: text_of for name, text_of in COMMAND_COLUMNS.items() if any(map(text_of, measurements))}
+    headers = [*FIRST_COLUMNS, *check_columns, "mean_abs", "max_abs", *axes, *LAST_COLUMNS, *command_columns]
+    writer.writerow(map(_csv_text, headers))
     for cell in measurements:
         model = cell.sources.get("model", matrix.subject["model"])
         versions = {PACKAGES + name: version for name, version in cell.packages.items()}
@@ -150,6 +164,7 @@ def csv_report(matrix: Matrix) -> str:
         row += map(axis_values.get, axes)
         row += [cell.settings["python"], model_name(model), model.get("revision"), device_of(cell), dtype_of(cell)]
         row += [" ".join(cell.shims), cell.date, matrix.tool]
+        row += [text_of(cell) for text_of in command_columns.values()]
         writer.writerow(map(_csv_text, row))
     return output.getvalue()
 
@@ -190,6 +205,7 @@ def constraints(matrix: Matrix, evidence: FolderEvidence) -> Iterator[tuple[str,
             headings[how_measured] = heading(matrix, [cell])
         notes = [
             f"These packages agree with the reference: {cell_name(cell)}, on Python {cell.settings['python']}.",
+            *cell_sentences([cell]),
             f"{headings[how_measured]}.",
             "Use them with: pip install --constraint THIS_FILE ...",
         ]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from lora_parity.core.text import counted, listed, some
 from lora_parity.reports import verdict
+from lora_parity.reports.needs import needs_text
 from lora_parity.reports.searches import search_statements
 from lora_parity.reports.sentences import full_statements
 from lora_parity.reports.statement import Statement, listed_checks, noun_for
@@ -73,6 +74,8 @@ def _conflict(cell: Cell) -> Statement:
     accounts = []
     for measurement in (cell, *cell.conflicts):
         account = f"{verdict.outcome(measurement)} in {dtype_of(measurement)} on {device_of(measurement)}"
+        if measurement.needs:
+            account += f" with `{needs_text(measurement)}`"
         if measurement.date:
             account += f" on {measurement.date[:10]}"
         accounts.append(account)
@@ -108,7 +111,8 @@ def _status_change(change: StatusChange, cell: Cell) -> Statement:
     earlier_run = "it" if change.label == cell.label else change.label
     then = f"where {earlier_run} had the status {change.status}"
     if change.change == "fixed":
-        return Statement("Fixed", f"{cell_name(cell)} agrees, {then}")
+        flags = f" with `{needs_text(cell)}`" if cell.needs else ""
+        return Statement("Fixed", f"{cell_name(cell)} agrees{flags}, {then}")
     now = f"{cell_name(cell)} {verdict.outcome(cell)}"
     if change.change == "broke":
         return Statement("Broke", f"{now}, {then}: {cell.reason}")

@@ -7,6 +7,7 @@ from collections import defaultdict
 from lora_parity.core.checks import CHECKS
 from lora_parity.core.text import printable
 from lora_parity.reports.findings import findings
+from lora_parity.reports.needs import NEEDS_MARK, footnotes, marked, notes_on_cells
 from lora_parity.reports.risks import RISKS_TITLE, risk_statements
 from lora_parity.reports.searches import search_commands, search_tables
 from lora_parity.reports.statement import Statement
@@ -37,20 +38,36 @@ def _bullets(statements: list[Statement]) -> str:
     return "\n".join(f"- {escape(str(statement))}" for statement in statements)
 
 
+def _code(line: str) -> str:
+    # An indented line is code whatever it holds, where a fence could be closed from inside.
+    return f"    {printable(line)}"
+
+
+def _command_section(cells: list[Cell]) -> list[str]:
+    """Returns the paragraphs with the servers' commands and the remedies. There are none if no cell has a command."""
+    paragraphs = []
+    for note in notes_on_cells(cells):
+        paragraphs.append(escape(note.words))
+        if note.line:
+            paragraphs.append(_code(note.line))
+    return ["## Commands", *paragraphs] if paragraphs else []
+
+
 def markdown_report(matrix: Matrix) -> str:
     """Returns the text of matrix.md, which has every finding and every cell."""
     parts = ["# LoRA parity", escape(heading(matrix)), _bullets(findings(matrix))]
     if isinstance(matrix, SearchResult):
         for introduction, command in search_commands(matrix):
-            # An indented line is code whatever it holds, where a fence could be closed from inside.
-            parts += [escape(introduction), f"    {printable(command)}"]
+            parts += [escape(introduction), _code(command)]
         parts += search_tables(matrix, "github", escape)
     elif risks := risk_statements(matrix.cells):
         parts += [RISKS_TITLE, _bullets(risks)]
     parts += [
         cell_table(matrix, "github", escape),
+        *map(escape, footnotes(matrix.cells)),
         "Δ is the absolute difference in logprob from the reference, with the adapter where it was measured.",
         run_table(matrix, "github", escape),
+        *_command_section(matrix.cells),
     ]
     return "\n\n".join(parts) + "\n"
 
@@ -67,20 +84,33 @@ def compact_table(matrix: Matrix) -> str:
         columns = [adapter or "no adapter" for adapter in adapters]
 
     rows = []
-    used_marks = set()
+    used_marks: set[str] = set()
     for run, cells in cells_by_run.items():
-        marks = [STATUS_MARKS[status] for status in _row_statuses(cells, adapters, checks)]
-        used_marks.update(marks)
+        marks = _row_marks(cells, adapters, checks)
+        used_marks.update(mark.removesuffix(NEEDS_MARK) for mark in marks)
         has_conflict = any(cell.conflicts for cell in cells.values())
         rows.append([f"{run} (conflict)" if has_conflict else run, *marks])
     table = grid(["run", *columns], rows, "github", escape)
     legend = " · ".join(f"{mark} {words}" for mark, words in LEGEND.items() if mark in used_marks)
-    return "\n\n".join([table, legend, escape(heading(matrix))]) + "\n"
+    notes = map(escape, footnotes(matrix.cells))
+    return "\n\n".join([table, legend, *notes, escape(heading(matrix))]) + "\n"
 
 
-def _row_statuses(cells: dict[str | None, Cell], adapters: list[str | None], checks: list[str]) -> list[str]:
-    """Returns one run's status in each column of the compact table, given its cells by their adapters."""
-    if len(adapters) > 1:
-        return [cells[adapter].status if adapter in cells else "not_run" for adapter in adapters]
-    (cell,) = cells.values()
-    return [cell.status_at(check) for check in checks]
+def _row_marks(cells: dict[str | None, Cell], adapters: list[str | None], checks: list[str]) -> list[str]:
+    """Returns one run's sign in each column of the compact table, given its cells by their adapters."""
+    if len(adapters) == 1:
+        (cell,) = cells.values()
+        return [_mark(cell, cell.status_at(check)) for check in checks]
+    marks = []
+    for adapter in adapters:
+        if adapter in cells:
+            marks.append(_mark(cells[adapter], cells[adapter].status))
+        else:
+            marks.append(STATUS_MARKS["not_run"])
+    return marks
+
+
+def _mark(cell: Cell, status: str) -> str:
+    """Returns the sign for the status of the cell, or of one of its checks."""
+    sign = STATUS_MARKS[status]
+    return marked(sign, cell) if status == "agree" else sign

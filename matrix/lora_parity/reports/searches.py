@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from lora_parity.core.text import counted, listed, printable, short, some
 from lora_parity.reports.boundaries import boundary_statement
+from lora_parity.reports.needs import probe_sentences, unmeasured_sentences
 from lora_parity.reports.statement import Statement, listed_checks, without_full_stop
 from lora_parity.reports.subjects import subject_notes
 from lora_parity.reports.tables import Escape, grid
@@ -78,6 +79,7 @@ def search_statements(result: SearchResult) -> list[Statement]:
         packages = [change.package for change in search.changes if change.verdict == package_verdict]
         if packages:
             statements.append(Statement(meaning, ", ".join(packages)))
+    statements += map(Statement, probe_sentences(result.cells) + unmeasured_sentences(result.cells))
     statements += map(Statement, subject_notes(result.subject))
     return statements
 

@@ -11,10 +11,12 @@ from lora_parity.reports.boundaries import (
     placed_boundaries,
 )
 from lora_parity.reports.kernels import kernel_notes
+from lora_parity.reports.needs import WITH_FLAGS, agrees_with_flags, cell_sentences
 from lora_parity.reports.risks import brief_risk_statements
 from lora_parity.reports.statement import MOST_NAMED, Statement, distinct_labels, listed_checks
 from lora_parity.reports.subjects import subject_notes
 from lora_parity.results.cells import CELL_STATUSES, Cell
+from lora_parity.results.command_values import unmeasured_checks
 from lora_parity.results.model import Matrix
 
 
@@ -35,12 +37,13 @@ def statements_without_summary(matrix: Matrix) -> list[Statement]:
     for boundary, placed in placed_boundaries(matrix):
         statements.append(boundary_statement(boundary, cells_by_id, placed=placed))
     statements += verdict.in_full(matrix.cells)
+    statements += map(Statement, cell_sentences(matrix.cells))
     statements += map(Statement, caveats(matrix))
     return list(dict.fromkeys(statements))
 
 
 def brief_statements(matrix: Matrix) -> list[Statement]:
-    """Returns each finding once, in two sentences at most, and then the summary."""
+    """Returns each finding once, in two sentences at most, and then the summary. Needs go below the table."""
     cells_by_id = {cell.id: cell for cell in matrix.cells}
     statements = [pair_statement(pair) for pair in matrix.pairs]
     for boundary, placed in placed_boundaries(matrix):
@@ -79,23 +82,37 @@ def summary(matrix: Matrix) -> str:
     compared = [cell for cell in matrix.cells if not cell.reference]
     if not compared:
         return f"The matrix holds only the reference, {reference}, so nothing was compared."
-    counts = Counter(cell.status for cell in compared)
-    tally = ", ".join(f"{counts[status]} {status}" for status in reversed(CELL_STATUSES) if counts[status])
-    parts = [f"{counted(len(compared), 'cell')} against the reference, {reference}: {tally}."]
+    parts = [f"{counted(len(compared), 'cell')} against the reference, {reference}: {_tally(compared)}."]
     sound_adapters = _adapters_that_agree_everywhere(matrix, compared)
-    if len(sound_adapters) > 1:
-        parts.append(f"Adapters {listed(sound_adapters)} agree everywhere.")
-    elif sound_adapters:
-        parts.append(f"Adapter {sound_adapters[0]} agrees everywhere.")
+    needing_flags = {cell.adapter for cell in matrix.cells if cell.needs}
+    if without_flags := [adapter for adapter in sound_adapters if adapter not in needing_flags]:
+        parts.append(f"{_agree_everywhere(without_flags)}.")
+    if with_flags := [adapter for adapter in sound_adapters if adapter in needing_flags]:
+        parts.append(f"{_agree_everywhere(with_flags)}, but {WITH_FLAGS}.")
     if any(cell.adapter_untested for cell in compared):
         parts.append("Where no check applies the adapter, agreement says nothing of it.")
-    unmeasured_checks = []
+    unmeasured = []
     for cell in compared:
         if cell.status == "agree":
-            unmeasured_checks += cell.not_measured
-    if unmeasured_checks:
-        parts.append(f"Not measured: {listed_checks(dict.fromkeys(unmeasured_checks))}.")
+            unmeasured += unmeasured_checks(cell)
+    if unmeasured:
+        parts.append(f"Not measured: {listed_checks(dict.fromkeys(unmeasured))}.")
     return " ".join(parts)
+
+
+def _tally(cells: list[Cell]) -> str:
+    """Returns how many cells have each status, such as "3 agree (1 with flags), 2 differs"."""
+    counts = Counter(cell.status for cell in cells)
+    texts = {status: f"{counts[status]} {status}" for status in reversed(CELL_STATUSES) if counts[status]}
+    if with_flags := sum(map(agrees_with_flags, cells)):
+        texts["agree"] += f" ({with_flags} with flags)"
+    return ", ".join(texts.values())
+
+
+def _agree_everywhere(adapters: list[str]) -> str:
+    if len(adapters) > 1:
+        return f"Adapters {listed(adapters)} agree everywhere"
+    return f"Adapter {adapters[0]} agrees everywhere"
 
 
 def _adapters_that_agree_everywhere(matrix: Matrix, compared: list[Cell]) -> list[str]:

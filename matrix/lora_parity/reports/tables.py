@@ -7,6 +7,7 @@ from tabulate import tabulate
 
 from lora_parity.core.text import counted, printable, some
 from lora_parity.reports.kernels import device_note
+from lora_parity.reports.needs import marked
 from lora_parity.reports.subjects import model_identity, model_name
 from lora_parity.results.cells import Cell
 from lora_parity.results.model import Matrix
@@ -118,7 +119,9 @@ def cell_table(matrix: Matrix, style: str = "simple", escape: Escape = printable
     checks = matrix.subject["checks"]
     rows = []
     for cell in matrix.cells:
-        status = f"{cell.status} (conflict)" if cell.conflicts else cell.status
+        status = marked(cell.status, cell)
+        if cell.conflicts:
+            status += " (conflict)"
         marks = [CHECK_MARKS[cell.checks[check].status] for check in checks]
         distance = distance_of(cell)
         sizes = f"{distance.mean:.2g} / {distance.largest:.2g}" if distance else "-"

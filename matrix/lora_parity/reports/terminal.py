@@ -11,6 +11,7 @@ from lora_parity.core.text import counted, gigabytes, printable
 from lora_parity.reports import evidence_text
 from lora_parity.reports.findings import findings
 from lora_parity.reports.kernels import plan_notes
+from lora_parity.reports.needs import footnotes
 from lora_parity.reports.searches import search_commands, search_tables
 from lora_parity.reports.sentences import brief_statements
 from lora_parity.reports.statement import printable_lines
@@ -42,6 +43,8 @@ def terminal_report(matrix: Matrix, servers: Sequence[str] = ()) -> str:
     else:
         if len(matrix.cells) <= MOST_CELLS:
             parts.append(cell_table(matrix))
+        if notes := footnotes(matrix.cells):
+            parts.append(printable_lines(notes))
         parts.append(bullets)
     return "\n\n".join(parts)
 
@@ -50,7 +53,7 @@ def explanation_text(explanation: Mapping[str, Any]) -> str:
     """Returns what `explain` prints: one cell's verdict, and then all the evidence for it."""
     cell = Cell.from_json(explanation["cell"])
     opening = evidence_text.verdict_lines(cell, explanation["reference"]["label"]) + subject_notes(explanation)
-    parts = [printable_lines(opening), evidence_text.ladder(cell)]
+    parts = [printable_lines(opening), evidence_text.server_command(cell), evidence_text.ladder(cell)]
     parts += evidence_text.places(cell)
     traceback = explanation["traceback"] or ""
     parts.append(evidence_text.section("The crash", traceback.splitlines()))

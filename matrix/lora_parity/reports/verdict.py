@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from lora_parity.core.checks import check_type
 from lora_parity.core.text import some
+from lora_parity.reports.needs import WITH_FLAGS, agrees_with_flags
 from lora_parity.reports.places import place_sentence
 from lora_parity.reports.statement import (
     MOST_NAMED,
@@ -62,6 +63,8 @@ def outcome(cell: Cell) -> str:
 
 def status_and_reason(cell: Cell) -> str:
     """Returns the line that heads a cell's evidence."""
+    if agrees_with_flags(cell):
+        return f"{cell.status}, {WITH_FLAGS}: {cell.reason}"
     return f"{cell.status}: {cell.reason}"
 
 

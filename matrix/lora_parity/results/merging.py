@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from lora_parity.core.checks import in_ladder_order
 from lora_parity.results.cells import FAILURES, NOT_TRIED, Cell
+from lora_parity.results.command_values import SERVE, serve_name, unmeasured_checks, unmeasured_parts
 from lora_parity.results.findings import Finding
 from lora_parity.results.model import Group, Matrix, Shard, Since, StatusChange
 from lora_parity.results.order import is_versioned, line_of, version_order
@@ -129,7 +130,8 @@ def _with_checks(cell: Cell, checks: list[str]) -> Cell:
         return cell
     findings = {check: cell.checks.get(check, Finding("not_run")) for check in checks}
     lacking = [check for check in checks if check not in cell.checks and check not in cell.not_measured]
-    return dataclasses.replace(cell, checks=findings, not_measured=cell.not_measured + lacking, also=[])
+    not_measured = unmeasured_checks(cell) + lacking + unmeasured_parts(cell)
+    return dataclasses.replace(cell, checks=findings, not_measured=not_measured, also=[])
 
 
 def verdict_of(cell: Cell) -> tuple[Any, ...]:
@@ -141,19 +143,21 @@ def verdict_of(cell: Cell) -> tuple[Any, ...]:
 def _as_one_cell(measurements: list[Cell]) -> Cell:
     """Returns the measurement that stands for a cell, with the others in its `also`.
 
-    Of those that came to one verdict under the same conditions, only the newest is kept.
+    Of those that came to one verdict under the same conditions and the same command, only the newest is kept. Of two
+    with one status, one that needs flags stands for the cell, so that the other doesn't hide them.
     """
     if len(measurements) == 1:
         return measurements[0]
     newest = {_conditions_and_verdict(cell): cell for cell in sorted(measurements, key=_recency)}
     kept = sorted(newest.values(), key=lambda cell: (cell.date or "", _conditions_and_verdict(cell)), reverse=True)
-    kept.sort(key=lambda cell: (SHOWN_FIRST.index(cell.status), len(cell.not_measured)))
+    kept.sort(key=lambda cell: (SHOWN_FIRST.index(cell.status), not cell.needs, len(cell.not_measured)))
     return dataclasses.replace(kept[0], also=kept[1:])
 
 
 def _conditions_and_verdict(cell: Cell) -> str:
     settings = [cell.settings["device"], cell.settings["dtype"]]
-    return json.dumps([cell.hardware, cell.lock, cell.shims, settings, verdict_of(cell)], sort_keys=True)
+    conditions = [cell.hardware, cell.lock, cell.shims, settings]
+    return json.dumps([*conditions, verdict_of(cell), cell.command, cell.needs], sort_keys=True)
 
 
 def _recency(cell: Cell) -> tuple[Any, ...]:
@@ -161,7 +165,7 @@ def _recency(cell: Cell) -> tuple[Any, ...]:
 
     The rest of the key breaks ties, so that the order in which results are merged doesn't matter.
     """
-    amount = len(cell.evidence), len(cell.outputs), len(cell.extra)
+    amount = len(cell.evidence), len(cell.outputs), len(cell.extra), bool(cell.remedy)
     return cell.date or "", amount, _conditions_and_verdict(cell), cell.reason
 
 
@@ -201,7 +205,8 @@ def _label_with_axes(cell: Cell, axes: list[str]) -> str:
     for axis in axes:
         if axis in cell.axes:
             short_name = axis.rpartition(".")[2]
-            words.append(f"{short_name}={cell.axes[axis]}")
+            value = serve_name(cell.axes[axis]) if axis == SERVE else cell.axes[axis]
+            words.append(f"{short_name}={value}")
     return " ".join(words)
 
 

@@ -1,15 +1,21 @@
 """Takes prompts, outputs and token ids out of results, for `--redact`."""
 
+import contextlib
 import dataclasses
+import re
 from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
+from pydantic import ValidationError
+
+from lora_parity.core.cache import digest
 from lora_parity.results.causes import CAUSES
 from lora_parity.results.cells import Cell
+from lora_parity.results.command_values import CommandValue, with_values_changed
 from lora_parity.results.findings import Diagnosis, Finding, Risk
 from lora_parity.results.model import Boundary, Matrix
 from lora_parity.results.searches import Search, SearchBoundary, SearchResult
-from lora_parity.results.shapes import PublicFields, PublicFigures, ReferenceKeys, SubjectKeys
+from lora_parity.results.shapes import NeedKeys, PublicFields, PublicFigures, ReferenceKeys, RemedyKeys, SubjectKeys
 from lora_parity.results.stored import StoredObject
 from lora_parity.results.wording import LEFT_OUT, REASONS, coded_cause, reason_text
 
@@ -21,6 +27,7 @@ PUBLIC_FIGURES = frozenset(PublicFigures.__annotations__)
 PUBLIC_FIELDS = frozenset(PublicFields.__annotations__)
 PUBLIC_SUBJECT = frozenset(SubjectKeys.__annotations__)
 PUBLIC_REFERENCE = {*ReferenceKeys.__annotations__, "lock", "packages", "settings", "script"}
+PUBLIC_REMEDY: Final = ("removed", "served_as", "folder", "repairs")
 PUBLIC_EVIDENCE = {"lock"}
 PUBLIC_LOADED = {
     "versions",
@@ -33,6 +40,14 @@ PUBLIC_LOADED = {
     "positions",
     "kernels",
 }
+#: Of the values in a server's command, names, numbers and paths are kept. A template, a sentence or JSON is not.
+PUBLIC_VALUE = re.compile(r"([\w@%&+=:,./~<>-]|\$\{\w+\})*|[0-9. ]+", re.ASCII)
+#: A need has all the values of its flag in one text. These are known to be names.
+PUBLIC_LIST = re.compile(r"--[\w-]*modules [\w. ]+", re.ASCII)
+#: A flag or a variable of such a name takes a prompt or token ids, however plain they look.
+PRIVATE_NAME = re.compile(r"(?i)prompt$|system|stop|token[_-]ids?\b")
+#: This stands for any other value. Its digits keep two commands apart that differ in nothing else.
+REDACTED_VALUE = re.compile(r"<redacted-[0-9a-f]{4}>")
 #: With these statuses no engine ran, so nothing that an engine said can be in the cell's reason.
 BEFORE_ANY_CASE = ("unresolvable", "skipped", "build_failed")
 
@@ -42,6 +57,8 @@ def redacted(matrix: AnyMatrix) -> AnyMatrix:
 
     Of the parts that could hold any, only what is known to be safe is kept.
     """
+    # This comes first, since causes are worded again from their flags' values.
+    matrix = with_values_changed(matrix, _public_value)
     changes: dict[str, Any] = {
         "cells": [_redacted_cell(cell) for cell in matrix.cells],
         "boundaries": [_redacted_boundary(boundary) for boundary in matrix.boundaries],
@@ -53,6 +70,16 @@ def redacted(matrix: AnyMatrix) -> AnyMatrix:
         changes["search"] = _redacted_search(matrix.search)
     public: AnyMatrix = _without_extra(dataclasses.replace(matrix, **changes))
     return public
+
+
+def _public_value(value: CommandValue) -> str:
+    """Returns a value in a server's command if it is known to be safe, and else what stands for it."""
+    if REDACTED_VALUE.fullmatch(value.text):
+        return value.text
+    is_plain = PUBLIC_VALUE.fullmatch(value.text) or PUBLIC_LIST.fullmatch(f"{value.name} {value.text}")
+    if is_plain and not PRIVATE_NAME.search(value.name):
+        return value.text
+    return f"<redacted-{digest(value.text)[:4]}>"
 
 
 def _only(allowed: Collection[str], mapping: Mapping[str, Any]) -> dict[str, Any]:
@@ -104,8 +131,39 @@ def _redacted_cell(cell: Cell) -> Cell:
         cause=_redacted_cause(cell.cause),
         risks=[_redacted_risk(risk) for risk in cell.risks],
         outputs=[],
+        needs=_redacted_needs(cell.needs),
+        remedy=_redacted_remedy(cell.remedy) if cell.remedy else None,
         also=[_redacted_cell(other) for other in cell.also],
     )
+
+
+def _redacted_needs(needs: list[NeedKeys]) -> list[NeedKeys]:
+    return [NeedKeys(flag=need["flag"], value=need["value"], kind=need["kind"]) for need in needs]
+
+
+def _redacted_remedy(remedy: RemedyKeys) -> RemedyKeys:
+    """Returns a remedy without its reason, which may quote an answer, and with its causes worded again."""
+    public = RemedyKeys(command=remedy["command"], proved=remedy["proved"])
+    for key in PUBLIC_REMEDY:
+        if key in remedy:
+            public[key] = remedy[key]
+    if "reason" in remedy:
+        public["reason"] = LEFT_OUT
+    if "added" in remedy:
+        public["added"] = _redacted_needs(remedy["added"])
+    if "causes" in remedy:
+        public["causes"] = _redacted_stored_causes(remedy["causes"])
+    return public
+
+
+def _redacted_stored_causes(documents: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Returns causes that are held as JSON, redacted. What can't be read as a cause is left out."""
+    redacted_documents = []
+    for document in documents:
+        with contextlib.suppress(ValidationError):
+            if cause := _redacted_cause(Diagnosis.from_json(document)):
+                redacted_documents.append(cause.to_json())
+    return redacted_documents
 
 
 def _redacted_cell_reason(cell: Cell, redacted_findings: dict[str, Finding]) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from lora_parity.core.cache import digest
+from lora_parity.results.command_values import CommandValue, with_values_changed
 from lora_parity.results.model import Matrix
 from lora_parity.results.stored import StoredObject
 
@@ -22,6 +23,14 @@ HOST = "<host>"
 SECRET_NAME = re.compile(r"(?i)(^|[_.-])(token|secret|pass(wd|word)?|key|apikey|credentials?|auth(orization)?)$")
 #: Short values, and special tokens such as <|endoftext|>, are settings and not secrets.
 SECRET_VALUE = re.compile(r"(?![<\[])(?!\d+$).{6,}")
+#: In a server's command, a flag or a variable of such a name takes a key, however short that is.
+KEY_NAME = re.compile(r"(?i)(api[_-]?key|(hf|hub|access|auth)[_-]token|password|secret)$")
+#: vLLM takes several keys after this flag.
+SEVERAL_KEYS = re.compile(r"--api[_-]key")
+#: What stands in a key's place already: the stand-in, or a variable that has no value.
+NO_KEY = re.compile(rf"('?{SECRET}'? ?)*|\$\{{\w+\}}")
+#: A name and its text, in JSON that a flag takes.
+JSON_SETTING = re.compile(r'"([\w.-]+)"\s*:\s*"([^"]+)"')
 #: The name of a variable or a setting whose value may name a private host.
 ADDRESS_NAME = re.compile(r"(?i)index|proxy|endpoint|find_links|docker_host")
 #: How the hub, forges, indexes, clouds and model servers start their tokens.
@@ -45,18 +54,20 @@ HOMES = r"/(?:home|Users)/[^/\s\"':]+"
 class Scrubber:
     """Takes secrets, private addresses and home folders out of text.
 
-    Beside what looks like one, it knows the values of those of this process's variables, and of the matrix's settings,
-    whose names say that they are secrets or addresses.
+    Beside what looks like one, it knows the values of those of this process's variables, and of the matrix's settings
+    and flags, whose names say that they are secrets or addresses.
     """
 
     def __init__(self, matrix: Matrix) -> None:
-        stand_ins = _stand_ins([*os.environ.items(), *_text_settings(matrix)])
+        command_values = _command_values(matrix)
+        stand_ins = _stand_ins([*os.environ.items(), *_text_settings(matrix), *_command_settings(command_values)])
         home = os.path.expanduser("~").rstrip("/")
         # The longest go first, since one value may hold another.
         self._server_urls = sorted(_server_urls(matrix), key=len, reverse=True)
         self._stand_ins = {value: stand_ins[value] for value in sorted(stand_ins, key=len, reverse=True)}
         self._homes = _home_pattern(home)
-        self._marks = ["://", "/home/", "/Users/", "Bearer ", "host=", *TOKEN_STARTS]
+        self._marks = ["://", "/home/", "/Users/", "Bearer ", "host=", "--api-key", "--hf-token", *TOKEN_STARTS]
+        self._marks += {value.name for value in command_values if _is_key(value)}
         for value in (*stand_ins, home or "/home/"):
             self._marks.append(_longest_unescaped_piece(value))
         #: Returns a text scrubbed. It remembers, since a matrix repeats the same texts in many cells.
@@ -67,8 +78,8 @@ class Scrubber:
         return any(mark in text for mark in self._marks)
 
     def value(self, value: Value) -> Value:
-        """Returns a copy of a value in which every text is scrubbed."""
-        return with_text_changed(value, self.text)
+        """Returns a copy of a value in which every text is scrubbed, and no server's command has a key."""
+        return with_text_changed(with_values_changed(value, _without_key), self.text)
 
     def _scrub(self, text: str) -> str:
         if not self.suspects(text):
@@ -111,9 +122,48 @@ def _text_settings(matrix: Matrix) -> set[tuple[str, str]]:
     """Returns the name and value of each text among the cells' axes, variables and options."""
     settings: set[tuple[str, str]] = set()
     for cell in matrix.measurements:
-        for mapping in (cell.axes, cell.settings["env"], cell.settings["options"]):
+        for mapping in (cell.axes, cell.settings["env"], cell.settings["options"], cell.setup.get("variables", {})):
             settings.update(_named_texts(mapping))
     return settings
+
+
+def _command_values(matrix: Matrix) -> set[CommandValue]:
+    """Returns each value in the cells' commands, needs and remedies."""
+    values = set()
+
+    def note(value: CommandValue) -> str:
+        values.add(value)
+        return value.text
+
+    for cell in matrix.measurements:
+        parts = {"command": cell.command, "not_measured": cell.not_measured}
+        with_values_changed([parts, cell.axes, cell.needs, cell.remedy], note)
+    return values
+
+
+def _command_settings(values: set[CommandValue]) -> Iterator[tuple[str, str]]:
+    """Yields the names and texts that may have to go from other texts too, such as a log that repeats a key."""
+    for value in values:
+        if _is_key(value):
+            yield "key", value.text
+        elif value.first and ADDRESS_NAME.search(value.name):
+            yield value.name, value.text
+        yield from JSON_SETTING.findall(value.text)
+
+
+def _is_key(value: CommandValue) -> bool:
+    """Tells whether a value in a server's command is a key."""
+    if NO_KEY.fullmatch(value.text) or not (value.first or SEVERAL_KEYS.fullmatch(value.name)):
+        return False
+    if KEY_NAME.search(value.name):
+        return True
+    # Other such names may take numbers, as `--bucket-time-to-first-token` does.
+    has_letter = re.search("[A-Za-z]", value.text)
+    return bool(SECRET_NAME.search(value.name) and SECRET_VALUE.fullmatch(value.text) and has_letter)
+
+
+def _without_key(value: CommandValue) -> str:
+    return SECRET if _is_key(value) else value.text
 
 
 def _named_texts(mapping: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -132,7 +182,8 @@ def _stand_ins(settings: list[tuple[str, str]]) -> dict[str, str]:
     for name, value in settings:
         if ADDRESS_NAME.search(name):
             hosts.extend(_private_hosts(value))
-        if SECRET_NAME.search(name) and SECRET_VALUE.fullmatch(value):
+        # The word `secret` must stay, or every stand-in would be replaced in its turn.
+        if SECRET_NAME.search(name) and SECRET_VALUE.fullmatch(value) and value not in SECRET:
             secrets.append(value)
     return dict.fromkeys(hosts, HOST) | dict.fromkeys(secrets, SECRET)
 

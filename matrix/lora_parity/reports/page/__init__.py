@@ -13,6 +13,7 @@ from lora_parity.core.checks import CHECKS
 from lora_parity.core.text import printable, short
 from lora_parity.reports.findings import apart_sentence, main_findings
 from lora_parity.reports.locks import FolderEvidence
+from lora_parity.reports.needs import NEEDS_MARK, WITH_FLAGS, agrees_with_flags
 from lora_parity.reports.page.data import details, overview, shared_files
 from lora_parity.reports.page.pairs import PairVerdicts
 from lora_parity.reports.risks import risk_statements
@@ -43,7 +44,7 @@ def page(matrix: Matrix, evidence: FolderEvidence) -> str:
     return template.render(
         facts=facts(matrix),
         summary=summary(matrix),
-        legend=LEGEND,
+        legend=_legend(matrix),
         first=statements[:FIRST_STATEMENTS],
         rest=statements[FIRST_STATEMENTS:MOST_STATEMENTS],
         unlisted=len(statements[MOST_STATEMENTS:]),
@@ -57,6 +58,14 @@ def page(matrix: Matrix, evidence: FolderEvidence) -> str:
         details=Markup("\n".join(map(_inline_json, details(matrix, evidence)))),
         files=Markup(_inline_json(shared_files(matrix, evidence))),
     )
+
+
+def _legend(matrix: Matrix) -> dict[str, str]:
+    """Returns the meaning of each sign in the map."""
+    if not any(map(agrees_with_flags, matrix.measurements)):
+        return LEGEND
+    tick = STATUS_MARKS["agree"]
+    return {tick: LEGEND[tick], tick + NEEDS_MARK: f"agrees {WITH_FLAGS}"} | LEGEND
 
 
 def _search_or_risks(matrix: Matrix) -> dict[str, object]:

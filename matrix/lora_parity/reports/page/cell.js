@@ -12,6 +12,7 @@ function detailsOf(cell) {
 const section = (title, ...content) => [make("h3", {}, title), content];
 const hint = (text) => make("p", { class: "hint" }, text);
 const statusLine = (status) => [markOf(status), ` ${status.words}`];
+const cellStatus = (cell) => statusLine(withNeeds(DATA.statuses[cell.status], [cell]));
 
 function list(head, rows, kind = "list") {
   const titles = head && make("thead", {}, make("tr", {}, head.map((name) => make("th", { scope: "col" }, name))));
@@ -80,7 +81,7 @@ function lockDifference(cell, own) {
 function cellLinks(cells) {
   const rows = cells.slice(0, MOST_LISTED).map((cell) => [
     make("a", { href: link({ cell: cell.key, square: null }) }, nameOf(cell)),
-    statusLine(DATA.statuses[cell.status]),
+    cellStatus(cell),
     detailsOf(cell).facts.filter((_, at) => at !== 2).join(", "),
   ]);
   return [list(null, rows), cells[MOST_LISTED] && hint(`The first ${MOST_LISTED} are listed.`)];
@@ -93,8 +94,10 @@ function cellView(cell) {
   const measured = own.profile && own.checks[own.profile.check];
   return [
     make("h2", { id: "cell-title" }, nameOf(cell)),
-    make("p", {}, statusLine(DATA.statuses[cell.status]), `: ${own.reason}`),
+    make("p", {}, cellStatus(cell), `: ${own.reason}`),
     own.cause.map(([label, text]) => make("p", {}, make("b", {}, `${label}: `), `${text}.`)),
+    own.command.length > 0 &&
+      section("The server's command", own.command.map(([words, line]) => [make("p", {}, words), line && make("pre", {}, line)])),
     others.length > 0 && section(cell.conflict ? "Conflict: its measurements disagree" : "Other measurements", cellLinks(others)),
     ladder(own.checks),
     own.profile &&

@@ -10,13 +10,22 @@ const MEASURED = new Map();
 const CELLS = DATA.cells.map(([id, status, place, checks, kind, distance, conflict, reference], line) => {
   const same = MEASURED.get(id) ?? MEASURED.set(id, []).get(id);
   const key = same.length ? `${id}~${same.length + 1}` : id;
-  same.push({ id, key, status, place, checks, kind, distance, conflict, reference, line });
+  same.push({ id, key, status, place, checks, kind, distance, conflict, reference, line, needs: DATA.needs[line] });
   return same.at(-1);
 });
 
 const valueOf = (cell, name) => AXES.get(name).values[cell.place[AXES.get(name).at]];
 const nameOf = (cell) => [valueOf(cell, "run"), valueOf(cell, "adapter")].filter((part) => part !== "none").join(", ");
 const statusNamed = (name) => DATA.statuses.find((status) => status.name === name);
+
+// An agreement that some of the cells have only with flags gets a mark, and names the flags.
+function withNeeds(status, cells) {
+  const flags = [...new Set(cells.map((cell) => cell.needs).filter(Boolean))];
+  if (status.name !== "agree" || flags.length === 0) return status;
+  const words = `${status.words}, with ${flags.length > 1 ? "flags" : flags[0]}`;
+  return { ...status, mark: status.mark + DATA.needs_mark, words };
+}
+
 const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 const brief = (x) => (x && Math.abs(x) < 0.001 ? x.toExponential(1) : String(Number(x.toPrecision(2))));
 

@@ -11,10 +11,12 @@ from lora_parity.core.text import short
 from lora_parity.reports import verdict
 from lora_parity.reports.boundaries import axis_name
 from lora_parity.reports.locks import FolderEvidence
+from lora_parity.reports.needs import NEEDS_MARK, agrees_with_flags, needs_text, notes_on_cell
 from lora_parity.reports.page.pairs import PairVerdicts, VerdictOnPair
 from lora_parity.reports.places import place_sentence
 from lora_parity.reports.tables import LEGEND, STATUS_MARKS, adapter_of, device_of, distance_of, dtype_of, name_of
 from lora_parity.results.cells import Cell
+from lora_parity.results.command_values import SERVE, serve_name
 from lora_parity.results.findings import Finding
 from lora_parity.results.merging import SHOWN_FIRST
 from lora_parity.results.model import Matrix
@@ -54,6 +56,9 @@ class PageOverview(TypedDict):
     #: For each measurement: its id, status, place on each axis, status at each check, kind, mean Δ, whether it has a
     #: conflict, and whether it is the reference. Statuses and places are indices into the lists above.
     cells: list[tuple[str, int, list[int], list[int], int, float | None, int, int]]
+    #: The flags with which a measurement agrees, by its index in `cells`, and the mark that says so.
+    needs: dict[int, str]
+    needs_mark: str
     #: The ids of each boundary's two cells, and its check.
     boundaries: list[list[str]]
     verdicts: dict[str, VerdictOnPair]
@@ -65,6 +70,8 @@ class PageDetails(TypedDict):
     reason: str
     #: The cause and the advice, each after its label.
     cause: list[tuple[str, str]]
+    #: What is said of its command, each with a line of shell, which may be empty.
+    command: list[tuple[str, str]]
     checks: dict[str, dict[str, Any]]
     profile: dict[str, Any] | None
     outputs: list[dict[str, Any]]
@@ -103,6 +110,8 @@ def overview(matrix: Matrix, pair_verdicts: PairVerdicts) -> PageOverview:
         "checks": checks,
         "axes": [PageAxis(name=axis, values=list(numbers)) for axis, numbers in axes.items()],
         "cells": rows,
+        "needs": {index: needs_text(cell) for index, cell in enumerate(measurements) if agrees_with_flags(cell)},
+        "needs_mark": NEEDS_MARK,
         "boundaries": [[*boundary.cells, boundary.check] for boundary in matrix.boundaries],
         "verdicts": pairs.verdicts,
     }
@@ -126,7 +135,9 @@ def _coordinates(cell: Cell) -> dict[str, str]:
     }
     for axis, value in cell.axes.items():
         name = axis_name(axis)
-        if name not in values:
+        if axis == SERVE:
+            values[name] = serve_name(value)
+        elif name not in values:
             values[name] = short(value) if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return values
 
@@ -153,6 +164,7 @@ def details(matrix: Matrix, evidence: FolderEvidence) -> Iterator[PageDetails]:
         yield {
             "reason": cell.reason,
             "cause": verdict.labelled_cause(cell.cause),
+            "command": [(note.words, note.line) for note in notes_on_cell(cell)],
             "checks": {check: _check_details(finding) for check, finding in cell.checks.items()},
             "profile": cell.profile.to_json() if cell.profile else None,
             "outputs": [output.to_json() for output in cell.outputs],

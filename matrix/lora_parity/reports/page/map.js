@@ -36,7 +36,8 @@ function entriesOf(cell, axes) {
 function square(entries, key, where) {
   if (!entries) return make("td");
   const worst = entries.reduce((least, entry) => Math.min(least, entry.status), Infinity);
-  const [status, { cell, check }] = [DATA.statuses[worst], entries[0]];
+  const status = withNeeds(DATA.statuses[worst], entries.map((entry) => entry.cell));
+  const { cell, check } = entries[0];
   const share = `${entries.filter((entry) => entry.status === worst).length}/${entries.length}`;
   const distance = status.name === "differs" && !check && cell.distance > 0.001 && brief(cell.distance);
   const conflict = entries.some((entry) => entry.cell.conflict);

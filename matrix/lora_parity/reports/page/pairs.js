@@ -39,7 +39,8 @@ function drawPairs(cells) {
   const squares = groups.map(([one], row) =>
     groups.map(([other], column) => {
       const [name, check] = one === other ? ["agree"] : (verdictOf(one, other) ?? ["not_run"]);
-      const status = statusNamed(name) ?? statusNamed("not_run");
+      const compared = one === other ? [] : [...groups[row], ...groups[column]];
+      const status = withNeeds(statusNamed(name) ?? statusNamed("not_run"), compared);
       const words = name === "not_run" ? "not compared" : `${status.words}${check ? ` at ${check}` : ""}`;
       const label = `${names[row]} against ${names[column]}: ${words}`;
       const attributes = { class: "mark", "data-mark": status.mark, role: "img", "aria-label": label, title: label };

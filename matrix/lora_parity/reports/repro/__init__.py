@@ -8,6 +8,8 @@ from typing import Any
 from lora_parity.core.errors import InputError
 from lora_parity.core.files import atomically
 from lora_parity.core.resources import HARNESS
+from lora_parity.core.text import printable
+from lora_parity.reports.commands import shell_text
 from lora_parity.reports.locks import FolderEvidence
 from lora_parity.reports.repro.fault import CallsJson, Fault, find_fault
 from lora_parity.reports.repro.sides import ReproSide, describe_side, engine_of, is_replayed
@@ -15,7 +17,8 @@ from lora_parity.reports.repro.subject import SubjectFiles, files_for_subject, s
 from lora_parity.reports.repro.texts import TEMPLATES, repro_texts
 from lora_parity.reports.subjects import why_no_repro
 from lora_parity.results.cells import Cell
-from lora_parity.results.folder import Results
+from lora_parity.results.command_values import SERVE
+from lora_parity.results.folder import REPORTS, Results
 from lora_parity.spec.locations import ADAPTER_CONFIG
 
 
@@ -36,9 +39,10 @@ def write_repro(
     reference = results.reference_of(cell)
     if refusal := why_no_repro(cell):
         raise InputError(refusal)
+    for side_cell in (cell, reference):
+        _refuse_own_command(side_cell, results.folder)
     out = out or Path(f"repro-{cell.id}")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} exists already. Remove it, or choose another --out.")
+    _refuse_taken(out)
 
     with results.checked():
         fault = find_fault(results, reference, cell)
@@ -65,6 +69,25 @@ def write_repro(
         "limit": limit,
         "files": sorted(texts.keys() | copies.keys()),
     }
+
+
+def _refuse_own_command(cell: Cell, folder: Path) -> None:
+    """Refuses a cell that was measured with a given command, since the scripts start a server in this tool's way."""
+    if SERVE not in cell.axes:
+        return
+    command = shell_text(cell.command) or str(cell.axes[SERVE])
+    raise InputError(
+        f"{cell.id} was measured with this command, which a repro's scripts can't start:\n  {printable(command)}\n"
+        f"To report the fault, post {folder / REPORTS['markdown']}, which has the command and the findings."
+    )
+
+
+def _refuse_taken(out: Path) -> None:
+    """Refuses to write in place of anything but an empty folder."""
+    # `missing/..` doesn't exist as it is written, and yet leads to a folder.
+    target = out.resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{out} exists already. Remove it, or choose another --out.")
 
 
 def _why_no_scripts(fault: Fault, reference: Cell, candidate: Cell) -> str | None:
@@ -127,3 +150,5 @@ def _write_files(out: Path, texts: dict[str, str], copies: dict[str, Path]) -> N
         for path, file in copies.items():
             (draft / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, draft / path)
+        # Making an adapter or a model may have taken a while, and the draft replaces whatever has come since.
+        _refuse_taken(out)

@@ -14,6 +14,9 @@ from lora_parity.results.folder import CASES_FILE, EVIDENCE, STRESS_FILE, Result
 #: The actions that take more than a short script, and so go through a copy of the harness.
 REPLAYED_ACTIONS = ("batch", "sample", "task")
 
+#: What a chat may have beside its messages.
+CHAT_KEYS = ("tools", "chat_template_kwargs")
+
 #: An entry of the repro's cases.json. It has an `id`, a `prompt` where that is known, and what the check's action
 #: needs, which is mostly the `ids` that both sides are given.
 CaseJson = dict[str, Any]
@@ -112,7 +115,7 @@ def _prompts(results: Results, figures: Mapping[str, Any]) -> list[CaseJson]:
         prompt = case["prompt"]
         if isinstance(prompt, dict):
             case["prompt"] = prompt["messages"]
-            case["tools"] = prompt["tools"]
+            case.update({key: prompt[key] for key in CHAT_KEYS if key in prompt})
     return cases
 
 
