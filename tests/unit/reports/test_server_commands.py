@@ -193,6 +193,24 @@ def test_a_key_in_a_command_is_taken_out_of_the_log_too(published, words):
     assert [name for name, text in files.items() if "sesame" in text] == []
 
 
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        ("--chat-template", "/home/zq9/my adapter/chat_template.jinja"),
+        ("--lora-modules", '{"name": "a", "path": "/Users/zq9/adapter"}'),
+        ("--otlp-traces-endpoint", "https://zq9.example/traces"),
+    ],
+)
+@pytest.mark.parametrize("options", [[], ["--redact"]])
+def test_a_home_folder_or_an_address_in_a_command_or_a_remedy_reaches_no_file(published, flag, value, options):
+    results, cause = everywhere([flag, value], flag, value)
+    reason = f"It can't read {value}."
+    results.cells[2].remedy.update(proved=False, reason=reason, causes=[cause.to_json()], folder="/home/zq9/new")
+    files = published(results, *options)
+    assert [name for name, text in files.items() if "zq9" in text] == []
+    assert flag in files["matrix.md"] and "~/new" in files["matrix.md"]
+
+
 def test_scrubbing_leaves_what_is_no_key():
     words = ["--bucket-time-to-first-token", "0.0001", "--eos-token", "<|im_end|>", "--lora-modules", "auth=./auth/x"]
     words += ["--hf-token", "<secret>", "org/other", "--api-key", "${KEY}"]
