@@ -42,7 +42,7 @@ def releases_between(index: Index, package: str, good: str, bad: str) -> History
     older, newer = sorted([good_version, bad_version])
     if older == newer:
         raise InputError(f"--good and --bad are both {older}. Name two releases.")
-    between = [version for version in index.stable(package, current=True) if older < version < newer]
+    between = [version for version in index.stable(package) if older < version < newer]
     points = [str(version) for version in (older, *between, newer)]
     forward = good_version == older
     if not forward:

@@ -162,14 +162,17 @@ class Index:
         """Returns whether the index itself has listed the package. Only then is a release that it lacks no release."""
         return self._latest_list(package).current
 
-    def stable(self, package: str, *, current: bool = False) -> list[Version]:
-        """Returns the versions that are neither yanked nor pre-releases, oldest first."""
+    def stable(self, package: str, *, current: bool = True) -> list[Version]:
+        """Returns the versions that are neither yanked nor pre-releases, oldest first.
+
+        Without `current`, a kept list will do, which may lack the newest.
+        """
         releases = self.releases(package, current=current)
         return [version for version, release in releases.items() if not (release.yanked or version.is_prerelease)]
 
     def newest(self, package: str) -> str:
         """Returns the newest stable release, and tells the user which that is. Raises JobError if there is none."""
-        stable = self.stable(package, current=True)
+        stable = self.stable(package)
         if not stable:
             raise JobError(f"The package index has no release of {package}. Check the index in pip's or uv's settings.")
         self._cache.memory.note(self._listener, f"The newest {package} is {stable[-1]}.")
@@ -194,7 +197,7 @@ class Index:
         return [release.version if release else value]
 
     def _last_patches(self, package: str, version_range: str) -> list[str]:
-        stable = self.stable(package, current=True)
+        stable = self.stable(package)
         last_of_minor = {}
         for version in stable:
             if version in SpecifierSet(version_range):
@@ -227,13 +230,14 @@ class Index:
         """Returns whether both are releases, with no stable release between them."""
         if older.startswith(GIT) or newer.startswith(GIT):
             return False
-        return not any(Version(older) < version < Version(newer) for version in self.stable(package))
+        stable = self.stable(package, current=False)
+        return not any(Version(older) < version < Version(newer) for version in stable)
 
     def previous(self, package: str, version: str) -> str | None:
         """Returns the stable release before this one. A commit has none."""
         if version.startswith(GIT):
             return None
-        older = [other for other in self.stable(package) if other < Version(version)]
+        older = [other for other in self.stable(package, current=False) if other < Version(version)]
         return str(older[-1]) if older else None
 
     def download_sdist(self, package: str, version: str, to: Path) -> None:

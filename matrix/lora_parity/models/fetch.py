@@ -19,7 +19,7 @@ from lora_parity.spec.locations import Location, folder_problem
 from lora_parity_harness.model_files import model_config
 
 #: Stored results name a synthetic adapter by a digest that has one of these two numbers in it, by the type of model.
-#: They are never changed: the cache goes by the code that writes the adapter.
+#: `report` merges and compares results by that digest, and `repro` checks it. The cache goes by the writing code.
 FIRST_MODEL_TYPES = (None, "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi3")
 FIRST_TYPES_NUMBER = 2
 OTHER_TYPES_NUMBER = 3

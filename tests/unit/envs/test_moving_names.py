@@ -76,6 +76,12 @@ def test_a_command_keeps_to_one_newest_release_and_the_next_sees_a_new_one(relea
     assert Command().index.newest("vllm") == "1.3.0"
 
 
+def test_the_stable_releases_end_with_one_that_has_come_out_since(release):
+    assert str(Command().index.stable("vllm")[-1]) == "1.2.0"
+    release(NEW_VLLM)
+    assert str(Command().index.stable("vllm")[-1]) == "1.3.0"
+
+
 def test_a_range_and_a_search_take_in_a_release_that_has_come_out_since(release):
     assert Command().index.meant_by("vllm", "<1.2") == ["1.0.0", "1.1.0"]
     release(("vllm", "1.1.1", "2024-10-01", []))

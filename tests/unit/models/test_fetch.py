@@ -1,5 +1,6 @@
 import hashlib
 import json
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -10,7 +11,7 @@ from lora_parity.core.cache import digest
 from lora_parity.core.errors import InputError
 from lora_parity.core.events import LogListener
 from lora_parity.core.features import SYNTHETIC
-from lora_parity.models.fetch import Sources
+from lora_parity.models.fetch import Source, Sources
 from lora_parity.models.file_lists import files_in, needed_files
 from lora_parity.models.inspection import inspect
 from lora_parity.spec.load import Synthetic
@@ -53,6 +54,20 @@ def test_every_synthetic_adapter_is_sound_and_unlike_plain(project, synthetic, k
     tensors = load_file(synthetic(kind) / "adapter_model.safetensors")
     b, a = (tensors[f"base_model.model.model.layers.0.q_proj.lora_{part}.weight"] for part in "BA")
     assert 0.04 < np.std(2 * b @ a) / 0.5 < 0.25
+
+
+@pytest.mark.parametrize(
+    ("model_type", "model_digest", "kind", "stored_digest"),
+    [
+        ("llama", "9d42ee9d2eaffd1b2d8a3b56", "modules_to_save", "2dd73da8b7d4d59bb5459b16"),
+        ("gpt2", "5c743f416d89c08af463fa6d", "lm_head", "93c9553f8ae9e414fe8905c7"),
+    ],
+)
+def test_a_synthetic_adapter_has_the_digest_by_which_stored_results_are_merged(
+    cache, model_type, model_digest, kind, stored_digest
+):
+    model = Source("model", model_digest, Path, config=lambda: {"model_type": model_type})
+    assert Sources(cache, LogListener()).synthetic(Synthetic(kind, 0), model, "").digest == stored_digest
 
 
 def test_a_model_without_projections_gets_no_synthetic_adapter(synthetic):
