@@ -1,6 +1,8 @@
-"""Gathers the faults in the published tables into the file that `check --quick` reads, which ships with the tool."""
+"""Gathers the faults in the published tables and the benchmark into the file that `check --quick` reads."""
 
 import json
+import runpy
+import sys
 from pathlib import Path
 
 from packaging.version import Version
@@ -10,6 +12,18 @@ from lora_parity.results.cells import FAILURES
 from lora_parity.results.known import KNOWN_FILE
 
 RESULTS = Path(__file__).resolve().parent.parent / "results"
+BENCHMARK = RESULTS.with_name("benchmarks") / "verdicts"
+#: These of the benchmark's adapters each stand for a kind that the published tables lack.
+BENCHMARK_KINDS = {
+    "pissa": "init_lora_weights",
+    "replicated": "layer_replication",
+    "trained_tokens": "trainable_token_indices",
+    "block_diagonal": "use_bdlora",
+    "alora": "alora_invocation_tokens",
+    "kasa": "kasa_config",
+    "only_q": "q_without_v",
+    "pattern_of_targets": "targets_pattern",
+}
 
 
 def release_of(cell):
@@ -33,14 +47,37 @@ def faults_in(matrix, architecture):
             }
 
 
+def faults_in_benchmark():
+    """The integration tests hold the real engines to the benchmark's table."""
+    if str(BENCHMARK) not in sys.path:
+        sys.path.append(str(BENCHMARK))
+    awkward = runpy.run_path(str(BENCHMARK / "awkward.py"))
+    for adapter, kind in BENCHMARK_KINDS.items():
+        _reference, *outcomes = awkward["TRUTH"]["llama/model"][adapter]
+        for (engine, entry), (status, _cause) in zip(awkward["ENGINES"].items(), outcomes, strict=True):
+            if status in FAILURES:
+                yield {
+                    "architecture": None,
+                    "feature": kind,
+                    "engine": engine,
+                    "version": entry["packages"][engine],
+                    "status": status,
+                    "fixed_in": None,
+                }
+
+
 def gathered():
     """A fault without an architecture is a LoRA feature's, in any model."""
-    faults, architectures = list(faults_in(api.read_results(RESULTS / "lora-features"), None)), set()
+    features = api.read_results(RESULTS / "lora-features")
+    faults = [*faults_in(features, None), *faults_in_benchmark()]
+    kinds = {*features.subject["adapters"], *BENCHMARK_KINDS.values()}
+    architectures = set()
     for file in sorted(RESULTS.glob("architectures/**/matrix.json")):
         matrix = api.read_results(file)
         architectures.add(architecture := matrix.subject["miniature"]["architecture"])
         faults += faults_in(matrix, architecture)
-    return {"architectures": sorted(architectures), "faults": faults}
+        kinds.update(matrix.subject["adapters"])
+    return {"architectures": sorted(architectures), "kinds": sorted(kinds), "faults": faults}
 
 
 if __name__ == "__main__":

@@ -145,7 +145,7 @@ def test_a_full_disk_is_named_and_the_command_resumes_once_there_is_room(project
     assert (before, code, "The disk is full" in said, "Traceback" in said) == (after, "3\n", True, False)
 
 
-def test_a_specs_text_reaches_no_shell_and_a_pickled_adapter_is_not_opened(run_spec, project, cache, tmp_path):
+def test_a_specs_text_reaches_no_shell_and_a_pickled_adapter_is_not_run(run_spec, project, cache, tmp_path):
     mark = tmp_path / "ran"
     text = f"$(touch {mark}); `touch {mark}`"
     (project.folder / "good/adapter_model.safetensors").unlink()
@@ -157,7 +157,7 @@ def test_a_specs_text_reaches_no_shell_and_a_pickled_adapter_is_not_opened(run_s
         "options": {"hf": {text: text}},
     }
     matrix = run_spec(f"adapters: {{{json.dumps(text)}: good}}\nmatrix: [{json.dumps(entry)}]")
-    assert (matrix.cells[1].status, mark.exists()) == ("agree", False)
+    assert (matrix.cells[1].cause.code, mark.exists()) == ("adapter_unreadable", False)
     assert logged(cache, "value: (.*)") == [f"{text} { {text: text} }"]
 
 

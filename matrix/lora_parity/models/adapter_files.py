@@ -9,11 +9,14 @@ from typing import Any, Literal
 
 from lora_parity.models.names import PEFT_PREFIX
 from lora_parity.models.tensors import Tensor, tensors_in
+from lora_parity.models.torch_files import pickled_tensors
 from lora_parity.spec.document import read_text
 from lora_parity.spec.locations import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from lora_parity_harness.module_places import EXPERT, NOT_FOR_TEXT, ModulePlace, layer_of, place_of
 
-SAFETENSORS_FILE, PICKLE_FILE = ADAPTER_WEIGHTS
+SAFETENSORS_FILE, PICKLE_FILE, MLX_FILE = ADAPTER_WEIGHTS
+#: git leaves a small text that starts with this in the place of a large file that it didn't fetch.
+LFS_POINTER_START = b"version https://git-lfs"
 
 _PREFIX_AND_MODULE = rf"(?P<prefix>{re.escape(PEFT_PREFIX)}|)(?P<module>.+?)"
 #: This is the key of lora_A or lora_B.
@@ -111,14 +114,30 @@ def matrix_part(matrix: Literal["A", "B"], *, is_embedding: bool) -> str:
     return f".lora_embedding_{matrix}" if is_embedding else f".lora_{matrix}.weight"
 
 
+def read_weights(file: Path) -> dict[str, Tensor]:
+    """Returns the tensors in a safetensors file or in one of torch's, whose pickle is read and never run.
+
+    Raises ValueError with the reason if the file is damaged, and Unsupported if it may be sound.
+    """
+    with file.open("rb") as stream:
+        if stream.read(len(LFS_POINTER_START)) == LFS_POINTER_START:
+            raise ValueError("it is a git LFS pointer, and not the file itself")
+    if file.suffix != ".safetensors":
+        return pickled_tensors(file)
+    try:
+        return tensors_in([file])
+    except ValueError as error:
+        raise ValueError(str(error.__cause__)) from error
+
+
 @dataclass(frozen=True)
 class AdapterFiles:
-    """An adapter's folder. The weights file is opened only when its tensors are asked for, and never if a pickle."""
+    """An adapter's folder. The weights file is opened only when its tensors are asked for."""
 
     folder: Path
     #: It is the content of adapter_config.json.
     config: dict[str, Any]
-    #: It is the safetensors file if there is one, and otherwise the pickle.
+    #: It is the first of `ADAPTER_WEIGHTS` that is there.
     weights_file: Path
 
     @classmethod
@@ -126,10 +145,8 @@ class AdapterFiles:
         """Reads the config, and finds the weights file."""
         # A constant such as NaN is kept as text, since it has no place in the JSON that this tool writes.
         config = json.loads(read_text(folder / ADAPTER_CONFIG), parse_constant=str)
-        weights_file = folder / SAFETENSORS_FILE
-        if not weights_file.is_file():
-            weights_file = folder / PICKLE_FILE
-        return cls(folder, config, weights_file)
+        present = [name for name in ADAPTER_WEIGHTS if (folder / name).is_file()]
+        return cls(folder, config, folder / next(iter(present), SAFETENSORS_FILE))
 
     @property
     def is_lora(self) -> bool:
@@ -144,16 +161,13 @@ class AdapterFiles:
     def weights_file_is_empty(self) -> bool:
         return self.weights_file.stat().st_size == 0
 
-    def refuse_pickle(self) -> None:
-        """Raises ValueError if the weights are pickled."""
-        if self.is_pickled:
-            raise ValueError(f"this tool doesn't open {PICKLE_FILE}, which is a pickle. Save it as safetensors")
-
     @cached_property
     def tensors(self) -> dict[AdapterKey, Tensor]:
-        """These are the tensors in the weights file. Raises ValueError if that is a pickle or is damaged."""
-        self.refuse_pickle()
-        stored = tensors_in([self.weights_file])
+        """These are the tensors in the weights file. Raises ValueError from the error of `read_weights`."""
+        try:
+            stored = read_weights(self.weights_file)
+        except ValueError as error:
+            raise ValueError(f"{self.weights_file.name} can't be read ({error})") from error
         return {AdapterKey.parse(text): tensor for text, tensor in stored.items()}
 
     @cached_property

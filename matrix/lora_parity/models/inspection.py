@@ -1,30 +1,26 @@
-"""Looks for faults in an adapter's files, before any engine loads them. Pickled weights are never opened."""
+"""Looks for faults in an adapter's config and weights, before any engine loads them."""
 
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
 from lora_parity.core.features import Config
-from lora_parity.core.text import first_difference
-from lora_parity.models.adapter_files import AdapterFiles, AdapterKey
-from lora_parity.models.file_lists import safetensors_of
+from lora_parity.models.adapter_files import MLX_FILE, SAFETENSORS_FILE, AdapterFiles, AdapterKey
+from lora_parity.models.base_models import weights_in
+from lora_parity.models.completeness import linear_modules, missing_parts, shard_problems
+from lora_parity.models.conversions import CONVERSIONS, Inexact, PeftForm, in_peft_form, layout_of
+from lora_parity.models.inert_pickle import Unsupported
+from lora_parity.models.looks import Look
+from lora_parity.models.model_fit import problems_with_model
 from lora_parity.models.names import (
-    bare_name,
-    block_of_experts,
-    in_first_layer,
     last_part,
-    name_for_peft,
-    parent_name,
-    with_loaded_block,
 )
-from lora_parity.models.tensors import Tensor, tensors_in
+from lora_parity.models.tensors import Tensor
 from lora_parity.results.findings import Diagnosis
 from lora_parity.results.wording import coded_cause
+from lora_parity.spec.layouts import TrainerLayout
 from lora_parity_harness.model_files import model_config, token_count
-from lora_parity_harness.module_places import ModulePlace, layer_of
-
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+from lora_parity_harness.module_places import ModulePlace
 
 
 class Inspection(TypedDict):
@@ -40,30 +36,37 @@ class Inspection(TypedDict):
     problems: list[dict[str, Any]]
     #: Each is a remark for the user on something that is no fault.
     notes: list[str]
+    #: These are as in a `Look`.
+    looked_at: list[str]
+    not_looked_at: list[str]
+    doubts: list[str]
 
 
-def inspect(adapter: Path, model: Path | None, model_id: str | None) -> Inspection:
-    """Returns what an adapter's files show, also against the model's files and its name on the hub if given."""
+def inspect(adapter: Path, model: Path | None, config_of_model: Config | None = None) -> Inspection:
+    """Returns what an adapter's own files show, also against the model's folder, or else against its config alone."""
     files = AdapterFiles.read(adapter)
-    problems = [
-        *_alpha_problems(files.config),
-        *_weight_problems(files, model),
-        *_base_model_problems(files.config, model_id),
-    ]
+    if model:
+        config_of_model = model_config(str(model))
+    config_of_model = config_of_model or {}
+    look = Look(problems=list(_alpha_problems(files.config)), looked_at=["its config"])
+    _look_at_weights(look, files, weights_in(model), config_of_model)
     keys = sorted(files.shapes, key=lambda key: key.text)
     places = dict.fromkeys(key.place for key in keys)
     return Inspection(
         config=files.config,
         modules=sorted({last_part(key.module) for key in keys if key.is_matrix}),
         places=[place for place in places if place],
-        problems=[problem.to_json() for problem in problems],
-        notes=list(_vocabulary_notes(files, model)),
+        problems=[problem.to_json() for problem in look.problems],
+        notes=list(_vocabulary_notes(files, config_of_model)),
+        looked_at=look.looked_at,
+        not_looked_at=look.not_looked_at,
+        doubts=look.doubts,
     )
 
 
-def _vocabulary_notes(files: AdapterFiles, model: Path | None) -> Iterator[str]:
+def _vocabulary_notes(files: AdapterFiles, model: Config) -> Iterator[str]:
     """Yields a note if the adapter's embeddings have another number of tokens than the model's."""
-    model_tokens = model_config(str(model)).get("vocab_size") if model else None
+    model_tokens = model.get("vocab_size")
     if not model_tokens:
         return
     adapter_tokens = token_count({key.text: shape for key, shape in files.shapes.items()})
@@ -79,44 +82,68 @@ def _alpha_problems(config: Config) -> Iterator[Diagnosis]:
         yield coded_cause("alpha_zero")
 
 
-def _base_model_problems(config: Config, model_id: str | None) -> Iterator[Diagnosis]:
-    """Yields a problem if the adapter was trained on another model of the hub.
-
-    A path says nothing about the model in it. Owners are not compared, since one may only mirror another's model.
-    """
-    trained_on = str(config.get("base_model_name_or_path"))
-    if not model_id or not HUB_ID.fullmatch(trained_on):
+def _look_at_weights(look: Look, files: AdapterFiles, weights: Mapping[str, Tensor], model: Config) -> None:
+    """Adds what is wrong with the weights file, its values, and how its tensors fit the config and the model."""
+    if not _can_be_read(look, files):
+        look.not_looked_at.append("its tensors")
         return
-    if _without_owner(trained_on) != _without_owner(model_id):
-        yield coded_cause("another_model", expected=trained_on, actual=model_id)
+    look.looked_at.append(f"the names, shapes and values of the tensors in {files.weights_file.name}")
+    not_gathered = list(shard_problems(files.tensors))
+    look.problems += not_gathered
+    form = _in_peft_form(look, files, weights, model)
+    look.problems += _value_problems(form.tensors if form else files.tensors)
+    if not_gathered or form is None or not files.is_lora:
+        look.not_looked_at.append("whether they are all there and fit the model")
+        return
+    matrices = {key: tensor for key, tensor in form.tensors.items() if key.is_matrix}
+    if not matrices:
+        look.problems.append(coded_cause("foreign_keys", key=next(iter(files.tensors)).text))
+        return
+    if weights:
+        look.looked_at.append("whether they are all there and fit the model")
+        look.problems += problems_with_model(form.config, matrices, weights, model)
+    else:
+        look.not_looked_at.append("whether they fit the model, whose weights are not here as safetensors")
+    look.problems += missing_parts(form.config, form.tensors, weights, model)
 
 
-def _without_owner(hub_id: str) -> str:
-    return hub_id.split("/")[-1].lower()
-
-
-def _weight_problems(files: AdapterFiles, model: Path | None) -> Iterator[Diagnosis]:
-    """Yields what is wrong with the weights file, its values, and how its tensors fit the model."""
+def _can_be_read(look: Look, files: AdapterFiles) -> bool:
+    """Says whether the weights file holds any values that can be read. If not, it adds the reason."""
     file_name = files.weights_file.name
-    if files.weights_file_is_empty:
-        yield coded_cause("adapter_empty", file=file_name)
-        return
-    if files.is_pickled:
-        return
     try:
-        tensors = files.tensors
+        is_empty = files.weights_file_is_empty or all(0 in tensor.shape for tensor in files.tensors.values())
     except ValueError as error:
-        yield coded_cause("adapter_unreadable", file=file_name, message=str(error.__cause__))
-        return
-    if all(0 in tensor.shape for tensor in tensors.values()):
-        yield coded_cause("adapter_empty", file=file_name)
-        return
-    yield from _value_problems(tensors)
-    matrices = {key: tensor for key, tensor in tensors.items() if key.is_matrix}
-    if files.is_lora and not matrices:
-        yield coded_cause("foreign_keys", key=next(iter(tensors)).text)
-    if model:
-        yield from _problems_with_model(files.config, matrices, model)
+        reason = error.__cause__
+        if isinstance(reason, Unsupported):
+            look.doubts.append(f"Nothing is known of the weights in {file_name}: {reason}.")
+        else:
+            look.problems.append(coded_cause("adapter_unreadable", file=file_name, message=str(reason)))
+        return False
+    if is_empty:
+        look.problems.append(coded_cause("adapter_empty", file=file_name))
+    return not is_empty
+
+
+def _in_peft_form(look: Look, files: AdapterFiles, weights: Mapping[str, Tensor], model: Config) -> PeftForm | None:
+    """Returns the adapter as peft would have it, if that is known. Another trainer's layout is added as a problem."""
+    layout = layout_of(files)
+    try:
+        form = in_peft_form(files, model, linear_modules(weights))
+    except Inexact as error:
+        assert layout
+        look.problems.append(_layout_problem(layout, error))
+        return None
+    if form.conversion:
+        look.problems.append(coded_cause(f"{form.conversion}_layout"))
+    elif files.weights_file.name == MLX_FILE:
+        look.problems.append(coded_cause("weights_name", actual=MLX_FILE, expected=SAFETENSORS_FILE))
+    return form
+
+
+def _layout_problem(layout: TrainerLayout, error: Inexact) -> Diagnosis:
+    if layout in CONVERSIONS.values():
+        return coded_cause("inexact_layout", layout=layout.description, message=str(error))
+    return coded_cause("other_layout", layout=layout.description, conversion=layout.advice)
 
 
 def _value_problems(tensors: Mapping[AdapterKey, Tensor]) -> Iterator[Diagnosis]:
@@ -134,143 +161,3 @@ def _starts_at_zero(key: AdapterKey) -> bool:
     """Says whether training starts this tensor at zero. That is B for a linear layer, and A for an embedding."""
     zero_matrix = "A" if key.is_embedding else "B"
     return key.is_matrix and key.matrix == zero_matrix
-
-
-def _problems_with_model(config: Config, matrices: Mapping[AdapterKey, Tensor], model: Path) -> Iterator[Diagnosis]:
-    """Yields the ways in which the matrices don't fit the model, if its weights can be read."""
-    try:
-        weights = tensors_in(safetensors_of(model))
-    except ValueError:
-        return
-    if not weights:
-        return
-    is_vision_model = "vision_config" in model_config(str(model))
-    yield from _key_problems(config, list(matrices), weights, is_vision_model=is_vision_model)
-    # Block-diagonal matrices are stored without their zeros, so their shapes are not those of their layers.
-    if not config.get("use_bdlora"):
-        yield from _shape_problems(config, matrices, weights)
-
-
-def _key_problems(
-    config: Config, keys: list[AdapterKey], weights: Mapping[str, Tensor], *, is_vision_model: bool
-) -> Iterator[Diagnosis]:
-    """Yields a problem for keys that name no module of the model, and one for keys that misspell a module's name.
-
-    peft applies a key only if it starts with its prefix and the loaded module's whole name. Engines are more lenient.
-    """
-    model_modules = _modules_by_bare_name(config, weights)
-    replicated_layers = range(_replicated_layer_count(config))
-    strays = []
-    misnamed = []
-    for key in keys:
-        module = re.sub(r"(\.base_layer)+$", "", key.module)
-        is_replicated = layer_of(module) in replicated_layers
-        original = in_first_layer(module) if is_replicated else module
-        in_checkpoint = model_modules.get(bare_name(original))
-        if in_checkpoint is None:
-            strays.append(key.text)
-        elif not is_replicated:
-            actual = key.prefix + module
-            expected = name_for_peft(module, in_checkpoint, is_vision_model=is_vision_model)
-            if actual != expected:
-                misnamed.append((actual, expected))
-    if strays:
-        yield coded_cause("stray_keys", count=len(strays), total=len(keys), key=strays[0])
-    if misnamed:
-        actual, expected = _differing_starts(*misnamed[0])
-        yield coded_cause("misnamed_keys", count=len(misnamed), total=len(keys), actual=actual, expected=expected)
-
-
-def _modules_by_bare_name(config: Config, weights: Mapping[str, Tensor]) -> dict[str, str]:
-    """Returns the name of each module that an adapter may be on, under its name without wrappers."""
-    names = {parent_name(key) for key in weights}
-    if config.get("target_parameters"):
-        # Experts that a checkpoint holds one by one are loaded as one module.
-        names |= {f"{block_of_experts(name)}.experts" for name in names if ".experts." in name}
-    names |= {with_loaded_block(name) for name in names}
-    # A tied lm_head is not in the checkpoint.
-    return {"lm_head": "lm_head"} | {bare_name(name): name for name in names}
-
-
-def _replicated_layer_count(config: Config) -> int:
-    """Returns how many layers the model has after `layer_replication`, or 0 if that is absent or malformed.
-
-    The copies go on counting from the model's layers, so a key may name a layer that the checkpoint lacks.
-    """
-    spans = config.get("layer_replication")
-    if not isinstance(spans, list) or not all(_is_span(span) for span in spans):
-        return 0
-    return sum(end - start for start, end in spans)
-
-
-def _is_span(span: object) -> bool:
-    return isinstance(span, list) and [type(bound) for bound in span] == [int, int]
-
-
-def _differing_starts(actual: str, expected: str) -> tuple[str, str]:
-    """Returns the two names without the end that they share.
-
-    One shared part is kept, so that neither start is empty or begins the other by chance.
-    """
-    actual_parts = actual.split(".")
-    expected_parts = expected.split(".")
-    shared = min(first_difference(actual_parts[::-1], expected_parts[::-1]), len(actual_parts), len(expected_parts))
-    dropped = shared - 1
-    actual_start = actual_parts[: len(actual_parts) - dropped]
-    expected_start = expected_parts[: len(expected_parts) - dropped]
-    return ".".join(actual_start), ".".join(expected_start)
-
-
-def _shape_problems(
-    config: Config, matrices: Mapping[AdapterKey, Tensor], weights: Mapping[str, Tensor]
-) -> Iterator[Diagnosis]:
-    """Yields a problem if any matrix has a rank that the config doesn't give, or a width that its layer lacks."""
-    layer_shapes = {}
-    for name, weight in weights.items():
-        if name.endswith(".weight") and weight.is_float:
-            layer_shapes[bare_name(parent_name(name))] = weight.shape
-    ranks = _configured_ranks(config)
-    misfits = []
-    for key, matrix in matrices.items():
-        layer_shape = layer_shapes.get(bare_name(key.module), [])
-        if len(layer_shape) != 2 or len(matrix.shape) != 2:
-            continue
-        rank, width = matrix.shape if key.matrix == "A" else matrix.shape[::-1]
-        # Added tokens are no fault.
-        width_fits = width in _fitting_widths(config, key, layer_shape) or token_count({key.text: matrix.shape})
-        if rank not in ranks or not width_fits:
-            misfits.append((key.text, matrix.shape, layer_shape))
-    if misfits:
-        first_key, shape, layer_shape = misfits[0]
-        yield coded_cause(
-            "adapter_shapes",
-            count=len(misfits),
-            key=first_key,
-            shape=shape,
-            layer_shape=layer_shape,
-            rank=_described_rank(config),
-        )
-
-
-def _configured_ranks(config: Config) -> list[object]:
-    ranks: list[object] = [config.get("r")]
-    rank_pattern = config.get("rank_pattern")
-    if isinstance(rank_pattern, dict):
-        ranks.extend(rank_pattern.values())
-    return ranks
-
-
-def _fitting_widths(config: Config, key: AdapterKey, layer_shape: list[int]) -> list[int]:
-    """Returns the sizes that a matrix may have beside its rank: the layer's inputs for A, and its outputs for B."""
-    # Embeddings and GPT-2's layers are stored the other way round, and the config need not say so.
-    if key.is_embedding or config.get("fan_in_fan_out") or ".c_" in key.module:
-        return layer_shape
-    outputs, inputs = layer_shape
-    return [inputs] if key.matrix == "A" else [outputs]
-
-
-def _described_rank(config: Config) -> str:
-    rank = config.get("r")
-    if isinstance(rank, str):
-        return f'"{rank}", which is text and not a number'
-    return str(rank)

@@ -65,3 +65,15 @@ def name_for_peft(in_adapter: str, in_checkpoint: str, *, is_vision_model: bool)
     if in_checkpoint.startswith("model.") and not is_vision_model:
         return PEFT_PREFIX + in_checkpoint
     return PEFT_PREFIX + adapter_name
+
+
+def split_at_layer(name: str) -> tuple[str, str]:
+    """Returns what comes before and after the layer's number in a name, such as model.layers and mlp.up_proj."""
+    start, *rest = NUMBER_IN_NAME.split(name, maxsplit=1)
+    return start, "".join(rest)
+
+
+def place_in_model(key: str) -> str:
+    """Returns a tensor's place: a name that is the same in any checkpoint of the model, and in an adapter."""
+    without_peft_wrappers = with_loaded_block(key).replace(".base_layer", "").replace(".token_adapter", "")
+    return bare_name(without_peft_wrappers)

@@ -4,6 +4,7 @@ It works from the real adapter's outline, which holds none of its values and can
 """
 
 import contextlib
+import json
 import math
 import re
 import shutil
@@ -13,7 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lora_parity.core.features import FEATURES, Config, has_scale
-from lora_parity.models.adapter_files import SAFETENSORS_FILE, AdapterFiles, AdapterKey
+from lora_parity.models.adapter_files import MLX_FILE, SAFETENSORS_FILE, AdapterFiles, AdapterKey
+from lora_parity.models.conversions import in_peft_form, in_trainers_form
 from lora_parity.models.miniature import VECTOR_SPREAD, Layout, MiniatureSizes, write_seeded
 from lora_parity.models.names import EMBEDDING_NAMES, NUMBER_IN_NAME, bare_name
 from lora_parity.models.seeded import TensorRecipe
@@ -55,15 +57,17 @@ class _Treatment(NamedTuple):
 def outline_of(adapter: Path) -> dict[str, Any]:
     """Returns the adapter's `config`, and under `tensors` the fields of a `_TensorOutline` for each key.
 
+    Those are as peft would have them, and `conversion` says which other layout the files are in, if any.
     Raises ValueError unless it is a LoRA adapter whose weights can be read.
     """
     files = AdapterFiles.read(adapter)
     if not files.is_lora:
         raise ValueError(f"this tool shrinks only LoRA adapters, and its peft_type is {files.config['peft_type']}")
+    form = in_peft_form(files, model={})
     tensors = {}
-    for key, tensor in files.tensors.items():
+    for key, tensor in form.tensors.items():
         tensors[key.text] = list(_TensorOutline(tensor.shape, tensor.dtype, tensor.degenerate_value()))
-    return {"config": files.config, "tensors": tensors}
+    return {"config": form.config, "tensors": tensors, "conversion": form.conversion}
 
 
 def _tensors_of(outline: Mapping[str, Any]) -> dict[AdapterKey, _TensorOutline]:
@@ -150,6 +154,7 @@ def _least_weight_width(config: Config) -> float:
 def write_adapter(outline: Mapping[str, Any], real: Path, layout: Layout, folder: Path) -> None:
     """Makes `folder`, and writes into it the adapter that stands for the one in `real` on this miniature."""
     config = outline["config"]
+    conversion = outline["conversion"]
     sizes = MiniatureSizes(layout)
     copies_layers = bool(config.get("layer_replication"))
     kept = {}
@@ -176,11 +181,19 @@ def write_adapter(outline: Mapping[str, Any], real: Path, layout: Layout, folder
         if tensor.degenerate_value:
             recipe["mean"] = tensor.degenerate_value
             recipe["spread"] = 0
-        recipes[key.text] = recipe
+        stored_key, recipe["shape"] = in_trainers_form(conversion, key, recipe["shape"])
+        recipes[stored_key] = recipe
 
     folder.mkdir()
-    shutil.copyfile(real / ADAPTER_CONFIG, folder / ADAPTER_CONFIG)
-    write_seeded(folder, SAFETENSORS_FILE, recipes)
+    if conversion == "mlx":
+        # MLX counts its layers from the model's last one.
+        layers = {key.layer for key in kept if key.layer is not None}
+        mlx_config = AdapterFiles.read(real).config | {"num_layers": len(layers)}
+        (folder / ADAPTER_CONFIG).write_text(json.dumps(mlx_config), "utf-8")
+        write_seeded(folder, MLX_FILE, recipes)
+    else:
+        shutil.copyfile(real / ADAPTER_CONFIG, folder / ADAPTER_CONFIG)
+        write_seeded(folder, SAFETENSORS_FILE, recipes)
 
 
 def _model_recipes(layout: Layout) -> dict[str, TensorRecipe]:

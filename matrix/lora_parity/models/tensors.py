@@ -20,9 +20,14 @@ DegenerateValue = Literal["0", "nan"]
 FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 #: A file with more tensors is kept open, since its header takes longer to read than one of them.
 MANY_TENSORS = 2000
+#: Rounding to half precision moves a value by less than this share of it, or by less than this amount if it is tiny.
+HALF_PRECISION = 2**-7
+SMALLEST_HALF = 2**-24
+#: So many values are compared at a time, which bounds the memory that it takes.
+VALUES_AT_ONCE = 2**20
 
 
-def _register_with_numpy(dtype: str) -> None:
+def register_with_numpy(dtype: str) -> None:
     """Gives NumPy bfloat16 and the 8-bit floats only when needed, since ml_dtypes is slower to import than all else."""
     if dtype not in ("F64", "F32", "F16"):
         import ml_dtypes  # noqa: F401
@@ -52,7 +57,7 @@ class Tensor:
 
     def stored(self, rows: int | None = None) -> Any:
         """Returns the values in the dtype of the file: all of them, or only the first `rows`."""
-        _register_with_numpy(self.dtype)
+        register_with_numpy(self.dtype)
         if self.keep_file_open:
             opened = _kept_open(self.file, self.file.stat().st_ctime_ns)
         else:
@@ -89,7 +94,7 @@ class Computed:
 
     def stored(self) -> Any:
         """Returns the values in the dtype that they are to be written in."""
-        _register_with_numpy(self.dtype)
+        register_with_numpy(self.dtype)
         return np.asarray(self.read(), FLOATS[self.dtype])
 
 
@@ -99,6 +104,28 @@ AnyTensor = Tensor | Computed
 def zeros(*shape: int, dtype: str = "F32") -> Computed:
     """Returns a tensor of zeros that takes no memory until it is read."""
     return Computed(list(shape), lambda: np.zeros(shape, np.float32), dtype)
+
+
+def look_alike(one: Tensor, other: Tensor, *, rows: int | None = None) -> bool:
+    """Says whether two tensors hold the same values, but for the rounding of one of them to another dtype.
+
+    With `rows`, only so many of a matrix's first rows are compared, and the two may have different numbers of rows.
+    """
+    if rows is None or len(one.shape) < 2 or len(other.shape) < 2:
+        rows = None
+    one_values = one.stored(rows)
+    other_values = other.stored(rows)
+    if one_values.shape != other_values.shape:
+        return False
+    tolerance = 0 if one.dtype == other.dtype else HALF_PRECISION
+    one_values = np.ravel(one_values)
+    other_values = np.ravel(other_values)
+    for start in range(0, one_values.size, VALUES_AT_ONCE):
+        one_part = one_values[start : start + VALUES_AT_ONCE].astype(np.float64)
+        other_part = other_values[start : start + VALUES_AT_ONCE].astype(np.float64)
+        if not np.allclose(one_part, other_part, rtol=tolerance, atol=SMALLEST_HALF, equal_nan=True):
+            return False
+    return True
 
 
 def tensors_in(files: Iterable[Path]) -> dict[str, Tensor]:

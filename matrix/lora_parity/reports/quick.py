@@ -10,24 +10,55 @@ from lora_parity.reports.statement import printable_lines, with_full_stop
 
 #: What a user would meet, for each status in the published tables.
 FAULTS = {"differs": "other answers", "unsupported": "refused", "crashed": "a crash", "timeout": "a hang"}
+#: The words for those kinds of adapter whose own names would mislead, or say too little.
+KINDS = {
+    "bias": "lora_bias",
+    "base_bias": "trained biases (bias)",
+    "init_lora_weights": "PiSSA or its like (init_lora_weights)",
+    "alora_invocation_tokens": "aLoRA (alora_invocation_tokens)",
+    "q_without_v": "q_proj without v_proj",
+    "targets_pattern": "a pattern as target_modules",
+}
 
 
 def quick_text(known: Mapping[str, Any], *, last: bool = True) -> str:
     """Returns what `check --quick` knows of an adapter. `last` says that no measurement follows."""
-    lines = [_introduction(known)]
-    for problem in known["problems"]:
-        lines.append(f"Its files: {problem['text']}. {verdict.ADVICE}: {problem['advice']}.")
-    if not known["problems"]:
-        lines.append("Its files show no problem.")
+    lines = [_introduction(known), *_findings(known)]
     for note in known["notes"]:
         lines.append(f"Note: {with_full_stop(note)}")
-    lines.append("Known from the published tables, and not measured here:")
-    lines += _published_faults(known["known"]) or ["- No fault for such an adapter."]
-    if known["architecture"] and not known["architecture_in_tables"]:
-        lines.append("- They don't have this architecture.")
+    lines += _from_tables(known)
+    lines.append(f"Looked at: {'; '.join(known['looked_at'])}.")
+    not_looked_at = list(known["not_looked_at"])
     if last:
-        lines.append("Without --quick, it is measured.")
+        not_looked_at.append("its answers, which are measured without --quick")
+    if not_looked_at:
+        lines.append(f"Not looked at: {'; '.join(not_looked_at)}.")
     return printable_lines(lines)
+
+
+def _findings(known: Mapping[str, Any]) -> list[str]:
+    """Returns a line for each problem in the files and each doubt, or the line that says that nothing was found."""
+    lines = []
+    for problem in known["problems"]:
+        lines.append(f"Its files: {problem['text']}. {verdict.ADVICE}: {problem['advice']}.")
+    lines += known["doubts"]
+    if not lines and not known["known"]:
+        lines.append("Nothing was found in what was looked at.")
+    return lines
+
+
+def _from_tables(known: Mapping[str, Any]) -> list[str]:
+    """Returns what the tables say. They hold only sound adapters, so their silence says nothing of any other."""
+    lines = _published_faults(known["known"])
+    if not known["architecture"]:
+        lines.append("- The faults of its architecture were not looked up, since that is not known.")
+    elif not known["architecture_in_tables"]:
+        lines.append("- They don't have this architecture.")
+    elif not (lines or known["problems"] or known["doubts"]):
+        lines.append("- They list no fault for such an adapter on this architecture.")
+    if not lines:
+        return []
+    return ["Known from the published tables, and not measured here:", *lines]
 
 
 def _introduction(known: Mapping[str, Any]) -> str:
@@ -36,7 +67,7 @@ def _introduction(known: Mapping[str, Any]) -> str:
         text += f" for {known['model']}"
     if known["architecture"]:
         text += f" ({known['architecture']})"
-    features = [feature for feature in known["features"] if feature != "plain"]
+    features = [KINDS.get(feature, feature) for feature in known["features"] if feature != "plain"]
     if features:
         text += f", with {listed(features)}"
     return f"{text}."
@@ -50,7 +81,7 @@ def _published_faults(faults: Iterable[Mapping[str, Any]]) -> list[str]:
         versions_by_fault[key].append(fault["version"])
     lines = []
     for (feature, status, engine, fixed_in), versions in versions_by_fault.items():
-        affected = "any adapter on this architecture" if feature == "plain" else feature
+        affected = "any adapter on this architecture" if feature == "plain" else KINDS.get(feature, feature)
         line = f"- {affected}: {FAULTS.get(status, status)} in {engine} {listed(versions)}"
         if fixed_in:
             line += f"; no longer in {fixed_in}"

@@ -14,11 +14,15 @@ from lora_parity.results.model import Matrix
 MOST_NAMES = 6
 #: The words for each kind of change, which are filled in from the change's other keys.
 CHANGES = {
+    "mlx": "MLX's matrices are transposed and get peft's keys, and its scale becomes lora_alpha / r",
+    "unembed": "the LoRA under `unembed_tokens` is now lm_head's",
+    "safetensors": "the pickled weights are saved as safetensors",
     "keys": "{count} keys are renamed, such as {actual} to {expected}",
     "pissa": "PiSSA's change to the model is now part of the adapter, which doubles its rank",
     "olora": "OLoRA's change to the model is now part of the adapter, which doubles its rank",
     "experts": "the experts' matrices are laid out as the checkpoint's weights are: {layout}",
     "partners": "{modules} get matrices of zeros, since engines join them with modules that have an update",
+    "zeros": "{modules} get matrices of zeros in the layers that had none, since the new config covers those",
     "rslora": "rsLoRA's scale is folded into lora_B",
     "alpha_pattern": "alpha_pattern is folded into lora_B",
     "rank_pattern": "every module is padded with zeros to rank {rank}, and rank_pattern's scale is folded into lora_B",
@@ -26,6 +30,8 @@ CHANGES = {
     "config_keys": "{keys} are dropped from the config, where they change nothing and an old peft refuses them",
     **SUBJECT_CHANGES,
 }
+#: These kinds of change take an adapter out of another trainer's layout.
+CONVERSIONS = ("mlx", "unembed")
 LAYOUTS = {"each": "one module for each expert", "fused": "all of a layer's experts in one tensor"}
 
 
@@ -78,6 +84,11 @@ def _conclusion(repair: Mapping[str, Any]) -> list[str]:
     for engine, options in repair["options"].items():
         assignments = ", ".join(f"{name}={value}" for name, value in options.items())
         lines.append(f"Start {engine} with the option {assignments}, or it silently runs these files wrongly.")
-    if repair["keys_mended_in_reference"]:
+    if any(change["kind"] in CONVERSIONS for change in repair["changes"]):
+        lines.append(
+            "peft can't load the original, so the reference had it converted and otherwise unchanged. "
+            "The conversion follows its trainer's formula, and that trainer was not run."
+        )
+    elif repair["keys_mended_in_reference"]:
         lines.append("peft applies nothing under a wrong key, so the reference had the original with its keys mended.")
     return lines + repair_notes(repair)

@@ -1,6 +1,7 @@
 """The table of the causes that a finding can have. `results.wording` fills in its templates, and explains them."""
 
 from lora_parity.results.cause_type import CauseType
+from lora_parity.results.file_causes import FILE_CAUSES
 from lora_parity.results.server_causes import SERVER_CAUSES
 
 # Several causes share these pieces of text, and these lists of repairs.
@@ -24,9 +25,7 @@ _MAKE_SCALE_PLAIN = (
 _OTHER_RELEASE_OR_PEFT = (
     "use a release that supports it, or serve it with peft: merge_and_unload() may refuse this adapter"
 )
-_NOTHING_APPLIED = "[, so nothing is applied by {sides}]"
 _ANSWER_DEPENDS_ON = "an answer of {side} depends on "
-_STRAY_KEYS = "{count} of the adapter's {total} LoRA keys match no module, such as {key}" + _NOTHING_APPLIED
 _SCALE_REPAIRS = ("rslora", "alpha_pattern", "rank_pattern")
 _FEATURE_REPAIRS = ("pissa", "olora", "experts", "merge")
 _MERGE_ONCE = (
@@ -181,11 +180,6 @@ CAUSES = {
     "unmergeable_refused": CauseType(
         "the engine doesn't support {features}", _OTHER_RELEASE_OR_PEFT, kind="feature_refused"
     ),
-    "alpha_zero": CauseType(
-        "lora_alpha is 0 in the adapter's config, which scales the whole adapter to nothing",
-        "set lora_alpha in adapter_config.json to the value that it was trained with",
-        kind="adapter_zero",
-    ),
     "adapter_scaled": CauseType(
         "{side} scales the adapter by about {factor:g}[, {slips}]; the reference scores the same at that scale",
         "compare r, lora_alpha and any extra scale on both sides, and check that it isn't merged already",
@@ -264,43 +258,7 @@ CAUSES = {
         "give each version of an adapter a new name and id",
         kind="batch",
     ),
-    "adapter_empty": CauseType(
-        "the adapter's {file} holds no weights",
-        "save it again; under DeepSpeed ZeRO-3 or FSDP, gather the weights first",
-    ),
-    "adapter_unreadable": CauseType(
-        "the adapter's {file} can't be read[ ({message})]",
-        "copy it again; from git, it may be only an LFS pointer",
-        kind="adapter_empty",
-    ),
-    "adapter_zero": CauseType(
-        "every lora_B of the adapter is zero, as before training, so it does nothing",
-        "check that the trained weights were saved, and that they received gradients",
-    ),
-    "adapter_nan": CauseType(
-        "{count} of the adapter's tensors hold NaN or infinity, such as {key}",
-        "take a checkpoint from before training diverged",
-    ),
-    "foreign_keys": CauseType(
-        "none of the adapter's keys is one that peft saves for LoRA, such as {key}" + _NOTHING_APPLIED,
-        "save it with save_pretrained(), not from state_dict()",
-        kind="adapter_keys",
-        mended_by=("keys",),
-    ),
-    "stray_keys": CauseType(_STRAY_KEYS, "check the spec's `model`", kind="adapter_keys"),
-    "misnamed_keys": CauseType(
-        "{count} of the adapter's {total} LoRA keys start with `{actual}`, where the model needs `{expected}`"
-        + _NOTHING_APPLIED,
-        "replace `{actual}` at the start of the keys with `{expected}`",
-        kind="adapter_keys",
-        mended_by=("keys",),
-    ),
-    "adapter_shapes": CauseType(
-        "{count} of the adapter's tensors have the wrong shape: {key} is {shape}, for a layer of {layer_shape} and "
-        "r={rank}",
-        "check the spec's `model`, and the adapter's `r`",
-    ),
-    "another_model": CauseType("the adapter was trained on {expected}, not on {actual}", "check the spec's `model`"),
+    **FILE_CAUSES,
     "merge_missing": _export_cause(
         "the adapter was never merged into the export, which has the base model's weights",
         "save the model that merge_and_unload() returns",

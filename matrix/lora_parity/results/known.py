@@ -1,4 +1,4 @@
-"""Looks up the faults in the published tables, which `scripts/known_faults.py` gathers into known.json."""
+"""Looks up the faults in the tables and the benchmark, which `scripts/known_faults.py` gathers into known.json."""
 
 import json
 from collections.abc import Collection
@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import TypedDict
 
 KNOWN_FILE = Path(__file__).with_name("known.json")
+#: Of these features, which no table has, this much is plain from an engine's source.
+READ_IN_SOURCE = {"base_bias": "vLLM refuses any `bias` other than none"}
 
 
 class PublishedFault(TypedDict):
@@ -34,3 +36,8 @@ def known_faults(architecture: str | None, kinds: Collection[str]) -> tuple[bool
         if fault["feature"] in kinds and fault["architecture"] in (None, architecture):
             faults.append(fault)
     return architecture in tables["architectures"], faults
+
+
+def measured_kinds() -> list[str]:
+    """Returns the kinds of adapter that have been measured in an engine, whatever the outcome was."""
+    return list(json.loads(KNOWN_FILE.read_bytes())["kinds"])

@@ -291,6 +291,9 @@ class PublicFields(OpenKeys, total=False):
     shape: list[int]
     layer_shape: list[int]
     rank: str
+    #: What another trainer's layout is called, and how to get from it to peft's.
+    layout: str
+    conversion: str
     #: The steps that make an adapter's scale a plain one.
     alpha_factors: dict[str, float]
     rank_factors: dict[str, float]

@@ -9,10 +9,12 @@ from typing import Any
 
 from lora_parity.core.errors import InputError, nearest
 from lora_parity.spec.document import read_text
+from lora_parity.spec.layouts import layout_of_files
 from lora_parity_harness.model_files import json_in
 
 ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+#: An adapter's weights are in the first of these files that is there. The last is MLX's, which only `fix` can use.
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 #: A tokenizer holds its vocabulary in any one of these.
@@ -65,6 +67,9 @@ def locate(spec: Path, text: str, where: str, kind: str, *, in_spec: bool = True
     if os.path.isdir(path):
         return _locate_folder(path, text, where, kind)
     if os.path.exists(path):
+        is_part_of_adapter = path.name in ADAPTER_WEIGHTS and (path.parent / ADAPTER_CONFIG).is_file()
+        if kind == "adapter" and not is_part_of_adapter and (layout := layout_of_files(path)):
+            raise InputError(f"{where}: `{text}` {layout.refusal}.")
         raise InputError(f"{where}: `{text}` is a file. Give the folder that holds the {kind}.")
     if not _is_hub_id(text, kind):
         raise InputError(f"{where}: {not_found(path, text, 'folder', in_spec=in_spec)}")
@@ -133,6 +138,8 @@ def folder_problem(folder: Path, kind: str) -> str | None:
         if any(folder.glob("tokenizer*")) or any(folder.glob("vocab*")):
             return None
         return "has no tokenizer files"
+    if kind == "adapter" and not _has_adapters_files(folder) and (layout := layout_of_files(folder)):
+        return layout.refusal
     config_name = ADAPTER_CONFIG if kind == "adapter" else "config.json"
     if not (folder / config_name).is_file():
         return f"has no {config_name}"
@@ -147,9 +154,13 @@ def folder_problem(folder: Path, kind: str) -> str | None:
     task = config.get("task_type")
     if task not in (None, "CAUSAL_LM"):
         return f"is for the task {task}, but this tool runs only a language model's own head, so it can't judge it"
-    if not any((folder / name).is_file() for name in ADAPTER_WEIGHTS):
-        return f"has neither {' nor '.join(ADAPTER_WEIGHTS)}"
+    if not _has_adapters_files(folder):
+        return f"has neither {ADAPTER_WEIGHTS[0]} nor {ADAPTER_WEIGHTS[1]}"
     return None
+
+
+def _has_adapters_files(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).is_file() and any((folder / name).is_file() for name in ADAPTER_WEIGHTS)
 
 
 def chat_template(folder: Path) -> Any:

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from lora_parity.core.cache import digest
 from lora_parity.core.resources import code_digest
+from lora_parity.models.adapter_files import AdapterFiles
+from lora_parity.models.surroundings import surroundings_state
 from lora_parity.results.causes import CAUSES
 from lora_parity.results.findings import Diagnosis, Finding
 from lora_parity.results.wording import coded_cause
@@ -62,7 +64,8 @@ def _possible_changes(plan: Plan, adapter: str) -> list[str]:
 
     source = plan.runs[0].adapters[adapter]
     model = plan.runs[0].model
-    key = digest(code_digest("models"), source.key, model.key)
+    surroundings = surroundings_state(AdapterFiles.read(source.folder()))
+    key = digest(code_digest("models"), source.key, model.key, surroundings)
     return plan.cache.remember("inspections", key, lambda: possible_changes(source.folder(), model.folder()))
 
 

@@ -1,15 +1,22 @@
 """Looks at the files of a run's adapters, to warn the user early and to give the judge what it needs for causes."""
 
 import itertools
+from typing import Any
 
 from lora_parity.analysis.records.sides import Side, SideRule
 from lora_parity.core.cache import digest
-from lora_parity.core.events import Listener
+from lora_parity.core.events import Listener, LogListener
 from lora_parity.core.resources import code_digest
+from lora_parity.models.adapter_files import AdapterFiles
+from lora_parity.models.base_models import GivenModel
+from lora_parity.models.fetch import Source, Sources
 from lora_parity.models.inspection import Inspection, inspect
+from lora_parity.models.surroundings import look_around, surroundings_state
 from lora_parity.results.findings import Diagnosis
 from lora_parity.runner.measurer import RunOutcome
 from lora_parity.runner.plan import Plan, Run
+from lora_parity.spec.locations import Location
+from lora_parity_harness.model_files import model_config
 from lora_parity_harness.module_places import ModulePlace
 
 
@@ -22,7 +29,7 @@ def warn_of_problems(plan: Plan, listener: Listener, *, fetch: bool = True) -> N
     warnings = []
     for run, adapter in itertools.product(plan.runs, plan.adapters):
         inspection = _inspection(plan, run, adapter, fetch=fetch)
-        problems = _problems_in(inspection)
+        problems = _problems_in(inspection) + _problems_around(plan, run, adapter, fetch=fetch)
         if fetch:
             for rule in _substitute_rules(plan, run, adapter):
                 problems.extend(rule.risks())
@@ -49,7 +56,7 @@ def side_of(plan: Plan, outcome: RunOutcome, adapter: str | None) -> Side:
         engine=run.variant.engine_row,
         sources=digests,
         adapter_config=inspection["config"],
-        adapter_problems=_problems_in(inspection),
+        adapter_problems=_problems_in(inspection) + _problems_around(plan, run, adapter, fetch=True),
         adapter_modules=inspection["modules"],
         most_cases=run.kernels.most_cases,
         # The cache gives each place back as a list.
@@ -65,18 +72,57 @@ def _inspection(plan: Plan, run: Run, adapter: str | None, *, fetch: bool) -> In
 
     Without `fetch`, only files that are on this machine are looked at.
     """
-    source = run.adapters.get(adapter or "")
-    if source is None or run.failure or not run.loads_weights or not (fetch or source.local):
-        return Inspection(config={}, modules=[], places=[], problems=[], notes=[])
+    source = _source_to_look_at(run, adapter, fetch=fetch)
+    if source is None:
+        return Inspection(
+            config={}, modules=[], places=[], problems=[], notes=[], looked_at=[], not_looked_at=[], doubts=[]
+        )
     model = run.model
-    hub_id = model.name if model.revision else None
     with_model = fetch or model.local
 
     def inspect_files() -> Inspection:
-        return inspect(source.folder(), model.folder() if with_model else None, hub_id)
+        return inspect(source.folder(), model.folder() if with_model else None)
 
-    key = digest(code_digest("models", "results"), source.key, model.key, hub_id, with_model)
+    key = digest(code_digest("models", "results"), source.key, model.key, with_model)
     return plan.cache.remember("inspections", key, inspect_files)
+
+
+def _source_to_look_at(run: Run, adapter: str | None, *, fetch: bool) -> Source | None:
+    """Returns the adapter's files if the run loads them. Without `fetch`, they must be on this machine."""
+    source = run.adapters.get(adapter or "")
+    if source is None or run.failure or not run.loads_weights or not (fetch or source.local):
+        return None
+    return source
+
+
+def _problems_around(plan: Plan, run: Run, adapter: str | None, *, fetch: bool) -> list[Diagnosis]:
+    """Returns the problems in the files beside the adapter's, and with the model that it was trained on.
+
+    Both are questions about the user's own files, also where the run has other weights in their place.
+    """
+    source = _source_to_look_at(run, adapter, fetch=fetch)
+    given = run.variant.loaded_entry.subject
+    location = given.adapters.get(adapter or "")
+    if source is None or not isinstance(location, Location):
+        return []
+    if not location.folder and not run.subject.has_trained_weights:
+        source = Sources(plan.cache, LogListener()).get(location, "adapter")
+    files = AdapterFiles.read(location.folder or source.folder())
+    model_folder = given.model.folder
+    if fetch and run.subject.has_trained_weights:
+        model_folder = run.model.folder()
+    model = GivenModel.at(given.model, model_folder, model_config(str(model_folder)) if model_folder else None)
+
+    def look() -> list[dict[str, Any]]:
+        return [problem.to_json() for problem in look_around(files, model).problems]
+
+    given_model = [run.model.key, model.name, str(model_folder)]
+    key = digest(code_digest("models", "results"), source.key, given_model, surroundings_state(files))
+    problems = [Diagnosis.from_json(problem) for problem in plan.cache.remember("inspections", key, look)]
+    if run.settings.get("quantization") not in (None, "none"):
+        # The run quantises the model itself, as the trainer did.
+        return [problem for problem in problems if problem.code != "quantised_base"]
+    return problems
 
 
 def _problems_in(inspection: Inspection) -> list[Diagnosis]:

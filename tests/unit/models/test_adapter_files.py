@@ -50,10 +50,10 @@ def pickled_adapter(tmp_path):
     return tmp_path
 
 
-def test_a_pickle_is_not_opened(pickled_adapter):
+def test_a_file_that_torch_didnt_write_has_no_tensors(pickled_adapter):
     files = AdapterFiles.read(pickled_adapter)
     assert files.shapes == {}
-    with pytest.raises(ValueError, match="which is a pickle"):
+    with pytest.raises(ValueError, match=r"no file that torch\.save wrote"):
         _ = files.tensors
 
 

@@ -25,7 +25,7 @@ def problems_of(tmp_path):
         save_file({f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}, adapter / name)
         if content is not None:
             (adapter / name).write_bytes(content)
-        return inspect(adapter, tmp_path, "maker/Small-Instruct")["problems"]
+        return inspect(adapter, tmp_path)["problems"]
 
     return call
 
@@ -57,7 +57,8 @@ def problems_of(tmp_path):
         ({"a": np.ones((2, 7), np.float32)}, "adapter_shapes", "is [2, 7], for a layer of [4, 6]"),
         ({"r": 8}, "adapter_shapes", "r=8"),
         ({"r": "2"}, "adapter_shapes", 'r="2", which is text and not a number'),
-        ({"base_model_name_or_path": "maker/Small"}, "another_model", "trained on maker/Small,"),
+        ({"content": b"no pickle", "name": "adapter_model.bin"}, "adapter_empty", "no file that torch.save wrote"),
+        ({"name": "adapters.safetensors"}, "other_layout", "rename that file to adapter_model.safetensors"),
     ],
 )
 def test_each_problem_is_named(problems_of, given, kind, words):
@@ -70,9 +71,6 @@ def test_each_problem_is_named(problems_of, given, kind, words):
     "given",
     [
         {},
-        {"content": b"a pickle, which is never opened", "name": "adapter_model.bin"},
-        {"base_model_name_or_path": "mirror/small-instruct"},
-        {"base_model_name_or_path": "/data/checkpoints/base"},
         {"r": 8, "rank_pattern": {"q_proj": 2}},
         {"rank_pattern": "nonsense"},
         {"module": MODULE.replace("0", "1"), "layer_replication": [[0, 1], [0, 1]]},

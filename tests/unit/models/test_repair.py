@@ -125,7 +125,8 @@ def test_an_unknown_key_stays_unless_it_is_turned_off(tmp_path, model):
 @pytest.mark.parametrize(
     ("config", "said", "possible"),
     [
-        ({"use_dora": True}, r"DoRA \(use_dora\). With --merge", ["merge"]),
+        ({"use_dora": True}, r"DoRA \(use_dora\). With --merge", []),
+        ({"bias": "all"}, r"biases of the model \(bias\). With --merge", ["merge"]),
         ({"kasa_config": {"beta": 1}}, "can't merge it either", []),
         ({"init_lora_weights": "pissa_niter_4"}, "can't be worked out again", []),
         ({"lora_alpha": 0}, "only its trainer knows", []),

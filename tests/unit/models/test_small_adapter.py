@@ -109,7 +109,8 @@ def test_a_module_that_one_late_layer_lacks_is_still_lacking(shrink):
         (pairs([("self_attn.v_proj", 48, 24)]), "adapter_shapes"),
         (pairs([("self_attn.v_proj", 24, 49)]), "adapter_shapes"),
         (pairs(rank=4), "adapter_shapes"),
-        (pairs() | {f"{PREFIX}layers.12.self_attn.q_proj.lora_A.weight": np.ones((3, 48))}, "stray_keys"),
+        (pairs() | {key.replace(".11.", ".12."): values for key, values in pairs().items()}, "stray_keys"),
+        ({key: values for key, values in pairs().items() if "7.self_attn.q_proj.lora_B" not in key}, "matrix_missing"),
         (pairs() | {f"{PREFIX}layers.7.self_attn.q_proj.lora_A.weight": np.full((3, 48), np.inf)}, "adapter_nan"),
         ({key: values * ("lora_A" in key) for key, values in pairs().items()}, "adapter_zero"),
     ],
@@ -154,3 +155,30 @@ def test_the_miniature_gets_no_file_that_may_be_private(tmp_path):
     write_model(Layout({"hidden_size": 4}, "Model", {}, {}, {}, {}), tmp_path, tmp_path / "small")
     generated = {"config.json", "model.safetensors", "weights_recipe.json"}
     assert {file.name for file in (tmp_path / "small").iterdir()} - generated == set(kept)
+
+
+def test_an_adapter_of_mlx_stays_one_and_has_as_many_of_the_last_layers_as_its_config_says(tmp_path):
+    real = tmp_path / "real"
+    real.mkdir()
+    config = {"num_layers": 4, "lora_parameters": {"rank": 3, "scale": 2.0}}
+    (real / "adapter_config.json").write_text(json.dumps(config))
+    tensors = {}
+    for layer in range(8, 12):
+        tensors[f"model.layers.{layer}.self_attn.v_proj.lora_a"] = np.ones((48, 3), np.float32)
+        tensors[f"model.layers.{layer}.self_attn.v_proj.lora_b"] = np.ones((3, 24), np.float32)
+    save_file(tensors, real / "adapters.safetensors")
+    outline = outline_of(real)
+    layers = needs_of(outline, REAL).layers
+    small = shapes(16, 8, 6, layers, 4)
+    recipes = {key: {"shape": shape, "fill": 0} for key, shape in small.items()}
+    small_config = {"hidden_size": 16, "num_hidden_layers": layers}
+    layout = Layout(small_config, "Model", {"hidden_size": [48, 16]}, shapes(48, 24, 10, 12, 16), small, recipes)
+    write_model(layout, real, tmp_path / "model")
+    write_adapter(outline, real, layout, tmp_path / "small")
+    assert {key: values.shape for key, values in load_file(tmp_path / "small/adapters.safetensors").items()} == {
+        "model.layers.8.self_attn.v_proj.lora_a": (16, 3),
+        "model.layers.8.self_attn.v_proj.lora_b": (3, 8),
+    }
+    assert [problem["code"] for problem in inspect(tmp_path / "small", tmp_path / "model")["problems"]] == [
+        "mlx_layout"
+    ]

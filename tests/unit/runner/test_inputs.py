@@ -69,9 +69,9 @@ def test_a_run_that_differs_in_its_weights_is_skipped_and_never_agrees(spec, pro
     assert (cell["status"], "miniature" in cell["reason"]) == ("skipped", True)
 
 
-def test_a_pickled_adapter_is_a_limit_of_this_tool(spec, project):
+def test_an_adapter_that_cant_be_read_has_no_miniature(spec, project):
     (project.folder / "good/adapter_model.safetensors").rename(project.folder / "good/adapter_model.bin")
-    with pytest.raises(api.JobError, match="this tool doesn't open adapter_model"):
+    with pytest.raises(api.JobError, match=r"no file that torch\.save wrote"):
         api.plan(spec(miniature=True))
 
 

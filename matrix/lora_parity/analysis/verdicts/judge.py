@@ -21,6 +21,7 @@ from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.scores.logprobs import DEFAULTS
 from lora_parity.analysis.statistics import rounded
 from lora_parity.analysis.verdicts.diagnosis import cause_of, diagnose
+from lora_parity.analysis.verdicts.file_faults import fault_of_both_sides, with_causes_in_files
 from lora_parity.analysis.verdicts.ladder import between, climb
 from lora_parity.analysis.verdicts.risks import risks
 from lora_parity.analysis.verdicts.status import status_of
@@ -155,8 +156,12 @@ class Judge:
         """Returns the findings with their causes, the latent risks, and whether an `agree` would be earned."""
         evidence = yield from self._evidence(comparison, findings, adapter)
         diagnosed = yield from diagnose(evidence)
+        diagnosed = with_causes_in_files(comparison.right, diagnosed)
         unearned = yield from self._unearned(comparison, findings, adapter)
         latent_risks = risks(dataclasses.replace(evidence, findings=diagnosed))
+        if unearned:
+            # What gives the cell its status is not latent.
+            latent_risks = [risk for risk in latent_risks if risk.case or risk.cause != unearned.cause]
         return Verdict(diagnosed, latent_risks, unearned)
 
     def _unearned(
@@ -176,6 +181,8 @@ class Judge:
                 return objection
         if adapter is None or not adapter_checks:
             return None
+        if shared_fault := fault_of_both_sides(comparison.left):
+            return shared_fault
         if cause := reference_drops(comparison):
             return dataclasses.replace(coded_finding("inconclusive", "reference_incomplete"), cause=cause)
         for check in adapter_checks:

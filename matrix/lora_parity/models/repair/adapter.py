@@ -12,9 +12,13 @@ import numpy as np
 
 from lora_parity.core.features import Config, has_scale
 from lora_parity.models.adapter_files import SAFETENSORS_FILE, AdapterFiles, AdapterKey, matrix_part
+from lora_parity.models.conversions import Inexact, PeftForm, in_peft_form
+from lora_parity.models.names import PEFT_PREFIX
 from lora_parity.models.repair.outline import ModelOutline
 from lora_parity.models.tensors import AnyTensor, Array, Computed, Tensor, write_tensors
 from lora_parity.spec.locations import ADAPTER_CONFIG
+from lora_parity_harness.module_places import layer_of
+from lora_parity_harness.shrinking import LAYERS, size_of
 
 #: It matches the name of an update to fused experts. peft wraps their module once for each of its parameters.
 FUSED_EXPERTS = re.compile(r"(?P<module>.+\.experts)(?:\.base_layer)*")
@@ -35,7 +39,7 @@ class RepairChange(_ChangeKind, total=False):
     expected: str
     #: For "experts", it is the new layout.
     layout: Literal["each", "fused"]
-    #: For "partners", these are the modules that were added. For "targets", they are all that are now listed.
+    #: For "partners" and "zeros", these are the modules that were added. For "targets", they are all listed ones.
     modules: list[str]
     #: For "rslora", "alpha_pattern" and "rank_pattern", it is the rank that every module now has.
     rank: int
@@ -144,7 +148,8 @@ class LoraAdapter:
 def read_adapter(folder: Path, model: ModelOutline) -> LoraAdapter:
     """Returns the adapter in the folder, with its keys spelled as the model needs them. Raises Unrepairable."""
     files = AdapterFiles.read(folder)
-    tensors = _repairable_tensors(files)
+    form = _repairable_form(files, model)
+    tensors = form.tensors
     right_keys = {key: _right_key(key, model) for key in tensors}
     if len(set(right_keys.values())) < len(right_keys):
         raise Unrepairable("it has two tensors for one module, under keys that begin differently")
@@ -158,31 +163,45 @@ def read_adapter(folder: Path, model: ModelOutline) -> LoraAdapter:
             other_tensors[right_key.text] = tensors[key]
     if not matrices:
         raise Unrepairable("none of its keys is one that peft saves for LoRA")
-    updates = {name: _read_update(files.config, name, pair, model) for name, pair in matrices.items()}
+    updates = {name: _read_update(form.config, name, pair, model) for name, pair in matrices.items()}
+    if form.conversion:
+        config = form.config | _exact_targets(updates, model)
+        return LoraAdapter(config, updates, other_tensors, [RepairChange(kind=form.conversion)], keys_worked=False)
 
     renamed = [(key.text, right_key.text) for key, right_key in right_keys.items() if key != right_key]
+    changes = [RepairChange(kind="safetensors")] if files.is_pickled else []
     if not renamed:
-        return LoraAdapter(files.config, updates, other_tensors)
+        return LoraAdapter(files.config, updates, other_tensors, changes)
     # An adapter that was trained on a vision model's text-only class works in peft, with that class.
     is_for_text_class = all(old == new.replace("language_model.", "") for old, new in renamed)
     first_old, first_new = renamed[0]
-    change = RepairChange(kind="keys", count=len(renamed), actual=first_old, expected=first_new)
-    return LoraAdapter(files.config, updates, other_tensors, [change], keys_worked=is_for_text_class)
+    changes.append(RepairChange(kind="keys", count=len(renamed), actual=first_old, expected=first_new))
+    return LoraAdapter(files.config, updates, other_tensors, changes, keys_worked=is_for_text_class)
 
 
-def _repairable_tensors(files: AdapterFiles) -> dict[AdapterKey, Tensor]:
-    """Returns the adapter's tensors. Raises Unrepairable unless it is LoRA, can be read, and has a known scale."""
+def _repairable_form(files: AdapterFiles, model: ModelOutline) -> PeftForm:
+    """Returns the adapter as peft has it. Raises Unrepairable unless it is LoRA, can be read, and has a known scale."""
     if not files.is_lora:
         raise Unrepairable(f"this tool repairs only LoRA adapters, and its peft_type is {files.config['peft_type']}")
     try:
-        files.refuse_pickle()
-        if not has_scale(files.config):
-            raise Unrepairable(
-                "its `r` or `lora_alpha` is not a positive number, and only its trainer knows the right one"
-            )
-        return files.tensors
+        form = in_peft_form(files, model.modules.config, [module.name for module in model.modules.linear])
+    except Inexact as error:
+        raise Unrepairable(f"it is not in peft's layout, and has no exact conversion: {error}") from error
     except ValueError as error:
         raise Unrepairable(str(error)) from error
+    if not has_scale(form.config):
+        raise Unrepairable("its `r` or `lora_alpha` is not a positive number, and only its trainer knows the right one")
+    return form
+
+
+def _exact_targets(updates: Mapping[str, LowRankUpdate], model: ModelOutline) -> dict[str, Any]:
+    """Returns the keys of a config by which peft gives LoRA to just the modules that have these updates."""
+    modules = sorted(name.removeprefix(PEFT_PREFIX) for name in updates)
+    targets: dict[str, Any] = {"target_modules": modules}
+    layers = {layer_of(module) for module in modules}
+    if None not in layers and len(layers) < size_of(model.modules.config, LAYERS):
+        targets["layers_to_transform"] = sorted(layer for layer in layers if layer is not None)
+    return targets
 
 
 def _right_key(key: AdapterKey, model: ModelOutline) -> AdapterKey:

@@ -9,11 +9,17 @@ from pathlib import Path
 from lora_parity.core.engines import ENGINES
 from lora_parity.core.features import Config, Feature
 from lora_parity.core.text import listed
+from lora_parity.models.adapter_files import AdapterFiles
+from lora_parity.models.base_models import weights_in
 from lora_parity.models.file_lists import companion_files
+from lora_parity.models.inspection import inspect
 from lora_parity.models.repair.adapter import RepairChange, Unrepairable, read_adapter
 from lora_parity.models.repair.merging import MergedModel
 from lora_parity.models.repair.outline import ModelOutline
 from lora_parity.models.repair.rewrites import features_without_rewrite, rewritten
+from lora_parity.models.side_files import look_beside
+from lora_parity.results.file_causes import INCOMPLETE_KINDS
+from lora_parity.results.findings import Diagnosis
 from lora_parity.spec.locations import TOKENIZER_FILES
 
 
@@ -84,8 +90,21 @@ def _engine_options(model_config: Config) -> dict[str, dict[str, str]]:
     return options
 
 
+def refuse_incomplete(adapter: Path, model: Path) -> None:
+    """Raises Unrepairable if the adapter's files hold less than was trained. A repair would only hide that."""
+    problems = [Diagnosis.from_json(problem) for problem in inspect(adapter, model)["problems"]]
+    problems += look_beside(AdapterFiles.read(adapter), weights_in(model)).problems
+    for problem in problems:
+        if problem.kind in INCOMPLETE_KINDS:
+            raise Unrepairable(f"{problem.text}. Try this: {problem.advice}")
+
+
 def possible_changes(adapter: Path, model: Path) -> list[str]:
     """Returns the kinds of change that `fix` would make to the adapter, and "merge" if --merge would work."""
+    try:
+        refuse_incomplete(adapter, model)
+    except Unrepairable:
+        return []
     kinds: list[str] = []
     with contextlib.suppress(Unrepairable, ValueError):
         repair = rewrite(adapter, ModelOutline.of(model))

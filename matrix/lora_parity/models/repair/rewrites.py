@@ -4,11 +4,12 @@ Each step keeps every module's update as it is. One with nothing to do returns t
 """
 
 from lora_parity.core.features import FEATURES, OTHER_FIELDS, Config, Feature, features_of
-from lora_parity.models.names import block_of_experts, last_part
+from lora_parity.models.names import PEFT_PREFIX, block_of_experts, last_part
 from lora_parity.models.repair.adapter import FUSED_EXPERTS, LoraAdapter, LowRankUpdate, RepairChange
 from lora_parity.models.repair.experts import in_checkpoints_layout
 from lora_parity.models.repair.original_weights import with_init_undone
 from lora_parity.models.repair.outline import ModelOutline
+from lora_parity.models.targets import lacking_modules
 from lora_parity.models.tensors import zeros
 from lora_parity_harness.module_places import EXPERT, NOT_FOR_TEXT
 
@@ -63,6 +64,7 @@ def rewritten(adapter: LoraAdapter, model: ModelOutline) -> LoraAdapter:
         adapter = _with_partners(adapter, model)
         adapter = _with_one_scale(adapter)
         adapter = _with_listed_targets(adapter)
+        return _with_every_target(_without_idle_keys(adapter), model)
     return _without_idle_keys(adapter)
 
 
@@ -180,6 +182,26 @@ def _with_listed_targets(adapter: LoraAdapter) -> LoraAdapter:
     return adapter
 
 
+def _with_every_target(adapter: LoraAdapter, model: ModelOutline) -> LoraAdapter:
+    """Adds an update of zero to each module that only the plainer config covers, so that none seems to be lost."""
+    modules = {name.removeprefix(PEFT_PREFIX) for name in adapter.updates}
+    model_modules = [module.name for module in model.modules.linear]
+    lacking = lacking_modules(adapter.config, modules, model_modules, model.modules.config)
+    if not lacking:
+        return adapter
+    example = next(iter(adapter.updates.values()))
+    updates = dict(adapter.updates)
+    for name in lacking:
+        module = model.linear(name)
+        assert module
+        outputs, inputs = module.sizes
+        a = zeros(example.rank, inputs, dtype=example.a.dtype)
+        b = zeros(outputs, example.rank, dtype=example.b.dtype)
+        updates[PEFT_PREFIX + name] = LowRankUpdate(a, b, example.scale)
+    added = sorted({last_part(name) for name in lacking})
+    return adapter.with_updates(updates).with_change(RepairChange(kind="zeros", modules=added))
+
+
 def _without_idle_keys(adapter: LoraAdapter) -> LoraAdapter:
     """Drops the keys of the config that change nothing and that an old peft refuses.
 
@@ -202,6 +224,9 @@ def _keys_with_effect(config: Config) -> set[str]:
     keys = {"use_rslora", "use_dora", "lora_bias"}
     if config.get("target_parameters"):
         keys.add("peft_version")
+    if features_without_rewrite(config):
+        # Its targets stay as they are, so without this key the modules that it names would seem to be lost.
+        keys.add("exclude_modules")
     if config.get("init_lora_weights") is False or changes_weights(config):
         keys |= {"exclude_modules", "loftq_config", "corda_config", "astra_config"}
     return keys

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from lora_parity.core.errors import InputError
 from lora_parity.models.adapter_files import AdapterFiles
+from lora_parity.models.base_models import named_base
 from lora_parity.models.fetch import Sources
 from lora_parity.reports.checking import SPEC_NAME
 from lora_parity.spec.locations import Location, locate
@@ -37,8 +38,8 @@ class GivenAdapter:
         """Returns the model that the user gave, or else the one in the adapter's config. Raises InputError."""
         if given:
             return _locate(given, "--model", "model")
-        named = self.files.config.get("base_model_name_or_path")
-        if not isinstance(named, str) or not named:
+        named = named_base(self.files.config)
+        if named is None:
             raise InputError("The adapter's config names no base model. Give it with --model.")
         try:
             model = _locate(self._nearby_folder(named) or named, "the adapter's base_model_name_or_path", "model")

@@ -3,17 +3,24 @@
 from typing import Any, TypedDict
 
 from lora_parity.core.errors import HubError, InputError
-from lora_parity.models.adapter_kinds import kinds_of
+from lora_parity.core.features import FEATURES
+from lora_parity.core.text import listed
+from lora_parity.models.adapter_files import AdapterFiles
+from lora_parity.models.adapter_kinds import kinds_of, unknown_keys
+from lora_parity.models.base_models import GivenModel
+from lora_parity.models.conversions import layout_of
 from lora_parity.models.fetch import Sources
 from lora_parity.models.inspection import inspect
-from lora_parity.results.known import PublishedFault, known_faults
+from lora_parity.models.looks import Look
+from lora_parity.models.surroundings import look_around
+from lora_parity.results.known import READ_IN_SOURCE, PublishedFault, known_faults, measured_kinds
 from lora_parity.results.model import FORMAT
-from lora_parity.spec.locations import Location
+from lora_parity.results.wording import coded_cause
 from lora_parity.workflows.check.adapter import GivenAdapter
 from lora_parity.workflows.check.options import CheckOptions
 
 
-class QuickLook(TypedDict):
+class QuickLookKeys(TypedDict):
     """What `check --quick --json` prints. Scripts rely on it, so add keys, and never change or drop one."""
 
     format: int
@@ -31,42 +38,81 @@ class QuickLook(TypedDict):
     notes: list[str]
     #: These are the published faults that such an adapter would meet.
     known: list[PublishedFault]
+    #: Each is a sentence on something that may be a fault, and that can't be judged without measuring.
+    doubts: list[str]
+    #: Each is a part of a sentence, such as "its config".
+    looked_at: list[str]
+    not_looked_at: list[str]
+
+
+class QuickLook(dict[str, Any]):
+    """What is known of an adapter without measuring it. It is a plain dict with the keys of `QuickLookKeys`."""
+
+    @property
+    def has_finding(self) -> bool:
+        """It is true if there is a problem, a doubt, or a known fault that no later release has mended."""
+        has_open_fault = any(fault["fixed_in"] is None for fault in self["known"])
+        return bool(self["problems"] or self["doubts"] or has_open_fault)
 
 
 def quick_look(options: CheckOptions, adapter: GivenAdapter, sources: Sources) -> QuickLook:
     """Returns what is known without a run. A model on the hub is asked only for its config."""
     notes = [adapter.location.note] if adapter.location.note else []
-    model: Location | None = None
-    model_config: dict[str, Any] = {}
+    model: GivenModel | None = None
     try:
-        model = adapter.base_model(options.model)
-        model_config = sources.get(model, "config").config()
+        location = adapter.base_model(options.model)
+        model = GivenModel.at(location, location.folder, config=None)
+        model = GivenModel.at(location, location.folder, sources.get(location, "config").config())
     except (InputError, HubError) as error:
         # The adapter's files can be looked at without a model. Only a mistake in --model itself stops that.
         if options.model and not isinstance(error, HubError):
             raise
         notes.append(f"Nothing is known of its model: {error}")
-    inspection = inspect(adapter.files.folder, model.folder if model else None, _hub_id(model))
+    model_config = (model.config if model else None) or {}
     architectures = model_config.get("architectures") or ()
     architecture = next(iter(architectures), None)
-    kinds = kinds_of(adapter.files, model_config)
+
+    files = adapter.files
+    inspection = inspect(files.folder, model.folder if model else None, model_config)
+    around = look_around(files, model)
+    if not adapter.location.folder:
+        around.not_looked_at.append("weights in its repository that are not in .safetensors, .bin or .pt files")
+    kinds = kinds_of(files, model_config) if files.is_lora else []
+    features = _look_at_features(files, kinds)
     architecture_in_tables, faults = known_faults(architecture, kinds)
-    return QuickLook(
+    further_problems = [problem.to_json() for problem in features.problems + around.problems]
+    keys = QuickLookKeys(
         format=FORMAT,
         measured=False,
         adapter=adapter.name,
-        model=model.text if model else None,
+        model=model.name if model else None,
         architecture=architecture,
         architecture_in_tables=architecture_in_tables,
         features=kinds,
-        problems=inspection["problems"],
+        problems=inspection["problems"] + further_problems,
         notes=[*notes, *inspection["notes"]],
         known=faults,
+        doubts=inspection["doubts"] + features.doubts + around.doubts,
+        looked_at=inspection["looked_at"] + around.looked_at,
+        not_looked_at=inspection["not_looked_at"] + features.not_looked_at + around.not_looked_at,
     )
+    return QuickLook(keys)
 
 
-def _hub_id(model: Location | None) -> str | None:
-    """Returns the model's id on the hub without its revision, or None if it is not from there."""
-    if model is None or model.folder:
-        return None
-    return model.text.partition("@")[0]
+def _look_at_features(adapter: AdapterFiles, kinds: list[str]) -> Look:
+    """Returns what the config asks for that engines lack, or that the tables say nothing of."""
+    look = Look()
+    if not adapter.is_lora:
+        look.problems.append(coded_cause("not_lora", actual=str(adapter.config["peft_type"])))
+        return look
+    covered = set(measured_kinds())
+    if "fused_experts" in kinds:
+        covered.add("target_parameters")
+    for kind in kinds:
+        if kind in FEATURES and kind not in covered:
+            what_is_known = READ_IN_SOURCE.get(kind, "an engine may ignore or refuse it")
+            look.doubts.append(f"It has {FEATURES[kind].name}, which no table covers: {what_is_known}.")
+    keys = unknown_keys(adapter)
+    if keys and layout_of(adapter) is None:
+        look.not_looked_at.append(f"{listed(keys)} in its config, which this tool doesn't know")
+    return look

@@ -32,11 +32,14 @@ class Repairer:
         from lora_parity.models.repair.outline import ModelOutline
 
         if self.merge:
-            return planning.merge(adapter, model, self._reference.tokenizer.folder())
-        try:
-            return planning.rewrite(adapter, outline or ModelOutline.of(model), only_for_peft=self._only_for_peft)
-        except ValueError as error:
-            raise Unrepairable(f"the model's {error}") from error
+            repair = planning.merge(adapter, model, self._reference.tokenizer.folder())
+        else:
+            try:
+                repair = planning.rewrite(adapter, outline or ModelOutline.of(model), only_for_peft=self._only_for_peft)
+            except ValueError as error:
+                raise Unrepairable(f"the model's {error}") from error
+        planning.refuse_incomplete(adapter, model)
+        return repair
 
 
 def _has_only_training_libraries(spec: Spec) -> bool:
