@@ -16,10 +16,10 @@ from lora_parity.core.text import counted, some
 from lora_parity.spec.case_source import SPEC_ADVICE, Advice, CaseSource, Note
 from lora_parity.spec.cases import Case
 from lora_parity.spec.choices import lift_nested_choices, read_choices
-from lora_parity.spec.prompts import PROMPT_COLUMNS, CasePrompt, Row, answer_text, is_empty, prompt_of
+from lora_parity.spec.prompts import PROMPT_COLUMNS, CasePrompt, Row, answer_text, is_empty, misspelt_roles, prompt_of
 from lora_parity.spec.rows import read_rows
 from lora_parity.spec.schema import CasesSection
-from lora_parity.spec.table_values import parse_answer_values, parse_prompt_values
+from lora_parity.spec.table_values import looks_like_a_list, parse_answer_values, parse_prompt_values
 from lora_parity.spec.tables import TableRow, column_name
 
 #: Training data has the answer that it teaches in one of these columns.
@@ -48,6 +48,7 @@ def read_cases(
     source = CaseSource(path, prompt_columns, advice, note)
     cases: list[Case] = []
     empty_row_places = []
+    first_place_by_doubt: dict[str, str] = {}
     # This is a set that keeps its order.
     unused_columns: dict[str, None] = {}
     for where, raw_row in read_rows(source, section.format, section.encoding):
@@ -59,6 +60,8 @@ def read_cases(
             cases.append(_make_case(row, section.template, f"case-{len(cases) + 1}", advice, targets=targets))
         except ValueError as error:
             raise InputError(f"{where}: {error}") from error
+        for doubt in _doubts(cases[-1], in_a_table=isinstance(raw_row, TableRow)):
+            first_place_by_doubt.setdefault(doubt, where)
         for name in row.unused():
             if name not in column_of_part.values() and not _INDEX_COLUMN.fullmatch(name):
                 unused_columns[name] = None
@@ -69,10 +72,22 @@ def read_cases(
         raise InputError(f"{path}:1: this file holds no case.")
     if empty_row_places:
         note(f"{empty_row_places[0]}: the prompt is empty. Skipped {counted(len(empty_row_places), 'such row')}.")
+    for doubt, where in first_place_by_doubt.items():
+        note(f"{where}: {doubt}")
     if unused_columns:
         names = some([f"`{name}`" for name in unused_columns], 8)
         note(f"{path}: no use is made of {names}. {advice.template} can put a column into the prompt.")
     return _with_unique_ids(source, cases)
+
+
+def _doubts(case: Case, *, in_a_table: bool) -> list[str]:
+    """Returns a sentence for each part of a case that is read as it stands, though it may be meant otherwise."""
+    doubts = []
+    for role in misspelt_roles(case.prompt):
+        doubts.append(f"the role `{role}` is kept as it is written. A chat template may leave such a message out.")
+    if in_a_table and looks_like_a_list(case.expected):
+        doubts.append("the answer is read as one text, with its brackets. For several right answers, use JSONL.")
+    return doubts
 
 
 def _with_unique_ids(source: CaseSource, cases: list[Case]) -> list[Case]:

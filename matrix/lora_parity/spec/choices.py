@@ -8,7 +8,7 @@ from lora_parity.spec.prompts import Row
 #: A row's right answer is in one of these columns. ARC calls it `answerKey`.
 ANSWER_COLUMNS = ("expected", "answer", "answerkey", "answer_key")
 #: pandas writes 1 as 1.0 in a column that has a blank.
-_WHOLE_NUMBER = re.compile(r"\s*[0-9]{1,18}(\.0)?\s*")
+_WHOLE_NUMBER = re.compile(r"\s*-?[0-9]{1,18}(\.0)?\s*")
 
 
 class UntypedNumber(str):
@@ -30,7 +30,7 @@ class Choices:
 
 
 def is_a_whole_number(value: object) -> bool:
-    """Returns whether a value is a whole number from 0 up, as a number or as text."""
+    """Returns whether a value is a whole number, as a number or as text."""
     return isinstance(value, str | int | float) and bool(_WHOLE_NUMBER.fullmatch(str(value)))
 
 

@@ -17,6 +17,7 @@ from lora_parity.spec.strict_json import parse_json
 #: These columns can hold a prompt. The first that a row has filled counts, unless the row has a conversation.
 PROMPT_COLUMNS = ("prompt", "messages", "conversations", "instruction", "question", "text", "input")
 _CONVERSATION_COLUMNS = ("messages", "conversations")
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
 #: This gives the role for each of ShareGPT's names for a speaker.
 _SHAREGPT_ROLES = {
     "human": "user",
@@ -90,6 +91,15 @@ def prompt_of(row: Row, advice: Advice) -> tuple[CasePrompt, str | None]:
     if for_the_template:
         return {"messages": messages, **for_the_template}, answer
     return messages, answer
+
+
+def misspelt_roles(prompt: CasePrompt) -> list[str]:
+    """Returns a chat's roles that are a usual one but for letter case, spaces or a full stop."""
+    if isinstance(prompt, str):
+        return []
+    messages = prompt["messages"] if isinstance(prompt, dict) else prompt
+    roles = [message["role"] for message in messages if message["role"] not in _USUAL_ROLES]
+    return [role for role in roles if role.casefold().strip(" .") in _USUAL_ROLES]
 
 
 def _is_an_instruction(row: Row, column: str) -> bool:
@@ -201,7 +211,8 @@ def _messages(column: str, turns: object) -> list[ChatMessage]:
 
 
 def _has_role_and_content(message: ChatMessage) -> bool:
-    return isinstance(message.get("role"), str) and isinstance(message.get("content"), str)
+    role = message.get("role")
+    return isinstance(role, str) and bool(role.strip()) and isinstance(message.get("content"), str)
 
 
 def _split_off_answer(messages: list[ChatMessage]) -> tuple[list[ChatMessage], str | None]:
@@ -283,10 +294,22 @@ def _with_nested_json_parsed(schema: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(value, dict):
             continue
         if key == "properties":
-            parsed[key] = {name: _parsed_if_json(item) for name, item in value.items()}
+            parsed[key] = _tool_properties(value)
         else:
             parsed[key] = _with_nested_json_parsed(value)
     return parsed
+
+
+def _tool_properties(stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns a tool's parameters by name, without the nulls that Arrow gives it for those of other tools."""
+    properties = {}
+    for name, stored_schema in stored.items():
+        schema = _parsed_if_json(stored_schema)
+        if isinstance(schema, dict):
+            schema = _with_nested_json_parsed(schema)
+        if schema is not None:
+            properties[name] = schema
+    return properties
 
 
 def _tool_call(call: dict[str, Any]) -> dict[str, Any]:

@@ -27,16 +27,18 @@ _FORMAT_BY_SUFFIX = {
 _BINARY_FORMATS = ("xlsx", "parquet", "arrow")
 _UNREADABLE_SUFFIXES = (".xls", ".ods", ".pkl", ".pickle")
 _UNREADABLE_ARCHIVES = (".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst")
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
 def read_rows(source: CaseSource, chosen_format: str | None, encoding: str | None) -> Iterator[PlacedRow]:
     """Returns a file's rows, or raises InputError. Without a chosen format, the file's name and content tell it."""
     path = source.path
-    gzipped = path.suffix.lower() == ".gz"
+    gzipped = path.suffix.lower() in (".gz", ".gzip")
     unpacked_name = Path(path.stem) if gzipped else path
     file_format = chosen_format or _format_by_suffix(path, unpacked_name.suffix.lower())
     if file_format in _BINARY_FORMATS:
-        if gzipped:
+        # pandas' `cases.parquet.gzip` is a plain Parquet file, whose columns are packed.
+        if gzipped and _starts_as_gzip(path):
             raise InputError(f"{path}:1: only text is read from a gzip file. Unpack it first.")
         if encoding:
             raise InputError(f"{path}:1: {file_format} is not a text format. Leave {source.advice.encoding} out.")
@@ -61,6 +63,14 @@ def _format_by_suffix(path: Path, suffix: str) -> str | None:
     if suffix in _UNREADABLE_ARCHIVES:
         raise InputError(f"{path}:1: a {suffix} file is not read. Unpack it first.")
     return _FORMAT_BY_SUFFIX.get(suffix)
+
+
+def _starts_as_gzip(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from error
 
 
 def _read_text(source: CaseSource, encoding: str | None, *, gzipped: bool) -> str:

@@ -39,6 +39,17 @@ def parse_prompt_values(row: Row) -> None:
         _parse_if_a_chat(row, column)
 
 
+def looks_like_a_list(value: object) -> bool:
+    """Returns whether a value is a text that could be a list of answers, as well as an answer that is a list."""
+    if not isinstance(value, str) or not value.startswith("["):
+        return False
+    try:
+        items = _parse(value)
+    except ValueError:
+        return False
+    return isinstance(items, list) and all(isinstance(item, str | int | float) for item in items)
+
+
 def _parse_column(row: Row, column: str) -> None:
     text = row.get(column)
     if text is None:

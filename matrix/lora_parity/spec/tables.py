@@ -162,7 +162,17 @@ def workbook_rows(source: CaseSource, sheets: dict[str, list[NumberedRow]]) -> I
     rows = sheets[first_name]
     header_index = rows.index(headers[first_name])
     _note_rows_above_header(source, rows[header_index].line, header_index)
-    return _rows_by_column(source, rows[header_index:])
+    return _rows_by_column(source, _cut_to_header(source, rows[header_index:]))
+
+
+def _cut_to_header(source: CaseSource, rows: list[NumberedRow]) -> list[NumberedRow]:
+    """Returns a sheet's rows without the cells to the right of its header. Unlike in CSV, those split no value."""
+    width = max(number for number, name in enumerate(rows[0].values, 1) if name.strip())
+    for row in rows:
+        if not _is_blank(row.values[width:]):
+            source.note(f"{source.path}:{row.line}: no use is made of the cells to the right of the header.")
+            break
+    return [NumberedRow(row.line, row.values[:width]) for row in rows]
 
 
 def delimited_rows(source: CaseSource, text: str, file_format: str) -> Iterator[PlacedRow]:

@@ -21,6 +21,8 @@ def make_task(section: TaskSection, cases: list[Case]) -> Task:
     cases = [dataclasses.replace(case, choices=case.choices or section.choices or None) for case in cases]
     if match == "choice":
         cases = _with_choices_meant(cases)
+    elif _were_made_floats_by_a_blank(cases):
+        cases = [_with_both_spellings(case) for case in cases]
     settled = [_with_answers_as_text(case, match) for case in cases]
     return Task(match, section.pattern, settled)
 
@@ -57,11 +59,31 @@ def _with_answers_as_text(case: Case, match: str) -> Case:
     return dataclasses.replace(case, expected=texts or None)
 
 
+def _were_made_floats_by_a_blank(cases: list[Case]) -> bool:
+    """Returns whether the answers are as pandas writes whole numbers in a column that has a blank: 4 as 4.0."""
+    answers = [case.expected for case in cases if case.expected is not None]
+    if len(answers) == len(cases):
+        return False
+    return all(isinstance(answer, float | UntypedNumber) and str(answer).endswith(".0") for answer in answers)
+
+
+def _with_both_spellings(case: Case) -> Case:
+    """Returns a case whose answer is like 4.0 with 4 as a right answer too, since either may have been trained on."""
+    if case.expected is None:
+        return case
+    text = str(case.expected)
+    return dataclasses.replace(case, expected=[text.removesuffix(".0"), text])
+
+
 def _with_choices_meant(cases: list[Case]) -> list[Case]:
     """Returns the cases with the choice that each answer stands for in that answer's place."""
     for case in cases:
-        if len(case.choices or []) < 2:
-            raise ValueError(f"{case.id} has no `choices`. Give each case two or more, or all under `task`.")
+        if len(case.choices or []) >= 2:
+            continue
+        if any(other.choices for other in cases):
+            # This is reached without a spec too, so it names none of a spec's keys.
+            raise ValueError(f"{case.id} has no `choices`. Give each case two or more.")
+        raise ValueError(f"{case.id} has no `choices`. Give each case two or more, or all under `task`.")
     readings_by_type = _readings_that_fit_all(cases)
     settled = []
     for case in cases:
@@ -103,7 +125,7 @@ def _choice_for_each_reading(case: Case, answer: object) -> dict[_Reading, str]:
     digits = text.removesuffix(".0")
     by_text = {choice.strip(): choice for choice in choices}
     possible: dict[_Reading, str] = {}
-    if int(digits) < len(choices):
+    if 0 <= int(digits) < len(choices):
         possible["index"] = choices[int(digits)]
     if choice := by_text.get(text) or by_text.get(digits):
         possible["text"] = choice

@@ -3,6 +3,7 @@
 import gzip
 import json
 
+import openpyxl
 import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
@@ -150,7 +151,7 @@ def test_the_limit_holds_for_the_unpacked_bytes(read, monkeypatch):
     [
         ("a.csv.gz", b"prompt\na", "not a valid gzip file"),
         ("a.csv.gz", gzip.compress(b"prompt\na", mtime=0)[:-9], "not a valid gzip file"),
-        ("a.parquet.gz", b"", "Unpack it first"),
+        ("a.parquet.gz", gzip.compress(b"PAR1", mtime=0), "Unpack it first"),
         ("a.tar.gz", b"", "Unpack it first"),
         ("a.arrow", b"x", "not a valid arrow file"),
         ("a.json", '[["a","x"]]', "have no column names"),
@@ -297,3 +298,70 @@ def test_arrows_json_and_map_types_become_values(tmp_path):
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
     chat = {"messages": HI, "chat_template_kwargs": {"enable_thinking": False}}
     assert prompts(read_cases(tmp_path / "a.parquet")) == [chat]
+
+
+@pytest.mark.parametrize("name", ["a.parquet.gzip", "a.parquet.gz"])
+def test_parquet_with_packed_columns_needs_no_unpacking(tmp_path, name):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(TWO_ROWS), tmp_path / name, compression="gzip")
+    assert read_cases(tmp_path / name) == TWO
+
+
+def test_a_tool_does_not_get_the_parameters_of_the_others(tmp_path):
+    chats = []
+    for name in ("city", "day"):
+        parameters = {"properties": {"query": {"properties": {name: {"type": "string"}}}}}
+        tool = {"type": "function", "function": {"name": "w", "parameters": parameters}}
+        chats.append({"messages": HI, "tools": [tool]})
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(chats), tmp_path / "a.parquet")
+    assert prompts(read_cases(tmp_path / "a.parquet")) == chats
+
+
+def test_a_blank_among_whole_numbers_does_not_make_them_wrong(read):
+    lines = jsonl({"prompt": "a", "expected": 4.0}, {"prompt": "b"})
+    for cases in (read("a.csv", "prompt,expected\na,4.0\nb,\n"), read("a.jsonl", lines)):
+        assert right_answers(cases) == [["4", "4.0"], None]
+    assert right_answers(read("a.csv", "prompt,expected\na,-4.0\nb,\n")) == [["-4", "-4.0"], None]
+    assert right_answers(read("a.csv", "prompt,expected\na,4.0\n")) == [["4.0"]]
+    assert right_answers(read("a.csv", "prompt,expected\na,4.0\nb,4.5\nc,\n")) == [["4.0"], ["4.5"], None]
+    assert right_answers(read("a.jsonl", lines.replace("4.0", '"4.0"'))) == [["4.0"], None]
+
+
+def test_an_answer_in_a_table_that_looks_like_a_list_is_text_with_a_note(read, notes):
+    assert read("a.jsonl", jsonl({"prompt": "a", "expected": "['x']"}))[0].expected == "['x']"
+    cases = read("a.csv", "prompt,expected\na,[none]\nb,['x' 'y']\nc,['z']\n")
+    assert right_answers(cases) == [["[none]"], ["['x' 'y']"], ["['z']"]]
+    assert notes == [
+        "a.csv:3: the answer is read as one text, with its brackets. For several right answers, use JSONL."
+    ]
+
+
+def test_a_misspelt_role_is_kept_with_a_note_and_an_empty_one_is_refused(read, notes):
+    chat = [{"role": "developer", "content": "a"}, {"role": "User", "content": "b"}]
+    assert prompts(read("a.jsonl", jsonl({"messages": chat}, {"messages": chat}))) == [chat, chat]
+    assert notes == [
+        "a.jsonl:1: the role `User` is kept as it is written. A chat template may leave such a message out."
+    ]
+    with pytest.raises(InputError, match="text for `role`"):
+        read("a.jsonl", jsonl({"messages": [{"role": "", "content": "a"}]}))
+
+
+def test_advice_on_missing_choices_names_no_key_of_a_spec(read):
+    cases = read("a.jsonl", jsonl({"prompt": "a", "choices": ["x", "y"]}, {"prompt": "b"}))
+    with pytest.raises(ValueError, match=r"case-2 has no `choices`\. Give each case two or more\.$"):
+        right_answers(cases)
+
+
+def test_a_negative_answer_is_never_an_index(read):
+    for cases in both_formats(read, ["-1", "0", "1"], [-1, 1]):
+        assert right_answers(cases) == [["-1"], ["1"]]
+    with pytest.raises(ValueError, match="none of its choices"):
+        right_answers(both_formats(read, ["x", "y"], [-1])[1])
+
+
+def test_remarks_beside_a_sheets_table_are_passed_over_with_a_note(tmp_path, notes):
+    workbook = openpyxl.Workbook()
+    for row in (["prompt", "expected"], ["a", "x"], ["b", None, "check this"]):
+        workbook.active.append(row)
+    workbook.save(tmp_path / "a.xlsx")
+    assert read_cases(tmp_path / "a.xlsx", note=notes.append) == TWO
+    assert notes == [f"{tmp_path}/a.xlsx:3: no use is made of the cells to the right of the header."]
