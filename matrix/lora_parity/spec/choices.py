@@ -16,7 +16,7 @@ class UntypedNumber(str):
 
 
 @dataclass(frozen=True)
-class Choices:
+class LabelledChoices:
     """A row's choices, with the labels by which its answer may name them."""
 
     texts: list[str]
@@ -42,7 +42,7 @@ def lift_nested_choices(row: Row) -> None:
         row.setdefault("choices", question.get("choices"))
 
 
-def read_choices(value: object) -> Choices | None:
+def read_choices(value: object) -> LabelledChoices | None:
     """Returns the choices in a list of texts, or in either of ARC's layouts, where each has a `label` and a `text`."""
     if value is None:
         return None
@@ -58,10 +58,10 @@ def read_choices(value: object) -> Choices | None:
         raise ValueError("`choices` must be a list of at least two texts, none of them empty.")
     choice_texts = [str(text) for text in texts]
     if not labels:
-        return Choices(choice_texts, {})
+        return LabelledChoices(choice_texts, {})
     if not isinstance(labels, list) or len(labels) != len(texts) or len(set(map(str, labels))) < len(labels):
         raise ValueError("`choices` must have one `label` for each `text`, and no label twice.")
-    return Choices(choice_texts, dict(zip(map(str, labels), choice_texts, strict=True)))
+    return LabelledChoices(choice_texts, dict(zip(map(str, labels), choice_texts, strict=True)))
 
 
 def _can_be_a_choice(value: object) -> bool:
