@@ -50,7 +50,7 @@ def test_each_adapter_gets_its_true_cause_and_no_healthy_one_a_warning(measured,
     risky = [cell["reference"] for cell in found["cells"] if cell["risks"]]
     assert risky == [True] * (model == "gemma/model")
     warned = {line.split()[1].rstrip(":") for line in found["stderr"].splitlines() if line.startswith("Adapter ")}
-    assert warned == {"llama/model": BROKEN, "gemma/model": {"text_class"}}.get(model, set())
+    assert warned == {"llama/model": {*BROKEN, "unlisted_v"}, "gemma/model": {"text_class"}}.get(model, set())
 
 
 @pytest.mark.parametrize(

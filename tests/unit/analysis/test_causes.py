@@ -10,6 +10,7 @@ from lora_parity.analysis.verdicts.ladder import climb
 from lora_parity.analysis.verdicts.risks import risks
 from lora_parity.core.engines import ENGINES
 from lora_parity.core.features import features_of
+from lora_parity.results.findings import Finding
 from lora_parity.results.wording import coded_cause
 from lora_parity_harness.protocol import Record
 from support.records import CASES, CHECKS, batch, diagnosed, output, scores, side
@@ -121,6 +122,15 @@ def test_a_problem_in_the_files_is_not_pinned_on_an_unrelated_crash(reason, blam
     shapes = coded_cause("adapter_shapes", count=1, key="q", shape=[2, 7], layer_shape=[4, 6], rank="2")
     crashed = dataclasses.replace(side(adapter_scores=Record("crashed", reason=reason)), adapter_problems=[shapes])
     assert causes(side(), crashed).get("adapter") == (shapes if blamed else None)
+
+
+def test_tensors_that_the_config_leaves_out_are_no_latent_risk_once_the_reference_has_shown_that():
+    untargeted = coded_cause("untargeted", count=1, total=2, key="v")
+    both = dataclasses.replace(side(), adapter_problems=[untargeted])
+    comparison = Comparison(both, both, CASES)
+    evidence = Evidence(comparison, climb(comparison, CHECKS))
+    unearned = Finding("inconclusive", cause=coded_cause("reference_drops", count=2, key="v"))
+    assert ([risk.cause for risk in risks(evidence)], risks(evidence, unearned)) == ([untargeted], [])
 
 
 def test_a_bos_that_both_sides_double_is_a_latent_risk():

@@ -158,10 +158,7 @@ class Judge:
         diagnosed = yield from diagnose(evidence)
         diagnosed = with_causes_in_files(comparison.right, diagnosed)
         unearned = yield from self._unearned(comparison, findings, adapter)
-        latent_risks = risks(dataclasses.replace(evidence, findings=diagnosed))
-        if unearned:
-            # What gives the cell its status is not latent.
-            latent_risks = [risk for risk in latent_risks if risk.case or risk.cause != unearned.cause]
+        latent_risks = risks(dataclasses.replace(evidence, findings=diagnosed), unearned)
         return Verdict(diagnosed, latent_risks, unearned)
 
     def _unearned(

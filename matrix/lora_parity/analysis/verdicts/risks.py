@@ -12,10 +12,13 @@ from lora_parity.results.wording import coded_cause, coded_finding
 MOST_DOUBLED_BOS = 3
 
 
-def risks(evidence: Evidence) -> list[Risk]:
-    """Returns the right side's latent risks. The findings in `evidence` must have their causes already."""
+def risks(evidence: Evidence, unearned: Finding | None = None) -> list[Risk]:
+    """Returns the right side's latent risks. The findings in `evidence` must have their causes already.
+
+    `unearned` says why the side is not to agree although its checks do. What it names is not latent.
+    """
     listed = [
-        *_problems_in_files(evidence),
+        *_problems_in_files(evidence, unearned),
         *_faults_under_stress(evidence),
         *_variation(evidence),
         *_doubled_bos(evidence),
@@ -27,9 +30,13 @@ def risks(evidence: Evidence) -> list[Risk]:
     return listed
 
 
-def _problems_in_files(evidence: Evidence) -> list[Risk]:
+def _problems_in_files(evidence: Evidence, unearned: Finding | None) -> list[Risk]:
     """Returns a risk for each problem in the side's files that is not yet the cause of a finding."""
-    named_codes = {finding.cause.code for finding in evidence.findings.values() if finding.cause}
+    findings = [*evidence.findings.values(), unearned]
+    named_codes = {finding.cause.code for finding in findings if finding and finding.cause}
+    if "reference_drops" in named_codes:
+        # That is the same fault, as the reference has measured it.
+        named_codes.add("untargeted")
     problems = evidence.comparison.right.file_problems
     return [Risk(None, "adapter", problem.text, problem) for problem in problems if problem.code not in named_codes]
 
