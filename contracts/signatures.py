@@ -118,7 +118,9 @@ def read(package, version, files):
     serving = "\n".join(files[name] for name in files if re.search(r"arg_utils|cli_args|api_server|server_args", name))
     # Newer releases make a flag of each field.
     fields = [classes[name]["attributes"] for name in ("EngineArgs", "FrontendArgs", "ServerArgs") if name in classes]
-    flags = {*re.findall(r"""["']--([\w-]+)["']""", serving), *(field for group in fields for field in group)}
+    only_keywords = set(re.findall(r"^ +(\w+): A\[[^\n]*no_cli=True", text, re.MULTILINE))
+    flags = {field for group in fields for field in group} - only_keywords
+    flags |= set(re.findall(r"""["']--([\w-]+)["']""", serving))
     flags |= {"no_enable_prefix_caching"} if "BooleanOptionalAction" in serving else set()
     return {
         "classes": classes,

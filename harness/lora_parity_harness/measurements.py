@@ -13,10 +13,10 @@ from typing import Any
 
 from lora_parity_harness import requests
 from lora_parity_harness.batching import try_each_way
-from lora_parity_harness.engines.base import Lacking, LoadedEngine, RoutedPrompt, ServingEngine
+from lora_parity_harness.engines.base import Lacking, LoadedEngine, Refusal, RoutedPrompt, ServingEngine
 from lora_parity_harness.engines.generation import uses_beams
 from lora_parity_harness.engines.recording import DECIMALS
-from lora_parity_harness.model_files import file_ids
+from lora_parity_harness.model_files import file_ids, model_config
 from lora_parity_harness.protocol import ONLY_PART, Item, Setup
 from lora_parity_harness.requests import AnyRequest, Choices, Draws, Prompt, TextOrChat, TracedPrompt
 from lora_parity_harness.shimmed import SETUP_VARIABLE
@@ -39,6 +39,7 @@ def measure(engine: LoadedEngine, setup: Setup, request: AnyRequest) -> Iterator
         request = dataclasses.replace(request, adapter=changed(request.adapter, request.changes), changes={})
     if not isinstance(request, (requests.TokenizeRequest, requests.DecodeRequest)):
         engine.use_adapter(request.adapter)
+        _refuse_unknown_ids(engine, setup, request)
     yield from _items(engine, setup, request)
 
 
@@ -49,6 +50,18 @@ def _refuse_if_lacking(engine: LoadedEngine, request: AnyRequest) -> None:
         raise Lacking(reason)
     if not engine.takes_media and any(prompt.media for prompt in _prompts_in(request)):
         raise Lacking("this engine is given only text, and a prompt has media")
+
+
+def _refuse_unknown_ids(engine: LoadedEngine, setup: Setup, request: AnyRequest) -> None:
+    """Refuses ids that only the trainer's tokenizer has. A serving engine can't grow its embeddings, and would die."""
+    if not isinstance(engine, ServingEngine):
+        return
+    size = model_config(setup.model).get("vocab_size")
+    highest_id = max((max(prompt.ids, default=0) for prompt in _prompts_in(request)), default=0)
+    if isinstance(size, int) and highest_id >= size:
+        reason = f"the prompt has the token id {highest_id}, and the model's vocabulary ends at {size - 1}"
+        # That the base model can't score the adapter's tokens is no fault of anyone's.
+        raise Refusal(reason) if request.adapter else Lacking(reason)
 
 
 def _prompts_in(request: AnyRequest) -> Iterator[Prompt]:

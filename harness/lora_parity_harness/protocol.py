@@ -121,9 +121,16 @@ class Setup:
     free_share: float | None = None
     #: The file with the user's own engine.
     script: str | None = None
-    #: A running server's address, and its name for each folder in `adapters`.
+    #: A running server's address.
     url: str | None = None
+    #: The flags of the user's own command for a server, without its model and its address. The harness then arranges
+    #: nothing for the adapters. `server_module` is the module that the command runs, if it names one.
+    server_flags: list[str] | None = None
+    server_module: str | None = None
+    #: For folders in `adapters`, the name that the user's requests give as their `model`.
     served_names: dict[str, str] = field(default_factory=dict)
+    #: The spec's name for each folder in `adapters`.
+    spec_names: dict[str, str] = field(default_factory=dict)
     #: For an engine that converts its files: its function for that, as `module:name`, and each folder's converted copy.
     converter: str | None = None
     converted: dict[str, str] = field(default_factory=dict)

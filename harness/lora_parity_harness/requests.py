@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar, Union
 
-#: A chat is a list of messages, or a mapping with `messages` and `tools`.
+#: A chat is a list of messages, or a mapping of `messages` with `tools`, `chat_template_kwargs` or both.
 Chat = Union[list[dict[str, Any]], dict[str, Any]]
 #: What a case says, before it is tokenized.
 TextOrChat = Union[str, Chat]
@@ -28,10 +28,12 @@ class Prompt:
 
     ids: list[int]
     media: tuple[Media, ...] = ()
+    #: The chat that the ids were made of. A server that makes the same ids of it is asked through its chat route.
+    chat: Chat | None = None
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Prompt:
-        return cls(data["ids"], tuple(Media(**media) for media in data["media"]))
+        return cls(data["ids"], tuple(Media(**media) for media in data["media"]), data["chat"])
 
     def with_ids(self, ids: list[int]) -> Prompt:
         """Returns a longer or shorter prompt with the same media."""

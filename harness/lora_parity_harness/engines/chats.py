@@ -20,9 +20,9 @@ def require_template(tokenizer: Any) -> None:
 
 
 def chat_parts(chat: Chat) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    """Returns a chat's messages, and the keyword arguments that pass its tools. Those are empty if it has none."""
+    """Returns a chat's messages, and those of `tools` and `chat_template_kwargs` that it has."""
     if isinstance(chat, dict):
-        return chat["messages"], {"tools": chat["tools"]}
+        return chat["messages"], {key: value for key, value in chat.items() if key != "messages"}
     return chat, {}
 
 
@@ -44,10 +44,14 @@ def _openai_message(message: dict[str, Any]) -> dict[str, Any]:
 def chat_ids(tokenizer: Any, chat: Chat) -> list[int]:
     """Returns the ids that the tokenizer's template makes of a chat, up to where the assistant's answer starts."""
     require_template(tokenizer)
-    messages, tool_keywords = chat_parts(chat)
-    if tool_keywords:
+    messages, extras = chat_parts(chat)
+    keywords = {**extras.get("chat_template_kwargs", {}), "add_generation_prompt": True, "tokenize": True}
+    if "chat_template_kwargs" in extras:
+        require("transformers", "4.39.0", "giving options to a chat template")
+    if "tools" in extras:
         require("transformers", "4.42.0", "a chat with tools")
-    encoded = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=True, **tool_keywords)
+        keywords["tools"] = extras["tools"]
+    encoded = tokenizer.apply_chat_template(messages, **keywords)
     if isinstance(encoded, Mapping):
         return list(encoded["input_ids"])
     return list(encoded)

@@ -14,7 +14,7 @@ from lora_parity_harness.engines.chats import text_or_chat_ids
 from lora_parity_harness.engines.hf_arguments import arguments
 from lora_parity_harness.engines.recording import ScoredPosition, description, portable, scored
 from lora_parity_harness.engines.spec_settings import check_tokenizer, checked_settings
-from lora_parity_harness.model_files import model_config, token_count
+from lora_parity_harness.model_files import model_config, model_facts, token_count
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
 from lora_parity_harness.requests import Prompt, TextOrChat
 from lora_parity_harness.variations import tensor_shapes
@@ -67,6 +67,8 @@ class Transformers(EngineWithTokenizer):
         self.call_style = self.options.pop("call", "keywords")
         self.padding_side = self.settings.get("padding_side", "left")
         self.tokenizer = load_tokenizer(setup)
+        #: The settings for generating in which the model differs from its own files.
+        self._trainers_settings: dict[str, Any] = {}
         #: The model as transformers loaded it, and what is called: the same, or peft's wrapper around it.
         self.base: Any = self._load() if setup.weights else None
         self.model: Any = self.base
@@ -95,6 +97,7 @@ class Transformers(EngineWithTokenizer):
 
         setup = self.setup
         torch.manual_seed(0)
+        self._trainers_settings = {}
         keywords = {**arguments(setup), **self.options}
         self.calls["start"] = portable(keywords, setup)
         config = transformers.AutoConfig.from_pretrained(setup.model, trust_remote_code=setup.trust_remote_code)
@@ -102,10 +105,37 @@ class Transformers(EngineWithTokenizer):
         if model_class is not transformers.AutoModelForCausalLM:
             self.calls["wrapper"] = True
         model = model_class.from_pretrained(setup.model, **keywords)
+        self._stop_at_tokenizers_end(model)
         is_placed = "device_map" in keywords or "quantization_config" in keywords
         if not is_placed:
             model = model.to(setup.device)
         return model.eval()
+
+    def _stop_at_tokenizers_end(self, model: Any) -> None:
+        """Adds the tokenizer's EOS to the model's stop tokens, since a trainer ends each answer with that one."""
+        stop_ids = _stop_ids(model)
+        end = self.tokenizer.eos_token_id
+        if end is not None and end not in stop_ids:
+            model.generation_config.eos_token_id = [*stop_ids, end]
+            # Otherwise older releases make it anew from config.json.
+            model.generation_config._from_model_config = False
+            self._trainers_settings["eos_token_id"] = [*stop_ids, end]
+
+    def _use_saved_generation_config(self, folder: str) -> None:
+        """Generates by the generation_config.json that was saved with an adapter, if there is one."""
+        import transformers
+
+        saved = model_facts(folder)["generation_defaults"]
+        if not saved:
+            return
+        replaced = model_facts(self.setup.model)["generation_defaults"]
+        config = transformers.GenerationConfig.from_pretrained(folder)
+        if config.eos_token_id is None:
+            config.eos_token_id = self.base.generation_config.eos_token_id
+        config._from_model_config = False
+        self.base.generation_config = config
+        self._trainers_settings = {name: getattr(config, name, None) for name in {**replaced, **saved}}
+        self._stop_at_tokenizers_end(self.base)
 
     @contextlib.contextmanager
     def _inferring(self) -> Iterator[None]:
@@ -148,6 +178,8 @@ class Transformers(EngineWithTokenizer):
 
         shapes = _readable_shapes(folder)
         self.base = as_trained(self.base, shapes)
+        self._stop_at_tokenizers_end(self.base)
+        self._use_saved_generation_config(folder)
         adapter_rows = token_count(shapes)
         if adapter_rows and adapter_rows != _embedding_rows(self.base):
             _resize_embeddings(self.base, adapter_rows, "as the adapter has them")
@@ -237,7 +269,7 @@ class Transformers(EngineWithTokenizer):
         """Calls the model's `generate`, and returns the new ids of each sequence."""
         import transformers
 
-        self.calls["generate"] = settings
+        self.calls["generate"] = {**self._trainers_settings, **settings}
         keywords = dict(settings)
         if self.call_style == "config":
             keywords = {"generation_config": transformers.GenerationConfig(**keywords)}
@@ -256,12 +288,19 @@ class Transformers(EngineWithTokenizer):
 
     def _unpadded(self, new_ids: list[int]) -> list[int]:
         """Returns a row up to its stop token. A row that stops before the others is filled up with one token."""
-        eos_ids = self.base.generation_config.eos_token_id
-        stop_ids = eos_ids if isinstance(eos_ids, list) else [eos_ids]
+        stop_ids = _stop_ids(self.base)
         for length, token in enumerate(new_ids, 1):
             if token in stop_ids and len(set(new_ids[length:])) <= 1:
                 return new_ids[:length]
         return new_ids
+
+
+def _stop_ids(model: Any) -> list[int]:
+    """Returns the ids at which a model's `generate` stops."""
+    eos_ids = model.generation_config.eos_token_id
+    if eos_ids is None:
+        return []
+    return list(eos_ids) if isinstance(eos_ids, list) else [eos_ids]
 
 
 def _readable_shapes(adapter: str) -> dict[str, Any]:

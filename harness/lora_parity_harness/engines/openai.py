@@ -1,206 +1,25 @@
-"""Asks a server through its OpenAI-compatible routes. As an engine, it is a server that is already running."""
+"""A server that is already running. It is sent only requests that change nothing there."""
 
 from __future__ import annotations
 
-import functools
-import math
 import os
-from collections import Counter
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
-from types import MappingProxyType
 from typing import Any
 
-from lora_parity_harness.engines.base import EngineWithTokenizer, Failure, Lacking, LoadedEngine, Refusal, RoutedPrompt
-from lora_parity_harness.engines.chats import chat_parts, openai_messages, require_template
-from lora_parity_harness.engines.generation import IDLE_WHEN_GREEDY, sampling_settings, translate, uses_beams
-from lora_parity_harness.engines.hf import load_tokenizer
-from lora_parity_harness.engines.http_api import Api, Rejected
-from lora_parity_harness.engines.recording import ScoredPosition, description, scored
+from lora_parity_harness.engines.base import Lacking, LoadedEngine, Refusal
+from lora_parity_harness.engines.client import Client, base_names, listed_models, sglang_fields
+from lora_parity_harness.engines.http_api import Api
 from lora_parity_harness.engines.spec_settings import checked_settings
-from lora_parity_harness.protocol import KEY_VARIABLE, TOP_TOKENS, Item, Setup
-from lora_parity_harness.requests import DecodeRequest, Prompt, TextOrChat
+from lora_parity_harness.protocol import KEY_VARIABLE, Item, Setup
+from lora_parity_harness.requests import Prompt
 
-#: The first two are OpenAI's, and the rest are vLLM's and SGLang's additions.
-GENERATION_NAMES = {
-    "max_new_tokens": "max_tokens",
-    "stop_strings": "stop",
-    "min_new_tokens": "min_tokens",
-    "repetition_penalty": "repetition_penalty",
-    "eos_token_id": "stop_token_ids",
-}
-#: These fields ask for ids and not only text. A server that rejects them is asked without.
-FIELDS_FOR_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
-#: With `return_tokens_as_token_ids`, a token is written as this and its id.
-ID_PREFIX = "token_id:"
+#: A message names at most this many of the listed models.
+MOST_LISTED = 10
+#: SGLang lists its models as owned by this.
+SGLANG_OWNER = "sglang"
 
 
 def start(setup: Setup) -> LoadedEngine:
     return RunningServer(setup)
-
-
-class Client(EngineWithTokenizer):
-    """Asks any OpenAI-compatible server. `adapter_names` has the server's name for each adapter's folder."""
-
-    lacks = MappingProxyType({DecodeRequest: "an OpenAI-compatible API can't be asked to decode given ids"})
-    #: The most requests that are sent at once. A server of someone else's is not put under load.
-    most_at_once = 4
-    #: It is sent with a chat that has tools. vLLM insists on a parser for their calls, unless it is told to make none.
-    tool_choice: str | None = None
-
-    def __init__(self, setup: Setup, api: Api, model_name: str, adapter_names: Mapping[str, str]) -> None:
-        super().__init__()
-        self.api = api
-        self.model_name = model_name
-        self.adapter_names = dict(adapter_names)
-        self.tokenizer = load_tokenizer(setup)
-        self.adapter: str | None = None
-        self.fields_for_ids = FIELDS_FOR_IDS
-
-    def describe(self) -> dict[str, Any]:
-        """Names no tokenizer, since the one here is not the server's and only spells ids."""
-        return {**description(self.tokenizer, None, None), "tokenizer": None}
-
-    def use_adapter(self, folder: str | None) -> None:
-        self.adapter_fields(folder)
-        self.adapter = folder
-
-    def adapter_fields(self, folder: str | None) -> dict[str, Any]:
-        """Returns the fields of a request that choose an adapter. It refuses one that the server can't have."""
-        if folder is None:
-            return {"model": self.model_name}
-        if folder not in self.adapter_names:
-            raise Lacking("this server can't be given another adapter")
-        return {"model": self.adapter_names[folder]}
-
-    def _ask(self, route: str, body: dict[str, Any], optional_fields: Mapping[str, Any]) -> Any:
-        """Returns a route's completion. If the server rejects the optional fields, it is asked again without them."""
-        if optional_fields:
-            try:
-                return _checked_completion(self.api.call(route, {**body, **optional_fields}))
-            except Rejected as error:
-                if error.status not in (400, 422):
-                    raise
-        return _checked_completion(self.api.call(route, body))
-
-    def complete(self, routed: RoutedPrompt, **fields: Any) -> Any:
-        """Returns the first choice in the server's completion of a prompt."""
-        try:
-            body = {**self.adapter_fields(routed.adapter), "prompt": routed.prompt.ids, **fields}
-            reply = self._ask("/v1/completions", body, self.fields_for_ids)
-        except Rejected as error:
-            raise Refusal(f"the server refuses the request: {error}") from error
-        choice = reply["choices"][0]
-        if not isinstance(choice.get("text"), str):
-            raise Failure(f"the server's reply is no completion: its choice has no text: {str(reply)[:120]}")
-        return choice
-
-    def _complete_all(self, prompts: list[RoutedPrompt], **fields: Any) -> list[Any]:
-        # Adapters are loaded first, so that no two threads load the same one.
-        for folder in dict.fromkeys(routed.adapter for routed in prompts):
-            self.adapter_fields(folder)
-        with ThreadPoolExecutor(self.most_at_once) as pool:
-            return list(pool.map(lambda routed: self.complete(routed, **fields), prompts))
-
-    def tokenize(self, prompt: TextOrChat) -> list[int]:
-        route, body = self._route_and_body(prompt)
-        try:
-            reply = self._ask(route, {**body, "max_tokens": 1}, {"return_token_ids": True})
-        except Rejected as error:
-            if not isinstance(prompt, str):
-                require_template(self.tokenizer)
-            raise Refusal(f"the server refuses the prompt: {error}") from error
-        ids = reply.get("prompt_token_ids") or reply["choices"][0].get("prompt_token_ids")
-        if ids:
-            return list(ids)
-        try:
-            return list(self.api.call("/tokenize", body)["tokens"])
-        except Rejected as error:
-            raise Lacking("the server doesn't say which ids it makes of a prompt") from error
-
-    def _route_and_body(self, prompt: TextOrChat) -> tuple[str, dict[str, Any]]:
-        """Returns the request that gives the base model a text or a chat."""
-        if isinstance(prompt, str):
-            return "/v1/completions", {"model": self.model_name, "prompt": prompt}
-        messages, tool_fields = chat_parts(prompt)
-        body = {"model": self.model_name, "messages": openai_messages(messages), **tool_fields}
-        if tool_fields and self.tool_choice:
-            body["tool_choice"] = self.tool_choice
-        return "/v1/chat/completions", body
-
-    @functools.cached_property
-    def _ids_by_text(self) -> dict[str, int]:
-        """The id of each token's text, without the texts that several ids have, such as parts of a character."""
-        texts = [self.spell([token]) for token in range(len(self.tokenizer))]
-        counts = Counter(texts)
-        return {text: token for token, text in enumerate(texts) if counts[text] == 1}
-
-    def _id_of(self, text: str) -> int | None:
-        """Returns the id of a token as the server wrote it, or None if that can't be told."""
-        if text.startswith(ID_PREFIX):
-            return int(text.removeprefix(ID_PREFIX))
-        return self._ids_by_text.get(text)
-
-    def _scored(self, logprobs: Mapping[str, Any], wanted: slice) -> Item:
-        """Returns the item for the wanted positions of a choice's `logprobs`."""
-        token_logprobs = logprobs["token_logprobs"]
-        top_logprobs = logprobs.get("top_logprobs") or [None] * len(token_logprobs)
-        positions: list[ScoredPosition] = []
-        for logprob, top in zip(token_logprobs[wanted], top_logprobs[wanted]):
-            candidates = [(self._id_of(text), value) for text, value in (top or {}).items()]
-            known_candidates = [(token, value) for token, value in candidates if token is not None]
-            positions.append((math.nan if logprob is None else logprob, known_candidates))
-        return scored(positions)
-
-    def new_ids(self, choice: Mapping[str, Any]) -> list[int]:
-        """Returns the ids that the server generated for a choice."""
-        ids = choice.get("token_ids")
-        if not ids:
-            logprobs = choice.get("logprobs") or {}
-            ids = [self._id_of(text) for text in logprobs.get("tokens", ())]
-        if None in ids or (choice["text"] and not ids):
-            raise Lacking("the server doesn't say which tokens it generates")
-        return list(ids)
-
-    def score(self, prompt: Prompt) -> Item:
-        routed = RoutedPrompt(prompt, self.adapter)
-        try:
-            choice = self.complete(routed, temperature=0, max_tokens=1, echo=True, logprobs=TOP_TOKENS)
-        except Refusal as error:
-            # If a plain request is refused too, the trouble is not with scoring.
-            self.complete(routed, temperature=0, max_tokens=1)
-            raise Lacking(f"the server can't score a prompt ({error})") from error
-        if _logprob_count(choice) < len(prompt.ids):
-            raise Lacking("the server gives no logprobs for a prompt")
-        return self._scored(choice["logprobs"], slice(1, len(prompt.ids)))
-
-    def generate(self, prompt: Prompt, settings: dict[str, Any]) -> Item:
-        if uses_beams(settings):
-            raise Refusal("this server's API has no beam search")
-        return self.generate_together([RoutedPrompt(prompt, self.adapter)], settings)[0]
-
-    def generate_together(self, prompts: list[RoutedPrompt], settings: dict[str, Any]) -> list[Item]:
-        translated = translate(settings, GENERATION_NAMES, IDLE_WHEN_GREEDY, "the API")
-        choices = self._complete_all(prompts, temperature=0, logprobs=TOP_TOKENS, **translated)
-        return [self._generated_item(choice) for choice in choices]
-
-    def _generated_item(self, choice: Mapping[str, Any]) -> Item:
-        """Returns as much as the server tells of what it generated: its text, its ids, or those and their logprobs."""
-        try:
-            ids = self.new_ids(choice)
-        except Lacking:
-            return {"ids": self.encode(choice["text"]), "text": choice["text"], "from_text": True}
-        if not ids or _logprob_count(choice) != len(ids):
-            return {"ids": ids}
-        return {"ids": ids, **self._scored(choice["logprobs"], slice(None))}
-
-    def sample(self, prompt: Prompt, settings: dict[str, Any], draws: int) -> list[int]:
-        translated = sampling_settings(settings, GENERATION_NAMES, "the API")
-        tokens = []
-        for choice in self._complete_all([RoutedPrompt(prompt, self.adapter)] * draws, logprobs=1, **translated):
-            ids = self.new_ids(choice)
-            tokens.append(ids[0] if ids else self.tokenizer.eos_token_id)
-        return tokens
 
 
 class RunningServer(Client):
@@ -208,61 +27,72 @@ class RunningServer(Client):
 
     def __init__(self, setup: Setup) -> None:
         checked_settings(setup, (), "a server that is already running")
+        self.setup = setup
         api = Api(str(setup.url), os.environ.get(KEY_VARIABLE, ""))
-        self.listed_models = _list_models(api)
-        super().__init__(setup, api, self._base_model_name(setup), setup.served_names)
+        self.listed = listed_models(api)
+        #: SGLang lists an adapter by its bare name, but answers that name with the base model.
+        self.needs_base_in_name = any(model.get("owned_by") == SGLANG_OWNER for model in self.listed.values())
+        super().__init__(setup, api, self._base_model_name(), {})
+        self.listed_adapters = [name for name, model in self.listed.items() if model.get("parent")]
+        for folder in setup.adapters:
+            self.adapter_names[folder] = setup.served_names.get(folder) or self._likeliest_name(folder)
+        only_adapter = setup.adapters[0] if len(setup.adapters) == 1 else None
+        self.tokenizing_adapter = only_adapter if only_adapter and self._is_listed(only_adapter) else None
 
-    def _base_model_name(self, setup: Setup) -> str:
+    def _base_model_name(self) -> str:
         """Returns the name that the spec gives, or else that of the one listed model which is no adapter."""
-        without_parent = [name for name, model in self.listed_models.items() if not model.get("parent")]
-        base_names = [name for name in without_parent if name not in setup.served_names.values()]
-        if "model" not in setup.options and len(base_names) != 1:
-            advice = "set the base model's name in `options: {openai: {model: NAME}}`"
+        if "model" in self.setup.options:
+            return str(self.setup.options["model"])
+        names = base_names(self.listed)
+        # Some servers list their adapters with no parent.
+        for_adapters = {*self.setup.served_names.values(), *self.setup.spec_names.values()}
+        others = [name for name in names if name not in for_adapters] or names
+        models = {self.listed[name].get("root") or name for name in others}
+        if len(models) != 1:
+            advice = "set the base model's name in a spec, with `options: {openai: {model: NAME}}`"
             raise RuntimeError(f"{advice}; {self._listing()}")
-        name: str = setup.options.get("model") or base_names[0]
-        return name
+        return others[0]
 
     def _listing(self) -> str:
-        names = ", ".join(list(self.listed_models)[:10])
+        names = ", ".join(list(self.listed)[:MOST_LISTED])
         return f"the server lists {names or 'no models'}"
 
+    def _likeliest_name(self, folder: str) -> str:
+        """Returns the name to ask for where the user gives none: the spec's, or else the only one that it can be."""
+        name = self.setup.spec_names[folder]
+        if name not in self.listed and len(self.setup.adapters) == 1 and len(self.listed_adapters) == 1:
+            name = self.listed_adapters[0]
+        return self._as_asked_for(name)
+
+    def _as_asked_for(self, name: str) -> str:
+        """Returns the name by which a request gets what the server lists under that name."""
+        if self.needs_base_in_name and name in self.listed_adapters:
+            return f"{self.model_name}:{name}"
+        return name
+
     def describe(self) -> dict[str, Any]:
-        """Names no versions, since the packages here are not the server's either."""
-        return {**super().describe(), "versions": {}}
+        """Names no versions, since the packages here are not the server's. It tells what the server lists."""
+        server = {
+            "owner": self.listed.get(self.model_name, {}).get("owned_by"),
+            "model": self.listed.get(self.model_name, {}).get("root") or self.model_name,
+            "adapters": [self._as_asked_for(name) for name in self.listed_adapters[:MOST_LISTED]],
+            "asked_as": {self.setup.spec_names[folder]: name for folder, name in self.adapter_names.items()},
+        }
+        return {**super().describe(), "versions": {}, "server": server}
+
+    def _is_listed(self, folder: str) -> bool:
+        name = self.adapter_names[folder]
+        return not self.listed or name in self.listed or name.rpartition(":")[2] in self.listed
 
     def adapter_fields(self, folder: str | None) -> dict[str, Any]:
-        fields = super().adapter_fields(folder)
+        name: str = super().adapter_fields(folder)["model"]
         # Some servers answer for the base model, whatever name they are given.
-        if folder and self.listed_models:
-            # SGLang's name for an adapter is BASE:ADAPTER.
-            listed_name = fields["model"].rpartition(":")[2]
-            if listed_name not in self.listed_models:
-                raise Refusal(f"there is no adapter named {fields['model']}: {self._listing()}. Set `served_as`")
-        return fields
+        if folder and not self._is_listed(folder):
+            advice = "Give its name with `--served-as`, or in a spec with `served_as`"
+            raise Refusal(f"there is no adapter named {name}: {self._listing()}. {advice}")
+        return sglang_fields(name) if self.needs_base_in_name else {"model": name}
 
-
-def _list_models(api: Api) -> dict[str, Any]:
-    """Returns the models and adapters that a server lists, by name. It is empty if the server doesn't list them."""
-    try:
-        listing = api.call("/v1/models")
-    except Rejected:
-        return {}
-    if not isinstance(listing, dict):
-        return {}
-    return {model["id"]: model for model in listing.get("data", ())}
-
-
-def _checked_completion(reply: Any) -> Any:
-    """Returns the reply if it is a completion, and otherwise says what it is."""
-    choices = reply.get("choices") if isinstance(reply, dict) else None
-    if choices and isinstance(choices, list) and isinstance(choices[0], dict):
-        return reply
-    is_page = isinstance(reply, str) and reply.lstrip().startswith("<")
-    problem = "it is an HTML page, as from a proxy or a wrong `url`" if is_page else "it has no choices"
-    raise Failure(f"the server's reply is no completion: {problem}: {str(reply)[:120]}")
-
-
-def _logprob_count(choice: Mapping[str, Any]) -> int:
-    """Returns the number of tokens for which a choice has a logprob."""
-    logprobs = choice.get("logprobs") or {}
-    return len(logprobs.get("token_logprobs") or ())
+    def score(self, prompt: Prompt) -> Item:
+        if self.adapter is None and not self.listed_adapters and self.model_name in self.adapter_names.values():
+            raise Lacking("the server has one model, which is asked in the adapter's place")
+        return super().score(prompt)

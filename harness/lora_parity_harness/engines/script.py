@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from lora_parity_harness.engines.base import EngineWithTokenizer, Lacking, LoadedEngine, RoutedPrompt
-from lora_parity_harness.engines.chats import text_or_chat_ids
+from lora_parity_harness.engines.chats import chat_parts, text_or_chat_ids
 from lora_parity_harness.engines.hf import load_tokenizer
 from lora_parity_harness.engines.recording import description, scored
 from lora_parity_harness.protocol import Item, Setup
@@ -73,9 +73,11 @@ class OwnCode(EngineWithTokenizer):
             return text_or_chat_ids(self.tokenizer, prompt)
         if not isinstance(prompt, dict):
             return _checked_ids(self.user_object.tokenize(prompt), "tokenize")
-        if "tools" not in inspect.signature(self.user_object.tokenize).parameters:
-            raise Lacking("a case has tools, and tokenize() takes no `tools`")
-        return _checked_ids(self.user_object.tokenize(prompt["messages"], tools=prompt["tools"]), "tokenize")
+        messages, extras = chat_parts(prompt)
+        for name in extras:
+            if name not in inspect.signature(self.user_object.tokenize).parameters:
+                raise Lacking(f"a case has {name}, and tokenize() takes no `{name}`")
+        return _checked_ids(self.user_object.tokenize(messages, **extras), "tokenize")
 
     def decode(self, ids: list[int]) -> str:
         if self._defines("decode"):

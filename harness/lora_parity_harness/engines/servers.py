@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 import socket
 import subprocess
 import sys
@@ -13,8 +12,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from lora_parity_harness.engines.base import Lacking, ServingEngine
+from lora_parity_harness.engines.client import Client, base_names, listed_models
+from lora_parity_harness.engines.command_line import flags
 from lora_parity_harness.engines.http_api import Api, Rejected
-from lora_parity_harness.engines.openai import Client
 from lora_parity_harness.protocol import Setup
 
 HOST = "127.0.0.1"
@@ -23,29 +23,10 @@ MODEL_NAME = "base"
 AdapterAction = Literal["load", "unload"]
 
 
-def flags(arguments: Mapping[str, Any], negatable: Sequence[str] = ()) -> list[str]:
-    """Returns keyword arguments as a command line. A switch that is off is left out, unless it is `negatable`."""
-    words = []
-    for name, value in arguments.items():
-        flag = name.replace("_", "-")
-        if value is True:
-            words.append(f"--{flag}")
-        elif value is False:
-            if name in negatable:
-                words.append(f"--no-{flag}")
-        elif isinstance(value, list):
-            words += [f"--{flag}", *map(str, value)]
-        elif isinstance(value, dict):
-            words += [f"--{flag}", json.dumps(value)]
-        else:
-            words += [f"--{flag}", str(value)]
-    return words
-
-
 def launch(module: str, arguments: Sequence[str]) -> Api:
     """Runs a server's module, and returns once it answers. It is in the harness's process group, so it ends with it."""
     port = _free_port()
-    address_flags = flags({"host": HOST, "port": port, "served_model_name": MODEL_NAME})
+    address_flags = flags({"host": HOST, "port": port})
     command = [sys.executable, "-m", "lora_parity_harness.shimmed", module, *arguments, *address_flags]
     process = subprocess.Popen(command)
     api = Api(f"http://{HOST}:{port}")
@@ -77,16 +58,21 @@ def _failing_exit_code(return_code: int) -> int:
 class StartedServer(Client, ServingEngine):
     """A server that the harness has started, and so may give adapters to and put under load.
 
-    `given_at_start` has the name of each adapter's folder, in the releases that can't load one later.
+    `given_at_start` has the name of each adapter's folder, in the releases that can't load one later. Under a command
+    of the user's, an adapter is asked for by the name in `served_names`, and only other folders are loaded.
     """
 
     most_at_once = 256
 
     def __init__(self, setup: Setup, api: Api, given_at_start: Mapping[str, str], slots: int) -> None:
-        super().__init__(setup, api, MODEL_NAME, given_at_start)
-        self.loads_later = not given_at_start
+        model_name = MODEL_NAME if setup.server_flags is None else base_names(listed_models(api))[0]
+        super().__init__(setup, api, model_name, {**given_at_start, **setup.served_names})
+        self.loads_later = bool(slots) and not given_at_start
         self.slots = slots if self.loads_later else 0
+        self.served_names = setup.served_names
         self.adapter_numbers = itertools.count(1)
+        #: The folders that were loaded while it ran, and so can be unloaded.
+        self._loaded_later: set[str] = set()
 
     @abstractmethod
     def adapter_route(self, action: AdapterAction) -> str:
@@ -102,12 +88,12 @@ class StartedServer(Client, ServingEngine):
 
     def adapter_fields(self, folder: str | None) -> dict[str, Any]:
         if folder is not None and folder not in self.adapter_names:
-            self._load(folder, f"adapter-{next(self.adapter_numbers)}")
+            self._load(folder, f"lora-parity-{next(self.adapter_numbers)}")
         return super().adapter_fields(folder)
 
     def _load(self, folder: str, name: str) -> None:
         if not self.loads_later:
-            raise Lacking("this release can't load an adapter while it runs")
+            raise Lacking("this server can't load an adapter while it runs")
         try:
             body = {"lora_name": name, "lora_path": folder, **self.load_fields(folder)}
             self.api.call(self.adapter_route("load"), body, patient=False)
@@ -116,10 +102,16 @@ class StartedServer(Client, ServingEngine):
             self.api.call("/health")
             raise self.load_error(error) from error
         self.adapter_names[folder] = name
+        self._loaded_later.add(folder)
 
     def unload(self, folder: str) -> None:
-        name = self.adapter_names.pop(folder)
-        self.api.call(self.adapter_route("unload"), {"lora_name": name})
+        """Unloads an adapter. One that the user's command gave the server stays, under its name."""
+        if folder not in self._loaded_later:
+            return
+        self._loaded_later.remove(folder)
+        self.api.call(self.adapter_route("unload"), {"lora_name": self.adapter_names.pop(folder)})
+        if folder in self.served_names:
+            self.adapter_names[folder] = self.served_names[folder]
 
     def replace(self, old: str, new: str) -> None:
         name = self.adapter_names[old]

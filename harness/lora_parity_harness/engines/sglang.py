@@ -25,7 +25,7 @@ from lora_parity_harness.engines.generation import (
 )
 from lora_parity_harness.engines.recording import ScoredPosition, description, portable, scored
 from lora_parity_harness.engines.releases import at_least
-from lora_parity_harness.engines.sglang_arguments import adapter_slots, arguments, given_at_start
+from lora_parity_harness.engines.sglang_arguments import adapter_slots, arguments, flags_for_settings, given_at_start
 from lora_parity_harness.engines.spec_settings import check_tokenizer
 from lora_parity_harness.model_files import model_config
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
@@ -64,6 +64,7 @@ class Sglang(EngineWithTokenizer, ServingEngine):
         super().__init__()
         keywords = arguments(setup)
         self.calls["start"] = portable(keywords, setup)
+        self.calls["flags"] = flags_for_settings(setup)
         self.engine = sglang.Engine(**keywords)
         self.manager = getattr(self.engine, "tokenizer_manager", None)
         self.tokenizer = self.manager.tokenizer if self.manager else self.engine.get_tokenizer()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lora_parity_harness.engines import spec_settings
+from lora_parity_harness.engines.command_line import flags
 from lora_parity_harness.engines.releases import at_least, require
 from lora_parity_harness.protocol import Setup
 from lora_parity_harness.variations import config_of, tensor_shapes
@@ -66,8 +67,6 @@ CPU_ARGUMENTS = {
 
 def arguments(setup: Setup) -> dict[str, Any]:
     """Returns the keyword arguments of `sglang.Engine`, and sets the environment variables that its processes need."""
-    # torch's TCP store would listen on every interface.
-    os.environ.setdefault("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", f"file://{tempfile.mkdtemp()}/store")
     keywords: dict[str, Any] = {
         "model_path": setup.model,
         "tokenizer_path": setup.tokenizer,
@@ -75,18 +74,41 @@ def arguments(setup: Setup) -> dict[str, Any]:
         "context_length": spec_settings.context_limit(setup),
         "host": "127.0.0.1",
     }
-    if setup.dtype != "auto":
-        keywords["dtype"] = setup.dtype
     if setup.adapters:
         keywords.update(_lora_arguments(setup))
+    return {**keywords, **arguments_beside_a_command(setup)}
+
+
+def arguments_beside_a_command(setup: Setup) -> dict[str, Any]:
+    """Returns what this machine needs and what the spec sets. Only these are added to a command of the user's."""
+    # torch's TCP store would listen on every interface.
+    os.environ.setdefault("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", f"file://{tempfile.mkdtemp()}/store")
+    keywords: dict[str, Any] = {}
+    if setup.dtype != "auto":
+        keywords["dtype"] = setup.dtype
     if setup.device == "cpu":
         require("sglang", "0.5.0", "running on the CPU")
         keywords.update(CPU_ARGUMENTS, max_total_tokens=4 * setup.context)
+        keywords["context_length"] = spec_settings.context_limit(setup)
         if setup.interpreted:
             del keywords["lora_backend"]
-        if "model_impl" not in setup.options:
+        if "model_impl" not in setup.options and "--model-impl" not in (setup.server_flags or ()):
             os.environ.setdefault("SGLANG_DISABLED_MODEL_ARCHS", ",".join(_other_architectures(setup.model)))
     return {**keywords, **_setting_arguments(setup), **setup.options}
+
+
+def server_flags(keywords: dict[str, Any]) -> list[str]:
+    """Returns keyword arguments as the flags of this release's server."""
+    as_flags = dict(keywords)
+    # From 1.0 the server has one switch for each phase. `Engine` still takes the old keyword.
+    if at_least("sglang", "1") and as_flags.pop("disable_cuda_graph", False):
+        as_flags.update(disable_decode_cuda_graph=True, disable_prefill_cuda_graph=True)
+    return flags(as_flags)
+
+
+def flags_for_settings(setup: Setup) -> list[str]:
+    """Returns the flags that give a server the spec's `settings`."""
+    return server_flags(_setting_arguments(setup))
 
 
 def given_at_start(setup: Setup) -> dict[str, str]:

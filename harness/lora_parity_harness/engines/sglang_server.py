@@ -6,9 +6,18 @@ from typing import Any
 
 from lora_parity_harness.engines import servers
 from lora_parity_harness.engines.base import LoadedEngine
+from lora_parity_harness.engines.client import sglang_fields
 from lora_parity_harness.engines.releases import at_least
 from lora_parity_harness.engines.sglang import adapter_error
-from lora_parity_harness.engines.sglang_arguments import adapter_slots, arguments, given_at_start
+from lora_parity_harness.engines.sglang_arguments import (
+    LOADS_LATER,
+    adapter_slots,
+    arguments,
+    arguments_beside_a_command,
+    flags_for_settings,
+    given_at_start,
+    server_flags,
+)
 from lora_parity_harness.protocol import Setup
 
 
@@ -17,13 +26,22 @@ def start(setup: Setup) -> LoadedEngine:
 
 
 class SglangServer(servers.StartedServer):
-    """Runs `sglang.launch_server`, with the arguments that the offline engine would get."""
+    """Runs SGLang's server: with the user's command, or else with the arguments that the offline engine would get."""
 
     def __init__(self, setup: Setup) -> None:
-        keywords = arguments(setup)
-        del keywords["host"]
-        api = servers.launch("sglang.launch_server", servers.flags(keywords))
-        super().__init__(setup, api, given_at_start(setup), adapter_slots(keywords))
+        if setup.server_flags is None:
+            keywords = {**arguments(setup), "served_model_name": servers.MODEL_NAME}
+            del keywords["host"]
+            names = given_at_start(setup)
+            slots = adapter_slots(keywords)
+        else:
+            keywords = {"model_path": setup.model, **arguments_beside_a_command(setup)}
+            names = {}
+            has_lora = bool({"--enable-lora", "--lora-paths"}.intersection(setup.server_flags))
+            slots = int(has_lora and at_least("sglang", LOADS_LATER))
+        api = servers.launch("sglang.launch_server", [*(setup.server_flags or ()), *server_flags(keywords)])
+        super().__init__(setup, api, names, slots)
+        self.calls["flags"] = flags_for_settings(setup)
         self.fields_for_ids = {"return_token_ids": True} if at_least("sglang", "0.5.20") else {}
 
     def adapter_route(self, action: servers.AdapterAction) -> str:
@@ -33,8 +51,8 @@ class SglangServer(servers.StartedServer):
         return adapter_error(str(error))
 
     def adapter_fields(self, folder: str | None) -> dict[str, Any]:
-        """Returns the base model's name, with the adapter's in a field of its own."""
+        """Returns the name that the user's requests give, or else the base model's with the adapter's beside it."""
         name = super().adapter_fields(folder)["model"]
-        if not folder:
-            return {"model": self.model_name}
+        if not folder or name == self.served_names.get(folder):
+            return sglang_fields(name)
         return {"model": self.model_name, "lora_path": name}

@@ -26,7 +26,7 @@ from lora_parity_harness.engines.generation import (
 from lora_parity_harness.engines.recording import ScoredPosition, description, portable, scored
 from lora_parity_harness.engines.releases import at_least, require
 from lora_parity_harness.engines.spec_settings import check_tokenizer
-from lora_parity_harness.engines.vllm_arguments import ATTENTION_VARIABLE, arguments, expert_layout
+from lora_parity_harness.engines.vllm_arguments import ATTENTION_VARIABLE, arguments, expert_layout, flags_for_settings
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
 from lora_parity_harness.requests import Prompt, TextOrChat
 
@@ -50,6 +50,7 @@ class Vllm(EngineWithTokenizer, ServingEngine):
         self.setup = setup
         keywords = arguments(setup)
         self.calls["start"] = portable(keywords, setup)
+        self.calls["flags"] = flags_for_settings(setup)
         self.calls["variables"] = {}
         if ATTENTION_VARIABLE in os.environ:
             self.calls["variables"][ATTENTION_VARIABLE] = os.environ[ATTENTION_VARIABLE]
@@ -144,11 +145,13 @@ class Vllm(EngineWithTokenizer, ServingEngine):
             outputs = self.llm.generate(prompt, parameters, use_tqdm=False)
             return list(outputs[0].prompt_token_ids)
         require_template(self.tokenizer)
-        messages, tool_keywords = chat_parts(prompt)
-        first_release_for_chat = "0.6.2" if tool_keywords else "0.5.5"
+        messages, extras = chat_parts(prompt)
+        first_release_for_chat = "0.5.5"
+        if extras:
+            first_release_for_chat = "0.9.0" if "chat_template_kwargs" in extras else "0.6.2"
         if not at_least("vllm", first_release_for_chat):
             return chat_ids(self.tokenizer, prompt)
-        outputs = self.llm.chat(openai_messages(messages), parameters, use_tqdm=False, **tool_keywords)
+        outputs = self.llm.chat(openai_messages(messages), parameters, use_tqdm=False, **extras)
         return list(outputs[0].prompt_token_ids)
 
     def score(self, prompt: Prompt) -> Item:

@@ -7,6 +7,7 @@ from typing import Any
 
 from lora_parity_harness.engines import spec_settings
 from lora_parity_harness.engines.base import Refusal
+from lora_parity_harness.engines.command_line import flags
 from lora_parity_harness.engines.releases import at_least, require
 from lora_parity_harness.model_files import longrope_length, model_config
 from lora_parity_harness.protocol import Setup
@@ -51,19 +52,38 @@ def arguments(setup: Setup) -> dict[str, Any]:
     if setup.device == "cuda" and longrope_length(model_config(setup.model)):
         # vLLM chooses between LongRoPE's factors by this length, so it stays what a user gets.
         del keywords["max_model_len"]
+    if setup.adapters:
+        keywords.update(_lora_arguments(setup))
+    return {**keywords, **arguments_beside_a_command(setup)}
+
+
+def arguments_beside_a_command(setup: Setup) -> dict[str, Any]:
+    """Returns what this machine needs and what the spec sets. Only these are added to a command of the user's."""
+    keywords: dict[str, Any] = {}
     if setup.free_share:
         keywords["gpu_memory_utilization"] = round(setup.free_share - SPARE_SHARE, 2)
     if setup.dtype != "auto":
         keywords["dtype"] = setup.dtype
-    if setup.adapters:
-        keywords.update(_lora_arguments(setup))
     if setup.device == "cpu":
+        length = spec_settings.context_limit(setup)
         # The start-up trial runs a full batch, which takes minutes at the default size.
-        keywords.update(enforce_eager=True, max_num_seqs=16, max_num_batched_tokens=max(16, keywords["max_model_len"]))
+        keywords.update(max_model_len=length, enforce_eager=True, max_num_seqs=16)
+        keywords["max_num_batched_tokens"] = max(16, length)
     if setup.interpreted and not setup.adapters and at_least("vllm", "0.27"):
         # With adapters it takes this one by itself.
         keywords["moe_backend"] = "triton"
     return {**keywords, **_setting_arguments(setup), **_config_arguments(setup), **setup.options}
+
+
+def server_flags(keywords: dict[str, Any]) -> list[str]:
+    """Returns keyword arguments as the flags of this release's server."""
+    negatable = ["enable_prefix_caching"] if at_least("vllm", "0.6.5") else []
+    return flags(keywords, negatable)
+
+
+def flags_for_settings(setup: Setup) -> list[str]:
+    """Returns the flags that give a server the spec's `settings`."""
+    return server_flags({**_setting_arguments(setup), **_config_arguments(setup)})
 
 
 def expert_layout(setup: Setup, folder: str) -> dict[str, bool]:

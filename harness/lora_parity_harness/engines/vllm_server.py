@@ -11,10 +11,17 @@ from lora_parity_harness.engines.generation import IDLE_WITHOUT_SAMPLING, transl
 from lora_parity_harness.engines.http_api import Api
 from lora_parity_harness.engines.releases import at_least, require
 from lora_parity_harness.engines.spec_settings import numbered_names
-from lora_parity_harness.engines.vllm_arguments import arguments, expert_layout
+from lora_parity_harness.engines.vllm_arguments import (
+    arguments,
+    arguments_beside_a_command,
+    expert_layout,
+    flags_for_settings,
+    server_flags,
+)
 from lora_parity_harness.protocol import Item, Setup
 from lora_parity_harness.requests import Prompt
 
+OLD_MODULE = "vllm.entrypoints.openai.api_server"
 BEAM_NAMES = {"max_new_tokens": "max_tokens", "num_beams": "n", "length_penalty": "length_penalty"}
 
 
@@ -23,21 +30,30 @@ def start(setup: Setup) -> LoadedEngine:
 
 
 class VllmServer(servers.StartedServer):
-    """Runs vLLM's server, with the arguments that the offline engine would get."""
+    """Runs vLLM's server: with the user's command, or else with the arguments that the offline engine would get."""
 
     tool_choice = "none"
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        keywords = arguments(setup)
-        given_at_start = {} if at_least("vllm", "0.6.2") else numbered_names(setup.adapters)
-        if given_at_start:
-            keywords["lora_modules"] = [f"{name}={folder}" for folder, name in given_at_start.items()]
+        loads_later = at_least("vllm", "0.6.2")
+        given_at_start: dict[str, str] = {}
+        if setup.server_flags is None:
+            keywords = {**arguments(setup), "served_model_name": servers.MODEL_NAME}
+            slots = keywords.get("max_loras", 0)
+            if setup.adapters and not loads_later:
+                given_at_start = numbered_names(setup.adapters)
+                keywords["lora_modules"] = [f"{name}={folder}" for folder, name in given_at_start.items()]
+        else:
+            keywords = arguments_beside_a_command(setup)
+            slots = int(loads_later and "--enable-lora" in setup.server_flags)
+        # Neither of these changes an answer. They let the harness load parts of an adapter, and read tokens as ids.
         os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         if at_least("vllm", "0.5.4"):
             keywords["return_tokens_as_token_ids"] = True
-        super().__init__(setup, _launch(keywords), given_at_start, keywords.get("max_loras", 0))
+        super().__init__(setup, _launch(setup, keywords), given_at_start, slots)
         self.fields_for_ids = {"return_token_ids": True} if at_least("vllm", "0.10.2") else {}
+        self.calls["flags"] = flags_for_settings(setup)
 
     def adapter_route(self, action: servers.AdapterAction) -> str:
         return f"/v1/{action}_lora_adapter"
@@ -59,11 +75,11 @@ class VllmServer(servers.StartedServer):
         return {"ids": self.new_ids(choice)}
 
 
-def _launch(keywords: dict[str, Any]) -> Api:
-    """Starts the server through the entry point that this release has."""
-    negatable = ["enable_prefix_caching"] if at_least("vllm", "0.6.5") else []
-    if not at_least("vllm", "0.7.3"):
-        return servers.launch("vllm.entrypoints.openai.api_server", servers.flags(keywords, negatable))
+def _launch(setup: Setup, keywords: dict[str, Any]) -> Api:
+    """Starts the server through the entry point that the user's command names, or else the one of this release."""
     options = dict(keywords)
-    model = options.pop("model")
-    return servers.launch("vllm.entrypoints.cli.main", ["serve", model, *servers.flags(options, negatable)])
+    model = options.pop("model", setup.model)
+    words = [*(setup.server_flags or ()), *server_flags(options)]
+    if setup.server_module == OLD_MODULE or not at_least("vllm", "0.7.3"):
+        return servers.launch(OLD_MODULE, ["--model", model, *words])
+    return servers.launch("vllm.entrypoints.cli.main", ["serve", model, *words])

@@ -7,7 +7,7 @@ import pytest
 from packaging.version import Version
 
 import calls
-from lora_parity_harness.engines import openai, sglang, sglang_arguments, vllm_arguments
+from lora_parity_harness.engines import client, sglang, sglang_arguments, vllm_arguments
 from signatures import read
 
 EXTRACT = json.loads(Path(calls.__file__).with_name("extract.json").read_text())
@@ -34,7 +34,7 @@ def test_every_call_fits_and_what_a_release_lacks_is_refused_with_the_reason():
         (sglang_arguments.CPU_ARGUMENTS, "disable_cuda_grpah", "sglang 1.0.1", "Engine takes no keyword"),
         (sglang_arguments.CPU_ARGUMENTS, "disable_cuda_grpah", "sglang 1.0.1", "takes no --disable-cuda-grpah"),
         (sglang.GENERATION_NAMES, "min_new_tokens", "sglang 0.4.0", "SamplingParams takes no keyword `x`"),
-        (openai.GENERATION_NAMES, "stop_strings", "vllm 0.35.0", "in no release does /v1/completions take `x`"),
+        (client.GENERATION_NAMES, "stop_strings", "vllm 0.35.0", "in no release does /v1/completions take `x`"),
     ],
 )
 def test_a_misspelt_keyword_is_a_breach(monkeypatch, names, key, release, breach):

@@ -1,8 +1,8 @@
 import pytest
 
 from lora_parity_harness.engines import http_api
+from lora_parity_harness.engines.command_line import flags
 from lora_parity_harness.engines.http_api import Api, Rejected
-from lora_parity_harness.engines.servers import flags
 from support.api import serving_api
 
 
