@@ -63,8 +63,9 @@ def main(python):
             cases.write_text(
                 "".join(json.dumps({"prompt": f"{n}: {folder.name} {name} is late."}) + "\n" for n in range(6))
             )
-            given = [adapter, "--model", MODEL, "--python", python, "--cases", cases, "--out", folder / name, *flags]
-            return seconds(sys.executable, "-m", "lora_parity", "check", *given, "--runtime=venv", "--device=cpu")
+            measuring = ["--python", python, "--cases", cases, "--out", folder / name, "--runtime=venv", "--device=cpu"]
+            given = [adapter, "--model", MODEL, *(flags or measuring)]
+            return seconds(sys.executable, "-m", "lora_parity", "check", *given)
 
         check("warm")
         print(f"check --quick: {statistics.median(check('quick', '--quick') for _ in range(5)):.2f} s, the median of 5")

@@ -52,9 +52,10 @@ TRUTH = {
 }
 
 
-def with_peft(*arguments, env=None):
-    """Runs Python with the reference's packages."""
+def with_peft(*arguments, env=None, also=()):
+    """Runs Python with the reference's packages, and with those that `also` pins."""
     pins = [f"--with={name}=={version}" for name, version in CURRENT.items()]
+    pins += [f"--with={pin}" for pin in also]
     subprocess.run([uv.find_uv_bin(), "run", "-q", "--no-project", *pins, "python", *arguments], check=True, env=env)
 
 

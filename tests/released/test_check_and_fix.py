@@ -169,7 +169,6 @@ def test_check_from_python_in_an_existing_environment(write_adapter, project, tm
 def test_wrong_input_exits_with_2(command, write_adapter, project, tmp_path):
     adapter, spec = write_adapter(), write_spec(project, RIGHT)
     assert command("check", adapter, "--engine=nonsense")[0] == 2
-    assert command("check", adapter, "--quick", "--strict")[0] == 2
     assert command("fix", spec, "--out=new")[0] == 2
     assert command("fix", spec, "--adapter=mine", "--out", adapter)[0] == 2
     with pytest.raises(api.InputError):

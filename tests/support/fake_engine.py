@@ -44,6 +44,7 @@ class FakeMethods:
             raise AssertionError
         print(f"INFO [cuda.py:527] Using FLASH_ATTN attention backend out of [FLASHINFER]; free: {setup.free_share}")
         print("variables:", *sorted(os.environ))
+        print("flags:", setup.server_flags)
         print("GPUs:", os.environ.get("CUDA_VISIBLE_DEVICES"))
         if setup.engine != "hf":
             warnings.warn("this is not transformers", stacklevel=1)
@@ -87,7 +88,7 @@ class FakeMethods:
         if behaviour == "refuse" or config.get("behaviour") == "refused everywhere":
             raise Refusal("no such adapters")
         self.shift = (config.get("shift", 1.0) + self.faults.count("adapter")) * config.get("lora_alpha", 16) / 16
-        if self.setup.engine == "vllm" and version("vllm") == "1.1.0":
+        if self.setup.engine in ("vllm", "vllm-server") and version("vllm") == "1.1.0":
             self.shift /= 2
         if self.setup.engine == "hf" and (version("transformers"), version("peft")) == ("5.1.0", "0.6.0"):
             self.shift /= 2
@@ -176,5 +177,5 @@ def start(setup):
     return fake_class()(setup)
 
 
-for engine in ("hf", "vllm", "sglang"):
+for engine in ("hf", "vllm", "sglang", "vllm_server", "sglang_server"):
     sys.modules[f"lora_parity_harness.engines.{engine}"] = sys.modules[__name__]

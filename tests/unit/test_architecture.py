@@ -60,6 +60,8 @@ KNOWING = {
     ),
     r"merged (checkpoint|export)|MergedExport|\.merged\b|\"merged\"": (
         *("runner/subjects/*", "models/exports.py", "models/repair/*", "workflows/fix/*", "workflows/fix_advice.py"),
+        # A command may serve one, and a remedy may be one.
+        *("workflows/predictions.py", "workflows/check/remedies.py"),
         *("analysis/causes/merged.py", "results/causes.py", "reports/subjects.py"),
         # transformers has a setting of that name, by which it merges the adapter in memory.
         *("engines/hf.py", "engines/spec_settings.py"),
@@ -115,7 +117,7 @@ def test_every_row_is_in_the_docs(page, names):
     [
         ("engines/sglang.py", {"sglang", "sglang-server"}),
         ("engines/vllm_server.py", {"vllm-server"}),
-        ("engines/openai.py", {"openai", "vllm-server", "sglang-server"}),
+        ("engines/client.py", {"openai", "vllm-server", "sglang-server"}),
         ("measurements.py", set(ENGINES)),
         ("probe.py", set()),
     ],

@@ -100,16 +100,18 @@ def test_check_takes_the_active_environment_and_ends_with_the_next_command(
 ):
     install(python, "vllm==1.1.0")
     monkeypatch.setenv("VIRTUAL_ENV", os.fspath(python.parents[1]))
-    code, out, _ = check("--out=mine", "--strict")
-    assert (code, "vllm 1.1.0: differs at `adapter`" in out) == (1, True)
-    assert out.index("not measured here") < out.index("Measured on")
-    assert out.splitlines()[-1].startswith("Next, for the evidence: lora-parity explain mine vllm-1.1.0-lora-")
+    code, out, errors = check("--out=mine", "--strict")
+    assert (code, out.startswith("Your server will not answer as your trainer did: ")) == (1, True)
+    assert "The verdict is on vllm-server 1.1.0, started as:" in out
+    assert "not measured here" in errors
+    assert out.splitlines()[-1].startswith("Next, for the evidence: lora-parity explain mine vllm-server-1.1.0-lora-")
     assert spec_in(tmp_path / "mine")["reference"]["packages"] == {"peft": "0.5.0"}
     assert json.loads(command("run", "mine/check.yaml", "--json")[1])["runs"] == {"executed": 0, "cached": 2}
 
 
 @pytest.mark.parametrize(
-    ("flags", "labels"), [([], ["vllm 1.2.0", "sglang 1.0.0"]), (["--engine=vLLM==1.0.0"], ["vllm 1.0.0"])]
+    ("flags", "labels"),
+    [([], ["vllm-server 1.2.0", "sglang-server 1.0.0"]), (["--engine=vLLM==1.0.0"], ["vllm-server 1.0.0"])],
 )
 def test_check_takes_the_flags_or_the_newest_engines(check, flags, labels):
     cells = json.loads(check("--json", *flags)[1])["cells"]

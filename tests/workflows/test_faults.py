@@ -22,7 +22,7 @@ POINTS = {
     "resolving": ("envs.uv", "Uv.compile", 1),
     "building": ("envs.uv", "Uv.install", 1),
     "running": ("runner.process", "LocalProcess.ask", 3),
-    "writing": ("results.folder", "write_text", 1),
+    "writing": ("results.folder", "_write_evidence", 1),
 }
 
 

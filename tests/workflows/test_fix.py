@@ -40,7 +40,7 @@ def test_a_repair_is_proved_and_can_be_made_again(fix, tmp_path, project):
     assert [(cell["engine"], cell["sources"]["adapter"]["name"]) for cell in found["cells"]] == [
         ("hf", "lora"),
         ("hf", "new"),
-        ("vllm", "new"),
+        ("vllm-server", "new"),
     ]
     code, out, _ = fix("--out=new")
     assert (code, out.splitlines()[1]) == (0, "- rsLoRA's scale is folded into lora_B.")
@@ -51,7 +51,7 @@ def test_a_repair_is_proved_and_can_be_made_again(fix, tmp_path, project):
 def test_an_unproved_repair_exits_with_3_and_says_what_is_left(fix):
     code, out, _ = fix("--out=new", vllm="1.1.0")
     assert (code, "Proved" in out) == (3, False)
-    assert "- vllm 1.1.0 differs at `adapter` for adapter a: " in out
+    assert "- vllm-server 1.1.0 differs at `adapter` for adapter a: " in out
 
 
 def test_nothing_is_written_where_no_rewrite_exists(fix, tmp_path):

@@ -67,7 +67,8 @@ def test_a_sound_adapter_is_cleared_only_as_far_as_it_was_looked_at(adapter):
         "Known from the published tables, and not measured here:",
         "- They list no fault for such an adapter on this architecture.",
         "Looked at: its config; the names, shapes and values of the tensors in adapter_model.safetensors; "
-        "whether they are all there and fit the model.",
+        "whether they are all there and fit the model; "
+        "the server's command, against the template, tokens and defaults that were saved with it.",
         "Not looked at: whether the model is the one that it was trained on; "
         "its answers, which are measured without --quick.",
     ]

@@ -12,61 +12,92 @@ from lora_parity.cli.output import Progress, note, print_json, show
 def check(
     adapter: Annotated[str, typer.Argument(metavar="ADAPTER", help="Its folder, or its id on the hub.")],
     model: Annotated[
-        str | None, typer.Option(help="A folder or hub id. Default: the one in the adapter's config.")
+        str | None, typer.Option(help="The model that it was trained on. Default: the one in the adapter's config.")
     ] = None,
+    serve: Annotated[
+        str | None,
+        typer.Option(metavar="COMMAND", help="Your server's command, or @ and its script, Compose file or manifest."),
+    ] = None,
+    url: Annotated[str | None, typer.Option(help="A server that is running, such as http://localhost:8000/v1.")] = None,
+    served_as: Annotated[str | None, typer.Option(metavar="NAME", help="The `model` that your requests give.")] = None,
+    api_key_variable: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The environment variable that holds the key for --url.")
+    ] = None,
+    template_options: Annotated[
+        str | None, typer.Option(metavar="JSON", help="The chat_template_kwargs that the trainer used.")
+    ] = None,
+    send_template_options: Annotated[
+        bool, typer.Option("--send-template-options", help="Your requests carry the chat_template_kwargs.")
+    ] = False,
     engine: Annotated[
         list[str] | None, typer.Option(help="Such as vllm==0.32.0. It can be given several times.")
     ] = None,
     python: Annotated[list[str] | None, typer.Option(metavar="PATH", help="An interpreter that has an engine.")] = None,
     image: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A Docker image that has an engine.")] = None,
     cases: Annotated[Path | None, typer.Option(metavar="FILE", help="Your prompts, in place of built-in ones.")] = None,
+    column: Annotated[
+        list[str] | None, typer.Option(metavar="[PART=]NAME", help="The column of --cases with the prompt, or a part.")
+    ] = None,
+    template: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Makes each prompt of a row's columns, as in 'Q: {question}'.")
+    ] = None,
+    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="That of --cases, such as cp1252.")] = None,
     out: options.Out = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Only look at the files and the published tables.")] = False,
-    strict: options.Strict = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Only look at the files, the command and the tables.")] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit with 1 unless every server agrees; with --quick, on a finding.")
+    ] = False,
     device: options.Device = None,
     gpus: options.Gpus = None,
     runtime: options.Runtime = None,
     miniature: options.Miniature = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Find out whether your engine applies an adapter as peft does. It needs no spec.
+    """Find out whether your server will answer as your trainer did. It needs no spec.
 
-    Example: lora-parity check ./adapter --python ~/serve/.venv/bin/python
+    Example: lora-parity check ./adapter --serve @serve.sh --python ~/serve/.venv
     """
     from lora_parity import api
     from lora_parity.api import text
 
-    if quick and strict:
-        raise api.InputError("--quick measures nothing, so --strict could never pass. Give only one of them.")
-    quick_result = api.check(adapter, model=model, quick=True, listener=Progress())
-    if quick:
-        show(quick_result, text.quick_text, as_json=as_json)
-        return
-    # What the files tell is shown at once, since measuring takes a while.
-    for line in text.quick_text(quick_result, last=False).splitlines():
-        if as_json:
-            note(line)
-        else:
-            print(line, flush=True)
-    out = out or options.default_out(Path("check"))
-    matrix = api.check(
+    if quick and gpus:
+        raise api.InputError("--gpus would have no effect, since --quick measures nothing.")
+    if not quick:
+        out = out or options.default_out(Path("check"))
+    result = api.check(
         adapter,
+        quick=quick,
         model=model,
+        serve=serve,
+        url=url,
+        served_as=served_as,
+        api_key_variable=api_key_variable,
+        template_options=options.parse_mapping("--template-options", template_options),
+        send_template_options=send_template_options,
         engines=engine or (),
         pythons=python or (),
         images=image or (),
         cases=cases,
+        columns=column or (),
+        template=template,
+        encoding=encoding,
         out=out,
         device=device,
         runtime=runtime,
         miniature=miniature,
         listener=Progress(),
     )
-    if as_json:
-        print_json(matrix.to_json())
+    if isinstance(result, api.Matrix):
+        assert out
+        if as_json:
+            print_json(result.to_json())
+        else:
+            print(text.check_text(result, out))
+        fails = result.fails
     else:
-        print(f"\n{text.check_text(matrix, out)}")
-    if strict and matrix.fails:
+        show(result, text.quick_text, as_json=as_json)
+        fails = result.has_finding
+    if strict and fails:
         raise typer.Exit(1)
 
 

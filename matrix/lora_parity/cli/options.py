@@ -1,5 +1,6 @@
 """Declares the arguments that several commands take, and turns their text into what the API takes."""
 
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -81,6 +82,19 @@ def parse_shard(text: str) -> tuple[int, int]:
     if not match:
         raise api.InputError(f"--shard: `{text}` is not a shard. Give one like 2/4.")
     return int(match["number"]), int(match["count"])
+
+
+def parse_mapping(flag: str, text: str | None) -> dict[str, object]:
+    """Returns the JSON object that a flag was given, or an empty one if it was not given."""
+    from lora_parity import api
+
+    try:
+        mapping = json.loads("{}" if text is None else text)
+    except ValueError:
+        mapping = None
+    if not isinstance(mapping, dict):
+        raise api.InputError(f"""{flag} takes a JSON object, such as '{{"enable_thinking": false}}'.""")
+    return mapping
 
 
 def is_crash(symptom: str) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from lora_parity.core.servers import SGLANG_SERVER, VLLM_SERVER, ServerType
 from lora_parity_harness.engines import hf, openai, script, sglang, sglang_server, vllm, vllm_server
 from lora_parity_harness.engines.base import LoadedEngine
 from lora_parity_harness.protocol import Conversion, Setup
@@ -83,6 +84,8 @@ class Engine:
     prefers_consolidated: bool = False
     #: For a model type and a flag in its config that the engine's own code ignores, the options that make it count.
     options_for_flags: Mapping[tuple[str, str], Mapping[str, str]] = field(default_factory=dict)
+    #: The server that its users start, whose command a cell gives.
+    server: ServerType | None = None
     #: The template of its script in a `repro` folder.
     repro_template: str | None = None
 
@@ -127,6 +130,7 @@ _VLLM = Engine(
     },
     attention_line=r"(?:cuda|selector)\.py:\d+\] Using (?!backend)(?:\w+Enum\.)?(.+?)(?: attention)? backend",
     prefers_consolidated=True,
+    server=VLLM_SERVER,
     repro_template="vllm.py",
 )
 
@@ -153,6 +157,7 @@ _SGLANG = Engine(
         ),
     },
     options_for_flags={("llama", "mlp_bias"): {"model_impl": "transformers"}},
+    server=SGLANG_SERVER,
     repro_template="sglang.py",
 )
 

@@ -43,7 +43,9 @@ def needed_files(names: list[str], kind: str) -> list[str]:
     """
     top_level = [name for name in names if "/" not in name]
     if kind == "adapter":
-        return [name for name in top_level if name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS) or is_side_file(name)]
+        # The reference generates by a generation config that was saved with the adapter.
+        read_by_reference = (ADAPTER_CONFIG, *ADAPTER_WEIGHTS, "generation_config.json")
+        return [name for name in top_level if name in read_by_reference or is_side_file(name)]
     templates = [name for name in names if name.count("/") == 1 and fnmatch(name, NAMED_TEMPLATES)]
     if kind == "companions":
         companions = [name for name in top_level if name == ADAPTER_CONFIG or COMPANION_FILES.fullmatch(name)]

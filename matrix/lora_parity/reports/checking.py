@@ -1,30 +1,148 @@
-"""Lays out the measured verdict that `check` prints."""
+"""Lays out the measured verdict that `check` prints: the answer first, then the evidence, then what to do."""
 
 import shlex
 from pathlib import Path
 
-from lora_parity.core.text import counted
+from lora_parity.core.text import counted, listed
 from lora_parity.reports import verdict
+from lora_parity.reports.commands import flag_text, shell_text
+from lora_parity.reports.needs import unmeasured_text
+from lora_parity.reports.places import place_sentence
 from lora_parity.reports.sentences import caveats
-from lora_parity.reports.statement import printable_lines
-from lora_parity.reports.subjects import model_name
-from lora_parity.reports.tables import device_of, dtype_of
+from lora_parity.reports.server_causes import both_sides, without_sides
+from lora_parity.reports.statement import printable_lines, with_full_stop
+from lora_parity.reports.subjects import model_name, subject_notes
+from lora_parity.reports.tables import device_of, distance_of, dtype_of
+from lora_parity.results.cells import Cell
+from lora_parity.results.command_values import unmeasured_checks
+from lora_parity.results.findings import Diagnosis
 from lora_parity.results.model import Matrix
+from lora_parity.results.server_causes import SERVER_CAUSES
+from lora_parity.results.shapes import RemedyKeys
 
 #: The spec that `check` writes into its result folder.
 SPEC_NAME = "check.yaml"
+_AS_TRAINED = "answer as your trainer did"
 
 
 def check_text(matrix: Matrix, out: Path) -> str:
-    """Returns the verdict on each run that `check` measured, and what to do next. `out` is the result folder."""
-    lines = [_how_measured(matrix)]
-    for cell in matrix.cells:
-        if not cell.reference or cell.status != "agree":
-            lines += verdict.as_answer(cell)
-    lines += caveats(matrix)
-    lines.append(f"The report to post is {out / 'matrix.md'}.")
-    lines.append(_next_step(matrix, out))
-    return printable_lines(lines)
+    """Returns the verdict on each server that `check` measured, and what to do next. `out` is the result folder."""
+    reference, *servers = matrix.cells
+    paragraphs = []
+    for cell in servers:
+        who = "Your server" if len(servers) == 1 else f"Your server, with {cell.label},"
+        paragraphs.append([*_answer(matrix, cell, who), *_what_to_do(matrix, cell), *_what_was_judged(cell)])
+    closing = [_how_measured(matrix)]
+    if reference.status != "agree":
+        closing += verdict.as_answer(reference)
+    closing += caveats(matrix)
+    closing.append(f"The report to post is {out / 'matrix.md'}.")
+    closing.append(_next_step(matrix, out))
+    return "\n\n".join(printable_lines(lines) for lines in [*paragraphs, closing])
+
+
+def _answer(matrix: Matrix, cell: Cell, who: str) -> list[str]:
+    """Returns the sentence that answers the user's question, and below it each cause with both sides' text."""
+    if cell.status == "agree":
+        is_partial = cell.not_measured or subject_notes(matrix.subject)
+        limit = ", as far as could be measured here" if is_partial else ""
+        distance = distance_of(cell)
+        closeness = f", to {distance.largest:.1g} in logprob" if distance else ""
+        return [f"{who} will {_AS_TRAINED}{limit}: {_all_agree(matrix)}{closeness}.", *_other_causes(cell)]
+
+    cause = verdict.known_cause(cell.cause)
+    why = without_sides(cause) if cause else cell.reason
+    # If the reference fails too, the server may be right, or the files wrong.
+    has_reference = matrix.cells[0].status == "agree"
+    if cell.status == "differs" and has_reference:
+        opening = f"{who} will not {_AS_TRAINED}"
+    elif cell.status in ("unsupported", "crashed") and cause:
+        opening = f"{who} will not serve this adapter"
+    elif cause:
+        opening = f"{who} may not {_AS_TRAINED}"
+    else:
+        opening = f"{who} could not be judged, since it {verdict.outcome(cell)}"
+    lines = [f"{opening}: {with_full_stop(why)}", *both_sides(cause)]
+    if cause and not (cell.status == "differs" and both_sides(cause)):
+        places = [place_sentence(finding.figures) for finding in cell.checks.values()]
+        lines.append(" ".join(["  Seen here:", with_full_stop(cell.reason), *filter(None, places)]))
+    return lines + _other_causes(cell)
+
+
+def _other_causes(cell: Cell) -> list[str]:
+    """Returns lines on the causes beside the cell's own: those that the remedy mends too, and the risks."""
+    stored = cell.remedy.get("causes", []) if cell.remedy else []
+    causes = [*map(Diagnosis.from_json, stored), *(risk.cause for risk in cell.risks if risk.cause)]
+    told = {cell.cause.code} if cell.cause else set()
+    opening = "With other prompts it may not, since" if cell.status == "agree" else "Also,"
+    lines = []
+    for cause in causes:
+        if cause.code not in told and verdict.known_cause(cause):
+            told.add(cause.code)
+            lines += [f"{opening} {without_sides(cause)}.", *both_sides(cause)]
+    return lines
+
+
+def _what_to_do(matrix: Matrix, cell: Cell) -> list[str]:
+    """Returns the remedy if one is proved. Otherwise it returns the cause's advice, and why that is not proved."""
+    remedy = cell.remedy
+    if remedy and remedy["proved"]:
+        ending = ":" if remedy["command"] else "."
+        lines = [f"{_changes(remedy, cell)}. With that, {_all_agree(matrix)}{ending}"]
+        return lines + _command_lines(remedy["command"])
+    lines = verdict.advice_sentences(verdict.known_cause(cell.cause)) if cell.status != "agree" else []
+    if remedy and (lines or remedy["command"] != cell.command):
+        lines.append(f"No remedy is proved. {remedy.get('reason', '')}")
+        if remedy["command"] != cell.command:
+            lines += ["The last command that was tried:", *_command_lines(remedy["command"])]
+    return lines
+
+
+def _changes(remedy: RemedyKeys, cell: Cell) -> str:
+    """Returns what the user must change, as a sentence without its full stop."""
+    steps = []
+    if "folder" in remedy:
+        steps.append(f"serve the new files in {remedy['folder']}")
+    if remedy.get("added"):
+        steps.append(f"add `{' '.join(map(flag_text, remedy['added']))}`")
+    if remedy.get("removed"):
+        steps.append("take away " + listed([f"`{flag}`" for flag in remedy["removed"]]))
+    codes = {cause["code"] for cause in remedy.get("causes", [])} | {cell.cause.code if cell.cause else ""}
+    if "other_base_model" in codes:
+        steps.append("serve the model that it was trained on")
+    if "served_as" in remedy and ("base_model_asked" in codes or "folder" in remedy):
+        steps.append(f"have requests give `{remedy['served_as']}` as their `model`")
+    text = listed(steps) if steps else "change the command"
+    return text[0].upper() + text[1:]
+
+
+def _command_lines(words: list[str]) -> list[str]:
+    return [f"  {shell_text(words)}"] if words else []
+
+
+def _what_was_judged(cell: Cell) -> list[str]:
+    """Returns the command that the verdict is on, or the name that a running server was asked for, and the limits."""
+    lines = []
+    if cell.command:
+        lines += [f"The verdict is on {cell.label}, started as:", *_command_lines(cell.command)]
+    for name in cell.loaded.get("server", {}).get("asked_as", {}).values():
+        lines.append(f"The server was asked for the model `{name}`.")
+    was_started = any(finding.status != "not_run" for finding in cell.checks.values())
+    checks = unmeasured_checks(cell) if cell.status in ("agree", "inconclusive") else []
+    parts = [*(f"the check `{check}`" for check in checks), *filter(None, [unmeasured_text(cell)])]
+    if parts:
+        lines.append(f"Not measured: {with_full_stop('; '.join(parts))}")
+    if cell.command and was_started and cell.status == "agree" and cell.settings["device"] == "cpu":
+        lines.append(f"It ran in {dtype_of(cell)} on the CPU. A GPU has other kernels, and rounds differently.")
+    return lines
+
+
+def _all_agree(matrix: Matrix) -> str:
+    count = matrix.subject["cases"]["count"]
+    limits = [cell.setup["most_cases"] for cell in matrix.cells if cell.setup.get("most_cases", count) < count]
+    if limits:
+        return f"the first {min(limits)} cases agree"
+    return "the one case agrees" if count == 1 else f"all {count} cases agree"
 
 
 def _how_measured(matrix: Matrix) -> str:
@@ -34,18 +152,20 @@ def _how_measured(matrix: Matrix) -> str:
     cases = counted(matrix.subject["cases"]["count"], "case")
     return (
         f"Measured on {model_name(reference.sources['model'])}, with {cases}, "
-        f"against {stack} in {dtype_of(reference)} on {device_of(reference)}:"
+        f"against {stack} in {dtype_of(reference)} on {device_of(reference)}."
     )
 
 
 def _next_step(matrix: Matrix, out: Path) -> str:
-    """Returns the most useful command to run next: a repair, else a look at the evidence, else a fuller run."""
-    failing = [cell for cell in matrix.cells if cell.status != "agree"]
-    for cell in failing:
-        if command := verdict.repair_command(cell.cause):
+    """Returns the most useful command to run next: a repair, else a look at the evidence, else one with own cases."""
+    open_cells = [
+        cell for cell in matrix.cells if cell.status != "agree" and not (cell.remedy and cell.remedy["proved"])
+    ]
+    for cell in open_cells:
+        command = verdict.repair_command(cell.cause)
+        if command and cell.cause and cell.cause.code not in SERVER_CAUSES and not cell.remedy:
             return f"Next, to repair the adapter: {command}"
-    if failing:
-        command = shlex.join(["lora-parity", "explain", str(out), failing[0].id])
+    if open_cells:
+        command = shlex.join(["lora-parity", "explain", str(out), open_cells[-1].id])
         return f"Next, for the evidence: {command}"
-    command = shlex.join(["lora-parity", "run", str(out / SPEC_NAME)])
-    return f"Next, put your own cases and generation settings into its spec, and: {command}"
+    return "Next, try it on your own prompts, with --cases FILE."

@@ -6,7 +6,10 @@ from typing import Any
 
 from lora_parity.core.text import listed
 from lora_parity.reports import verdict
+from lora_parity.reports.commands import shell_text
+from lora_parity.reports.server_causes import both_sides, without_sides
 from lora_parity.reports.statement import printable_lines, with_full_stop
+from lora_parity.results.findings import Diagnosis
 
 #: What a user would meet, for each status in the published tables.
 FAULTS = {"differs": "other answers", "unsupported": "refused", "crashed": "a crash", "timeout": "a hang"}
@@ -24,6 +27,9 @@ KINDS = {
 def quick_text(known: Mapping[str, Any], *, last: bool = True) -> str:
     """Returns what `check --quick` knows of an adapter. `last` says that no measurement follows."""
     lines = [_introduction(known), *_findings(known)]
+    if last:
+        for server in known["servers"]:
+            lines += _server_lines(server)
     for note in known["notes"]:
         lines.append(f"Note: {with_full_stop(note)}")
     lines += _from_tables(known)
@@ -42,8 +48,25 @@ def _findings(known: Mapping[str, Any]) -> list[str]:
     for problem in known["problems"]:
         lines.append(f"Its files: {problem['text']}. {verdict.ADVICE}: {problem['advice']}.")
     lines += known["doubts"]
-    if not lines and not known["known"]:
+    has_server_finding = any(server["problems"] or server["doubts"] for server in known["servers"])
+    if not lines and not known["known"] and not has_server_finding:
         lines.append("Nothing was found in what was looked at.")
+    return lines
+
+
+def _server_lines(server: Mapping[str, Any]) -> list[str]:
+    """Returns what the files show that a command gets wrong, and the command that would mend that."""
+    lines = []
+    for opening, documents in (("-", server["problems"]), ("- Perhaps", server["doubts"])):
+        for cause in map(Diagnosis.from_json, documents):
+            lines += [f"{opening} {without_sides(cause)}.", *both_sides(cause)]
+            if "flag" not in cause.fields:
+                lines += [f"  {sentence}" for sentence in verdict.advice_sentences(cause)]
+    if not lines:
+        return []
+    lines.insert(0, f"With `{shell_text(server['command'])}`, your server may not answer as your trainer did:")
+    if server["suggested"]:
+        lines += ["Try this command, which has not been run:", f"  {shell_text(server['suggested'])}"]
     return lines
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from lora_parity.core.text import counted, some
 from lora_parity.reports import verdict
+from lora_parity.reports.commands import shell_text
 from lora_parity.reports.statement import printable_lines
 from lora_parity.reports.subjects import SUBJECT_CHANGES, repair_notes
 from lora_parity.reports.tables import grid, name_of
@@ -81,6 +82,12 @@ def _conclusion(repair: Mapping[str, Any]) -> list[str]:
     else:
         lines = ["Not proved, so don't rely on the new files. What is left:"]
         lines += [f"- {sentence}" for sentence in repair["left"]]
+    commands = [
+        shell_text(cell["command"]) for cell in repair["cells"] if cell.get("command") and not cell["reference"]
+    ]
+    if commands:
+        lines.append("It was proved with:" if repair["proved"] else "It was tried with:")
+        lines += [f"  {command}" for command in dict.fromkeys(commands)]
     for engine, options in repair["options"].items():
         assignments = ", ".join(f"{name}={value}" for name, value in options.items())
         lines.append(f"Start {engine} with the option {assignments}, or it silently runs these files wrongly.")

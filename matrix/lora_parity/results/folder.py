@@ -129,7 +129,9 @@ def write_folder(folder: Path, matrix: AnyMatrix, evidence: EvidenceFiles) -> An
     cells, cell_lines = zip(*(scrubbed_cell(scrubber, cell) for cell in matrix.cells), strict=True)
     without_cells = scrubber.value(dataclasses.replace(matrix, cells=[]))
     _write_evidence(folder / EVIDENCE, evidence, scrubber)
-    (folder / MATRIX_FILE).write_text(matrix_text(without_cells, cell_lines), "utf-8", "backslashreplace")
+    # The keys beside the cells include the first compared cell's remedy.
+    head = dataclasses.replace(without_cells, cells=[cell for cell in cells if not cell.reference][:1])
+    (folder / MATRIX_FILE).write_text(matrix_text(head, cell_lines), "utf-8", "backslashreplace")
     return dataclasses.replace(without_cells, cells=list(cells))
 
 

@@ -67,6 +67,7 @@ REASONS = {
     "reference_incomplete": "the checks agree, but the reference doesn't apply the whole adapter",
     "adapter_incomplete": "the checks agree, but both sides lack a part of what was trained",
     "not_as_trained": "the checks agree, but on another model than the adapter was trained on",
+    "unseen_in_cases": "the checks agree, but the files show a difference that these cases can't",
     "adapter_unseen": "the checks agree, but none of them would have failed had the adapter been dropped",
     "no_lora_kernel": "the checks agree, but no LoRA kernel ran in Triton's interpreter, so none was tested",
     "bos_twice": "both sides start the prompt with BOS twice",

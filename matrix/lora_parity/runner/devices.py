@@ -10,6 +10,7 @@ from lora_parity.envs.lock import Lock
 from lora_parity.envs.quirks import Rule
 from lora_parity.envs.runtimes.base import Machine
 from lora_parity.runner.gpu_needs import why_driver_is_too_old
+from lora_parity.spec.serving.trimming import gpus_taken
 from lora_parity.spec.variants import Variant
 
 #: The bytes of memory that a parameter takes, with room to work in.
@@ -78,6 +79,8 @@ def gpus_needed(variant: Variant, dtype: str, parameters: int, machine: Machine,
     """Returns as many GPUs as the spec asks for; or for transformers, as many as the model takes and there are."""
     asked_for = gpus_asked_for(variant, device)
     gpu_sizes = usable_gpu_sizes(machine)
+    if variant.loaded_entry.deployment and device == "cuda":
+        asked_for *= gpus_taken(variant.loaded_entry.deployment.command, len(gpu_sizes))
     spreads_by_itself = asked_for == 1 and variant.engine_row.training_library and device == "cuda"
     if not spreads_by_itself or not any(gpu_sizes):
         return asked_for

@@ -31,6 +31,12 @@ def half_dtype(config: Mapping[str, Any]) -> str:
     return "bfloat16" if config.get("model_type") in NO_FLOAT16 else "float16"
 
 
+def has_bfloat16(machine: Machine) -> bool:
+    """Returns whether the first GPU has bfloat16. One that doesn't tell its compute capability is taken to."""
+    capability = machine.gpus[0].get("capability") if machine.gpus else None
+    return not capability or Version(capability) >= Version(BFLOAT16_CAPABILITY)
+
+
 def why_driver_is_too_old(cuda: str | None, machine: Machine) -> str | None:
     """Returns why this machine's driver can't run that CUDA, or None if it can or if that is not known."""
     if not cuda or not machine.gpus:

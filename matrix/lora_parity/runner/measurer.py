@@ -26,6 +26,7 @@ from lora_parity.runner.recorder import Measured, Recorder, run_key
 from lora_parity.runner.scheduler import ResourceRequest
 from lora_parity.runner.store import Store
 from lora_parity.runner.worker import Executor, Worker, WorkerForEachAdapter
+from lora_parity.spec.serving.template_options import without_template_options
 from lora_parity_harness.protocol import Record
 from lora_parity_harness.requests import AnyRequest
 
@@ -193,6 +194,10 @@ class Measurer:
         if count := run.kernels.most_cases:
             spec = dataclasses.replace(spec, cases=spec.cases[:count])
             script = script.first(count)
+        loaded_entry = run.variant.loaded_entry
+        if loaded_entry.is_users_server and not loaded_entry.entry.send_template_options:
+            task = spec.task and dataclasses.replace(spec.task, cases=without_template_options(spec.task.cases))
+            spec = dataclasses.replace(spec, cases=without_template_options(spec.cases), task=task)
         is_reference = run is self.plan.runs[0]
         writer = self._script_writer()
         return Replay(
@@ -203,6 +208,7 @@ class Measurer:
             writer.greedy,
             run.device,
             coarse=run.coarse,
+            with_chats=loaded_entry.is_users_server and not is_reference,
             calibrates=is_reference,
             check_lengths=writer.check_lengths if is_reference else None,
         )

@@ -16,9 +16,13 @@ from lora_parity.envs.quirks import Rule
 from lora_parity.envs.runtimes.base import Launch, Poll, Runtime, RuntimeFacts
 from lora_parity.envs.runtimes.existing import ExistingRuntime
 from lora_parity.models.fetch import Source
+from lora_parity.models.serving.views import Views
+from lora_parity.results.command_values import SERVE, serve_name
 from lora_parity.runner.kernels.base import Kernels
 from lora_parity.runner.subject import Subject
 from lora_parity.spec.load import Spec
+from lora_parity.spec.serving.deployment import Deployment
+from lora_parity.spec.serving.trimming import TrimmedCommand
 from lora_parity.spec.variants import Variant
 from lora_parity.spec.versions import short_label
 
@@ -41,6 +45,8 @@ class Run:
     lock: Lock | None = None
     #: Why it can't happen, if it can't.
     failure: RunFailure | None = None
+    #: What it takes from its entry's `serve`, once it has a lock.
+    command: TrimmedCommand | None = None
 
     def on_substitute(self, adapter: str) -> "Run":
         """Returns the same run on the model that is to answer in that adapter's place."""
@@ -93,6 +99,17 @@ class Run:
         return self.variant.loaded_entry.entry.url
 
     @property
+    def deployment(self) -> Deployment | None:
+        """What its entry's `serve` starts."""
+        return self.variant.loaded_entry.deployment
+
+    @property
+    def command_files(self) -> dict[str, Path]:
+        """The file that the server reads for each flag of `serve` that names a path."""
+        flags = self.deployment.files if self.deployment else ()
+        return {flag: self.variant.loaded_entry.files[f"--{flag}"] for flag in flags}
+
+    @property
     def script(self) -> Path | None:
         """The file of its engine, if that is the user's own code."""
         return self.variant.loaded_entry.files.get(self.variant.engine)
@@ -142,6 +159,8 @@ class Run:
         variables: dict[str, str] = {}
         for rule in self.rules:
             variables.update(rule.env)
+        if self.command:
+            variables.update(self.command.variables)
         return variables | self.variant.under("env.")
 
     @property
@@ -163,6 +182,8 @@ class Plan:
     context: int
     #: Whether a run that is still to be added may be in half precision.
     expects_coarse: bool
+    #: It reads what the files of the runs' models and adapters tell of a server's answers.
+    views: Views
     #: The reference comes first.
     runs: list[Run]
 
@@ -235,7 +256,8 @@ def _label(variant: Variant, varying_axes: set[str]) -> str:
     for axis, value in variant.axes.items():
         if axis in varying_axes and axis != version_axis:
             short_axis = axis.rpartition(".")[2]
-            words.append(f"{short_axis}={_value_text(value)}")
+            text = serve_name(value) if axis == SERVE else _value_text(value)
+            words.append(f"{short_axis}={text}")
     return " ".join(words)
 
 

@@ -14,6 +14,8 @@ from lora_parity.envs.lock import Lock, Target
 from lora_parity.envs.resolve import LockRequest
 from lora_parity.envs.wheels import PackageSources
 from lora_parity.models.fetch import Source, Sources
+from lora_parity.models.serving.views import Views
+from lora_parity.runner.commands import servers_dtype, trimmed_command
 from lora_parity.runner.devices import check_gpu, check_runnable, default_dtype, gpus_needed
 from lora_parity.runner.existing import existing_locks
 from lora_parity.runner.gpu_needs import check_needs, half_dtype, why_driver_is_too_old
@@ -25,6 +27,7 @@ from lora_parity.runner.subjects import Subjects
 from lora_parity.runner.worker import Executor
 from lora_parity.spec.cases import LONG_TEXT_TOKENS, past_the_models_limits
 from lora_parity.spec.load import Spec
+from lora_parity.spec.serving.trimming import asked_dtype
 from lora_parity.spec.variants import Variant, expand
 from lora_parity.spec.versions import GIT
 
@@ -97,7 +100,8 @@ class Planner:
         self.wheels = package_sources.wheels
         self.resolver = self._locks.resolver
         context = _context_tokens(spec, variants)
-        self.plan = Plan(spec, cache, package_sources.index, runtime, device, context, expects_coarse=False, runs=[])
+        views = Views(sources, cache)
+        self.plan = Plan(spec, cache, package_sources.index, runtime, device, context, False, views, runs=[])
 
         # The subjects need the plan's machine, the kernels need the subjects, and `expects_coarse` needs the kernels.
         self._subjects = Subjects(variants, sources, lambda: self.plan, listener, lenient=lenient)
@@ -159,8 +163,10 @@ class Planner:
 
     def _may_be_coarse(self, variant: Variant) -> bool:
         """Returns whether the variant may compute in half precision, as far as is known before it has a lock."""
-        if "dtype" in variant.axes:
-            in_float32 = variant.axes["dtype"] == "float32"
+        deployment = variant.loaded_entry.deployment
+        named_dtype = variant.axes.get("dtype") or (deployment and asked_dtype(deployment.command))
+        if named_dtype:
+            in_float32 = named_dtype == "float32"
         else:
             in_float32 = self.plan.device == "cpu" and not variant.engine_row.remote
         if not in_float32 or variant.axes.get("settings.autocast"):
@@ -206,6 +212,8 @@ class Planner:
         default = default_dtype(variant.engine, is_reference, model.parameters, self.plan.runtime.machine, device)
         if default == "float16":
             default = half_dtype(model.config())
+        if deployment := variant.loaded_entry.deployment:
+            default = servers_dtype(deployment, model, self.plan.runtime.machine, device)
         dtype: str = variant.axes.get("dtype", default)
         if variant.engine_row.remote and dtype == "auto":
             return default
@@ -247,7 +255,8 @@ class Planner:
         dtype = run.dtype
         if kernels.default_dtype and "dtype" not in variant.axes:
             dtype = kernels.default_dtype
-        return dataclasses.replace(run, lock=lock, kernels=kernels, dtype=dtype)
+        run = dataclasses.replace(run, lock=lock, kernels=kernels, dtype=dtype)
+        return dataclasses.replace(run, command=trimmed_command(run, self.plan.runtime.machine))
 
     def _check(self, run: Run, lock: Lock) -> None:
         """Raises RunFailure if the run's subject, machine, kernels or runtime can't do it."""

@@ -11,6 +11,7 @@ from lora_parity.core.events import Listener
 from lora_parity.core.resources import SERVER
 from lora_parity.envs.runtimes.base import Gpu
 from lora_parity.envs.runtimes.ledger import in_use, trim
+from lora_parity.runner.commands import command_caveat, refused_start
 from lora_parity.runner.conversation import Conversation, heartbeat
 from lora_parity.runner.crashes import LONG_TAIL_BYTES, log_tail
 from lora_parity.runner.gpu_allotment import allotted
@@ -79,7 +80,9 @@ class LocalProcess:
         record = self._conversation.wait_for_start()
         self._read_attention_backend()
 
-        caveat = self._run.kernels.caveat or self._run.subject.caveat
+        if self._run.command and record.outcome == "crashed" and not record.code:
+            record = refused_start(self._run, record, log_tail(self._log, LONG_TAIL_BYTES)) or record
+        caveat = self._run.kernels.caveat or self._run.subject.caveat or command_caveat(self._run)
         if caveat and record.outcome == "crashed" and record.code in ("", "killed"):
             # No adapter and no case has reached it yet, and it has never started like this for a user.
             reason = f"it doesn't start {caveat}, which may be this tool's doing: {record.reason}"

@@ -10,6 +10,7 @@ from lora_parity.analysis.records.questions import Question
 from lora_parity.core.cache import digest
 from lora_parity.core.resources import KERNEL_BUILDER, SERVER, harness_digest
 from lora_parity.envs.lock import Lock
+from lora_parity.runner.commands import command_key
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.store import Store, UnparsedRecord, parse_items
 from lora_parity.runner.subject import Substitute
@@ -38,7 +39,7 @@ def run_key(plan: Plan, run: Run, lock: Lock) -> str:
     if run.needs_kernels:
         harness_modules.append(KERNEL_BUILDER)
     engine = "script" if run.script else variant.engine
-    users_files = [*run.files.values(), *run.code]
+    users_files = [*run.files.values(), *run.command_files.values(), *run.code]
     return digest(
         lock.digest,
         plan.runtime_of(lock).base(lock.target.python),
@@ -48,6 +49,7 @@ def run_key(plan: Plan, run: Run, lock: Lock) -> str:
         [run.options, run.env, run.shims, plan.spec.file.trust_remote_code],
         [run.model.key, run.tokenizer.key],
         [run.settings, variant.axes.get("cuda"), run.url, variant.loaded_entry.entry.served_as],
+        command_key(run),
         [hashlib.sha256(file.read_bytes()).hexdigest() for file in users_files],
     )
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from lora_parity.core.errors import RunFailure
 from lora_parity.core.events import Listener
 from lora_parity.envs.lock import Lock
+from lora_parity.runner.commands import with_command
 from lora_parity.runner.conversion import converted_files
 from lora_parity.runner.cpu_kernels import compiled_kernels
 from lora_parity.runner.plan import Plan, Run
@@ -24,10 +25,8 @@ def prepare(plan: Plan, run: Run, lock: Lock, log: Path, listener: Listener) -> 
     adapter_folders = {}
     if run.loads_weights or run.url:
         adapter_folders = {name: str(source.folder()) for name, source in run.adapters.items()}
-    served_names = {}
-    if run.url:
-        served_as = run.variant.loaded_entry.entry.served_as
-        served_names = {folder: served_as.get(name, name) for name, folder in adapter_folders.items()}
+    served_as = run.variant.loaded_entry.entry.served_as
+    served_names = {folder: served_as[name] for name, folder in adapter_folders.items() if name in served_as}
 
     build_environment(plan, run, lock, log, listener)
     kernel_library = str(compiled_kernels(plan, lock, model, log, listener)) if run.needs_kernels else None
@@ -53,10 +52,11 @@ def prepare(plan: Plan, run: Run, lock: Lock, log: Path, listener: Listener) -> 
         script=str(run.script) if run.script else None,
         url=run.url,
         served_names=served_names,
+        spec_names={folder: name for name, folder in adapter_folders.items()},
         converter=run.variant.engine_row.converter,
         converted=converted,
     )
-    return run.kernels.applied_to(setup)
+    return with_command(run.kernels.applied_to(setup), run, adapter_folders)
 
 
 def server_variables(run: Run) -> dict[str, str]:
@@ -79,7 +79,7 @@ def readable_paths(run: Run, setup: Setup, variables: Mapping[str, str]) -> list
     """Returns the files and folders that the run's engine must be able to read."""
     in_setup = [setup.model, setup.tokenizer, *setup.adapters, *setup.converted.values(), setup.kernels]
     paths = [Path(path) for path in in_setup if path]
-    paths += run.files.values()
+    paths += [*run.files.values(), *run.command_files.values()]
     if run.script:
         paths.append(run.script.parent)
     for name in CERTIFICATE_VARIABLES:

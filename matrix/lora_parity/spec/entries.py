@@ -3,17 +3,21 @@
 Each function takes the entry's place in the document, and raises InputError with the line of the first mistake.
 """
 
+import dataclasses
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from lora_parity.core.engines import engine_type, is_script
 from lora_parity.core.errors import unknown
+from lora_parity.spec.commands.reading import read_command
 from lora_parity.spec.document import Document, KeyPath
 from lora_parity.spec.environments import Environment, environment_at
-from lora_parity.spec.locations import beside, not_found
+from lora_parity.spec.locations import Location, beside, not_found
 from lora_parity.spec.schema import Entry
+from lora_parity.spec.serving.command import ServerCommand
+from lora_parity.spec.serving.deployment import Deployment, find_deployment
 from lora_parity.spec.versions import is_range
 
 
@@ -28,6 +32,21 @@ def check_entry(document: Document, entry: Entry, place: KeyPath, adapter_names:
         if name not in entry.packages:
             cause = f"`force` takes packages that this entry pins: {unknown('package', name, entry.packages)}"
             raise document.error((*place, "force"), cause)
+
+
+def read_deployment(
+    document: Document, entry: Entry, place: KeyPath, model: Location, adapters: Mapping[str, Location | None]
+) -> Deployment:
+    """Returns what an entry's `serve` starts. `model` and `adapters` are the spec's."""
+    where = document.where((*place, "serve"))
+    written = read_command(str(entry.serve), document.path.parent, where)
+    command = ServerCommand.parse(written, where)
+    for engine in entry.engine:
+        if engine_type(engine).server is not command.server:
+            cause = f"`serve` starts {command.server.package}. Leave `engine` out, since it follows from the command."
+            raise document.error((*place, "engine"), cause)
+    deployment = find_deployment(command, where, model, adapters, entry.served_as)
+    return dataclasses.replace(deployment, sends_template_options=entry.send_template_options)
 
 
 def _check_options(document: Document, entry: Entry, place: KeyPath, engine: str) -> None:

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lora_parity.core.checks import CHECKS
+from lora_parity.core.engines import engine_type
 from lora_parity.core.errors import InputError, unknown
 from lora_parity.core.files import PathArgument, user_path
 from lora_parity.spec.case_file import read_cases, sample
 from lora_parity.spec.cases import Case, Stress, Task, stress_cases
 from lora_parity.spec.check_choice import choose_checks
 from lora_parity.spec.document import Document, KeyPath, read_yaml
-from lora_parity.spec.entries import check_entry, check_is_one_run, find_environments, find_files
+from lora_parity.spec.entries import check_entry, check_is_one_run, find_environments, find_files, read_deployment
 from lora_parity.spec.environments import Environment
-from lora_parity.spec.locations import Location, beside, locate, not_found, saved_tokenizer
+from lora_parity.spec.locations import Location, beside, locate, not_found
 from lora_parity.spec.schema import Entry, SpecFile, TaskSection
+from lora_parity.spec.serving.deployment import Deployment
+from lora_parity.spec.serving.template_options import with_template_options
 from lora_parity.spec.tasks import make_task
 from lora_parity.spec.validation import validate
 
@@ -40,11 +44,17 @@ class SubjectSpec:
     """What is run, and with which generation settings. An entry's is the spec's, with the entry's overrides."""
 
     model: Location
-    tokenizer: Location
+    #: It is None unless the spec, or a server's command, names one.
+    tokenizer: Location | None
     adapters: dict[str, Location | Synthetic]
     generation: dict[str, Any]
     #: The checkpoints that stand for the model with one of the spec's adapters, which is then not among `adapters`.
     merged: dict[str, Location] = dataclasses.field(default_factory=dict)
+
+    @property
+    def real_adapters(self) -> dict[str, Location | None]:
+        """Each adapter's location, or None for a synthetic one."""
+        return {name: given if isinstance(given, Location) else None for name, given in self.adapters.items()}
 
 
 @dataclass(frozen=True)
@@ -55,10 +65,42 @@ class LoadedEntry:
     #: Where the entry is in the spec's document.
     place: KeyPath
     subject: SubjectSpec
-    #: The path of each engine and each option's value that is a file.
+    #: The path of each engine and each option's value that is a file, and as `--flag` of each that `serve` names.
     files: dict[str, Path]
     #: The existing environments, by their values on the axis `environment`.
     environments: dict[str, Environment] = dataclasses.field(default_factory=dict)
+    #: What the entry's `serve` starts.
+    deployment: Deployment | None = None
+
+    @property
+    def is_users_server(self) -> bool:
+        """Whether it is a server that gets only what the user's own command and requests give it."""
+        return bool(self.deployment or self.entry.url)
+
+    def deployed(self, deployment: Deployment, trained: SubjectSpec) -> LoadedEntry:
+        """Returns the entry with this command in the place of its engine, model, tokenizer and adapters."""
+        command = deployment.command
+        assignments = [f"{name}={value}" for name, value in command.source.variables.items()]
+        engine = command.server.engine
+        options = [values for name, values in self.entry.options.items() if engine_type(name).server is command.server]
+        keys = {
+            "engine": [engine],
+            "serve": shlex.join([*assignments, *command.words]),
+            "served_as": dict(deployment.served_as),
+            "options": {engine: options[0]} if options else {},
+            "model": None,
+            "tokenizer": None,
+            "adapters": {},
+        }
+        adapters = {**trained.adapters, **deployment.other_files}
+        subject = SubjectSpec(deployment.model, deployment.tokenizer, adapters, self.subject.generation)
+        if deployment.serves_merged:
+            merged = dict.fromkeys(adapters, deployment.model)
+            subject = dataclasses.replace(subject, model=trained.model, adapters={}, merged=merged)
+        files = {text: path for text, path in self.files.items() if not text.startswith("--")}
+        files |= {f"--{flag}": path for flag, path in deployment.files.items()}
+        entry = self.entry.model_copy(update=keys)
+        return dataclasses.replace(self, entry=entry, subject=subject, files=files, deployment=deployment)
 
 
 @dataclass(frozen=True)
@@ -86,6 +128,10 @@ class Spec:
         """The addresses of the running servers that the spec names."""
         entries = [loaded.entry for loaded in (self.reference, *self.matrix) if loaded]
         return [entry.url for entry in entries if entry.url]
+
+    def with_matrix(self, matrix: list[LoadedEntry]) -> Spec:
+        """Returns the spec with these entries in the place of its own. None of them is excluded."""
+        return dataclasses.replace(self, file=self.file.model_copy(update={"exclude": []}), matrix=matrix, notes=[])
 
     def on_device(self, device: str) -> Spec:
         """Returns the spec for a device. On the CPU, what is slow there is left out unless the spec asks for it."""
@@ -133,8 +179,6 @@ def _load(document: Document, file: SpecFile) -> Spec:
     """Finds and reads all that a valid spec file names."""
     subject = _load_subject(document, file, (), None)
     notes: list[str] = []
-    if not file.tokenizer:
-        subject, notes = _with_saved_tokenizer(subject)
 
     reference = None
     if file.reference:
@@ -144,6 +188,7 @@ def _load(document: Document, file: SpecFile) -> Spec:
     if reference:
         check_is_one_run(document, reference.entry, reference.place)
         entries = [reference, *matrix]
+    _check_remote_code(document, file, entries)
     entry_subjects = [loaded.subject for loaded in entries]
     notes += _notes_on_adapters([subject, *entry_subjects])
     if subject.adapters:
@@ -154,6 +199,8 @@ def _load(document: Document, file: SpecFile) -> Spec:
         raise document.error(("cases",), not_found(case_file, file.cases.path, "file"))
     asks_for_task = bool(file.task) or "task" in file.checks
     all_cases = read_cases(case_file, file.cases, targets=asks_for_task, note=notes.append)
+
+    all_cases = with_template_options(all_cases, file.template_options)
 
     generations = [entry_subject.generation for entry_subject in entry_subjects]
     checks = choose_checks(document, file, generations or [subject.generation], all_cases)
@@ -186,11 +233,16 @@ def _load(document: Document, file: SpecFile) -> Spec:
 
 
 def _load_entry(document: Document, entry: Entry, place: KeyPath, spec_subject: SubjectSpec) -> LoadedEntry:
+    deployment = None
+    if entry.serve:
+        deployment = read_deployment(document, entry, place, spec_subject.model, spec_subject.real_adapters)
+        entry = entry.model_copy(update={"engine": [deployment.command.server.engine]})
     check_entry(document, entry, place, spec_subject.adapters)
     environments = find_environments(document, entry, place)
     subject = _load_subject(document, entry, place, spec_subject)
     files = find_files(document, entry, place)
-    return LoadedEntry(entry, place, subject, files, environments)
+    loaded_entry = LoadedEntry(entry, place, subject, files, environments)
+    return loaded_entry.deployed(deployment, spec_subject) if deployment else loaded_entry
 
 
 def _load_subject(
@@ -220,12 +272,9 @@ def _load_subject(
     if section.model or model is None:
         model = locate_at(("model",), str(section.model), "model")
 
+    tokenizer = inherited.tokenizer if inherited else None
     if section.tokenizer:
         tokenizer = locate_at(("tokenizer",), section.tokenizer, "tokenizer")
-    elif inherited and inherited.tokenizer != inherited.model:
-        tokenizer = inherited.tokenizer
-    else:
-        tokenizer = model
 
     generation = dict(inherited.generation if inherited else DEFAULT_GENERATION)
     if section.generation:
@@ -247,30 +296,12 @@ def _check_adapters(
             raise document.error(adapter_place, cause)
 
 
-def _with_saved_tokenizer(subject: SubjectSpec) -> tuple[SubjectSpec, list[str]]:
-    """Returns the subject with the tokenizer that was saved with its adapters, and notes on which one is used.
-
-    A run has one tokenizer, so that one is taken only if all of the adapters have the same.
-    """
-    with_tokenizer = []
-    tokenizers = []
-    for adapter in subject.adapters.values():
-        if not isinstance(adapter, Location) or not adapter.folder:
-            continue
-        if files := saved_tokenizer(adapter.folder):
-            with_tokenizer.append(adapter)
-            tokenizers.append(files)
-    if not with_tokenizer:
-        return subject, []
-    first = with_tokenizer[0]
-    if tokenizers.count(tokenizers[0]) == len(subject.adapters):
-        note = f"{first.where}: the tokenizer saved in {first.text} is used. Set `tokenizer` for the model's own."
-        return dataclasses.replace(subject, tokenizer=first), [note]
-    note = (
-        f"{first.where}: {first.text} has a tokenizer that not all adapters share, so the model's is used. "
-        "Set `tokenizer` for another."
-    )
-    return subject, [note]
+def _check_remote_code(document: Document, file: SpecFile, entries: list[LoadedEntry]) -> None:
+    """Checks that no command runs a model's own code unless the spec says so, where a reader looks for it."""
+    for loaded in entries:
+        if loaded.deployment and loaded.deployment.command.has("trust-remote-code") and not file.trust_remote_code:
+            cause = "this command runs a model's own code, so the spec needs `trust_remote_code: true`."
+            raise document.error((*loaded.place, "serve"), cause)
 
 
 def _notes_on_adapters(subjects: list[SubjectSpec]) -> list[str]:

@@ -19,8 +19,8 @@ ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.s
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 #: A tokenizer holds its vocabulary in any one of these.
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_CHAT_TEMPLATE = "chat_template.jinja"
-TOKENIZER_FILES = (_TOKENIZER_CONFIG, *_VOCABULARY_FILES, "added_tokens.json", _CHAT_TEMPLATE)
+CHAT_TEMPLATE = "chat_template.jinja"
+TOKENIZER_FILES = (_TOKENIZER_CONFIG, *_VOCABULARY_FILES, "added_tokens.json", CHAT_TEMPLATE)
 
 _HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
 
@@ -71,12 +71,13 @@ def locate(spec: Path, text: str, where: str, kind: str, *, in_spec: bool = True
         if kind == "adapter" and not is_part_of_adapter and (layout := layout_of_files(path)):
             raise InputError(f"{where}: `{text}` {layout.refusal}.")
         raise InputError(f"{where}: `{text}` is a file. Give the folder that holds the {kind}.")
-    if not _is_hub_id(text, kind):
+    if not is_hub_id(text, kind):
         raise InputError(f"{where}: {not_found(path, text, 'folder', in_spec=in_spec)}")
     return Location(text, where)
 
 
-def _is_hub_id(text: str, kind: str) -> bool:
+def is_hub_id(text: str, kind: str) -> bool:
+    """Returns whether a text has the form of the id of a model, a tokenizer or an adapter on the hub."""
     match = _HUB_ID.fullmatch(text)
     if not match:
         return False
@@ -123,15 +124,6 @@ def _in_last_checkpoint(subfolders: list[Path]) -> list[Path]:
     return by_step[max(by_step)]
 
 
-def saved_tokenizer(folder: Path) -> dict[str, bytes]:
-    """Returns the content of each file of a tokenizer that was saved with an adapter, if there is a whole one."""
-    files = {name: (folder / name).read_bytes() for name in TOKENIZER_FILES if (folder / name).is_file()}
-    has_vocabulary = any(name in files for name in _VOCABULARY_FILES)
-    if _TOKENIZER_CONFIG in files and has_vocabulary:
-        return files
-    return {}
-
-
 def folder_problem(folder: Path, kind: str) -> str | None:
     """Returns why a folder is no model, tokenizer or adapter, in words that follow "the folder"; or else None."""
     if kind == "tokenizer":
@@ -166,8 +158,8 @@ def _has_adapters_files(folder: Path) -> bool:
 def chat_template(folder: Path) -> Any:
     """Returns a tokenizer's chat template: text without the space around it, a list of named templates, or None."""
     template: Any = None
-    if (folder / _CHAT_TEMPLATE).is_file():
-        template = (folder / _CHAT_TEMPLATE).read_text("utf-8", "replace")
+    if (folder / CHAT_TEMPLATE).is_file():
+        template = (folder / CHAT_TEMPLATE).read_text("utf-8", "replace")
     if not template:
         template = json_in(str(folder), _TOKENIZER_CONFIG).get("chat_template")
     return template.strip() if isinstance(template, str) else template

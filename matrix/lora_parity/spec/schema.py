@@ -9,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     model_validator,
 )
 from pydantic_core import PydanticCustomError
@@ -195,7 +196,7 @@ class Axes(Section):
 class Entry(Axes):
     """An entry stands for one run for each combination of its axes' values. It may override the spec's model too."""
 
-    engine: Axis[EngineName]
+    serve: Text | None = None
     force: Axis[PackageName] = []
     model: Text | None = None
     tokenizer: Text | None = None
@@ -206,6 +207,16 @@ class Entry(Axes):
     url: Address | None = None
     api_key_variable: VariableName | None = None
     served_as: dict[Text, Text] = {}
+    send_template_options: bool = False
+
+    @model_validator(mode="after")
+    def _has_an_engine_or_a_command(self) -> Entry:
+        if not self.serve and not self.engine:
+            raise ValueError("`engine` is missing.")
+        for key in ("model", "tokenizer", "adapters", "url"):
+            if self.serve and getattr(self, key):
+                raise ValueError(f"`{key}` can't go with `serve`, whose command says what is served.")
+        return self
 
     @model_validator(mode="after")
     def _leaves_an_environment_as_it_is(self) -> Entry:
@@ -222,10 +233,14 @@ class Entry(Axes):
         remote_here = [name for name in self.engine if name in all_remote]
         if remote_here and not self.url:
             raise ValueError(f"`engine: {remote_here[0]}` needs the `url` of a running server.")
-        for key in ("url", "api_key_variable", "served_as"):
-            if getattr(self, key) and remote_here != self.engine:
-                names = "` or `".join(all_remote)
+        is_remote = bool(remote_here) and remote_here == self.engine
+        names = "` or `".join(all_remote)
+        for key in ("url", "api_key_variable"):
+            if getattr(self, key) and not is_remote:
                 raise ValueError(f"`{key}` is for an entry whose only engine is `{names}`.")
+        for key in ("served_as", "send_template_options"):
+            if getattr(self, key) and not (is_remote or self.serve):
+                raise ValueError(f"`{key}` is for an entry whose only engine is `{names}`, or one with `serve`.")
         return self
 
 
@@ -298,6 +313,7 @@ class SpecFile(Section):
     adapters: Adapters = {}
     miniature: bool = False
     cases: Annotated[CasesSection, short_for("path")]
+    template_options: dict[Text, JsonValue] = {}
     max_cases: int = Field(256, ge=1)
     generation: Generation | None = None
     checks: Axis[Annotated[str, one_of("check", CHECKS)]] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import json
 import math
@@ -71,6 +72,21 @@ class Variant:
         """Returns a variant that has these pins as well, in place of any for the same packages."""
         package_axes = {f"packages.{package}": pin for package, pin in pins.items()}
         return Variant(self.loaded_entry, self.engine, self.axes | package_axes)
+
+    def as_entry(self) -> LoadedEntry:
+        """Returns an entry that stands for this run alone."""
+        entry = self.loaded_entry.entry
+        keys: dict[str, Any] = {axis: [self.axes[axis]] for axis in ("python", "cuda", "dtype") if axis in self.axes}
+        keys["engine"] = [self.engine]
+        keys["environment"] = [one for one in entry.environment if one.text == self.axes.get("environment")]
+        keys["packages"] = self._as_axes("packages.")
+        keys["env"] = self._as_axes("env.")
+        keys["options"] = {self.engine: self._as_axes(f"options.{self.engine}.")}
+        keys["settings"] = entry.settings and entry.settings.model_copy(update=self._as_axes("settings."))
+        return dataclasses.replace(self.loaded_entry, entry=entry.model_copy(update=keys))
+
+    def _as_axes(self, prefix: str) -> dict[str, list[Any]]:
+        return {name: [value] for name, value in self.under(prefix).items()}
 
     @property
     def identity(self) -> str:
@@ -149,7 +165,9 @@ def _overrides(entry: Entry) -> dict[str, Any]:
         "tokenizer": entry.tokenizer,
         "force": sorted(entry.force),
         "engines": engines if len(engines) > 1 else None,
+        "serve": entry.serve,
         "url": entry.url,
+        "send_template_options": entry.send_template_options,
         "served_as": entry.served_as,
         "indexes": entry.indexes,
         "wheels": entry.wheels,

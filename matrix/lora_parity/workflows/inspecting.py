@@ -16,6 +16,7 @@ from lora_parity.results.findings import Diagnosis
 from lora_parity.runner.measurer import RunOutcome
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.spec.locations import Location
+from lora_parity.workflows.served_cells import server_rules
 from lora_parity_harness.model_files import model_config
 from lora_parity_harness.module_places import ModulePlace
 
@@ -49,8 +50,9 @@ def side_of(plan: Plan, outcome: RunOutcome, adapter: str | None) -> Side:
     digests = {"model": run.model.digest}
     if adapter:
         digests["adapter"] = run.subject.adapter_source(adapter).digest
+    records = {name: measured.record for name, measured in outcome.cells.get(adapter, {}).items()}
     return Side(
-        records={name: measured.record for name, measured in outcome.cells.get(adapter, {}).items()},
+        records=records,
         dtype=run.dtype,
         generation=run.generation,
         engine=run.variant.engine_row,
@@ -63,7 +65,11 @@ def side_of(plan: Plan, outcome: RunOutcome, adapter: str | None) -> Side:
         adapter_places=[ModulePlace(*place) for place in inspection["places"]],
         applies_adapter=adapter not in run.subject.substitutes,
         compiled=run.compiled,
-        rules=[*run.kernels.side_rules(), *_substitute_rules(plan, run, adapter)],
+        rules=[
+            *run.kernels.side_rules(),
+            *_substitute_rules(plan, run, adapter),
+            *server_rules(plan, run, adapter, records),
+        ],
     )
 
 

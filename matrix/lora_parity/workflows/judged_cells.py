@@ -17,6 +17,7 @@ from lora_parity.runner.measurer import RunOutcome
 from lora_parity.workflows.fix_advice import with_fix_command
 from lora_parity.workflows.judging import Judging
 from lora_parity.workflows.planned_cells import planned_cell, releases_before, setup_of
+from lora_parity.workflows.served_cells import served_cell
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,8 @@ def judged_cell(judging: Judging, compared: ComparedCell, verdict: Verdict, cell
     for rule in side.rules:
         loaded |= rule.loaded(side)
 
+    served = served_cell(plan, run, adapter, side.records)
+
     return Cell(
         **planned_cell(plan, run, adapter, cell_id),
         hardware=plan.runtime.machine.hardware(plan.device if run.url else run.device),
@@ -90,7 +93,7 @@ def judged_cell(judging: Judging, compared: ComparedCell, verdict: Verdict, cell
         date=max((record.date for record in side.records.values()), default=None),
         status=status.status,
         failed_checks=[check for check, finding in findings.items() if finding.status == "differs"],
-        not_measured=unmeasured + plan.spec.left_out,
+        not_measured=[*unmeasured, *plan.spec.left_out, *served.not_measured],
         reason=status.reason,
         checks=findings,
         loaded=loaded,
@@ -102,6 +105,8 @@ def judged_cell(judging: Judging, compared: ComparedCell, verdict: Verdict, cell
         follows=releases_before(plan, run),
         profile=profile(compared.comparison, findings),
         outputs=outputs(compared.comparison, findings),
+        command=served.command,
+        needs=served.needs,
     )
 
 
@@ -114,7 +119,9 @@ def _status(judging: Judging, compared: ComparedCell, verdict: Verdict, findings
     script = judging.scripts[compared.adapter]
     if side is not compared.comparison.left and not isinstance(script, Script):
         return CellStatus("not_run", f"the reference can't run this adapter: {script.reason}")
-    status = status_of(side, findings, asked=bool(judging.plan.spec.file.checks))
+    # A user's own server can't be had with the routes or flags that a check lacks, so it is not held to that check.
+    is_users_command = compared.outcome.run.deployment is not None
+    status = status_of(side, findings, asked=bool(judging.plan.spec.file.checks) and not is_users_command)
     if status.status != "agree":
         return status
     unearned = verdict.unearned

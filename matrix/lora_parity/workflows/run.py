@@ -13,7 +13,9 @@ from lora_parity.results.model import Matrix, Shard
 from lora_parity.runner import open_executor
 from lora_parity.runner.execution import execute, shard_of
 from lora_parity.runner.measurer import Measurer
+from lora_parity.runner.plan import Plan
 from lora_parity.runner.planner import make_plan
+from lora_parity.runner.worker import Executor
 from lora_parity.spec.load import Spec
 from lora_parity.workflows.evidence import EvidenceTexts
 from lora_parity.workflows.inspecting import warn_of_problems
@@ -55,13 +57,17 @@ def measure_matrix(
     with open_executor(spec.file, cache, listener, refresh=refresh) as executor:
         # Every shard resolves every run, since a lock depends on its neighbour's.
         whole_plan = make_plan(spec, cache, executor, listener, refresh=refresh)
-        plan = shard_of(whole_plan, shard_number, shard_count)
-        warn_of_problems(plan, listener)
-        measurer = Measurer(plan, executor, listener, before_ending=functools.partial(locate_ahead, plan))
-        outcomes = execute(measurer)
-        with contextlib.closing(Judging(measurer)) as judging:
-            matrix, evidence = make_matrix(judging, outcomes)
-        if shard_count > 1:
-            whole_digest = digest([planned_run.variant.identity for planned_run in whole_plan.runs])
-            matrix = dataclasses.replace(matrix, shards=[Shard(whole_digest, shard_number, shard_count)])
+        matrix, evidence = measure_plan(shard_of(whole_plan, shard_number, shard_count), executor, listener)
+    if shard_count > 1:
+        whole_digest = digest([planned_run.variant.identity for planned_run in whole_plan.runs])
+        matrix = dataclasses.replace(matrix, shards=[Shard(whole_digest, shard_number, shard_count)])
     return matrix, evidence
+
+
+def measure_plan(plan: Plan, executor: Executor, listener: Listener) -> tuple[Matrix, EvidenceTexts]:
+    """Carries out a plan's runs, and returns the judged matrix with its evidence."""
+    warn_of_problems(plan, listener)
+    measurer = Measurer(plan, executor, listener, before_ending=functools.partial(locate_ahead, plan))
+    outcomes = execute(measurer)
+    with contextlib.closing(Judging(measurer)) as judging:
+        return make_matrix(judging, outcomes)

@@ -89,7 +89,9 @@ def test_a_pipe_gets_one_line_for_each_run_and_each_finding_once_and_the_log_onl
     project.adapter("good", r=8, lora_alpha=16)
     spec = project.spec(f"runtime: venv\nadapters: {{a: good}}\nreference: {{engine: hf}}\nmatrix: {entries}")
     _, out, error = command("run", spec)
-    assert [re.sub(r".*: (\w+) in \d+ s", r"\1", line) for line in error.splitlines()[:-2]] == ["measured"] * 4
+    newest, *runs = error.splitlines()[:-2]
+    assert newest == "The newest transformers is 5.1.0."
+    assert [re.sub(r".*: (\w+) in \d+ s", r"\1", line) for line in runs] == ["measured"] * 4
     boundary, cells, _ = re.findall("^- (.*)", out, re.MULTILINE)
     assert boundary.startswith("lib 1.0 → 1.1 breaks `adapter`") and ". " not in boundary
     assert re.findall(r"lib=([\d.]+)", cells) == ["1.1", "1.2"] and cells.count(". ") == 1

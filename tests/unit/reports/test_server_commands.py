@@ -255,10 +255,3 @@ def test_redacting_keeps_names_numbers_and_paths():
     public = redacted(matrix(own)).cells[1]
     assert (public.command, public.axes, public.needs) == (own.command, own.axes, own.needs)
     assert public.not_measured == own.not_measured
-
-
-def test_repro_refuses_a_cell_with_its_own_command(command, tmp_path):
-    folder = written(tmp_path / "in", matrix(served("0.1", "--enforce-eager", off=0.5)))
-    code, _, error = command("repro", folder, "--out=repro")
-    assert (code, (tmp_path / "repro").exists()) == (2, False)
-    assert 'a="$HOME"/adapter --enforce-eager' in error and "matrix.md" in error

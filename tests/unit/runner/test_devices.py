@@ -21,6 +21,7 @@ from lora_parity_harness.probe import visible_gpus
 CPU = Machine("Linux", "x86_64", "2.36", "3.11", "some CPU", ["avx2"], True, [])
 GPU = dataclasses.replace(CPU, gpus=[{"name": "some GPU", "memory_mib": 24_000, "driver": "580.1"}])
 OLD_DRIVER = dataclasses.replace(CPU, gpus=[{"name": "some GPU", "memory_mib": 24_000, "driver": "550.1"}])
+WITHOUT_COMMAND = SimpleNamespace(deployment=None)
 PINS = {"torch": "2.13.0", "nvidia-cuda-runtime": "13.0.96", "vllm": "0.31.0"}
 LOCK = Lock(Target("3.11", None), PINS, ["torch", "nvidia-cuda-runtime"])
 
@@ -36,7 +37,7 @@ LOCK = Lock(Target("3.11", None), PINS, ["torch", "nvidia-cuda-runtime"])
 )
 def test_a_run_that_cannot_happen_here_says_why(machine, device, axes, status, reason):
     with pytest.raises(RunFailure, match=reason) as raised:
-        variant = Variant(None, "vllm", axes)
+        variant = Variant(WITHOUT_COMMAND, "vllm", axes)
         gpus = gpus_needed(variant, "float16", 0, machine, device)
         check_runnable(variant, LOCK, quirks().applying(PINS, device), machine, device, gpus)
     assert raised.value.status == status
@@ -85,7 +86,9 @@ def test_default_dtype(engine, reference, parameters, device, dtype):
 def test_the_reference_spans_as_many_gpus_as_it_takes():
     four = dataclasses.replace(GPU, gpus=GPU.gpus * 4)
     assert default_dtype("hf", True, 8e9, four, "cuda") == "float32"
-    needed = [gpus_needed(Variant(None, "hf", {}), dtype, 8e9, four, "cuda") for dtype in ("float32", "float16")]
+    needed = [
+        gpus_needed(Variant(WITHOUT_COMMAND, "hf", {}), dtype, 8e9, four, "cuda") for dtype in ("float32", "float16")
+    ]
     assert needed == [2, 1]
 
 

@@ -115,19 +115,6 @@ def test_an_adapter_is_found_inside_a_trainers_folder(project, made, taken):
         assert (spec.subject.adapters["a"].folder, len(spec.notes)) == (project.folder / taken, taken != "out")
 
 
-def test_an_adapters_own_tokenizer_is_taken_if_all_share_it(project):
-    project.adapter("own")
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        (project.folder / "own" / name).write_text("{}")
-    for text, tokenizer, note in [
-        ("adapters: {a: own}", "own", "the tokenizer saved in own is used"),
-        ("adapters: {a: own, b: good}", "model", "not all adapters share"),
-        ("adapters: {a: own}\ntokenizer: model", "model", ""),
-    ]:
-        spec = load_spec(project.spec(text + "\nreference: {engine: hf}"))
-        assert (spec.reference.subject.tokenizer.folder.name, note in "".join(spec.notes)) == (tokenizer, True)
-
-
 def test_added_tokens_are_told_and_are_no_fault(project):
     adapter, model = project.folder / "good", project.folder / "model"
     (model / "config.json").write_text('{"vocab_size": 6}')

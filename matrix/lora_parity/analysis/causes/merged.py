@@ -31,7 +31,9 @@ class MergedRule(SideRule):
     def risks(self) -> list[Diagnosis]:
         return [problem for problem in self.problems if _is_risk(problem)]
 
-    def revised_cause(self, left: Side, check: str, finding: Finding, cause: Diagnosis | None) -> Diagnosis | None:
+    def revised_cause(
+        self, left: Side, right: Side, check: str, finding: Finding, cause: Diagnosis | None
+    ) -> Diagnosis | None:
         code = cause.code if cause else ""
         both_merged = not left.applies_adapter
         if both_merged or check == "base" or code in SAME_FOR_AN_EXPORT or finding.status == "inconclusive":

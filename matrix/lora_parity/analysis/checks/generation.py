@@ -14,7 +14,7 @@ from lora_parity.analysis.scores.flips import Flips
 from lora_parity.analysis.statistics import sign_test
 from lora_parity.results.findings import Diagnosis, Finding
 from lora_parity.results.wording import coded_cause, coded_finding
-from lora_parity_harness.requests import GenerateRequest, text_prompts
+from lora_parity_harness.requests import GenerateRequest
 
 #: With a p-value under this, the answers' lengths have changed in one direction.
 SIGNIFICANT = 0.01
@@ -24,8 +24,7 @@ FAVOURED = 3
 
 def questions(replay: Replay) -> Asking[None]:
     """Asks for each prompt's output with the run's own generation settings."""
-    prompts = text_prompts(replay.script.prompts)
-    yield from replay.ask("generation", GenerateRequest(prompts, replay.adapter, replay.generation))
+    yield from replay.ask("generation", GenerateRequest(replay.prompts, replay.adapter, replay.generation))
 
 
 def check(comparison: Comparison) -> Finding:

@@ -14,13 +14,12 @@ from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.scores.flips import Flips
 from lora_parity.results.findings import Diagnosis, Finding
 from lora_parity.results.wording import coded_cause, coded_finding
-from lora_parity_harness.requests import GenerateRequest, text_prompts
+from lora_parity_harness.requests import GenerateRequest
 
 
 def questions(replay: Replay) -> Asking[None]:
     """Asks for each prompt's greedy output."""
-    prompts = text_prompts(replay.script.prompts)
-    yield from replay.ask("greedy", GenerateRequest(prompts, replay.adapter, replay.greedy))
+    yield from replay.ask("greedy", GenerateRequest(replay.prompts, replay.adapter, replay.greedy))
 
 
 def check(comparison: Comparison) -> Finding:

@@ -11,7 +11,7 @@ from lora_parity.core.checks import VARIED, stressed
 from lora_parity.spec.cases import Case
 from lora_parity.spec.load import Spec
 from lora_parity_harness.protocol import Record
-from lora_parity_harness.requests import AnyRequest, ScoreRequest, text_prompts
+from lora_parity_harness.requests import AnyRequest, Prompt, ScoreRequest, text_prompts
 
 
 class Turn(enum.IntEnum):
@@ -46,6 +46,8 @@ class Replay:
     calibrates: bool = False
     #: Raises InputError if any of these cases, whose ids are in the record, is too long for the model.
     check_lengths: Callable[[Sequence[Case], Record], None] | None = None
+    #: Whether a chat is given as such beside its ids, so that a server can answer through its chat route.
+    with_chats: bool = False
     #: The run that answers, unless it is the one that is being measured.
     run: ReferenceRun | None = None
     #: The answers so far, by name.
@@ -56,6 +58,15 @@ class Replay:
         if name not in self.records:
             self.records[name] = yield Question(name, request, turn, self.run)
         return self.records[name]
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        """The prompt of each case, to be continued."""
+        prompts = []
+        for case, ids in zip(self.spec.cases, self.script.prompts, strict=True):
+            chat = case.prompt if self.with_chats and not isinstance(case.prompt, str) else None
+            prompts.append(Prompt(ids, chat=chat))
+        return prompts
 
     def ask_scores(self, name: str, adapter: str | None, turn: Turn, *, varied: bool) -> Asking[None]:
         """Asks for the scores of the script and, with `varied`, for those of the varied texts."""

@@ -22,8 +22,10 @@ class SideRule:
         """Returns the problems in the side's files that are worth a warning, whatever the checks find."""
         return []
 
-    def revised_cause(self, left: Side, check: str, finding: Finding, cause: Diagnosis | None) -> Diagnosis | None:
-        """Returns why a check doesn't agree with `left`. `cause` is what the evidence would mean for a usual side."""
+    def revised_cause(
+        self, left: Side, right: Side, check: str, finding: Finding, cause: Diagnosis | None
+    ) -> Diagnosis | None:
+        """Returns why a check on `right` doesn't agree. `cause` is what the evidence would mean for a usual side."""
         return cause
 
     def objection(self, side: Side, *, judges_adapter: bool) -> Finding | None:

@@ -29,7 +29,7 @@ def cause_of(evidence: Evidence, check: str) -> Asking[Diagnosis | None]:
     cause = yield from _usual_cause(evidence, check)
     left, right = evidence.sides
     for rule in right.rules:
-        cause = rule.revised_cause(left, check, finding, cause)
+        cause = rule.revised_cause(left, right, check, finding, cause)
     return cause
 
 

@@ -8,17 +8,15 @@ from typing import Any
 from lora_parity.core.errors import InputError
 from lora_parity.core.files import atomically
 from lora_parity.core.resources import HARNESS
-from lora_parity.core.text import printable
-from lora_parity.reports.commands import shell_text
 from lora_parity.reports.locks import FolderEvidence
+from lora_parity.reports.repro.command import why_command_has_no_script
 from lora_parity.reports.repro.fault import CallsJson, Fault, find_fault
 from lora_parity.reports.repro.sides import ReproSide, describe_side, engine_of, is_replayed
 from lora_parity.reports.repro.subject import SubjectFiles, files_for_subject, subject_recipe
 from lora_parity.reports.repro.texts import TEMPLATES, repro_texts
 from lora_parity.reports.subjects import why_no_repro
 from lora_parity.results.cells import Cell
-from lora_parity.results.command_values import SERVE
-from lora_parity.results.folder import REPORTS, Results
+from lora_parity.results.folder import Results
 from lora_parity.spec.locations import ADAPTER_CONFIG
 
 
@@ -39,8 +37,6 @@ def write_repro(
     reference = results.reference_of(cell)
     if refusal := why_no_repro(cell):
         raise InputError(refusal)
-    for side_cell in (cell, reference):
-        _refuse_own_command(side_cell, results.folder)
     out = out or Path(f"repro-{cell.id}")
     _refuse_taken(out)
 
@@ -71,17 +67,6 @@ def write_repro(
     }
 
 
-def _refuse_own_command(cell: Cell, folder: Path) -> None:
-    """Refuses a cell that was measured with a given command, since the scripts start a server in this tool's way."""
-    if SERVE not in cell.axes:
-        return
-    command = shell_text(cell.command) or str(cell.axes[SERVE])
-    raise InputError(
-        f"{cell.id} was measured with this command, which a repro's scripts can't start:\n  {printable(command)}\n"
-        f"To report the fault, post {folder / REPORTS['markdown']}, which has the command and the findings."
-    )
-
-
 def _refuse_taken(out: Path) -> None:
     """Refuses to write in place of anything but an empty folder."""
     # `missing/..` doesn't exist as it is written, and yet leads to a folder.
@@ -96,6 +81,8 @@ def _why_no_scripts(fault: Fault, reference: Cell, candidate: Cell) -> str | Non
         engine = engine_of(cell)
         if not engine.repro_template and not engine.own_process:
             return f"they are written for transformers, vLLM, SGLang and their servers, not for {cell.engine}"
+        if obstacle := why_command_has_no_script(cell):
+            return obstacle
     if not fault.action:
         return f"`{fault.check}` takes more than a short script"
     for cell, calls in ((reference, fault.reference_calls), (candidate, fault.cell_calls)):

@@ -9,6 +9,7 @@ from lora_parity.core.checks import check_type
 from lora_parity.core.engines import ENGINES, OWN_CODE, Engine
 from lora_parity.reports.kernels import harness_keys
 from lora_parity.reports.locks import FolderEvidence
+from lora_parity.reports.repro.command import ReproCommand, repro_command
 from lora_parity.reports.repro.fault import REPLAYED_ACTIONS, CallsJson, Fault
 from lora_parity.results.cells import Cell
 from lora_parity.results.order import version_order
@@ -60,6 +61,8 @@ class ReproSide:
     #: What a copy of the harness is given, for a side that goes through one.
     generation: Mapping[str, Any]
     harness_setup: dict[str, object]
+    #: The user's own command, for a cell with `serve`.
+    command: ReproCommand | None
 
     def before(self, version: str) -> bool:
         """Tells whether the engine's release is older than this one."""
@@ -114,6 +117,7 @@ def describe_side(
         settings=settings,
         generation=asked.get("generation", {}),
         harness_setup=_harness_setup(cell, asked.get("context"), trust_remote_code=trust_remote_code),
+        command=repro_command(cell, with_adapter=bool(adapter) and check_type(fault.check).uses_adapter),
     )
 
 

@@ -16,6 +16,8 @@ from lora_parity.envs.lock import Layer, Lock
 from lora_parity.envs.runtimes import choose_runtime
 from lora_parity.envs.runtimes.base import Machine, Runtime
 from lora_parity.envs.runtimes.ledger import entries
+from lora_parity.models.fetch import Sources
+from lora_parity.models.serving.views import Views
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.process import LocalProcess
 from lora_parity.spec.load import Spec
@@ -118,7 +120,8 @@ class Node:
         if self._runtime.base(python) != base:
             raise RunFailure("not_run", f"the nodes differ in their Python {python}")
         index = Index(self._cache)
-        plan = Plan(spec, self._cache, index, self._runtime, device, context, expects_coarse=False, runs=[run])
+        views = Views(Sources(self._cache, LogListener()), self._cache)
+        plan = Plan(spec, self._cache, index, self._runtime, device, context, False, views, runs=[run])
         # The driver may have the same cache, and writes a log of that name there.
         self._log = self._scratch / log_name
         self._process = LocalProcess(plan, run, self._log, LogListener())

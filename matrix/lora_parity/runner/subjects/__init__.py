@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from lora_parity.core.events import Listener
 from lora_parity.models.fetch import Source, Sources
+from lora_parity.models.saved_tokenizers import shared_tokenizer
 from lora_parity.runner.plan import Plan
 from lora_parity.runner.subject import Subject
 from lora_parity.runner.subjects.fitting import ONLY_AS_MINIATURE, why_unfit
@@ -33,14 +34,24 @@ class Subjects:
         lenient: bool,
     ) -> None:
         spec = current_plan().spec
-        make: Callable[[LoadedEntry], Subject]
+        make: Callable[[LoadedEntry, Source], Subject]
         if spec.file.miniature:
             make = MiniatureMaker(spec, variants, sources, listener, current_plan).subject
         else:
             make = _RealMaker(current_plan(), variants[0], sources, listener, lenient=lenient).subject
         # An entry can't be hashed, and two that are equal in all but their files can stand at one place in the spec.
         self._entries = {id(variant.loaded_entry): variant.loaded_entry for variant in variants}
-        self._subjects = {key: with_merged_exports(make(entry), entry, sources) for key, entry in self._entries.items()}
+        saved = None
+        if spec.subject.tokenizer is None:
+            saved, notes = shared_tokenizer(spec.subject, sources, current_plan().cache)
+            for note in notes:
+                current_plan().cache.memory.note(listener, note)
+        self._subjects = {}
+        for key, entry in self._entries.items():
+            # A server with a command of the user's gets no tokenizer but the one that this names.
+            tokenizer = entry.subject.tokenizer or (None if entry.deployment else saved) or entry.subject.model
+            subject = make(entry, sources.get(tokenizer, "tokenizer"))
+            self._subjects[key] = with_merged_exports(subject, entry, sources)
 
     def of(self, variant: Variant) -> Subject:
         """Returns the subject of any variant of one of those entries."""
@@ -62,11 +73,11 @@ class _RealMaker:
             listener.note(str(error))
             self._unfit[location.text] = dataclasses.replace(without_weights, problem=ONLY_AS_MINIATURE, local=False)
 
-    def subject(self, entry: LoadedEntry) -> Subject:
+    def subject(self, entry: LoadedEntry, tokenizer: Source) -> Subject:
         """Returns the subject of one of the spec's entries."""
         wanted = entry.subject
         adapters = {name: self._adapter(given) for name, given in wanted.adapters.items()}
-        return Subject(self._model(wanted.model), self._sources.get(wanted.tokenizer, "tokenizer"), adapters)
+        return Subject(self._model(wanted.model), tokenizer, adapters)
 
     def _model(self, location: Location) -> Source:
         return self._unfit.get(location.text) or self._sources.get(location, "model")

@@ -54,5 +54,7 @@ def _export(location: Location, subject: Subject, entry: LoadedEntry, sources: S
     model = dataclasses.replace(model, labels={**labels, "merged": True})
 
     lacks_tokenizer = location.folder and folder_problem(location.folder, "tokenizer")
-    tokenizer = entry.subject.tokenizer if lacks_tokenizer or entry.entry.tokenizer else location
-    return MergedExport(model, sources.get(tokenizer, "tokenizer"), {}, caveat=subject.caveat)
+    names_tokenizer = entry.deployment.tokenizer if entry.deployment else entry.entry.tokenizer
+    takes_entrys = names_tokenizer or (lacks_tokenizer and not entry.deployment)
+    tokenizer = subject.tokenizer if takes_entrys else sources.get(location, "tokenizer")
+    return MergedExport(model, tokenizer, {}, caveat=subject.caveat)

@@ -70,12 +70,11 @@ class MiniatureMaker:
             generated=True,
         )
 
-    def subject(self, entry: LoadedEntry) -> Miniature:
+    def subject(self, entry: LoadedEntry, tokenizer: Source) -> Miniature:
         """Returns the subject of one of the spec's entries."""
         wanted = entry.subject
         adapters = {name: self._adapter(given) for name, given in wanted.adapters.items()}
         has_own_weights = self._real_weights(wanted) != self._real_weights(self._reference_subject)
-        tokenizer = self._sources.get(wanted.tokenizer, "tokenizer")
         return Miniature(self._model, tokenizer, adapters, describe=self._describe, has_own_weights=has_own_weights)
 
     def _needs(self, variants: Sequence[Variant], device: str) -> Needs:

@@ -1,73 +1,59 @@
-"""Gives a verdict on one adapter, with no spec: from its files and the published tables, or by measuring it."""
+"""Says whether a server answers as an adapter's trainer did: from the files and the command, or by measuring."""
 
 import os
-from collections.abc import Sequence
-from typing import Literal, overload
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict, overload
+
+from typing_extensions import Unpack
 
 from lora_parity.core.cache import Cache
 from lora_parity.core.events import Listener, LogListener
 from lora_parity.core.files import PathArgument, user_path
 from lora_parity.models.fetch import Sources
+from lora_parity.reports.quick import quick_text
 from lora_parity.results.model import Matrix
 from lora_parity.workflows.check.adapter import GivenAdapter
-from lora_parity.workflows.check.options import CheckOptions
+from lora_parity.workflows.check.case_options import CaseOptions
+from lora_parity.workflows.check.options import CheckOptions, ServerOptions, refuse_unused
 from lora_parity.workflows.check.quick_look import QuickLook, quick_look
 from lora_parity.workflows.check.running import measure
 from lora_parity.workflows.check.subject_choice import SubjectChoice
 
 
-@overload
-def check(
-    adapter: PathArgument,
-    *,
-    quick: Literal[False] = ...,
-    model: PathArgument | None = ...,
-    engines: Sequence[str] = ...,
-    pythons: Sequence[PathArgument] = ...,
-    images: Sequence[str] = ...,
-    cases: PathArgument | None = ...,
-    out: PathArgument = ...,
-    device: str | None = ...,
-    runtime: str | None = ...,
-    miniature: bool = ...,
-    listener: Listener | None = ...,
-) -> Matrix: ...
+class CheckKeywords(TypedDict, total=False):
+    """The keywords of `check` other than `quick`, for its overloads."""
+
+    model: PathArgument | None
+    serve: str | None
+    url: str | None
+    served_as: str | None
+    api_key_variable: str | None
+    template_options: Mapping[str, Any] | None
+    send_template_options: bool
+    engines: Sequence[str]
+    pythons: Sequence[PathArgument]
+    images: Sequence[str]
+    cases: PathArgument | None
+    columns: Sequence[str]
+    template: str | None
+    encoding: str | None
+    out: PathArgument | None
+    device: str | None
+    runtime: str | None
+    miniature: bool
+    listener: Listener | None
 
 
 @overload
-def check(
-    adapter: PathArgument,
-    *,
-    quick: Literal[True],
-    model: PathArgument | None = ...,
-    engines: Sequence[str] = ...,
-    pythons: Sequence[PathArgument] = ...,
-    images: Sequence[str] = ...,
-    cases: PathArgument | None = ...,
-    out: PathArgument = ...,
-    device: str | None = ...,
-    runtime: str | None = ...,
-    miniature: bool = ...,
-    listener: Listener | None = ...,
-) -> QuickLook: ...
+def check(adapter: PathArgument, *, quick: Literal[False] = ..., **keywords: Unpack[CheckKeywords]) -> Matrix: ...
 
 
 @overload
-def check(
-    adapter: PathArgument,
-    *,
-    quick: bool,
-    model: PathArgument | None = ...,
-    engines: Sequence[str] = ...,
-    pythons: Sequence[PathArgument] = ...,
-    images: Sequence[str] = ...,
-    cases: PathArgument | None = ...,
-    out: PathArgument = ...,
-    device: str | None = ...,
-    runtime: str | None = ...,
-    miniature: bool = ...,
-    listener: Listener | None = ...,
-) -> Matrix | QuickLook: ...
+def check(adapter: PathArgument, *, quick: Literal[True], **keywords: Unpack[CheckKeywords]) -> QuickLook: ...
+
+
+@overload
+def check(adapter: PathArgument, *, quick: bool, **keywords: Unpack[CheckKeywords]) -> Matrix | QuickLook: ...
 
 
 def check(
@@ -75,40 +61,54 @@ def check(
     *,
     quick: bool = False,
     model: PathArgument | None = None,
+    serve: str | None = None,
+    url: str | None = None,
+    served_as: str | None = None,
+    api_key_variable: str | None = None,
+    template_options: Mapping[str, Any] | None = None,
+    send_template_options: bool = False,
     engines: Sequence[str] = (),
     pythons: Sequence[PathArgument] = (),
     images: Sequence[str] = (),
     cases: PathArgument | None = None,
-    out: PathArgument = "lora-parity-results/check",
+    columns: Sequence[str] = (),
+    template: str | None = None,
+    encoding: str | None = None,
+    out: PathArgument | None = None,
     device: str | None = None,
     runtime: str | None = None,
     miniature: bool = False,
     listener: Listener | None = None,
 ) -> Matrix | QuickLook:
-    """Writes a spec for the adapter into `out`, runs it, and returns its Matrix.
+    """Judges whether a server answers as the adapter's trainer did, and returns the Matrix. Each keyword is a flag.
 
+    The spec and the results are written into `out`, which is lora-parity-results/check by default.
     With `quick`, nothing is written or run, and it returns a dict of what is known without measuring.
     """
+    if not cases:
+        refuse_unused("there is no --cases", {"--column": columns, "--template": template, "--encoding": encoding})
     options = CheckOptions(
         adapter=os.fspath(adapter),
         quick=quick,
         model=os.fspath(model) if model else None,
+        server=ServerOptions(serve, url, api_key_variable, served_as, template_options or {}, send_template_options),
         engines=tuple(engines),
         pythons=tuple(os.fspath(path) for path in pythons),
         images=tuple(images),
-        cases=user_path(cases) if cases else None,
-        out=user_path(out),
+        cases=CaseOptions(user_path(cases), tuple(columns), template, encoding) if cases else None,
+        given_out=user_path(out) if out else None,
         device=device,
         runtime=runtime,
         subject=SubjectChoice(miniature),
     )
-    return _check(options, listener or LogListener())
-
-
-def _check(options: CheckOptions, listener: Listener) -> Matrix | QuickLook:
+    listener = listener or LogListener()
     cache = Cache.default()
     sources = Sources(cache, listener)
-    adapter = GivenAdapter.fetch(options.adapter, sources)
+    given = GivenAdapter.fetch(options.adapter, sources)
+    known = quick_look(options, given, sources, cache, listener)
     if options.quick:
-        return quick_look(options, adapter, sources)
-    return measure(options, adapter, sources, cache, listener)
+        return known
+    # What the files tell is told at once, since measuring takes a while.
+    for line in quick_text(known, last=False).splitlines():
+        listener.note(line)
+    return measure(options, given, sources, cache, listener)

@@ -1,40 +1,42 @@
-"""Chooses the reference and the engines for the spec that `check` writes."""
+"""Chooses the reference, and where the servers run, for the spec that `check` writes."""
 
+import contextlib
 import os
 import re
 import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypedDict
 
 from lora_parity.core.cache import Cache
-from lora_parity.core.engines import ENGINES, families, family, serving_packages
+from lora_parity.core.engines import ENGINES
+from lora_parity.core.errors import InputError, ParityError
 from lora_parity.core.events import Listener
+from lora_parity.core.servers import SERVERS, ServerType
 from lora_parity.envs.index import Index
-from lora_parity.envs.lock import Lock
 from lora_parity.envs.runtimes.existing import look_into
 from lora_parity.models.adapter_files import AdapterFiles
 from lora_parity.spec.environments import Environment, environment_at
+from lora_parity.spec.serving.command import ServerCommand
+from lora_parity.spec.versions import is_range
 from lora_parity.workflows.check.options import AskedEngine
 
 #: Each of these variables can hold the folder of the environment that the user's shell has activated.
 ACTIVE_ENVIRONMENT_VARIABLES = ("VIRTUAL_ENV", "CONDA_PREFIX")
 
 
-class EntryToBuild(TypedDict):
-    """An entry of a spec, whose environment is built from these releases."""
+@dataclass(frozen=True)
+class ServerPlace:
+    """A server, and where it is to run."""
 
-    engine: str
-    packages: dict[str, str]
-
-
-class EntryInEnvironment(TypedDict):
-    """An entry of a spec, which runs in an environment that the user already has."""
-
-    engine: str
-    environment: dict[str, str]
+    server: ServerType
+    #: The keys of a spec's entry that say so: `packages`, or `environment`.
+    keys: Mapping[str, object]
+    #: The engine's release, if that is one exact release.
+    version: str | None
 
 
-def reference_entry(adapter: AdapterFiles, index: Index, listener: Listener) -> EntryToBuild:
+def reference_entry(adapter: AdapterFiles, index: Index, listener: Listener) -> dict[str, object]:
     """Returns the reference, with the release of peft that saved the adapter, or else the newest.
 
     peft's release settles the other packages, which are then those of its time.
@@ -42,49 +44,85 @@ def reference_entry(adapter: AdapterFiles, index: Index, listener: Listener) -> 
     engine = next(name for name, row in ENGINES.items() if row.training_library)
     saved_by = str(adapter.config.get("peft_version") or "").partition("@")[0]
     if re.fullmatch(r"\d+\.\d+\.\d+", saved_by) and index.release("peft", saved_by):
-        return EntryToBuild(engine=engine, packages={"peft": saved_by})
+        return {"engine": engine, "packages": {"peft": saved_by}}
     if saved_by:
         listener.note(
             f"The adapter was saved by peft {saved_by}, which is no release, so the reference has the newest."
         )
-    return EntryToBuild(engine=engine, packages={"peft": _newest(index, "peft")})
+    return {"engine": engine, "packages": {"peft": index.newest("peft")}}
 
 
-def engine_entries(
-    asked: list[AskedEngine], environments: list[Environment], cache: Cache, listener: Listener
-) -> list[EntryInEnvironment | EntryToBuild]:
-    """Returns an entry for each engine to measure.
+def server_places(
+    asked: list[AskedEngine],
+    environments: list[Environment],
+    command: ServerCommand | None,
+    cache: Cache,
+    listener: Listener,
+) -> list[ServerPlace]:
+    """Returns where each server to measure is to run. With a `command`, only its server is.
 
-    An engine without a version is looked for in the environments, or is the newest if there are none. If nothing is
-    given, the engine is that of the active environment; and if that has none, the newest of each engine is taken.
+    An engine without a version is looked for in the environments, or is the newest if there are none.
     """
-    serving = serving_packages()
-    installed = [(environment, look_into(cache, environment, list(serving))) for environment in environments]
-    if not asked and not installed:
-        active = _active_environment()
-        lock = look_into(cache, active)
-        if _engines_in(lock):
-            listener.note(f"The engine is that of the active environment, {active.target}.")
-            installed = [(active, lock)]
-        else:
-            asked = [AskedEngine(name, version="") for name in serving.values()]
-
-    entries: list[EntryInEnvironment | EntryToBuild] = []
-    without_version = [engine.name for engine in asked if not engine.version]
-    for environment, lock in installed:
-        names = without_version or _engines_in(lock)
-        if not names:
-            raise environment.error(f"has neither {' nor '.join(serving)}")
-        for name in names:
-            entries.append(EntryInEnvironment(engine=name, environment={environment.kind: environment.target}))
+    servers = [command.server] if command else list(SERVERS)
     for engine in asked:
-        if engine.version or not installed:
-            entries.append(_entry_to_build(engine, cache))
-    return entries
+        if engine.server not in servers:
+            raise InputError(f"--engine names {engine.server.package}, but --serve starts {servers[0].package}.")
+    index = Index(cache, listener)
+    if not asked and not environments:
+        return _default_places(servers, command, index, cache, listener)
+
+    places = []
+    without_version = [engine.server for engine in asked if not engine.version]
+    for environment in environments:
+        installed = _places_in(environment, without_version or servers, cache)
+        if len(installed) < max(1, len(without_version)):
+            wanted = [server.package for server in without_version or servers]
+            raise environment.error(
+                f"has no {wanted[0]}" if len(wanted) == 1 else f"has neither {' nor '.join(wanted)}"
+            )
+        places += installed
+    for engine in asked:
+        if engine.version or not environments:
+            places.append(_place_to_build(engine.server, engine.version or index.newest(engine.server.package)))
+    return places
 
 
-def _engines_in(lock: Lock) -> list[str]:
-    return [engine for package, engine in serving_packages().items() if package in lock.pins]
+def _default_places(
+    servers: list[ServerType], command: ServerCommand | None, index: Index, cache: Cache, listener: Listener
+) -> list[ServerPlace]:
+    """Returns the place that the command's image tells, else the active environment, else the newest releases."""
+    container = command.source.container if command else None
+    if container:
+        return [_place_for_image(container.image, servers[0], index, cache, listener)]
+    active = _active_environment()
+    if places := _places_in(active, servers, cache):
+        listener.note(f"The engine is that of the active environment, {active.target}.")
+        return places
+    return [_place_to_build(server, index.newest(server.package)) for server in servers]
+
+
+def _place_for_image(image: str, server: ServerType, index: Index, cache: Cache, listener: Listener) -> ServerPlace:
+    """Returns the command's image if it has been pulled, and else the release that its tag names, or the newest."""
+    with contextlib.suppress(ParityError):
+        for place in _places_in(environment_at("image", image, Path(), "--serve"), [server], cache):
+            listener.note(f"The engine is that of the command's image, {image}.")
+            return place
+    tag = re.search(r":v?(\d+\.\d+\.\d+(?:\.post\d+)?)(?:$|[-@])", image)
+    version = tag[1] if tag and index.release(server.package, tag[1]) else index.newest(server.package)
+    listener.note(f"The image {image} can't be run here, so {server.package} {version} is installed in its place.")
+    return _place_to_build(server, version)
+
+
+def _places_in(environment: Environment, servers: list[ServerType], cache: Cache) -> list[ServerPlace]:
+    """Returns a place for each of these servers that an environment has."""
+    pins = look_into(cache, environment, [server.package for server in servers]).pins
+    keys = {"environment": {environment.kind: environment.target}}
+    return [ServerPlace(server, keys, pins[server.package]) for server in servers if server.package in pins]
+
+
+def _place_to_build(server: ServerType, version: str) -> ServerPlace:
+    is_one_release = not is_range(version)
+    return ServerPlace(server, {"packages": {server.package: version}}, version if is_one_release else None)
 
 
 def _active_environment() -> Environment:
@@ -96,13 +134,3 @@ def _active_environment() -> Environment:
         if os.path.exists(activated):
             python = activated
     return environment_at("python", python, Path(), "check")
-
-
-def _entry_to_build(engine: AskedEngine, cache: Cache) -> EntryToBuild:
-    package = families()[family(engine.name, ())].package
-    version = engine.version or _newest(Index(cache), package)
-    return EntryToBuild(engine=engine.name, packages={package: version})
-
-
-def _newest(index: Index, package: str) -> str:
-    return str(index.stable(package)[-1])

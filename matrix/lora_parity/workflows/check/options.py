@@ -1,20 +1,32 @@
 """What `check` is asked."""
 
-from dataclasses import dataclass
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 
 from lora_parity.core.engines import ENGINES
 from lora_parity.core.errors import InputError, unknown
+from lora_parity.core.servers import ServerType
+from lora_parity.core.text import listed
+from lora_parity.spec.commands.reading import read_command
+from lora_parity.spec.serving.command import ServerCommand
+from lora_parity.spec.versions import web_address
+from lora_parity.workflows.check.case_options import CaseOptions
 from lora_parity.workflows.check.subject_choice import SubjectChoice
+
+DEFAULT_OUT = Path("lora-parity-results/check")
 
 
 @dataclass(frozen=True)
 class AskedEngine:
     """A serving engine that the user named."""
 
-    name: str
+    server: ServerType
     #: It is the value for the engine's package in a spec. It is empty if any version will do.
     version: str
 
@@ -26,38 +38,98 @@ class AskedEngine:
         except InvalidRequirement as error:
             raise InputError(f"--engine: `{text}` is not an engine. Give one like vllm or vllm==0.32.0.") from error
         name = requirement.name.lower()
-        serving_engines = [engine for engine, row in ENGINES.items() if row.serving]
-        if name not in serving_engines:
-            raise InputError(f"--engine: {unknown('engine', name, serving_engines)}")
-        return cls(name, str(requirement.specifier).removeprefix("=="))
+        servers = {engine: row.server for engine, row in ENGINES.items() if row.server}
+        if name not in servers:
+            raise InputError(f"--engine: {unknown('engine', name, servers)}")
+        return cls(servers[name], str(requirement.specifier).removeprefix("=="))
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    """Which server `check` judges, and how the user's requests ask it."""
+
+    #: The user's command, or `@` and the file that holds it. Without it and `url`, the plain command is judged.
+    serve: str | None = None
+    #: The address of a running server, and the variable that holds its key.
+    url: str | None = None
+    api_key_variable: str | None = None
+    #: The `model` that requests give.
+    served_as: str | None = None
+    #: The options that the trainer gave the chat template, and whether requests carry them too.
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+    send_template_options: bool = False
+
+    def __post_init__(self) -> None:
+        for flag, text in (("--serve", self.serve), ("--url", self.url), ("--served-as", self.served_as)):
+            if text is not None and not text.strip():
+                raise InputError(f"{flag} is empty.")
+        if self.url:
+            try:
+                web_address(self.url)
+            except ValueError as error:
+                raise InputError(f"--url: {error}") from error
+        if self.api_key_variable is not None and not re.fullmatch(r"[A-Za-z_]\w*", self.api_key_variable):
+            raise InputError("--api-key-variable takes the name of a variable that holds the key, and not the key.")
+        if self.api_key_variable and self.url and not os.environ.get(self.api_key_variable):
+            # The name is not repeated, since it may be the key itself.
+            raise InputError("--api-key-variable: no variable of that name is set. Give the name, and not the key.")
+
+    def command(self) -> ServerCommand | None:
+        """Returns the user's command taken apart, or raises InputError."""
+        if self.serve is None:
+            return None
+        return ServerCommand.parse(read_command(self.serve, Path.cwd(), "--serve"), "--serve")
 
 
 @dataclass(frozen=True)
 class CheckOptions:
-    """What `check` is asked. Making one raises InputError if it is to measure an engine that doesn't exist."""
+    """What `check` is asked. Making one raises InputError for a wrong option, or one that would have no effect."""
 
     #: It is a folder, or an id on the hub.
     adapter: str
-    #: It says whether to look only at the files and the published tables. The options after `model` are then unused.
+    #: It says whether to look only at the files, the command and the published tables.
     quick: bool
     #: If it is None, the model is the one that the adapter's config names.
     model: str | None
+    server: ServerOptions
     #: Each is like vllm or vllm==0.32.0.
     engines: tuple[str, ...]
     #: These are interpreters and Docker images that already have an engine.
     pythons: tuple[str, ...]
     images: tuple[str, ...]
     #: If it is None, built-in prompts are used.
-    cases: Path | None
-    out: Path
+    cases: CaseOptions | None
+    #: If it is None, the results go into `DEFAULT_OUT`.
+    given_out: Path | None
     device: str | None
     runtime: str | None
     subject: SubjectChoice
 
     def __post_init__(self) -> None:
-        if not self.quick:
-            self.asked_engines()
+        server = self.server
+        where_it_runs: dict[str, object] = {"--engine": self.engines, "--python": self.pythons, "--image": self.images}
+        where_it_runs |= self.subject.flags
+        if self.quick:
+            for_measuring: dict[str, object] = {"--url": server.url, "--cases": self.cases, "--out": self.given_out}
+            for_measuring |= {"--device": self.device, "--runtime": self.runtime}
+            refuse_unused("--quick measures nothing", {**where_it_runs, **for_measuring})
+        if server.url:
+            refuse_unused("--url names a server that runs already", {"--serve": server.serve, **where_it_runs})
+        else:
+            refuse_unused("there is no --url", {"--api-key-variable": server.api_key_variable})
+        self.asked_engines()
+
+    @property
+    def out(self) -> Path:
+        return self.given_out or DEFAULT_OUT
 
     def asked_engines(self) -> list[AskedEngine]:
         """Returns the engines taken apart, or raises InputError."""
         return [AskedEngine.parse(text) for text in self.engines]
+
+
+def refuse_unused(reason: str, values: Mapping[str, object]) -> None:
+    """Raises InputError if any of these flags has a value. `reason` says why they would have no effect."""
+    given = [flag for flag, value in values.items() if value]
+    if given:
+        raise InputError(f"{listed(given)} would have no effect, since {reason}.")

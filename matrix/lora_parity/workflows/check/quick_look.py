@@ -2,7 +2,9 @@
 
 from typing import Any, TypedDict
 
+from lora_parity.core.cache import Cache
 from lora_parity.core.errors import HubError, InputError
+from lora_parity.core.events import Listener
 from lora_parity.core.features import FEATURES
 from lora_parity.core.text import listed
 from lora_parity.models.adapter_files import AdapterFiles
@@ -17,7 +19,9 @@ from lora_parity.results.known import READ_IN_SOURCE, PublishedFault, known_faul
 from lora_parity.results.model import FORMAT
 from lora_parity.results.wording import coded_cause
 from lora_parity.workflows.check.adapter import GivenAdapter
+from lora_parity.workflows.check.deployments import trained_model
 from lora_parity.workflows.check.options import CheckOptions
+from lora_parity.workflows.check.server_look import ServerLook, server_looks
 
 
 class QuickLookKeys(TypedDict):
@@ -40,6 +44,8 @@ class QuickLookKeys(TypedDict):
     known: list[PublishedFault]
     #: Each is a sentence on something that may be a fault, and that can't be judged without measuring.
     doubts: list[str]
+    #: There is one for the user's command, or else for each engine's plain one. There are none without the model.
+    servers: list[ServerLook]
     #: Each is a part of a sentence, such as "its config".
     looked_at: list[str]
     not_looked_at: list[str]
@@ -52,15 +58,20 @@ class QuickLook(dict[str, Any]):
     def has_finding(self) -> bool:
         """It is true if there is a problem, a doubt, or a known fault that no later release has mended."""
         has_open_fault = any(fault["fixed_in"] is None for fault in self["known"])
-        return bool(self["problems"] or self["doubts"] or has_open_fault)
+        has_server_finding = any(server["problems"] or server["doubts"] for server in self["servers"])
+        return bool(self["problems"] or self["doubts"] or has_open_fault or has_server_finding)
 
 
-def quick_look(options: CheckOptions, adapter: GivenAdapter, sources: Sources) -> QuickLook:
-    """Returns what is known without a run. A model on the hub is asked only for its config."""
+def quick_look(
+    options: CheckOptions, adapter: GivenAdapter, sources: Sources, cache: Cache, listener: Listener
+) -> QuickLook:
+    """Returns what is known without a run. A model on the hub is asked for its small files, and for no weights."""
+    command = options.server.command()
     notes = [adapter.location.note] if adapter.location.note else []
     model: GivenModel | None = None
+    location = None
     try:
-        location = adapter.base_model(options.model)
+        location = trained_model(options, adapter, command, cache, listener)
         model = GivenModel.at(location, location.folder, config=None)
         model = GivenModel.at(location, location.folder, sources.get(location, "config").config())
     except (InputError, HubError) as error:
@@ -68,6 +79,7 @@ def quick_look(options: CheckOptions, adapter: GivenAdapter, sources: Sources) -
         if options.model and not isinstance(error, HubError):
             raise
         notes.append(f"Nothing is known of its model: {error}")
+        location = None
     model_config = (model.config if model else None) or {}
     architectures = model_config.get("architectures") or ()
     architecture = next(iter(architectures), None)
@@ -80,6 +92,15 @@ def quick_look(options: CheckOptions, adapter: GivenAdapter, sources: Sources) -
     kinds = kinds_of(files, model_config) if files.is_lora else []
     features = _look_at_features(files, kinds)
     architecture_in_tables, faults = known_faults(architecture, kinds)
+    servers = []
+    if command:
+        faults = [fault for fault in faults if fault["engine"] == command.server.package]
+    try:
+        servers = server_looks(options, adapter, location, command, sources, cache) if location else []
+    except HubError as error:
+        notes.append(f"Nothing is known of the server's model: {error}")
+    about_servers = "the server's command, against the template, tokens and defaults that were saved with it"
+    (around.looked_at if servers else around.not_looked_at).append(about_servers)
     further_problems = [problem.to_json() for problem in features.problems + around.problems]
     keys = QuickLookKeys(
         format=FORMAT,
@@ -93,6 +114,7 @@ def quick_look(options: CheckOptions, adapter: GivenAdapter, sources: Sources) -
         notes=[*notes, *inspection["notes"]],
         known=faults,
         doubts=inspection["doubts"] + features.doubts + around.doubts,
+        servers=servers,
         looked_at=inspection["looked_at"] + around.looked_at,
         not_looked_at=inspection["not_looked_at"] + features.not_looked_at + around.not_looked_at,
     )

@@ -1,32 +1,68 @@
 """Measures an adapter, by writing a spec for it and running that as `lora-parity run` would."""
 
+import dataclasses
 from collections.abc import Mapping
 
 from lora_parity.core.cache import Cache
 from lora_parity.core.events import Listener
 from lora_parity.models.fetch import Sources
+from lora_parity.models.serving.views import Views
 from lora_parity.results.folder import check_writable
 from lora_parity.results.model import Matrix
+from lora_parity.runner import open_executor
+from lora_parity.runner.planner import make_plan
 from lora_parity.spec.load import load_spec
 from lora_parity.workflows.check.adapter import GivenAdapter
+from lora_parity.workflows.check.deployments import trained_model
 from lora_parity.workflows.check.options import CheckOptions
-from lora_parity.workflows.check.own_files import write_spec
+from lora_parity.workflows.check.own_files import refuse_users_files, write_spec
+from lora_parity.workflows.check.remedies import RemedySearch
 from lora_parity.workflows.check.spec_writing import built_in_cases, draft_spec
 from lora_parity.workflows.check.subject_choice import run_or_fall_back
-from lora_parity.workflows.run import run
+from lora_parity.workflows.result_writing import write_results
+from lora_parity.workflows.run import measure_plan
+
+#: Where an engine takes seconds for each token, answers are cut at this length.
+FEW_NEW_TOKENS = {"generation": {"max_new_tokens": 8}}
 
 
 def measure(options: CheckOptions, adapter: GivenAdapter, sources: Sources, cache: Cache, listener: Listener) -> Matrix:
-    """Returns the matrix of the adapter in each engine. The spec and the results are left in the result folder."""
-    model = adapter.base_model(options.model)
+    """Returns the matrix of the adapter in each server. The spec and the results are left in the result folder."""
+    command = options.server.command()
+    model = trained_model(options, adapter, command, cache, listener)
     check_writable(options.out)
-    draft = draft_spec(options, adapter, model, cache, listener)
+    refuse_users_files(options.out, writes_cases=not options.cases)
     cases = None
-    if not options.cases:
-        cases = built_in_cases(sources.get(model, "tokenizer").folder())
+    if options.cases:
+        # The spec reads them again, but its errors and notes would name its own keys, and not the flags.
+        options.cases.read(listener.note)
+    else:
+        cases = built_in_cases(Views(sources, cache).trainer(adapter.name, model, adapter.location, None).tokenizer)
+    draft = draft_spec(options, adapter, model, command, cache, listener)
 
-    def write_and_run(spec: Mapping[str, object]) -> Matrix:
-        path = write_spec(options.out, spec, cases)
-        return run(load_spec(path), options.out, listener=listener)
+    def write_and_run(content: Mapping[str, object]) -> Matrix:
+        spec = dataclasses.replace(load_spec(write_spec(options.out, content, cases)), notes=[])
+        with open_executor(spec.file, cache, listener) as executor:
+            plan = make_plan(spec, cache, executor, listener)
+            is_slow = any(run.kernels.most_cases for run in plan.runs)
+            if is_slow and content["generation"] != FEW_NEW_TOKENS["generation"]:
+                measured = None
+            else:
+                measured = measure_plan(plan, executor, listener)
+        if measured is None:
+            listener.note("This engine is slow without a GPU, so answers are cut after 8 tokens.")
+            return write_and_run({**content, **FEW_NEW_TOKENS})
+
+        matrix, evidence = measured
+        # The verdict is kept even if the search for a remedy is stopped.
+        written = write_results(options.out, matrix, evidence, listener)
+        cells = list(matrix.cells)
+        for number, (run, cell) in enumerate(zip(plan.runs, matrix.cells, strict=True)):
+            if not cell.reference and cell.status != "agree":
+                remedy = RemedySearch(spec, plan, run, options.out, listener).find(cell)
+                cells[number] = dataclasses.replace(cell, remedy=remedy)
+        if cells == matrix.cells:
+            return written
+        return write_results(options.out, dataclasses.replace(matrix, cells=cells), evidence, listener)
 
     return run_or_fall_back(write_and_run, draft, model, listener)

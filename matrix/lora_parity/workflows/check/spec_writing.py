@@ -6,46 +6,100 @@ from pathlib import Path
 from lora_parity.core.cache import Cache
 from lora_parity.core.events import Listener
 from lora_parity.envs.index import Index
+from lora_parity.models.serving.tokenizer_facts import TokenizerFacts, rendered
 from lora_parity.spec.cases import varied_texts
+from lora_parity.spec.commands.reading import command_text
 from lora_parity.spec.environments import environment_at
-from lora_parity.spec.locations import Location, chat_template
+from lora_parity.spec.locations import Location
+from lora_parity.spec.serving.command import ServerCommand
 from lora_parity.workflows.check.adapter import GivenAdapter, as_in_spec
-from lora_parity.workflows.check.entries import engine_entries, reference_entry
+from lora_parity.workflows.check.deployments import deployment_to_judge
+from lora_parity.workflows.check.entries import reference_entry, server_places
 from lora_parity.workflows.check.options import CheckOptions
 from lora_parity.workflows.check.own_files import CASES_NAME
 
 BUILT_IN_CASES = 6
 WORDS_IN_A_CASE = 14
+#: Most short answers end within this many tokens, so the checks see whether the server stops there too.
+NEW_TOKENS = 64
 
 
 def draft_spec(
-    options: CheckOptions, adapter: GivenAdapter, model: Location, cache: Cache, listener: Listener
+    options: CheckOptions,
+    adapter: GivenAdapter,
+    model: Location,
+    command: ServerCommand | None,
+    cache: Cache,
+    listener: Listener,
 ) -> dict[str, object]:
     """Returns the spec's content, with its keys in the order in which they are written."""
-    environments = [environment_at("python", path, Path(), "--python") for path in options.pythons]
-    environments += [environment_at("image", name, Path(), "--image") for name in options.images]
+    entries = _server_entries(options, adapter, model, command, cache, listener)
     spec: dict[str, object] = {
         "model": as_in_spec(model),
         "adapters": {adapter.name: as_in_spec(adapter.location)},
-        "cases": str(options.cases.resolve()) if options.cases else CASES_NAME,
-        "generation": {"max_new_tokens": 8},
+        "cases": options.cases.spec_value if options.cases else CASES_NAME,
+        "generation": {"max_new_tokens": NEW_TOKENS},
         "checks": ["tokens", "base", "adapter", "greedy"],
         "stress": "none",
     }
-    if options.device:
-        spec["device"] = options.device
-    if options.runtime:
-        spec["runtime"] = options.runtime
+    optional_keys = {
+        "template_options": dict(options.server.template_options),
+        "trust_remote_code": command is not None and command.has("trust-remote-code"),
+        "device": options.device,
+        "runtime": options.runtime,
+    }
+    spec.update({key: value for key, value in optional_keys.items() if value})
     spec.update(options.subject.spec_keys)
-    spec["reference"] = reference_entry(adapter.files, Index(cache), listener)
-    spec["matrix"] = engine_entries(options.asked_engines(), environments, cache, listener)
+    spec["reference"] = reference_entry(adapter.files, Index(cache, listener), listener)
+    spec["matrix"] = entries
     return spec
 
 
-def built_in_cases(tokenizer: Path) -> str:
-    """Returns a few short prompts as JSON lines. The last is a chat, if the tokenizer has a chat template."""
+def _server_entries(
+    options: CheckOptions,
+    adapter: GivenAdapter,
+    model: Location,
+    command: ServerCommand | None,
+    cache: Cache,
+    listener: Listener,
+) -> list[dict[str, object]]:
+    """Returns the entry of the running server, or one for each place in which a command is to be started."""
+    server = options.server
+    asking: dict[str, object] = {}
+    if server.served_as:
+        asking["served_as"] = {adapter.name: server.served_as}
+    if server.send_template_options:
+        asking["send_template_options"] = True
+    if server.url:
+        key = {"api_key_variable": server.api_key_variable} if server.api_key_variable else {}
+        return [{"engine": "openai", "url": server.url, **key, **asking}]
+
+    if command:
+        # A mistake in it is told before any environment is looked into, and in terms of the flag.
+        deployment_to_judge(options, adapter, model, command, None)
+    environments = [environment_at("python", path, Path(), "--python") for path in options.pythons]
+    environments += [environment_at("image", name, Path(), "--image") for name in options.images]
+    entries: list[dict[str, object]] = []
+    for place in server_places(options.asked_engines(), environments, command, cache, listener):
+        deployment = deployment_to_judge(options, adapter, model, command or place.server, place.version)
+        entries.append({"serve": command_text(deployment.command.written), **place.keys, **asking})
+    return entries
+
+
+def built_in_cases(tokenizer: TokenizerFacts) -> str:
+    """Returns a few short prompts as JSON lines. They are chats if the trainer's tokenizer has a chat template.
+
+    Templates often differ only in a system message or in earlier turns, so the first chats have those, if they can.
+    """
     prompts = [" ".join(text.split()[:WORDS_IN_A_CASE]) for text in varied_texts()[:BUILT_IN_CASES]]
-    lines = [json.dumps({"prompt": prompt}) for prompt in prompts]
-    if chat_template(tokenizer):
-        lines[-1] = json.dumps({"messages": [{"role": "user", "content": prompts[-1]}]})
-    return "".join(f"{line}\n" for line in lines)
+    if tokenizer.template is None:
+        return "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts)
+    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    openings = {
+        1: [{"role": "system", "content": "Be brief."}],
+        2: [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}],
+    }
+    for number, opening in openings.items():
+        if rendered(tokenizer.template, opening + chats[number], tokenizer.special_tokens) is not None:
+            chats[number] = opening + chats[number]
+    return "".join(json.dumps({"messages": chat}) + "\n" for chat in chats)

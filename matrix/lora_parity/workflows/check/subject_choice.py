@@ -19,6 +19,11 @@ class SubjectChoice:
     miniature: bool
 
     @property
+    def flags(self) -> dict[str, object]:
+        """The flag by which the user asks for it, with its value."""
+        return {"--miniature": self.miniature}
+
+    @property
     def spec_keys(self) -> Mapping[str, object]:
         """These are the keys by which a spec asks for it."""
         return _ASKS_FOR_MINIATURE if self.miniature else {}

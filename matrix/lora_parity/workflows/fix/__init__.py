@@ -15,7 +15,7 @@ from lora_parity.core.text import some
 from lora_parity.reports.repairs import left_by
 from lora_parity.results.model import FORMAT
 from lora_parity.runner import open_executor
-from lora_parity.runner.plan import Run
+from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.planner import make_plan
 from lora_parity.spec.load import Spec
 from lora_parity.spec.locations import Location
@@ -27,9 +27,10 @@ from lora_parity.workflows.fix.miniature import (
     proof_subject_keys,
     work_out_repairs,
 )
-from lora_parity.workflows.fix.proof import proof_spec, with_only_adapter
+from lora_parity.workflows.fix.proof import NewFiles, proof_spec, with_only_adapter
 from lora_parity.workflows.fix.repairer import Repairer
-from lora_parity.workflows.run import run
+from lora_parity.workflows.result_writing import write_results
+from lora_parity.workflows.run import measure_matrix
 
 if TYPE_CHECKING:
     from lora_parity.models.repair.adapter import RepairChange
@@ -76,8 +77,9 @@ def fix(
     folder = user_path(out).resolve()
     name = _chosen_adapter(spec, adapter)
     check_folder(folder, spec, user_path(results) if results else None)
-    plan_reference = functools.partial(_plan_reference, name=name, cache=cache, listener=listener, refresh=refresh)
-    spec, reference = plan_with_fall_back(with_only_adapter(spec, name), plan_reference, listener)
+    plan_runs = functools.partial(_plan_runs, name=name, cache=cache, listener=listener, refresh=refresh)
+    spec, plan = plan_with_fall_back(with_only_adapter(spec, name), plan_runs, listener)
+    reference = plan.runs[0]
 
     with cache.scratch() as scratch:
         try:
@@ -87,9 +89,11 @@ def fix(
             return _without_repair(name, f"Adapter {name} can't be repaired: {error}.")
         with listener.step(f"writing {out}"):
             write_repair(repairs.real, folder)
-        new_files = repairs.files_to_prove(Location(os.fspath(out), "--out", folder), scratch)
-        proof = proof_spec(spec, name, mended_original, new_files, repairs.real.options, merge=merge)
-        matrix = run(proof, results or scratch / "results", listener=listener)
+        to_run = repairs.files_to_prove(Location(os.fspath(out), "--out", folder), scratch)
+        new_files = NewFiles(os.fspath(out), folder, to_run, merge)
+        proof = proof_spec(spec, plan, name, mended_original, new_files, repairs.real.options)
+        matrix, evidence = measure_matrix(proof, cache, listener)
+        matrix = write_results(user_path(results) if results else scratch / "results", matrix, evidence, listener)
 
     left = left_by(matrix, servers=len(spec.servers)) + repairs.doubts()
     return {
@@ -140,14 +144,15 @@ def _chosen_adapter(spec: Spec, adapter: str | None) -> str:
     return adapter or names[0]
 
 
-def _plan_reference(spec: Spec, *, name: str, cache: Cache, listener: Listener, refresh: bool) -> Run:
-    """Returns the reference's run, with its adapter and its model on this machine."""
+def _plan_runs(spec: Spec, *, name: str, cache: Cache, listener: Listener, refresh: bool) -> Plan:
+    """Returns the spec's plan, with the reference's adapter and model on this machine."""
     with open_executor(spec.file, cache, listener, refresh=refresh) as executor:
-        reference = make_plan(spec, cache, executor, listener, refresh=refresh).runs[0]
+        plan = make_plan(spec, cache, executor, listener, refresh=refresh)
+        reference = plan.runs[0]
         # The files are asked for while the executor is open, since making them may take its runtime.
         reference.adapters[name].folder()
         reference.model.folder()
-    return reference
+    return plan
 
 
 def _with_mended_keys(reference: Run, name: str, folder: Path) -> Location | None:

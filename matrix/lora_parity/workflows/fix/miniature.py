@@ -17,7 +17,7 @@ from lora_parity.core.cache import Cache
 from lora_parity.core.events import Listener
 from lora_parity.models.adapter_files import AdapterFiles
 from lora_parity.models.fetch import Sources
-from lora_parity.runner.plan import Run
+from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.subjects.miniature import Miniature, NeedsMiniature, real_shapes
 from lora_parity.spec.load import Spec, Synthetic
 from lora_parity.spec.locations import Location
@@ -38,18 +38,18 @@ def proof_subject_keys(reference: Run | None) -> ProofSubjectKeys:
     return ProofSubjectKeys(miniature=reference is not None and _has_miniature(reference))
 
 
-def plan_with_fall_back(spec: Spec, plan_reference: Callable[[Spec], Run], listener: Listener) -> tuple[Spec, Run]:
-    """Returns the spec to prove a repair with, and the run that `plan_reference` plans for it.
+def plan_with_fall_back(spec: Spec, plan_runs: Callable[[Spec], Plan], listener: Listener) -> tuple[Spec, Plan]:
+    """Returns the spec to prove a repair with, and the plan that `plan_runs` makes for it.
 
     If the model can't be run here, that spec has its miniature, and no task. It has no notes, since planning has given
     those to the user already.
     """
     try:
-        reference = plan_reference(spec)
+        plan = plan_runs(spec)
     except NeedsMiniature:
         listener.note("The model can't be run here, so the repair is proved on its miniature.")
     else:
-        return dataclasses.replace(spec, notes=[]), reference
+        return dataclasses.replace(spec, notes=[]), plan
     small_spec = dataclasses.replace(
         spec,
         file=spec.file.model_copy(update={"miniature": True}),
@@ -57,7 +57,7 @@ def plan_with_fall_back(spec: Spec, plan_reference: Callable[[Spec], Run], liste
         task=None,
         notes=[],
     )
-    return small_spec, plan_reference(small_spec)
+    return small_spec, plan_runs(small_spec)
 
 
 def made_from_reference(location: Location, reference: Run) -> Location:

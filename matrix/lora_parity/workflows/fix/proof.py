@@ -1,11 +1,34 @@
 """Makes the spec whose run proves a repair."""
 
 import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
 
 from lora_parity.core.checks import in_ladder_order
+from lora_parity.models.adapter_files import AdapterFiles
+from lora_parity.runner.plan import Plan, Run
 from lora_parity.spec.load import LoadedEntry, Spec, Synthetic
 from lora_parity.spec.locations import Location
 from lora_parity.spec.schema import AdapterSection
+from lora_parity.spec.serving.deployment import Deployment, find_deployment, path_in
+from lora_parity.workflows.predictions import plain_command, prediction_for, version_of
+
+
+@dataclass(frozen=True)
+class NewFiles:
+    """The files that a repair has written."""
+
+    #: What the user calls their folder, and where that is.
+    text: str
+    folder: Path
+    #: The files that the proof runs. On a small stand-in for the model, these are others.
+    to_run: Location
+    #: Whether they are a merged checkpoint, and no adapter.
+    merge: bool
+
+    @property
+    def written(self) -> Location:
+        return Location(self.text, "--out", self.folder)
 
 
 def with_only_adapter(spec: Spec, name: str) -> Spec:
@@ -22,28 +45,73 @@ def with_only_adapter(spec: Spec, name: str) -> Spec:
 
 def proof_spec(
     spec: Spec,
+    plan: Plan,
     name: str,
     mended_original: Location | None,
-    new_files: Location,
+    new_files: NewFiles,
     needed_options: dict[str, dict[str, str]],
-    *,
-    merge: bool,
 ) -> Spec:
-    """Returns the spec in which the reference has the original adapter, and every engine has the new files.
+    """Returns the spec in which the reference has the original adapter, and each of the plan's runs the new files.
 
-    The reference's own stack is among those engines, which shows that the meaning in peft is the same. Running servers
-    are left out, since they can't be given files. If there is a `mended_original`, the reference has that.
+    The reference's own stack is among those, which shows that the meaning in peft is the same. A serving engine is
+    started as its server, by the command that the user is then given. Running servers are left out, since they can't
+    be given files. If there is a `mended_original`, the reference has that.
     """
     assert spec.reference
     reference = spec.reference
     if mended_original:
         reference = _with_adapter(reference, name, mended_original)
     matrix = []
-    for loaded_entry in (spec.reference, *spec.matrix):
-        if not loaded_entry.entry.url:
-            with_files = _with_new_files(loaded_entry, name, new_files, merge=merge)
-            matrix.append(_with_options(with_files, needed_options))
-    return dataclasses.replace(spec, reference=reference, matrix=matrix)
+    for run in plan.runs:
+        if run.url:
+            continue
+        loaded_entry = _with_options(run.variant.as_entry(), needed_options)
+        if run.variant.engine_row.server:
+            deployment = _deployment_of(new_files, name, plan, run)
+            loaded_entry = loaded_entry.deployed(deployment, reference.subject)
+        matrix.append(_with_new_files(loaded_entry, name, new_files))
+    return dataclasses.replace(spec.with_matrix(matrix), reference=reference)
+
+
+def _deployment_of(new_files: NewFiles, name: str, plan: Plan, run: Run) -> Deployment:
+    """Returns the run's own command, or else the plain one, with the new files and the flags that those need."""
+    server = run.variant.engine_row.server
+    assert server
+    written = new_files.written
+    subject = run.variant.loaded_entry.subject
+    version = version_of(run)
+    before = run.deployment
+    if before and not before.serves_merged:
+        command = before.command
+    else:
+        command = plain_command(server, dataclasses.replace(subject, merged={}), None, Path.cwd(), version)
+    path = path_in(command.source, written)
+    served_as = dict(before.served_as) if before else {}
+    if new_files.merge:
+        command = command.without_lora().without(server.tokenizer_flag).with_model(path)
+        served_as = {}
+    else:
+        listed_name = before.listed[name].name if before and name in before.listed else name
+        command = command.with_plain_adapter(listed_name, path, version)
+
+    prediction = prediction_for(plan, run, name)
+    trainer = prediction.trainer
+    if not new_files.merge:
+        # The new folder has copies of the tokenizer's files, so the command needs nothing of the old one.
+        trainer = plan.views.trainer(
+            name,
+            trainer.model,
+            written,
+            AdapterFiles.read(new_files.folder),
+            named_tokenizer=plan.runs[0].variant.loaded_entry.subject.tokenizer,
+            template_options=trainer.template_options,
+        )
+    stand_ins = {**(before.stand_ins if before else {}), path: written} if command.source.container else {}
+    where = plan.spec.document.where(run.variant.loaded_entry.place)
+    deployment = find_deployment(command, where, trainer.model, {name: trainer.adapter}, served_as, stand_ins)
+    if before:
+        deployment = dataclasses.replace(deployment, sends_template_options=before.sends_template_options)
+    return dataclasses.replace(prediction, trainer=trainer).mended(deployment, but=["other_base_model"])
 
 
 def _with_adapter(loaded_entry: LoadedEntry, name: str, files: Location | Synthetic) -> LoadedEntry:
@@ -52,9 +120,10 @@ def _with_adapter(loaded_entry: LoadedEntry, name: str, files: Location | Synthe
     return dataclasses.replace(loaded_entry, subject=subject)
 
 
-def _with_new_files(loaded_entry: LoadedEntry, name: str, files: Location, *, merge: bool) -> LoadedEntry:
-    """Returns the entry as if the spec gave it these files: as its adapter, or with `merge` as a merged checkpoint."""
-    if merge:
+def _with_new_files(loaded_entry: LoadedEntry, name: str, new_files: NewFiles) -> LoadedEntry:
+    """Returns the entry as if the spec gave it these files: as its adapter, or as a merged checkpoint."""
+    files = new_files.to_run
+    if new_files.merge:
         section = AdapterSection.model_validate({"merged": files.text})
         subject = dataclasses.replace(loaded_entry.subject, adapters={}, merged={name: files})
     else:

@@ -1,0 +1,1 @@
+"""What a server's command serves, and how this machine can run it."""
