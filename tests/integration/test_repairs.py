@@ -54,7 +54,8 @@ def test_a_rewrite_is_proved_in_every_engine(fix, made, adapter, kinds):
 
 def test_a_merge_of_dora_is_proved_in_vllm_which_refuses_the_adapter(fix, made):
     repair = fix(awkward.write_spec(made / "llama/model", ["dora"], [awkward.ENGINES["vllm"]]), "--merge")
-    assert (repair["kinds"], [cell["engine"] for cell in repair["cells"]]) == (["merge"], ["hf", "hf", "vllm"])
+    assert (repair["kinds"], [cell["engine"] for cell in repair["cells"]]) == (["merge"], ["hf", "hf", "vllm-server"])
+    assert repair["cells"][-1]["command"] == ["vllm", "serve", "new"]
 
 
 @pytest.mark.extra

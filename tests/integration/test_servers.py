@@ -1,20 +1,11 @@
 """The engines' own servers: those that the tool starts, and one that is running already."""
 
-import contextlib
-import os
-import shutil
-import signal
-import socket
-import subprocess
-import time
-from pathlib import Path
-
 import pytest
 
 import awkward
+from integration import by_hand
 
 MODEL = "model: ./embedded/model"
-START_SECONDS = 600
 
 
 def test_a_servers_wrong_template_and_own_codes_second_bos_differ_at_tokens_alone(job, specs):
@@ -61,41 +52,14 @@ def test_a_servers_repro_shows_the_fault(tool, sglang_server, made, tmp_path):
     assert (tmp_path / "repro/candidate.json").exists()
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def wait_until_listening(server, port):
-    deadline = time.monotonic() + START_SECONDS
-    while server.poll() is None and time.monotonic() < deadline:
-        with socket.socket() as probe:
-            if probe.connect_ex(("127.0.0.1", port)) == 0:
-                return
-        time.sleep(0.5)
-    pytest.fail(f"vLLM's server did not start. Its exit code is {server.returncode}.")
-
-
 @pytest.fixture
-def running_server(vllm_repro, made, tmp_path):
-    """The address of `vllm serve` 0.31.0 with two adapters. A repro folder has all that it takes to run on a CPU."""
-    folder, port, adapters = vllm_repro["folder"], free_port(), made / "llama/adapters"
-    script = shutil.copy(Path(__file__).with_name("serve_vllm.py"), folder)
-    programs = folder / ".candidate/bin"
-    command = [programs / "python", script, "serve", made / "llama/model", "--served-model-name=base"]
-    command += ["--host=127.0.0.1", f"--port={port}", "--api-key=secret", "--dtype=float32", "--enforce-eager"]
-    command += ["--max-model-len=1024", "--max-num-seqs=16", "--max-num-batched-tokens=1024", "--enable-lora"]
+def running_server(tool, default_spec, built, made, tmp_path):
+    """The address of `vllm serve` 0.31.0 with two adapters."""
+    adapters = made / "llama/adapters"
+    command = ["vllm", "serve", made / "llama/model", "--served-model-name=base", "--api-key=secret", "--enable-lora"]
     command += ["--lora-modules", f"plain={adapters / 'plain'}", f"router-v2={adapters / 'alpha_pattern'}"]
-    env = vllm_repro["variables"] | {"HOME": str(tmp_path), "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
-    env |= {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    with subprocess.Popen(command, cwd=folder, env=env, start_new_session=True) as server:
-        try:
-            wait_until_listening(server, port)
-            yield f"http://127.0.0.1:{port}/v1"
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(server.pid, signal.SIGKILL)
+    with by_hand.started(tool, default_spec, "vllm==0.31.0", command, tmp_path) as address:
+        yield address
 
 
 def test_a_running_server_is_asked_with_its_key_and_its_names_for_the_adapters(
