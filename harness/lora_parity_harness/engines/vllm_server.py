@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import Any
 
 from lora_parity_harness.engines import servers
@@ -22,6 +23,7 @@ from lora_parity_harness.protocol import Item, Setup
 from lora_parity_harness.requests import Prompt
 
 OLD_MODULE = "vllm.entrypoints.openai.api_server"
+DATA_PARALLEL = re.compile(r"-dp\b|--data[-_]parallel")
 BEAM_NAMES = {"max_new_tokens": "max_tokens", "num_beams": "n", "length_penalty": "length_penalty"}
 
 
@@ -46,9 +48,12 @@ class VllmServer(servers.StartedServer):
                 keywords["lora_modules"] = [f"{name}={folder}" for folder, name in given_at_start.items()]
         else:
             keywords = arguments_beside_a_command(setup)
+            # With data parallelism it has several API servers, and refuses to load adapters later.
+            loads_later = loads_later and not any(DATA_PARALLEL.match(word) for word in setup.server_flags)
             slots = int(loads_later and "--enable-lora" in setup.server_flags)
         # Neither of these changes an answer. They let the harness load parts of an adapter, and read tokens as ids.
-        os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        if loads_later:
+            os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         if at_least("vllm", "0.5.4"):
             keywords["return_tokens_as_token_ids"] = True
         super().__init__(setup, _launch(setup, keywords), given_at_start, slots)

@@ -53,6 +53,12 @@ class ServerType:
     stop_ids_flag: str = ""
     #: Whether `--chat-template` uses a file just as it is. SGLang drops the line ends around its text.
     reads_template_exactly: bool = True
+    #: The flag that names a tokenizer's revision on the hub, if it has one.
+    tokenizer_revision_flag: str = ""
+    #: The value of `--lora-target-modules` that stands for every module, if it has one.
+    all_modules: str = ""
+    #: Whether listing an adapter turns LoRA on, with no `--enable-lora`.
+    adapters_enable_lora: bool = False
     #: The flags that take several values.
     list_flags: frozenset[str] = field(default_factory=frozenset)
 
@@ -75,14 +81,22 @@ ADDRESS_FLAGS = (
     rf"{SECRET_FLAGS}|^(host|port|uds|root-path|fastapi-root-path|download-dir|allow-credentials)$"
     r"|^(enable-)?ssl-|^allowed-(origins|methods|headers)$"
 )
-#: These would have the server reach other machines, write files, run further code or load further models.
+#: These would have the server reach other machines, write or delete files, run further code or load further models.
 NEVER_RUN_FLAGS = (
     r"(^|-)(host|ports?|addr|address|endpoints?|urls?|ip|dirs?|directory|folder|path|file|plugin|middleware)$"
     r"|^(nnodes|node-rank|headless|api-server-count|worker-cls|worker-extension-cls|scheduler-cls|logits-processors"
     r"|tool-server|load-format|model-loader-extra-config|distributed-executor-backend|use-ray|enable-trace)$"
     r"|^(speculative|spec-|disaggregation|hicache|kv-transfer|kv-events|ec-transfer|profiler|otlp|data-parallel-)"
     r"|grpc|lmcache|hierarchical-cache|remote-instance|custom-weight-loader|forward-hooks"
+    r"|^(delete|del|export|save|watermark)(-|$)|dump|log-requests-target|code-revision"
 )
+#: A server refuses these once it has only one GPU.
+WITH_SEVERAL_GPUS_FLAGS = r"eplb|expert-parallel|context-parallel|dp-attention|dp-lm-head|^(ep|moe-dp|attn-cp)(-size)?$"
+#: For each flag that loads a plugin, the flags that may name something in it.
+PLUGIN_FLAGS = {
+    "tool-parser-plugin": ("tool-call-parser", "enable-auto-tool-choice"),
+    "reasoning-parser-plugin": ("reasoning-parser",),
+}
 _GPU_FLAGS = (
     r"^(quantization|kv-cache-dtype|device)$"
     r"|cuda-?graph|flashinfer|attention-backend|offload|all-reduce|expert-parallel|moe-(runner-|a2a-)?backend"
@@ -108,6 +122,8 @@ VLLM_SERVER = ServerType(
         "ac": "attention-config",
         "sc": "speculative-config",
         "ep": "enable-expert-parallel",
+        "dcp": "decode-context-parallel-size",
+        "pcp": "prefill-context-parallel-size",
         **{f"O{level}": "compilation-config" for level in ("", 0, 1, 2, 3)},
     },
     path_flags={
@@ -120,12 +136,13 @@ VLLM_SERVER = ServerType(
     r"|block-size|kv-cache-memory(-bytes)?|compilation-config|attention-config|optimization-level|lora-dtype"
     r"|fully-sharded-loras|calculate-kv-scales|async-scheduling|no-enforce-eager|\w+-context-parallel-size)$",
     default_rank_limit=16,
-    rank_limits=(8, 16, 32, 64, 128, 256, 320, 512),
+    rank_limits=(1, 8, 16, 32, 64, 128, 256, 320, 512),
     loading_variable="VLLM_ALLOW_RUNTIME_LORA_UPDATING",
     embeddings_switch=("enable-lora-embedding-modules", ">=0.35"),
     own_sampling_defaults=("generation-config", "vllm"),
     generation_config_flag="generation-config",
     sampling_flag="override-generation-config",
+    tokenizer_revision_flag="tokenizer-revision",
     list_flags=_names("lora-modules lora-target-modules served-model-name api-key cudagraph-capture-sizes"),
 )
 
@@ -158,6 +175,8 @@ SGLANG_SERVER = ServerType(
     own_sampling_defaults=("sampling-defaults", "openai"),
     stop_ids_flag="json-model-override-args",
     reads_template_exactly=False,
+    all_modules="all",
+    adapters_enable_lora=True,
     list_flags=_names("lora-paths lora-target-modules"),
 )
 

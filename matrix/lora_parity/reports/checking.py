@@ -108,6 +108,8 @@ def _changes(remedy: RemedyKeys, cell: Cell) -> str:
     if remedy.get("removed"):
         steps.append("take away " + listed([f"`{flag}`" for flag in remedy["removed"]]))
     codes = {cause["code"] for cause in remedy.get("causes", [])} | {cell.cause.code if cell.cause else ""}
+    if "lora_off" in codes:
+        steps.append("add `--enable-lora`")
     if "other_base_model" in codes:
         steps.append("serve the model that it was trained on")
     if "served_as" in remedy and ("base_model_asked" in codes or "folder" in remedy):

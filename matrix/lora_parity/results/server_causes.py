@@ -34,6 +34,9 @@ SERVER_CAUSES = {
         "the server's flags leave out the adapter on {ignored}" + _BOTH_SIDES,
         "let the server adapt those modules too[, with `{flag}`]",
     ),
+    "lora_off": CauseType(
+        "the command lists the adapter, but doesn't turn LoRA on", "add `--enable-lora`", kind="modules_left_out"
+    ),
     "sampling_default": CauseType(
         "the server's defaults for generating are not those in the trainer's generation_config.json" + _BOTH_SIDES,
         _FLAG_OR + "send the trainer's values with each request",

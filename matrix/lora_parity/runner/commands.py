@@ -122,8 +122,10 @@ def refused_start(run: Run, crash: Record, log: str) -> Record | None:
 
 
 def command_caveat(run: Run) -> str:
-    """Returns the end of the sentence "It doesn't start ...", if the command has flags that may need a GPU."""
-    if run.command is None or run.device != "cpu":
+    """Returns the end of the sentence "It doesn't start ...", if the command was cut down, or may need a GPU."""
+    if run.command is None:
         return ""
+    if run.device != "cpu":
+        return "without the parts of its command that were left out" if run.command.not_measured else ""
     has_untried_flag = any(not _TRIED_ON_CPU.search(flag.name) for flag in run.command.flags)
     return "with this command on the CPU" if has_untried_flag else ""

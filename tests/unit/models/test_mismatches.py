@@ -150,6 +150,26 @@ def test_modules_that_a_flag_leaves_out():
     assert look(f"{SGLANG} --lora-target-modules all") == ({}, None)
 
 
+def test_commands_that_vllm_would_not_serve_the_adapter_with(adapter):
+    assert look(VLLM.replace(" --enable-lora", ""))[1][-1] == "--enable-lora"
+    assert len(look(f"{VLLM} --lora-target-modules all")[0]["modules_left_out"]["ignored"]) == 4
+    assert look(f"{VLLM} --max-lora-rank 24")[1][-2:] == ["--max-lora-rank", "8"]
+
+
+def test_a_model_that_is_taken_to_hold_the_adapter_is_not_cleared(tmp_path):
+    shutil.copytree(tmp_path / "model", tmp_path / "copy")
+    known = api.check("./adapter", quick=True, serve="vllm serve ./copy")
+    assert (known.has_finding, "./copy must have the adapter merged in" in known["doubts"][-1]) == (True, True)
+
+
+def test_a_template_that_the_model_has_only_for_its_processor_is_the_servers(adapter, tmp_path):
+    serving.write_tokenizer(adapter)
+    serving.write_tokenizer(tmp_path / "model", template=None)
+    assert look(VLLM)[0]["template_unused"]["served"] == "(no chat template)"
+    (tmp_path / "model/chat_template.json").write_text(json.dumps({"chat_template": BASE_TEMPLATE}))
+    assert look(VLLM) == ({}, None)
+
+
 def test_the_head_is_a_doubt_since_only_later_releases_of_vllm_leave_it_out(adapter):
     serving.write_adapter(adapter, modules=["lm_head"])
     (server,) = api.check("./adapter", quick=True, serve=VLLM)["servers"]

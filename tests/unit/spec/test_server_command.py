@@ -7,7 +7,9 @@ import pytest
 from lora_parity.core.errors import InputError
 from lora_parity.spec.commands.reading import command_text, read_command
 from lora_parity.spec.load import load_spec
+from lora_parity.spec.locations import Location
 from lora_parity.spec.serving.command import ServerCommand
+from lora_parity.spec.serving.deployment import find_deployment
 from lora_parity.spec.serving.trimming import trim
 from support import serving
 from support.serving import SGLANG, VLLM
@@ -70,6 +72,8 @@ def test_json_in_one_value_or_key_by_key(parse):
         "vllm serve m --hf-token hunter2",
         "vllm serve m --otlp-traces-endpoint http://me:hunter2@127.0.0.1",
         """vllm serve m --kv-transfer-config '{"secret_access_key": "hunter2"}'""",
+        "vllm serve m --model-loader-extra-config.aws_secret_access_key hunter2",
+        """vllm serve m --watermark-config '{"more": [{"key": "hunter2"}]}'""",
         "HF_TOKEN=hunter2 VLLM_API_KEY=hunter2 ANYTHING=hunter2 vllm serve m",
         "docker run -e HUGGING_FACE_HUB_TOKEN=hunter2 vllm/vllm-openai --model m",
         "sglang serve --model-path m --admin-api-key hunter2",
@@ -107,6 +111,9 @@ def test_another_model_with_no_adapter_is_taken_for_a_merge(load, tmp_path):
         (f"{VLLM} --chat-template $NOT_SET_ANYWHERE", "", "has a variable that is not set"),
         ("docker run vllm/vllm-openai --model /m --chat-template /t.jinja", "", "is only in the container"),
         ("vllm serve ./model --enable-lora --lora-modules x=/x y=/y", "", "has the adapters x and y. Say which"),
+        (f"{VLLM} --max-lora-rank $NOT_SET_ANYWHERE", "", "has the variable NOT_SET_ANYWHERE, which is not set"),
+        (f"{VLLM} --dtype bf16", "", "the server would refuse this --dtype"),
+        (f"{VLLM} --hf-config-path org/model", "", "this tool reads --hf-config-path only from a folder"),
         ("vllm serve --enable-lora", "", "the command names no model"),
         (f"{VLLM} --trust-remote-code", "", "the spec needs `trust_remote_code: true`"),
         (VLLM, "engine: sglang", "`serve` starts vllm"),
@@ -142,6 +149,10 @@ def test_flags_that_no_answer_depends_on_are_left_out_without_a_word(load, flags
         "--otlp-traces-endpoint 127.0.0.1:1",
         "--middleware my.code",
         "--speculative-config x",
+        "--delete-ckpt-after-loading",
+        "--log-requests-target /var/log/requests",
+        "--code-revision abc",
+        "-dpa 127.0.0.2",
         "--seed '${NOT_SET_ANYWHERE}'",
     ],
 )
@@ -153,6 +164,23 @@ def test_gpus_are_used_as_far_as_there_are_enough(load):
     command = f"{VLLM} -tp 2 --quantization fp8"
     assert trimmed(load, command, "cuda", gpus=2)[:2] == ("--enable-lora -tp 2 --quantization fp8", [])
     assert trimmed(load, command, "cuda", gpus=1)[:2] == ("--enable-lora --quantization fp8", ["-tp 2"])
+
+
+def test_flags_that_depend_on_one_that_is_left_out_go_with_it(load):
+    for flags in (["-tp 4", "-dcp 2", "--enable-eplb"], ["--tool-parser-plugin p.py", "--tool-call-parser mine"]):
+        assert trimmed(load, f"{VLLM} {' '.join(flags)}", "cuda", gpus=1)[:2] == ("--enable-lora", flags)
+
+
+def test_a_tokenizers_revision_counts_without_a_tokenizer_of_its_own(load):
+    subject = load("vllm serve org/m --tokenizer-revision v1 --enable-lora --lora-modules a=./adapter").subject
+    assert (subject.model.text, subject.tokenizer.text) == ("org/m", "org/m@v1")
+
+
+def test_an_adapters_revision_that_no_command_can_name_is_listed(parse):
+    adapters = {"a": Location("org/a@v2", "")}
+    command = parse("vllm serve org/m --enable-lora --lora-modules a=org/a")
+    deployment = find_deployment(command, "", Location("org/m", ""), adapters, {})
+    assert trim(deployment, "cpu", 0, "float32", ()).not_measured == ("org/a, for which org/a@v2 stood in",)
 
 
 def test_other_adapters_and_paths_that_are_not_here_are_listed(load):

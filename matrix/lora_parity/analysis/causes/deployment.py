@@ -15,6 +15,7 @@ from lora_parity.results.wording import coded_cause, coded_finding
 
 #: For each cause that can make a server refuse something, a pattern for what it then says.
 REFUSALS = {
+    "lora_off": r"(?i)lora",
     "rank_limit": r"(?i)\brank\b|max_lora_rank",
     "added_tokens": r"(?i)vocab|add(ed)? tokens|embed|modules_to_save",
     "modules_left_out": r"(?i)target.modules",

@@ -64,6 +64,15 @@ def base_model_asked(trainer: TrainerView, server: ServerView) -> Mismatch | Non
     )
 
 
+def lora_turned_off(trainer: TrainerView, server: ServerView) -> Mismatch | None:
+    """Returns a mismatch if the command lists the adapter, but doesn't turn LoRA on."""
+    command = server.deployment.command
+    is_on = command.has("enable-lora") or command.server.adapters_enable_lora
+    if is_on or trainer.name not in server.deployment.listed:
+        return None
+    return Mismatch.of("lora_off", [CommandChange.setting(command, "enable-lora")])
+
+
 def rank_limit(trainer: TrainerView, server: ServerView) -> Mismatch | None:
     """Returns a mismatch if the adapter's rank is above the server's limit."""
     command = server.deployment.command
@@ -75,11 +84,13 @@ def rank_limit(trainer: TrainerView, server: ServerView) -> Mismatch | None:
     if limit is None and trainer.name not in server.deployment.listed:
         # With no adapter to go by, the server must be told.
         limit = 0
-    if limit is None or rank <= limit:
+    is_offered = not given or not command.server.rank_limits or limit in command.server.rank_limits
+    if limit is None or (rank <= limit and is_offered):
         return None
+    served = f"a limit of {limit}" if is_offered else f"a limit of {limit}, which it doesn't take"
     enough = [one for one in command.server.rank_limits or (rank,) if one >= rank]
     changes = [CommandChange.setting(command, RANK_FLAG, str(enough[0]))] if enough else []
-    return Mismatch.of("rank_limit", changes, limit=limit, trained=f"rank {rank}", served=f"a limit of {limit}")
+    return Mismatch.of("rank_limit", changes, limit=limit, trained=f"rank {rank}", served=served)
 
 
 def modules_left_out(trainer: TrainerView, server: ServerView) -> Mismatch | None:
@@ -89,7 +100,9 @@ def modules_left_out(trainer: TrainerView, server: ServerView) -> Mismatch | Non
     command = server.deployment.command
     modules = sorted({place[0] for key in trainer.files.shapes if (place := key.place)})
     targets = command.values(TARGETS_FLAG)
-    if targets and "all" not in targets:
+    if command.server.all_modules in targets:
+        return None
+    if targets:
         # SGLang adapts a joined module if any of its parts is named, so only a measurement is sure of those.
         left_out = [module for module in modules if not {module, _JOINED_INTO.get(module)}.intersection(targets)]
         joined_targets = {_JOINED_INTO.get(target) for target in targets} - {None}

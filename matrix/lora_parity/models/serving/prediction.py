@@ -15,6 +15,7 @@ from lora_parity.spec.serving.deployment import Deployment
 _FINDERS: tuple[Callable[[TrainerView, ServerView], Mismatch | None], ...] = (
     adapter_mismatches.other_model,
     adapter_mismatches.base_model_asked,
+    adapter_mismatches.lora_turned_off,
     text_mismatches.added_tokens,
     text_mismatches.tokens_past_vocabulary,
     text_mismatches.stop_token,

@@ -137,7 +137,7 @@ def _served_template(server: ServerView) -> str | None:
     command = server.deployment.command
     given = command.value(TEMPLATE_FLAG)
     if given is None:
-        return server.tokenizer.template
+        return server.tokenizer.template or server.tokenizer.processor_template
     file = server.deployment.files.get(TEMPLATE_FLAG)
     text = file.read_text("utf-8", "replace") if file else given
     if "{%" not in text and "{{" not in text:
@@ -177,8 +177,10 @@ def _tokenizer_changes(trainer: TrainerView, server: ServerView) -> list[Command
     if location.folder:
         return [CommandChange.setting(command, flag, server.deployment.path_for(location))]
     name, _, revision = location.text.partition("@")
+    if revision and not command.server.tokenizer_revision_flag:
+        return []
     if revision:
-        command = CommandChange.setting(command, "tokenizer-revision", revision).command
+        command = CommandChange.setting(command, command.server.tokenizer_revision_flag, revision).command
     return [CommandChange.setting(command, flag, name)]
 
 

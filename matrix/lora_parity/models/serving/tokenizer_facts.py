@@ -28,6 +28,8 @@ class TokenizerFacts:
     #: The id of each token that is matched as a whole, by its text.
     added_tokens: Mapping[str, int]
     eos_id: int | None
+    #: A model that also takes images may have its template only in its processor's file, which servers read too.
+    processor_template: str | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "TokenizerFacts":
@@ -53,7 +55,8 @@ class TokenizerFacts:
         vocabulary = (whole.get("model") or {}).get("vocab") or json_in(str(folder), "vocab.json")
         ids = {**(vocabulary if isinstance(vocabulary, dict) else {}), **added_tokens}
         eos_id = ids.get(special_tokens.get("eos_token"))
-        return cls(_template_in(folder, config), special_tokens, added_tokens, eos_id)
+        processor_template = json_in(str(folder), "chat_template.json").get("chat_template")
+        return cls(_template_in(folder, config), special_tokens, added_tokens, eos_id, processor_template)
 
     def text_of(self, token: int) -> str:
         """Returns a token's text, or its id if it is none of the added ones."""

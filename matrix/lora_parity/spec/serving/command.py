@@ -22,11 +22,9 @@ from lora_parity.spec.serving.variables import SECRET, without_secrets
 _FLAG_WORD = re.compile(r"--?(?P<name>[A-Za-z][\w-]*)(?:\.(?P<key>[\w.+-]+))?(?:=(?P<value>.*))?", re.DOTALL)
 #: A flag whose name matches this takes no value.
 _SWITCH = re.compile(r"^(enable|disable|no|enforce|trust|skip|allow|return|use)-")
-#: This matches the password in an address, and the text that JSON has under a name like "api_key".
-_KEY_IN_TEXT = re.compile(
-    r"""(?P<before>://(?=[^/@\s]*@)|"[\w-]*(?:api_key|access_key|secret|password|hf_token)[\w-]*"\s*:\s*")[^"@]+""",
-    re.IGNORECASE,
-)
+#: This matches the name of a key in the JSON that a flag takes.
+_NAME_OF_KEY = re.compile(r"(^|[._-])(key|secret|password|token|credentials?)$", re.IGNORECASE)
+_USER_IN_ADDRESS = re.compile(r"://[^/@\s]+@")
 #: A shorter start of a flag's name is not taken for the whole of it.
 _SHORTEST_ABBREVIATION = 3
 
@@ -259,12 +257,32 @@ def _usual_name(server: ServerType, spelling: str) -> str:
 
 
 def _without_key(flag: Flag) -> Flag:
-    if flag.values and re.search(SECRET_FLAGS, flag.name):
-        return Flag(flag.name, (SECRET,))
-    # An address may hold a user's name and password, and JSON a key.
-    written = tuple(_KEY_IN_TEXT.sub(rf"\g<before>{SECRET}", word) for word in flag.written)
-    values = tuple(_KEY_IN_TEXT.sub(rf"\g<before>{SECRET}", value) for value in flag.values)
-    return dataclasses.replace(flag, values=values, written=written)
+    if flag.values and (re.search(SECRET_FLAGS, flag.name) or _NAME_OF_KEY.search(flag.key)):
+        return Flag(flag.name, (SECRET,), key=flag.key)
+    values = tuple(map(_value_without_key, flag.values))
+    return flag if values == flag.values else Flag(flag.name, values, key=flag.key)
+
+
+def _value_without_key(value: str) -> str:
+    """Returns a flag's value without the user and password of an address, and without the keys in its JSON."""
+    content = _json_or_text(value)
+    if (masked := _json_without_keys(content)) != content and isinstance(content, dict | list):
+        value = json.dumps(masked)
+    return _USER_IN_ADDRESS.sub(f"://{SECRET}@", value)
+
+
+def _json_without_keys(content: Any) -> Any:
+    if isinstance(content, list):
+        return [_json_without_keys(item) for item in content]
+    if not isinstance(content, dict):
+        return content
+    return {name: SECRET if _is_key(name, item) else _json_without_keys(item) for name, item in content.items()}
+
+
+def _is_key(name: str, content: Any) -> bool:
+    """Returns whether JSON holds a key under that name. A tokenizer's `eos_token` and its like are none."""
+    is_special_token = re.fullmatch(r"(bos|eos|pad|unk|sep|cls|mask|image|stop)_token", name)
+    return bool(_NAME_OF_KEY.search(name)) and not is_special_token and not isinstance(content, bool | None)
 
 
 def _json_or_text(text: str) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from lora_parity.core.errors import InputError
+from lora_parity.core.errors import InputError, unknown
 from lora_parity.core.text import some
 from lora_parity.spec.commands.written import WrittenCommand
 from lora_parity.spec.locations import Location, is_hub_id, locate, not_found
@@ -15,6 +15,8 @@ from lora_parity.spec.serving.command import ListedAdapter, ServerCommand
 #: The values of `--generation-config` that are no folder.
 _NO_FOLDERS = ("auto", "vllm")
 _MOST_NAMED = 8
+#: The tool's name for each value of `--dtype` but `auto`.
+DTYPES = {"half": "float16", "float16": "float16", "bfloat16": "bfloat16", "float": "float32", "float32": "float32"}
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,15 @@ class Deployment:
         return not has_lora and self.model != self.trained_model and len(self.trained_adapters) == 1
 
     @property
+    def doubts(self) -> list[str]:
+        """Sentences on what the command is taken to mean, which only a measurement can bear out."""
+        if not self.serves_merged:
+            return []
+        return [
+            f"The command has no LoRA, so {self.model.text} must have the adapter merged in. That was not looked at."
+        ]
+
+    @property
     def loads_later(self) -> bool:
         """Whether the command lets adapters be loaded while the server runs."""
         variable = self.command.server.loading_variable
@@ -92,6 +103,7 @@ def find_deployment(
 
     An adapter is None if it has no files of the user's. `stand_ins` are paths whose meaning is known already.
     """
+    _check_values(command, where)
     finder = _PathFinder(command, where, dict(stand_ins or {}))
     listed = _listed_by_name(finder, adapters, served_as)
     other_files = {}
@@ -99,17 +111,20 @@ def find_deployment(
         if (trained := adapters[name]) is None:
             continue
         served = finder.find(listing.path, "adapter", stand_in=trained)
-        # A command can't name an adapter's revision.
-        if not is_same_place(served, trained) and listing.path != path_in(command.source, trained):
+        if is_same_place(served, trained):
+            continue
+        if listing.path == path_in(command.source, trained):
+            # A command can't name an adapter's revision.
+            finder.stand_ins[listing.path] = trained
+        else:
             other_files[name] = served
 
     served_model = _with_revision(finder.find(command.model, "model", stand_in=model), command.value("revision"))
     tokenizer = None
-    if tokenizer_text := command.value(command.server.tokenizer_flag):
-        revision = command.value("tokenizer-revision")
-        tokenizer = _with_revision(finder.find(tokenizer_text, "tokenizer"), revision)
-        if tokenizer_text == command.model and not revision:
-            tokenizer = served_model
+    revision = command.value(command.server.tokenizer_revision_flag)
+    if tokenizer_text := command.value(command.server.tokenizer_flag) or (revision and command.model):
+        is_models = tokenizer_text == command.model
+        tokenizer = _with_revision(served_model if is_models else finder.find(tokenizer_text, "tokenizer"), revision)
     return Deployment(
         command,
         where,
@@ -123,6 +138,20 @@ def find_deployment(
         dict(served_as),
         finder.stand_ins,
     )
+
+
+def _check_values(command: ServerCommand, where: str) -> None:
+    """Raises InputError if a flag that the verdict depends on has an unknown value, or one that no server takes."""
+    server = command.server
+    deciding = ("dtype", "revision", "max-lora-rank", "lora-target-modules", "default-chat-template-kwargs")
+    for flag in command.flags:
+        is_deciding = flag.name in (*deciding, server.sampling_flag, server.stop_ids_flag)
+        for name in sorted(command.source.unset) if is_deciding else ():
+            if f"${{{name}}}" in " ".join(flag.values):
+                raise InputError(f"{where}: {flag.spelling} has the variable {name}, which is not set. Set it.")
+    dtype = command.value("dtype")
+    if dtype is not None and dtype not in ("auto", *DTYPES):
+        raise InputError(f"{where}: the server would refuse this --dtype: {unknown('dtype', dtype, ['auto', *DTYPES])}")
 
 
 def path_in(command: WrittenCommand, location: Location) -> str:
@@ -195,7 +224,7 @@ class _PathFinder:
             return dataclasses.replace(location, text=str(path) if self.command.source.container else text)
         if is_hub_id(text, kind):
             return Location(text, self.where)
-        may_be_elsewhere = self.command.source.container or os.path.isabs(text) or "${" in text
+        may_be_elsewhere = self.command.source.container or os.path.isabs(text) or "${" in text or "://" in text
         if stand_in is None or not may_be_elsewhere:
             raise self._missing(text, "folder")
         self.stand_ins[text] = stand_in
@@ -211,6 +240,10 @@ class _PathFinder:
             path = self.local_path(str(PurePosixPath(text, file_in_folder))) if "{%" not in text else None
             if path and os.path.isfile(path):
                 files[flag] = path
+            elif file_in_folder and is_hub_id(text, "adapter"):
+                raise InputError(
+                    f"{self.where}: this tool reads --{flag} only from a folder, and `{text}` is none here."
+                )
             elif file_in_folder or _looks_like_path(text):
                 raise self._missing(str(PurePosixPath(text, file_in_folder)), "file")
         return files

@@ -5,14 +5,13 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from lora_parity.core.servers import ADDRESS_FLAGS, NEVER_RUN_FLAGS
+from lora_parity.core.servers import ADDRESS_FLAGS, NEVER_RUN_FLAGS, PLUGIN_FLAGS, WITH_SEVERAL_GPUS_FLAGS
 from lora_parity.spec.serving.command import Flag, ServerCommand
-from lora_parity.spec.serving.deployment import Deployment
+from lora_parity.spec.serving.deployment import DTYPES, Deployment
 from lora_parity.spec.serving.variables import SECRET, split_variables
 
-_DTYPES = {"half": "float16", "float16": "float16", "bfloat16": "bfloat16", "float": "float32", "float32": "float32"}
 #: The run gets these from the files that were found, and its dtype from the plan.
-_SETTLED_FLAGS = ("revision", "tokenizer-revision", "code-revision", "dtype")
+_SETTLED_FLAGS = ("revision", "tokenizer-revision", "dtype")
 #: A run on the CPU has these in any case.
 _SET_ON_CPU = ("disable-cuda-graph", "disable-decode-cuda-graph", "disable-prefill-cuda-graph")
 
@@ -29,7 +28,7 @@ class TrimmedCommand:
 
 def asked_dtype(command: ServerCommand) -> str | None:
     """Returns the dtype that a command names, or None if it leaves that to the server."""
-    return _DTYPES.get(command.value("dtype") or "")
+    return DTYPES.get(command.value("dtype") or "")
 
 
 def trim(
@@ -94,4 +93,10 @@ def _can_be_run(deployment: Deployment, flag: Flag, *, has_enough_gpus: bool) ->
         return False
     if flag.name in command.server.parallel_flags:
         return has_enough_gpus
-    return not re.search(NEVER_RUN_FLAGS, flag.name)
+    if re.search(WITH_SEVERAL_GPUS_FLAGS, flag.name) and not has_enough_gpus:
+        return False
+    if any(command.has(plugin) and flag.name in users for plugin, users in PLUGIN_FLAGS.items()):
+        return False
+    # What a short flag does is known only if the table has its long name.
+    is_unknown_short_flag = flag.words[0].partition("=")[0] == f"-{flag.name}"
+    return not is_unknown_short_flag and not re.search(NEVER_RUN_FLAGS, flag.name)

@@ -99,6 +99,8 @@ def quick_look(
         servers = server_looks(options, adapter, location, command, sources, cache) if location else []
     except HubError as error:
         notes.append(f"Nothing is known of the server's model: {error}")
+    for server in servers:
+        around.doubts.extend(server["assumptions"])
     about_servers = "the server's command, against the template, tokens and defaults that were saved with it"
     (around.looked_at if servers else around.not_looked_at).append(about_servers)
     further_problems = [problem.to_json() for problem in features.problems + around.problems]

@@ -30,6 +30,7 @@ SHOWN_BY = {
     "template_options": "tokens",
     "other_base_model": "base",
     "base_model_asked": "adapter",
+    "lora_off": "adapter",
     "rank_limit": "adapter",
     "modules_left_out": "adapter",
     "stop_token_unknown": "greedy",

@@ -24,6 +24,8 @@ class ServerLook(TypedDict):
     #: Each is a `Diagnosis` as JSON. The `problems` are certain, and the `doubts` take a measurement.
     problems: list[dict[str, Any]]
     doubts: list[dict[str, Any]]
+    #: Each is a sentence on what the command is taken to mean.
+    assumptions: list[str]
     #: The command with the problems mended that flags can mend. It has not been run. It is None if there are none.
     suggested: list[str] | None
 
@@ -51,6 +53,7 @@ def server_looks(
             command=deployment.command.words,
             problems=[mismatch.cause.to_json() for mismatch in mismatches if mismatch.certain],
             doubts=[mismatch.cause.to_json() for mismatch in mismatches if mismatch.is_doubt],
+            assumptions=deployment.doubts,
             suggested=None if mended == deployment.command else mended.words,
         )
         looks.append(look)
