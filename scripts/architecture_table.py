@@ -31,6 +31,10 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 ONLY_FUSED = ("gpt_oss",)
 #: SGLang doesn't start if it is to make room for an adapter on its lm_head, so the other adapters would go unmeasured.
 NO_HEAD = ("gemma3",)
+#: What a release's source shows of a regression in it, by the family, the package and the release.
+WHY_IT_BROKE = {
+    ("phi3", "vllm", "0.35.0"): "That release moved Phi-3 from vLLM's own code to its Transformers back end.",
+}
 INTRODUCTION = """\
 # Which engine applies an adapter to which architecture?
 
@@ -95,10 +99,17 @@ def measure(family):
 
 
 def overview(written, out):
-    rows, findings = [], {}
+    rows, findings, regressions = [], {}, []
     for folder, matrix in written.items():
         family = Path(matrix.subject["model"]["name"]).name
         link = f"[{family}]({(folder / 'matrix.md').relative_to(out).as_posix()})"
+        for boundary in matrix.boundaries:
+            if boundary.change == "breaks" and boundary.exact:
+                step = f"{boundary.package} {boundary.before} → {boundary.after}"
+                why = WHY_IT_BROKE.get((family, boundary.package, boundary.after), "")
+                regressions.append(
+                    f"- {family}, `{boundary.adapter}`: {step} breaks `{boundary.check}`. {why}".rstrip()
+                )
         for adapter in matrix.subject["adapters"]:
             row = {"family": link, "adapter": f"`{adapter}`"}
             for cell in (cell for cell in matrix.cells if cell.adapter == adapter):
@@ -115,6 +126,8 @@ def overview(written, out):
         " · ".join(f"{mark} {words}" for mark, words in LEGEND.items() if mark in used),
         "\n".join(f"{at}. {status}: {escape(said)}" for (status, said), at in findings.items()),
     ]
+    if regressions:
+        parts.append("Regressions, each between two neighbouring releases:\n\n" + "\n".join(regressions))
     return "\n\n".join(parts) + "\n"
 
 
