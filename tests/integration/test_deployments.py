@@ -150,11 +150,17 @@ def test_added_tokens_are_named_and_no_server_is_sent_an_id_that_it_lacks(job, w
 def test_the_newest_servers_agree_on_a_healthy_adapter_under_the_plain_commands(job, tmp_path):
     shutil.copytree(adapters.SOURCE, tmp_path / "adapter")
     entries = [entry(f"{package}=={version}") for package, version in NEWEST.items()]
-    for cell in job("run", write_spec(tmp_path, entries, generation={"max_new_tokens": 4}))["cells"][1:]:
+    spec = write_spec(tmp_path, entries, generation={"max_new_tokens": 4})
+    # vLLM is in half precision here, and a verdict in that takes more tokens.
+    (tmp_path / "chats.jsonl").write_text(
+        CHATS.replace("Why?", "My parcel never came, and I was charged twice for it.")
+    )
+    for cell in job("run", spec)["cells"][1:]:
         assert (cell["status"], cell["needs"], cell["not_measured"]) == ("agree", [], [])
         assert [check["status"] for check in cell["checks"].values()] == ["agree"] * 4
 
 
+@pytest.mark.extra
 def test_bisect_finds_the_release_in_which_a_command_began_to_agree(job, made, tmp_path):
     shutil.copytree(made / "llama/adapters/alpha_pattern", tmp_path / "adapter")
     spec = write_spec(tmp_path, [entry(VLLM)], checks=["base", "adapter"], generation={"max_new_tokens": 2})

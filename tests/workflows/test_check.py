@@ -208,3 +208,12 @@ def test_a_repro_starts_the_server_with_the_commands_flags_unless_those_are_the_
 
     command("check", "./adapter", *arguments, f"--serve={VLLM} --generation-config vllm")
     assert "its command has --generation-config" in api.repro("out", out="second")["limit"]
+
+
+def test_bisect_goes_on_from_the_spec_of_a_command(check, command):
+    check(f"--serve={VLLM} --seed 3")
+    arguments = ["--package=vllm", "--good=1.0.0", "--bad=1.1.0", "--out=search", "--json"]
+    search = json.loads(command("bisect", "out/check.yaml", *arguments)[1])
+    (boundary,) = search["boundaries"]
+    assert (boundary["from"], boundary["to"], boundary["check"]) == ("1.0.0", "1.1.0", "adapter")
+    assert search["cells"][-1]["command"][-2:] == ["--seed", "3"]

@@ -103,3 +103,9 @@ def test_a_newer_format_is_refused(command, tmp_path, files):
         file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 2}))
     code, _, error = command("explain", folder)
     assert (code, "has format 2, and this release reads 1. Upgrade it." in error) == (2, True)
+
+
+def test_a_stored_remedy_keeps_its_command(command):
+    matrix = api.read_results(SAMPLES / "commands-and-remedies")
+    assert (matrix.remedy["proved"], matrix.remedy["command"][-2:]) == (True, ["--max-lora-rank", "32"])
+    assert [cell.cause.code for cell in matrix.cells[1:]] == ["rank_limit", "template_unused"]
