@@ -43,14 +43,14 @@ def altered(Transformers):
                 mlps = [module for name, module in model.named_modules() if name.endswith(".mlp")]
                 mlp = mlps[2 * len(mlps) // 3]
                 mlp.register_forward_hook(lambda _, __, out: out.masked_fill(out == out.max(), torch.inf))
-            if NAME == "stop":
-                model.generation_config.eos_token_id = None
             if NAME == "beams":
                 model.generation_config.length_penalty = float(ARGUMENT)
             return model
 
         def _adapted(self, folder):
             model = super()._adapted(folder)
+            if NAME == "stop":
+                self.base.generation_config.eos_token_id = None
             for name, layer in model.named_modules():
                 parts = name.split(".")
                 if NAME == "drop" and {parts[-1], ".".join(parts[-4:-2] + parts[-1:])} & set(ARGUMENT.split()):

@@ -12,9 +12,10 @@ from typing import Any
 from lora_parity_harness.engines.base import EngineWithTokenizer, LoadedEngine, Refusal, RoutedPrompt
 from lora_parity_harness.engines.chats import text_or_chat_ids
 from lora_parity_harness.engines.hf_arguments import arguments
+from lora_parity_harness.engines.hf_generation import generate_as_trained, stop_ids
 from lora_parity_harness.engines.recording import ScoredPosition, description, portable, scored
 from lora_parity_harness.engines.spec_settings import check_tokenizer, checked_settings
-from lora_parity_harness.model_files import model_config, model_facts, token_count
+from lora_parity_harness.model_files import model_config, token_count
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
 from lora_parity_harness.requests import Prompt, TextOrChat
 from lora_parity_harness.variations import tensor_shapes
@@ -105,37 +106,10 @@ class Transformers(EngineWithTokenizer):
         if model_class is not transformers.AutoModelForCausalLM:
             self.calls["wrapper"] = True
         model = model_class.from_pretrained(setup.model, **keywords)
-        self._stop_at_tokenizers_end(model)
         is_placed = "device_map" in keywords or "quantization_config" in keywords
         if not is_placed:
             model = model.to(setup.device)
         return model.eval()
-
-    def _stop_at_tokenizers_end(self, model: Any) -> None:
-        """Adds the tokenizer's EOS to the model's stop tokens, since a trainer ends each answer with that one."""
-        stop_ids = _stop_ids(model)
-        end = self.tokenizer.eos_token_id
-        if end is not None and end not in stop_ids:
-            model.generation_config.eos_token_id = [*stop_ids, end]
-            # Otherwise older releases make it anew from config.json.
-            model.generation_config._from_model_config = False
-            self._trainers_settings["eos_token_id"] = [*stop_ids, end]
-
-    def _use_saved_generation_config(self, folder: str) -> None:
-        """Generates by the generation_config.json that was saved with an adapter, if there is one."""
-        import transformers
-
-        saved = model_facts(folder)["generation_defaults"]
-        if not saved:
-            return
-        replaced = model_facts(self.setup.model)["generation_defaults"]
-        config = transformers.GenerationConfig.from_pretrained(folder)
-        if config.eos_token_id is None:
-            config.eos_token_id = self.base.generation_config.eos_token_id
-        config._from_model_config = False
-        self.base.generation_config = config
-        self._trainers_settings = {name: getattr(config, name, None) for name in {**replaced, **saved}}
-        self._stop_at_tokenizers_end(self.base)
 
     @contextlib.contextmanager
     def _inferring(self) -> Iterator[None]:
@@ -178,8 +152,7 @@ class Transformers(EngineWithTokenizer):
 
         shapes = _readable_shapes(folder)
         self.base = as_trained(self.base, shapes)
-        self._stop_at_tokenizers_end(self.base)
-        self._use_saved_generation_config(folder)
+        self._trainers_settings = generate_as_trained(self.base, self.tokenizer, self.setup.model, folder)
         adapter_rows = token_count(shapes)
         if adapter_rows and adapter_rows != _embedding_rows(self.base):
             _resize_embeddings(self.base, adapter_rows, "as the adapter has them")
@@ -288,19 +261,10 @@ class Transformers(EngineWithTokenizer):
 
     def _unpadded(self, new_ids: list[int]) -> list[int]:
         """Returns a row up to its stop token. A row that stops before the others is filled up with one token."""
-        stop_ids = _stop_ids(self.base)
         for length, token in enumerate(new_ids, 1):
-            if token in stop_ids and len(set(new_ids[length:])) <= 1:
+            if token in stop_ids(self.base) and len(set(new_ids[length:])) <= 1:
                 return new_ids[:length]
         return new_ids
-
-
-def _stop_ids(model: Any) -> list[int]:
-    """Returns the ids at which a model's `generate` stops."""
-    eos_ids = model.generation_config.eos_token_id
-    if eos_ids is None:
-        return []
-    return list(eos_ids) if isinstance(eos_ids, list) else [eos_ids]
 
 
 def _readable_shapes(adapter: str) -> dict[str, Any]:

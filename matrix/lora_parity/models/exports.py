@@ -12,11 +12,12 @@ from lora_parity.models.repair.adapter import Unrepairable, read_adapter
 from lora_parity.models.repair.checkpoints import HEAD, checkpoint_of, place_in_model
 from lora_parity.models.repair.merging import MergedModel
 from lora_parity.models.repair.outline import ModelOutline
+from lora_parity.models.stop_tokens import stop_ids_in
 from lora_parity.models.tensors import FLOATS, AnyTensor, Array, Computed, Tensor
 from lora_parity.results.findings import Diagnosis
 from lora_parity.results.wording import coded_cause
 from lora_parity.spec.locations import chat_template
-from lora_parity_harness.model_files import json_in, model_config
+from lora_parity_harness.model_files import model_config
 
 #: One weight is read for each name of a module, up to this many.
 SAMPLED_WEIGHTS = 8
@@ -38,7 +39,7 @@ def inspect_export(export: Path, model: Path, adapter: Path, tokenizers: tuple[P
     template = chat_template(reference_tokenizer)
     if template and template != chat_template(export_tokenizer):
         problems.append(coded_cause("merge_template"))
-    lost_stop_tokens = sorted(_stop_tokens(model) - _stop_tokens(export))
+    lost_stop_tokens = sorted(stop_ids_in(model) - stop_ids_in(export))
     if lost_stop_tokens:
         problems.append(coded_cause("merge_stop_token", stops=lost_stop_tokens))
     # What this tool can't merge itself, the reference's trials may still explain. What was found until then is kept.
@@ -46,16 +47,6 @@ def inspect_export(export: Path, model: Path, adapter: Path, tokenizers: tuple[P
         for problem in _checkpoint_problems(export, model, adapter):
             problems.append(problem)
     return problems
-
-
-def _stop_tokens(folder: Path) -> set[int]:
-    """Returns the ids that end generation, from the generation config or else from the model's config."""
-    stop_tokens = json_in(str(folder), "generation_config.json").get("eos_token_id")
-    if stop_tokens is None:
-        stop_tokens = model_config(str(folder)).get("eos_token_id")
-    if not isinstance(stop_tokens, list):
-        stop_tokens = [stop_tokens]
-    return {token for token in stop_tokens if isinstance(token, int)}
 
 
 def _checkpoint_problems(export: Path, model: Path, adapter: Path) -> Iterator[Diagnosis]:

@@ -43,7 +43,7 @@ SERVER_CAUSES = {
         kind="generation_default",
     ),
     "base_model_asked": CauseType(
-        "the base model answers, since requests don't name the adapter" + _BOTH_SIDES,
+        "the adapter doesn't answer, since requests don't give its name" + _BOTH_SIDES,
         "serve the adapter, and give its name[, `{value}`,] as each request's `model`",
     ),
     "other_base_model": CauseType(

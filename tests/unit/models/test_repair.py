@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 from lora_parity.models.repair.adapter import Unrepairable
 from lora_parity.models.repair.outline import ModelOutline
 from lora_parity.models.repair.planning import merge, possible_changes, rewrite
-from support import lora
+from support import lora, serving
 
 NAMES = [*lora.ATTENTION, *lora.MLP]
 QV = {name: sizes for name, sizes in lora.linear_modules().items() if name.endswith(("q_proj", "v_proj"))}
@@ -190,6 +190,16 @@ def test_only_biases_in_the_mlp_need_an_option(tmp_path, model, module, engines)
     more = {f"{lora.PREFIX}{name}.lora_B.bias": np.ones(sizes[0], np.float32)}
     old = lora.write_adapter(tmp_path / "old", {name: sizes}, {"lora_bias": True}, more=more)
     assert merge(old, model, model).options == {engine: {"model_impl": "transformers"} for engine in engines}
+
+
+def test_a_merge_stops_and_samples_as_the_trainer_did(tmp_path, model):
+    old = lora.write_adapter(tmp_path / "old", QV, {})
+    assert not (written(merge(old, model, model), tmp_path / "plain") / "generation_config.json").exists()
+    serving.write_tokenizer(old, eos="<done>")
+    serving.write_generation(old, do_sample=True, temperature=0.2)
+    new = written(merge(old, model, old), tmp_path / "new")
+    expected = {"do_sample": True, "temperature": 0.2, "eos_token_id": [1, 2]}
+    assert json.loads((new / "generation_config.json").read_text()) == expected
 
 
 def test_a_tensor_that_has_no_place_is_never_dropped_from_a_merge(tmp_path, model):

@@ -6,8 +6,9 @@ from typing import Any
 
 from lora_parity.core.text import some
 from lora_parity.models.serving.mismatch import CommandChange, Mismatch
-from lora_parity.models.serving.tokenizer_facts import rendered
-from lora_parity.models.serving.views import GENERATION_CONFIG, ServerView, TrainerView
+from lora_parity.models.serving.views import ServerView, TrainerView
+from lora_parity.models.stop_tokens import GENERATION_CONFIG
+from lora_parity.models.tokenizer_facts import rendered
 from lora_parity.spec.locations import CHAT_TEMPLATE
 
 TEMPLATE_FLAG = "chat-template"

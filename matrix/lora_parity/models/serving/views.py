@@ -3,20 +3,18 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from lora_parity.core.cache import Cache
 from lora_parity.models.adapter_files import AdapterFiles
 from lora_parity.models.fetch import Sources
 from lora_parity.models.saved_tokenizers import saved_tokenizer
-from lora_parity.models.serving.tokenizer_facts import TokenizerFacts
+from lora_parity.models.stop_tokens import GENERATION_CONFIG, stop_ids_in, token_ids, trainers_stop_ids
+from lora_parity.models.tokenizer_facts import TokenizerFacts
 from lora_parity.spec.load import Synthetic
 from lora_parity.spec.locations import CHAT_TEMPLATE, Location
 from lora_parity.spec.serving.deployment import Deployment
 from lora_parity_harness.model_files import json_in
-
-GENERATION_CONFIG = "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -88,7 +86,6 @@ class Views:
         model_folder = self._sources.get(model, "config").folder()
         companions = self._sources.get(location, "companions").folder() if location else None
         saved_generation = json_in(str(companions), GENERATION_CONFIG) if companions else {}
-        stop_ids = _ids(saved_generation.get("eos_token_id")) or _stop_ids_in(model_folder)
         saved_files = []
         if location and location.folder:
             saved_files = [file for file in (CHAT_TEMPLATE, GENERATION_CONFIG) if (location.folder / file).is_file()]
@@ -101,7 +98,7 @@ class Views:
             tokenizer_location=None if saved and not saved.is_whole else tokenizer_location,
             saved_files=frozenset(saved_files),
             generation=saved_generation or json_in(str(model_folder), GENERATION_CONFIG),
-            stop_ids=stop_ids | _ids(tokenizer.eos_id),
+            stop_ids=trainers_stop_ids(saved_generation, model_folder, tokenizer),
             template_options=template_options,
         )
 
@@ -118,13 +115,13 @@ class Views:
         flag, value = server.own_sampling_defaults
         if command.value(flag) == value:
             generation = {}
-        stop_ids = _stop_ids_in(config_folder) | _ids(command.mapping(server.stop_ids_flag).get("eos_token_id"))
+        stop_ids = stop_ids_in(config_folder) | token_ids(command.mapping(server.stop_ids_flag).get("eos_token_id"))
         return ServerView(
             deployment=deployment,
             version=version,
             tokenizer=tokenizer,
             generation={**generation, **command.mapping(server.sampling_flag)},
-            stop_ids=stop_ids | _ids(tokenizer.eos_id),
+            stop_ids=stop_ids | token_ids(tokenizer.eos_id),
             vocabulary_size=model.config().get("vocab_size"),
             has_trainers_model=self._is_same_model(deployment.model, trained_on),
         )
@@ -138,14 +135,3 @@ class Views:
             return True
         # Two folders with the same small files may still have other weights.
         return False if first.revision and second.revision else None
-
-
-def _stop_ids_in(model: Path) -> frozenset[int]:
-    config = json_in(str(model), GENERATION_CONFIG) or json_in(str(model), "config.json")
-    return _ids(config.get("eos_token_id"))
-
-
-def _ids(value: object) -> frozenset[int]:
-    """Returns the ids in a config's value, which is one, a list of them, or None."""
-    values = value if isinstance(value, list) else [value]
-    return frozenset(token for token in values if isinstance(token, int))

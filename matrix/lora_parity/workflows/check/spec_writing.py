@@ -6,7 +6,7 @@ from pathlib import Path
 from lora_parity.core.cache import Cache
 from lora_parity.core.events import Listener
 from lora_parity.envs.index import Index
-from lora_parity.models.serving.tokenizer_facts import TokenizerFacts, rendered
+from lora_parity.models.tokenizer_facts import TokenizerFacts, rendered
 from lora_parity.spec.cases import varied_texts
 from lora_parity.spec.commands.reading import command_text
 from lora_parity.spec.environments import environment_at
