@@ -142,9 +142,12 @@ def test_modules_that_a_flag_leaves_out_and_another_base_model_are_named(job, tm
 def test_added_tokens_are_named_and_no_server_is_sent_an_id_that_it_lacks(job, with_peft, tmp_path, release):
     with_peft(Path(adapters.__file__).with_name("with_added_tokens.py"), MODEL, tmp_path / "adapter")
     cell = job("run", write_spec(tmp_path, [entry(release)]))["cells"][1]
-    assert (cell["status"] in ("unsupported", "differs"), cell["cause"]["code"]) == (True, "added_tokens")
-    assert cell["cause"]["fields"]["trained"] == "<plan> and </plan>"
+    # SGLang starts, and leaves the saved embeddings out. That is proved first, and the tokens are a risk beside it.
+    expected = ("unsupported", "added_tokens") if release == VLLM else ("differs", "feature_ignored")
+    assert (cell["status"], cell["cause"]["code"]) == expected
     assert "--merge" in cell["cause"]["fields"]["command"]
+    causes = {cause["code"]: cause for cause in [cell["cause"], *(risk["cause"] for risk in cell["risks"])]}
+    assert causes["added_tokens"]["fields"]["trained"] == "<plan> and </plan>"
 
 
 def test_the_newest_servers_agree_on_a_healthy_adapter_under_the_plain_commands(job, tmp_path):

@@ -117,7 +117,9 @@ def refused_start(run: Run, crash: Record, log: str) -> Record | None:
             return Record("unsupported", reason=f"this release refuses the command: {message}")
         return Record("skipped", reason=f"this release refuses a flag that this tool adds: {message}")
     if _LOADING_ADAPTERS.search(log):
-        return Record("unsupported", reason=f"the server doesn't start with this adapter: {crash.reason}")
+        # How its process then ended says nothing more.
+        message = crash.reason.partition(" after ")[2] if crash.reason.startswith("the process ") else ""
+        return Record("unsupported", reason=f"the server doesn't start with this adapter: {message or crash.reason}")
     return None
 
 

@@ -80,7 +80,8 @@ class LocalProcess:
         record = self._conversation.wait_for_start()
         self._read_attention_backend()
 
-        if self._run.command and record.outcome == "crashed" and not record.code:
+        # SGLang kills itself when its scheduler fails.
+        if self._run.command and record.outcome == "crashed" and record.code in ("", "killed"):
             record = refused_start(self._run, record, log_tail(self._log, LONG_TAIL_BYTES)) or record
         caveat = self._run.kernels.caveat or self._run.subject.caveat or command_caveat(self._run)
         if caveat and record.outcome == "crashed" and record.code in ("", "killed"):
