@@ -17,7 +17,6 @@ from lora_parity.results.cells import Cell
 from lora_parity.results.command_values import unmeasured_checks
 from lora_parity.results.findings import Diagnosis
 from lora_parity.results.model import Matrix
-from lora_parity.results.server_causes import SERVER_CAUSES
 from lora_parity.results.shapes import RemedyKeys
 
 #: The spec that `check` writes into its result folder.
@@ -33,7 +32,8 @@ def check_text(matrix: Matrix, out: Path) -> str:
         who = "Your server" if len(servers) == 1 else f"Your server, with {cell.label},"
         paragraphs.append([*_answer(matrix, cell, who), *_what_to_do(matrix, cell), *_what_was_judged(cell)])
     closing = [_how_measured(matrix)]
-    if reference.status != "agree":
+    is_told = reference.cause and any(reference.cause.code in _told_codes(cell) for cell in servers)
+    if reference.status != "agree" and not is_told:
         closing += verdict.as_answer(reference)
     closing += caveats(matrix)
     closing.append(f"The report to post is {out / 'matrix.md'}.")
@@ -69,14 +69,23 @@ def _answer(matrix: Matrix, cell: Cell, who: str) -> list[str]:
     return lines + _other_causes(cell)
 
 
+def _causes_beside(cell: Cell) -> list[Diagnosis]:
+    """Returns the causes that the cell's remedy has met, and those of its risks."""
+    stored = cell.remedy.get("causes", []) if cell.remedy else []
+    return [*map(Diagnosis.from_json, stored), *(risk.cause for risk in cell.risks if risk.cause)]
+
+
+def _told_codes(cell: Cell) -> set[str]:
+    """Returns the codes of all causes that the answer on a cell names."""
+    return {cause.code for cause in [cell.cause, *_causes_beside(cell)] if cause}
+
+
 def _other_causes(cell: Cell) -> list[str]:
     """Returns lines on the causes beside the cell's own: those that the remedy mends too, and the risks."""
-    stored = cell.remedy.get("causes", []) if cell.remedy else []
-    causes = [*map(Diagnosis.from_json, stored), *(risk.cause for risk in cell.risks if risk.cause)]
     told = {cell.cause.code} if cell.cause else set()
     opening = "With other prompts it may not, since" if cell.status == "agree" else "Also,"
     lines = []
-    for cause in causes:
+    for cause in _causes_beside(cell):
         if cause.code not in told and verdict.known_cause(cause):
             told.add(cause.code)
             lines += [f"{opening} {without_sides(cause)}.", *both_sides(cause)]
@@ -90,11 +99,12 @@ def _what_to_do(matrix: Matrix, cell: Cell) -> list[str]:
         ending = ":" if remedy["command"] else "."
         lines = [f"{_changes(remedy, cell)}. With that, {_all_agree(matrix)}{ending}"]
         return lines + _command_lines(remedy["command"])
+    if remedy and remedy["command"] != cell.command:
+        opening = ["No remedy is proved. The last command that was tried is:", *_command_lines(remedy["command"])]
+        return [*opening, remedy.get("reason", "")]
     lines = verdict.advice_sentences(verdict.known_cause(cell.cause)) if cell.status != "agree" else []
-    if remedy and (lines or remedy["command"] != cell.command):
+    if remedy and lines:
         lines.append(f"No remedy is proved. {remedy.get('reason', '')}")
-        if remedy["command"] != cell.command:
-            lines += ["The last command that was tried:", *_command_lines(remedy["command"])]
     return lines
 
 
@@ -112,7 +122,7 @@ def _changes(remedy: RemedyKeys, cell: Cell) -> str:
         steps.append("add `--enable-lora`")
     if "other_base_model" in codes:
         steps.append("serve the model that it was trained on")
-    if "served_as" in remedy and ("base_model_asked" in codes or "folder" in remedy):
+    if "served_as" in remedy and ("base_model_asked" in codes or "merge" in remedy.get("repairs", [])):
         steps.append(f"have requests give `{remedy['served_as']}` as their `model`")
     text = listed(steps) if steps else "change the command"
     return text[0].upper() + text[1:]
@@ -159,15 +169,9 @@ def _how_measured(matrix: Matrix) -> str:
 
 
 def _next_step(matrix: Matrix, out: Path) -> str:
-    """Returns the most useful command to run next: a repair, else a look at the evidence, else one with own cases."""
-    open_cells = [
-        cell for cell in matrix.cells if cell.status != "agree" and not (cell.remedy and cell.remedy["proved"])
-    ]
-    for cell in open_cells:
-        command = verdict.repair_command(cell.cause)
-        if command and cell.cause and cell.cause.code not in SERVER_CAUSES and not cell.remedy:
-            return f"Next, to repair the adapter: {command}"
-    if open_cells:
-        command = shlex.join(["lora-parity", "explain", str(out), open_cells[-1].id])
-        return f"Next, for the evidence: {command}"
-    return "Next, try it on your own prompts, with --cases FILE."
+    """Returns the most useful thing to do next: to look at the evidence, or else to try the user's own cases."""
+    for cell in matrix.cells[1:]:
+        is_mended = cell.remedy and cell.remedy["proved"]
+        if cell.status != "agree" and not is_mended:
+            return f"Next, for the evidence: {shlex.join(['lora-parity', 'explain', str(out), cell.id])}"
+    return "Next, try it on more of your own prompts, with --cases FILE."

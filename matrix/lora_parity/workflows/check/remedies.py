@@ -129,7 +129,7 @@ class RemedySearch:
         remedy = self._remedy(original, command, cell)
         remedy["proved"] = repair["proved"]
         if not repair["proved"]:
-            remedy["reason"] = " ".join(repair["left"])
+            remedy["reason"] = f"With the new files, {' '.join(repair['left'])}"
         listed = original.listed.get(self._adapter)
         remedy["served_as"] = (
             command.model_names[0] if merge else command.request_name(listed.name if listed else self._adapter)
