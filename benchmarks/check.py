@@ -33,7 +33,7 @@ def bare_script(folder, python):
     api.repro(out, out=bare)
     reference, cell = api.read_results(out).cells
     scored = json.loads((out / reference.evidence["adapter_scores"]).read_bytes())["items"]
-    (bare / "cases.json").write_text(json.dumps(scored))
+    (bare / "cases.json").write_text(json.dumps([{"prompt": None, "ids": item["ids"]} for item in scored]))
     shutil.copy(
         max(cache.root.glob(f"kernels/vllm-{cell.packages['vllm']}-*"), key=os.path.getmtime),
         bare / "candidate-kernels.so",
