@@ -75,3 +75,19 @@ def test_the_fallback_is_run_for_a_repository_that_is_gone_since(hub, project, c
     hub.status = 404
     code, _, error = command("run", spec, "--fallback", fallback)
     assert code == 0 and "me/model can't be fetched from the hub, so fallback.yaml is run" in error
+
+
+@pytest.mark.usefixtures("run_spec")
+def test_check_takes_a_release_that_has_come_out_since(command, index_server, monkeypatch, tmp_path):
+    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
+
+    def measured_release():
+        code, out, error = command("check", "me/adapter", "--engine=vllm", "--runtime=venv", "--json")
+        assert code == 0, error
+        release = json.loads(out)["cells"][1]["packages"]["vllm"]
+        assert f"The newest vllm is {release}." in error
+        return release
+
+    assert measured_release() == "1.2.0"
+    publish(index_server, monkeypatch, ("vllm", "1.3.0", "2025-06-01", ["transformers"]))
+    assert measured_release() == "1.3.0"
