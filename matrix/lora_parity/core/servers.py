@@ -68,6 +68,12 @@ class ServerType:
         named = (self.model_flag, self.tokenizer_flag, self.adapters_flag, self.sampling_flag, self.stop_ids_flag)
         return frozenset(filter(None, named)) | self.parallel_flags | self.path_flags.keys() | SHARED_FLAGS
 
+    @property
+    def settled_flags(self) -> frozenset[str]:
+        """The flags that are not passed on as written, since a run or a script has found its own files and dtype."""
+        for_files = (self.model_flag, self.tokenizer_flag, self.adapters_flag, "revision", "tokenizer-revision")
+        return frozenset((*for_files, "dtype"))
+
 
 #: Both servers have these flags, and mean the same by them.
 SHARED_FLAGS = _names(

@@ -9,14 +9,11 @@ from lora_parity.core.files import file_digest
 from lora_parity.models.fetch import Sources
 from lora_parity.models.file_lists import files_in, needed_files
 from lora_parity.spec.load import SubjectSpec
-from lora_parity.spec.locations import CHAT_TEMPLATE, Location
+from lora_parity.spec.locations import CHAT_TEMPLATE, TOKENIZER_CONFIG, TOKENIZER_FILES, VOCABULARY_FILES, Location
 from lora_parity_harness.model_files import json_in
 
-_CONFIG = "tokenizer_config.json"
-#: A tokenizer holds its vocabulary in any one of these.
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 #: Each of these changes a tokenizer, even where it is saved alone.
-_PARTS = (_CONFIG, *_VOCABULARY_FILES, "added_tokens.json", "special_tokens_map.json", CHAT_TEMPLATE)
+_PARTS = (*TOKENIZER_FILES, "special_tokens_map.json")
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,7 @@ def saved_tokenizer(adapter: Location, model: Location, sources: Sources, cache:
     parts = {name: file_digest(folder / name) for name in _PARTS if (folder / name).is_file()}
     if not parts:
         return None
-    if _CONFIG in parts and any(name in parts for name in _VOCABULARY_FILES):
+    if TOKENIZER_CONFIG in parts and any(name in parts for name in VOCABULARY_FILES):
         return SavedTokenizer(adapter, is_whole=True, content=digest(parts))
 
     base = sources.get(model, "tokenizer")
@@ -50,7 +47,7 @@ def saved_tokenizer(adapter: Location, model: Location, sources: Sources, cache:
         for name in needed_files(files_in(base.folder()), "tokenizer"):
             (target / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(base.folder() / name, target / name)
-        if "chat_template" in json_in(str(folder), _CONFIG):
+        if "chat_template" in json_in(str(folder), TOKENIZER_CONFIG):
             # The model's template file would win over the one in the adapter's config.
             (target / CHAT_TEMPLATE).unlink(missing_ok=True)
         for name in parts:

@@ -16,6 +16,9 @@ from lora_parity.models.tensors import FLOATS, Tensor, register_with_numpy
 
 #: The part of a file that names its tensors may have this many bytes, which is enough for about 150,000 of them.
 MOST_PICKLE_BYTES = 32 * 2**20
+#: A tensor has at most this many dimensions. Each of its sizes, its strides and its offset is below the limit.
+MOST_DIMENSIONS = 8
+NUMBER_LIMIT = 2**48
 #: The first pickle in a file of the older format holds this number.
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 ZIP_MAGIC = b"PK\x03\x04"
@@ -176,9 +179,15 @@ def _tensor(file: Path, key: str, call: PickledCall) -> PickledTensor:
 def _check_bounds(tensor: PickledTensor) -> None:
     """Raises ValueError unless the tensor lies within its storage, so that reading it takes no more than the file."""
     numbers = [*tensor.shape, *tensor.strides, tensor.offset, tensor.storage_size]
-    if len(tensor.shape) > 8 or not all(isinstance(number, int) and 0 <= number < 2**48 for number in numbers):
+    has_valid_numbers = all(_is_valid_number(number) for number in numbers)
+    if len(tensor.shape) > MOST_DIMENSIONS or not has_valid_numbers:
         raise ValueError(f"{tensor.key} has no valid shape")
     if tensor.span and tensor.offset + tensor.span > tensor.storage_size:
         raise ValueError(f"it holds only a part of the values of {tensor.key}")
     if math.prod(tensor.shape) > tensor.storage_size:
         raise Unsupported(f"this tool doesn't read {tensor.key}, whose values are repeated")
+
+
+def _is_valid_number(number: object) -> bool:
+    """Returns whether a value from a pickle can be a size, a stride or an offset."""
+    return isinstance(number, int) and 0 <= number < NUMBER_LIMIT

@@ -1,13 +1,13 @@
 """Gets a run's records: from the store, by the key of their content, or else from the run's engine."""
 
 import dataclasses
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 
 from lora_parity.analysis.records.questions import Question
 from lora_parity.core.cache import digest
+from lora_parity.core.files import file_digest
 from lora_parity.core.resources import KERNEL_BUILDER, SERVER, harness_digest
 from lora_parity.envs.lock import Lock
 from lora_parity.runner.commands import command_key
@@ -50,7 +50,7 @@ def run_key(plan: Plan, run: Run, lock: Lock) -> str:
         [run.model.key, run.tokenizer.key],
         [run.settings, variant.axes.get("cuda"), run.url, variant.loaded_entry.entry.served_as],
         command_key(run),
-        [hashlib.sha256(file.read_bytes()).hexdigest() for file in users_files],
+        [file_digest(file) for file in users_files],
     )
 
 

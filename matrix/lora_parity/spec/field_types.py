@@ -162,7 +162,6 @@ def text_encoding(name: str) -> str:
 Axis = Annotated[list[T], BeforeValidator(_as_list)]
 
 Text = Annotated[str, Field(min_length=1), matching(r"[^\x00]*", "free of NUL characters")]
-Encoding = Annotated[Text, AfterValidator(text_encoding)]
 Regex = Annotated[Text, AfterValidator(_regex)]
 Address = Annotated[str, AfterValidator(web_address)]
 WheelAddress = Annotated[str, AfterValidator(wheel_address)]

@@ -16,11 +16,11 @@ ADAPTER_CONFIG = "adapter_config.json"
 #: An adapter's weights are in the first of these files that is there. The last is MLX's, which only `fix` can use.
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
 
-_TOKENIZER_CONFIG = "tokenizer_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 #: A tokenizer holds its vocabulary in any one of these.
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 CHAT_TEMPLATE = "chat_template.jinja"
-TOKENIZER_FILES = (_TOKENIZER_CONFIG, *_VOCABULARY_FILES, "added_tokens.json", CHAT_TEMPLATE)
+TOKENIZER_FILES = (TOKENIZER_CONFIG, *VOCABULARY_FILES, "added_tokens.json", CHAT_TEMPLATE)
 
 _HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
 
@@ -161,5 +161,5 @@ def chat_template(folder: Path) -> Any:
     if (folder / CHAT_TEMPLATE).is_file():
         template = (folder / CHAT_TEMPLATE).read_text("utf-8", "replace")
     if not template:
-        template = json_in(str(folder), _TOKENIZER_CONFIG).get("chat_template")
+        template = json_in(str(folder), TOKENIZER_CONFIG).get("chat_template")
     return template.strip() if isinstance(template, str) else template

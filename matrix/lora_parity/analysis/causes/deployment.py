@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from lora_parity.analysis.causes.evidence import effect_size
+from lora_parity.analysis.causes.evidence import effect_size, runs_on
 from lora_parity.analysis.records.sides import Side, SideRule
 from lora_parity.analysis.scores.logprobs import Distance
 from lora_parity.core.checks import CHECKS
@@ -102,8 +102,7 @@ class DeploymentRule(SideRule):
             return None
         for trained, served in zip(left.items(check), right.items(check), strict=True):
             ids = trained["ids"]
-            runs_on = len(served["ids"]) > len(ids) and served["ids"][: len(ids)] == ids
-            if runs_on and ids[-1] in cause.fields["stops"]:
+            if runs_on(served["ids"], ids) and ids[-1] in cause.fields["stops"]:
                 # Decoding leaves out the very tokens that matter here.
                 pieces = right.records[check].pieces | left.records[check].pieces
                 answer = trained["text"] + pieces.get(str(ids[-1]), "")

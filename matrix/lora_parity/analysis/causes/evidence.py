@@ -149,7 +149,7 @@ def other_stop_token(evidence: Evidence, faults: Sequence[Paired]) -> Diagnosis 
         return None
     for index in (RIGHT, LEFT):
         outputs = _ids_from(index, faults)
-        if all(_runs_on(ids, other_ids) for ids, other_ids in outputs):
+        if all(runs_on(ids, other_ids) for ids, other_ids in outputs):
             stop_tokens = sorted({other_ids[-1] for _, other_ids in outputs if other_ids})
             return coded_cause("stop_token", side=evidence.names[index], stops=stop_tokens[:MOST_STOP_TOKENS])
     return None
@@ -162,7 +162,7 @@ def _ids_from(index: int, paired: Sequence[Paired]) -> list[tuple[list[int], lis
     return [(right["ids"], left["ids"]) for _, left, right in paired]
 
 
-def _runs_on(ids: list[int], other_ids: list[int]) -> bool:
+def runs_on(ids: list[int], other_ids: list[int]) -> bool:
     """Returns whether `ids` has all of `other_ids` at its start, and then more."""
     return len(other_ids) < len(ids) and ids[: len(other_ids)] == other_ids
 

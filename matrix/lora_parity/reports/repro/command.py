@@ -12,9 +12,6 @@ from lora_parity.results.server_causes import SERVER_CAUSES
 from lora_parity.spec.commands.written import WrittenCommand
 from lora_parity.spec.serving.command import Flag, ServerCommand
 
-#: The script gives these its own paths, or has them in its setup.
-_SETTLED_FLAGS = ("revision", "tokenizer-revision", "dtype")
-
 
 @dataclass(frozen=True)
 class ReproCommand:
@@ -50,12 +47,11 @@ def repro_command(cell: Cell, *, with_adapter: bool) -> ReproCommand | None:
         return None
     command = _command_of(cell) if with_adapter else _command_of(cell).without_lora()
     server = command.server
-    settled = (server.model_flag, server.tokenizer_flag, server.adapters_flag, *_SETTLED_FLAGS)
     kept = []
     for flag in command.flags:
         # Results may be a stranger's, so what they say was measured is not enough.
         is_never_run = re.search(f"{ADDRESS_FLAGS}|{NEVER_RUN_FLAGS}", flag.name)
-        if flag.name not in settled and not is_never_run and flag.text not in cell.not_measured:
+        if flag.name not in server.settled_flags and not is_never_run and flag.text not in cell.not_measured:
             kept.append(flag)
     trimmed = dataclasses.replace(command, first_word=None, flags=tuple(kept))
     trimmed = trimmed.with_flag(Flag("served-model-name", command.model_names))

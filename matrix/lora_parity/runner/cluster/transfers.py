@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from lora_parity.core.cache import Cache, digest
+from lora_parity.core.files import file_digest
 from lora_parity.envs.lock import commit_time, wheel_of
 from lora_parity.models.fetch import Source
 from lora_parity.models.file_lists import needed_files
@@ -58,7 +58,7 @@ def run_for_node(cache: Cache, run: Run, node_root: Path) -> tuple[Run, list[Fol
         """Returns the node's path of a file that the spec names. A user's engine is sent with the code beside it."""
         folder = file.parent
         files = run.code if file == run.script else [file]
-        hashes = {str(sent.relative_to(folder)): hashlib.sha256(sent.read_bytes()).hexdigest() for sent in files}
+        hashes = {str(sent.relative_to(folder)): file_digest(sent) for sent in files}
         path = f"{RECEIVED}/files-{digest(hashes)}"
         send(path, folder, files)
         return node_root / path / file.name

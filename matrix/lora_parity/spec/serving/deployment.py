@@ -120,11 +120,7 @@ def find_deployment(
             other_files[name] = served
 
     served_model = _with_revision(finder.find(command.model, "model", stand_in=model), command.value("revision"))
-    tokenizer = None
-    revision = command.value(command.server.tokenizer_revision_flag)
-    if tokenizer_text := command.value(command.server.tokenizer_flag) or (revision and command.model):
-        is_models = tokenizer_text == command.model
-        tokenizer = _with_revision(served_model if is_models else finder.find(tokenizer_text, "tokenizer"), revision)
+    tokenizer = _tokenizer_named(command, finder, served_model)
     return Deployment(
         command,
         where,
@@ -256,6 +252,17 @@ class _PathFinder:
             advice = "The answers depend on it, so put a copy here and mount that, or name it in the command."
             return InputError(f"{self.where}: the {kind} `{text}` is only in the container. {advice}")
         return InputError(f"{self.where}: {not_found(path, text, kind, in_spec=False)}")
+
+
+def _tokenizer_named(command: ServerCommand, finder: _PathFinder, served_model: Location) -> Location | None:
+    """Returns the tokenizer that the command's flags choose, or None if they leave the choice to the model."""
+    text = command.value(command.server.tokenizer_flag)
+    revision = command.value(command.server.tokenizer_revision_flag)
+    if not text and not revision:
+        return None
+    if not text or text == command.model:
+        return _with_revision(served_model, revision)
+    return _with_revision(finder.find(text, "tokenizer"), revision)
 
 
 def _looks_like_path(template: str) -> bool:

@@ -10,8 +10,6 @@ from lora_parity.spec.serving.command import Flag, ServerCommand
 from lora_parity.spec.serving.deployment import DTYPES, Deployment
 from lora_parity.spec.serving.variables import SECRET, split_variables
 
-#: The run gets these from the files that were found, and its dtype from the plan.
-_SETTLED_FLAGS = ("revision", "tokenizer-revision", "dtype")
 #: A run on the CPU has these in any case.
 _SET_ON_CPU = ("disable-cuda-graph", "disable-decode-cuda-graph", "disable-prefill-cuda-graph")
 
@@ -38,7 +36,6 @@ def trim(
     command = deployment.command
     server = command.server
     has_enough_gpus = gpus_taken(command, usable_gpus) == _gpus_asked_for(command)
-    settled = (server.model_flag, server.tokenizer_flag, server.adapters_flag, *_SETTLED_FLAGS)
 
     kept = []
     left_out = []
@@ -48,7 +45,7 @@ def trim(
         if flag.name == "dtype" and asked_dtype(command) not in (None, dtype):
             left_out.append(flag.text)
         elif (
-            flag.name in settled
+            flag.name in server.settled_flags
             or re.search(ADDRESS_FLAGS, flag.name)
             or (is_for_gpu and is_idle_on_cpu)
             or (flag.name in server.parallel_flags and flag.values == ("1",))
