@@ -115,7 +115,9 @@ class DeploymentRule(SideRule):
         suspect = self.suspects.get("sampling_default")
         if suspect is None or (cause and cause.code not in ("unknown", "generation_default", "stop_token")):
             return None
-        has_penalty = "repetition_penalty" in suspect.fields["trained"] + suspect.fields["served"]
+        # The defaults of a running server are not known.
+        both_sides = suspect.fields["trained"] + suspect.fields.get("served", "")
+        has_penalty = "repetition_penalty" in both_sides
         return suspect if check == "sampling" or has_penalty else None
 
 
