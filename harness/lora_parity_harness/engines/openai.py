@@ -22,6 +22,12 @@ def start(setup: Setup) -> LoadedEngine:
     return RunningServer(setup)
 
 
+def names_to_record(adapters: list[str], asked: list[str]) -> list[str]:
+    """Returns the first few of a server's adapters, and any later one that is asked for, with or without its base."""
+    later = [name for name in adapters[MOST_LISTED:] if name in asked or name.rpartition(":")[2] in asked]
+    return adapters[:MOST_LISTED] + later
+
+
 class RunningServer(Client):
     """A server that someone else has started, with the adapters that it has."""
 
@@ -72,10 +78,11 @@ class RunningServer(Client):
 
     def describe(self) -> dict[str, Any]:
         """Names no versions, since the packages here are not the server's. It tells what the server lists."""
+        adapters = [self._as_asked_for(name) for name in self.listed_adapters]
         server = {
             "owner": self.listed.get(self.model_name, {}).get("owned_by"),
             "model": self.listed.get(self.model_name, {}).get("root") or self.model_name,
-            "adapters": [self._as_asked_for(name) for name in self.listed_adapters[:MOST_LISTED]],
+            "adapters": names_to_record(adapters, list(self.adapter_names.values())),
             "asked_as": {self.setup.spec_names[folder]: name for folder, name in self.adapter_names.items()},
         }
         return {**super().describe(), "versions": {}, "server": server}

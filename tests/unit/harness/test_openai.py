@@ -3,6 +3,7 @@ import pytest
 from lora_parity_harness.engines import http_api
 from lora_parity_harness.engines.command_line import flags
 from lora_parity_harness.engines.http_api import Api, Rejected
+from lora_parity_harness.engines.openai import names_to_record
 from support.api import serving_api
 
 
@@ -38,6 +39,12 @@ def test_a_rejection_or_a_redirect_is_final(server, status):
 def test_a_wrong_key_is_named_and_not_shown(server):
     with pytest.raises(PermissionError, match="Bearer <key> is wrong"):
         Api(server.url, "secret").call("/v1/models")
+
+
+@pytest.mark.parametrize(("prefix", "asked"), [("", "tuned-25"), ("plain:", "plain:tuned-25"), ("plain:", "tuned-25")])
+def test_the_adapter_that_is_asked_for_is_recorded_however_many_the_server_lists(prefix, asked):
+    names = [f"{prefix}tuned-{number}" for number in range(30)]
+    assert names_to_record(names, [asked]) == [*names[:10], names[25]]
 
 
 def test_arguments_as_flags():
