@@ -232,5 +232,6 @@ def integration(session: nox.Session) -> None:
     """Run the tests that need Docker, Chromium or actionlint, then the real engines: nox -s integration [-- PATH]."""
     install(session, ".[dev]")
     if not session.posargs:
-        session.run("pytest", *IN_PARALLEL, "tests/containers", "tests/published")
+        # These share one Docker engine and its images, so they run in one process.
+        session.run("pytest", "tests/containers", "tests/published")
     session.run("pytest", "-v", "--durations=25", *(session.posargs or ["tests/integration"]))
