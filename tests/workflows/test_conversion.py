@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from lora_parity.core import resources
-from lora_parity.core.engines import ENGINES, Engine, Packages
+from lora_parity.core.engines import ENGINES, Engine
+from lora_parity.core.packages import Packages
 from lora_parity_harness import engines
 from support import converting_engine
 

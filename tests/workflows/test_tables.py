@@ -5,7 +5,8 @@ from types import ModuleType
 
 from lora_parity.analysis.checks import LADDER, Check
 from lora_parity.core.checks import CHECKS, CheckType
-from lora_parity.core.engines import ENGINES, Engine, Packages
+from lora_parity.core.engines import ENGINES, Engine
+from lora_parity.core.packages import Packages
 from lora_parity.core.runtimes import RUNTIMES, RuntimeType
 from lora_parity.envs.runtimes.table import RUNTIME_CLASSES
 from support import additions

@@ -4,26 +4,13 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from lora_parity.core.packages import Packages
 from lora_parity.core.servers import SGLANG_SERVER, VLLM_SERVER, ServerType
 from lora_parity_harness.engines import hf, openai, script, sglang, sglang_server, vllm, vllm_server
 from lora_parity_harness.engines.base import LoadedEngine
 from lora_parity_harness.protocol import Conversion, Setup
 
 _GIB = 2**30
-
-
-@dataclass(frozen=True)
-class Packages:
-    """What an engine adds to an entry's own pins."""
-
-    #: The package whose version names a cell.
-    package: str
-    #: The requirements of every environment of the engine.
-    requires: tuple[str, ...]
-    #: More requirements, which are left out where no check needs the model's weights.
-    with_weights: tuple[str, ...] = ()
-    #: The index's builds of these are for the same major release of CUDA as its torch.
-    cuda_wheels: tuple[str, ...] = ()
 
 
 class EngineModule(Protocol):
