@@ -102,8 +102,12 @@ def _read(name: str) -> Any:
 
 
 def _engine_packages() -> dict[str, dict[str, object]]:
-    """Returns what each engine adds to a lock. Empty fields are left out, so that a new field changes no digest."""
+    """Returns what each engine adds to a lock. Empty fields are left out, so that a new field changes no digest.
+
+    So is an engine with programs, whose requests to the resolver name its requirements themselves.
+    """
     engines = {}
     for engine, packages in families().items():
-        engines[engine] = {name: value for name, value in vars(packages).items() if value}
+        if not packages.programs:
+            engines[engine] = {name: value for name, value in vars(packages).items() if value}
     return engines

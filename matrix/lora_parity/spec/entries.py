@@ -71,7 +71,14 @@ def check_is_one_run(document: Document, reference: Entry, place: KeyPath) -> No
         has_range = name.startswith("packages.") and is_range(values[0])
         if len(values) > 1 or has_range:
             cause = f"the reference is one run, so `{name}` takes one exact value. Put the others under `matrix`."
-            raise document.error((*place, *name.split(".")), cause)
+            raise document.error((*place, *_keys_of(name)), cause)
+
+
+def _keys_of(axis: str) -> list[str]:
+    """Returns the keys under which an entry gives an axis. A package's name may have a dot of its own."""
+    if axis.startswith("packages."):
+        return axis.split(".", 1)
+    return axis.split(".")
 
 
 def find_environments(document: Document, entry: Entry, place: KeyPath) -> dict[str, Environment]:

@@ -9,12 +9,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
-from packaging.utils import canonicalize_name
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
 from pydantic.json_schema import JsonSchemaValue
 
 from lora_parity.core.engines import ENGINES, is_script
 from lora_parity.core.errors import unknown
+from lora_parity.core.packages import package_name
 from lora_parity.spec.versions import (
     PACKAGE_NAME,
     cuda_version,
@@ -41,11 +41,17 @@ class _Choice(AfterValidator):
 
 
 def one_of(
-    kind: str, valid: Collection[str], spellings: Mapping[str, str] | None = None, *, auto: bool = False
+    kind: str,
+    valid: Collection[str],
+    spellings: Mapping[str, str] | None = None,
+    *,
+    auto: bool = False,
+    any_case: bool = False,
 ) -> AfterValidator:
     """Returns a check that a name is among the `valid` ones. Its message calls the name an unknown `kind`.
 
-    `spellings` maps other names to valid ones. With `auto`, the name "auto" is valid too.
+    `spellings` maps other names to valid ones. With `auto`, the name "auto" is valid too. With `any_case`, so is
+    a name in capitals.
     """
     other_spellings = spellings or {}
 
@@ -54,12 +60,17 @@ def one_of(
         return ["auto", *valid] if auto else list(valid)
 
     def check(name: str) -> str:
+        if any_case:
+            name = name.lower()
         name = other_spellings.get(name, name)
         if name not in valid_names():
             raise ValueError(unknown(kind, name, valid_names()))
         return name
 
-    return _Choice(check, (*valid_names(), *other_spellings))
+    offered = [*valid_names(), *other_spellings]
+    if any_case:
+        offered += [name.upper() for name in offered]
+    return _Choice(check, tuple(offered))
 
 
 def matching(pattern: str, description: str) -> AfterValidator:
@@ -100,14 +111,10 @@ def _engine_name(name: str) -> str:
     raise ValueError(message)
 
 
-def _canonical_package(name: str) -> str:
-    return str(canonicalize_name(name))
-
-
 def _distinct_packages(packages: object) -> object:
     """Refuses two spellings of one package, of which pydantic would silently keep the last."""
     if isinstance(packages, dict):
-        names = [canonicalize_name(name) for name in packages]
+        names = [package_name(name) for name in packages]
         for name in names:
             if names.count(name) > 1:
                 raise ValueError(f"{name} is given twice, in different spellings.")
@@ -172,7 +179,7 @@ VariableName = Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's 
 
 PythonVersion = Annotated[str, AfterValidator(python_version)]
 CudaVersion = Annotated[str, AfterValidator(cuda_version)]
-PackageName = Annotated[str, matching(PACKAGE_NAME, "a package's name"), AfterValidator(_canonical_package)]
+PackageName = Annotated[str, matching(PACKAGE_NAME, "a package's name"), AfterValidator(package_name)]
 ReleaseOrRange = Annotated[str, AfterValidator(release_or_range)]
 PackageAxes = Annotated[dict[PackageName, Axis[ReleaseOrRange]], BeforeValidator(_distinct_packages)]
 

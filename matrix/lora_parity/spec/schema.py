@@ -46,7 +46,13 @@ from lora_parity.spec.field_types import (
 DEVICES = ("cpu", "cuda")
 EXECUTORS = ("local", "ray")
 CASE_FORMATS = ("jsonl", "json", "csv", "tsv", "text", "xlsx", "parquet")
-QUANTIZATIONS = ("none", "awq", "gptq", "bitsandbytes")
+#: The types of a GGUF file, by llama.cpp's names for them.
+GGUF_TYPES = (
+    *("f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_0", "q5_1", "q4_k_m", "q4_k_s", "q4_0", "q4_1"),
+    *("q3_k_l", "q3_k_m", "q3_k_s", "q2_k", "iq4_nl", "iq4_xs"),
+)
+BITSANDBYTES_TYPES = ("nf4", "fp4", "int8")
+QUANTIZATIONS = ("none", "awq", "gptq", "bitsandbytes", *BITSANDBYTES_TYPES, *GGUF_TYPES)
 STRESS_SETS = ("auto", "all", "short", "none")
 MATCHES = ("exact", "normalised", "regex", "last_number", "choice")
 
@@ -124,7 +130,9 @@ class SettingsSection(Section):
     lora_backend: Axis[Text] = []
     kernels: Axis[Annotated[str, one_of("kind of kernels", ("native", "triton"))]] = []
     tensor_parallel: Axis[Annotated[int, Field(ge=1)]] = []
-    quantization: Axis[Annotated[str, one_of("quantization", QUANTIZATIONS, {"bnb": "bitsandbytes"})]] = []
+    quantization: Axis[
+        Annotated[str, one_of("quantization", QUANTIZATIONS, {"bnb": "bitsandbytes"}, any_case=True)]
+    ] = []
     rope_scaling: Axis[RopeScaling] = []
     sliding_window: Axis[SlidingWindow] = []
     prefix_caching: Axis[bool] = []
@@ -137,16 +145,22 @@ class SettingsSection(Section):
 
 
 class EnvironmentSection(Section):
-    """An environment that exists already is named by its interpreter, its Docker image or its .sif file."""
+    """An environment that exists already is named by its interpreter, its Docker image or its .sif file.
+
+    For llama.cpp and Ollama, `programs` names the server, or its folder. The Python packages are still installed.
+    """
 
     python: Text | None = None
     image: ImageName | None = None
     apptainer: Text | None = None
+    programs: Text | None = None
 
     @model_validator(mode="after")
     def _has_one_kind(self) -> EnvironmentSection:
         if len(self.model_fields_set) != 1:
-            raise ValueError("an environment is `{python: PATH}`, `{image: NAME}` or `{apptainer: FILE}`.")
+            raise ValueError(
+                "an environment is `{python: PATH}`, `{image: NAME}`, `{apptainer: FILE}` or `{programs: PATH}`."
+            )
         return self
 
     @property
@@ -220,7 +234,7 @@ class Entry(Axes):
 
     @model_validator(mode="after")
     def _leaves_an_environment_as_it_is(self) -> Entry:
-        if not self.environment:
+        if all(environment.programs for environment in self.environment):
             return self
         for key in ("packages", "python", "cuda", "force", "indexes", "wheels", "url"):
             if getattr(self, key):
