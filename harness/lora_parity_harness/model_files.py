@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -25,6 +26,12 @@ class ModelFileFacts(TypedDict):
     positions: int | None
     #: The settings in its generation_config.json.
     generation_defaults: dict[str, Any]
+
+
+#: With these values of the setting `quantization`, bitsandbytes holds the model.
+BITSANDBYTES = ("bitsandbytes", "nf4", "fp4", "int8")
+#: The keys of bitsandbytes' config that a spec's `options` may set start so.
+BITSANDBYTES_KEYS = ("bnb_4bit_", "llm_int8_")
 
 
 def json_in(folder: str, name: str) -> dict[str, Any]:
@@ -117,3 +124,13 @@ def longrope_length(config: dict[str, Any]) -> int | None:
     # The length may stand in either place, and the top level wins.
     settings = {**rope, **config}
     return settings.get("original_max_position_embeddings")
+
+
+def bitsandbytes_format(config: Mapping[str, Any]) -> str | None:
+    """Returns `nf4`, `fp4` or `int8` for the config of a checkpoint that bitsandbytes has stored, and else None."""
+    stored = config.get("quantization_config")
+    if not isinstance(stored, dict) or stored.get("quant_method") != "bitsandbytes":
+        return None
+    if stored.get("load_in_8bit"):
+        return "int8"
+    return str(stored.get("bnb_4bit_quant_type", "fp4"))

@@ -3,6 +3,9 @@
 # What a value of one of the spec's `settings` adds, for each engine.
 settings:
   quantization=bitsandbytes: {hf: [bitsandbytes], vllm: [bitsandbytes], sglang: [bitsandbytes]}
+  quantization=nf4: {hf: [bitsandbytes]}
+  quantization=fp4: {hf: [bitsandbytes]}
+  quantization=int8: {hf: [bitsandbytes]}
   quantization=awq: {hf: [gptqmodel]}
   quantization=gptq: {hf: [gptqmodel, optimum]}
   attention=flash_attention: {hf: [flash-attn]}

@@ -189,6 +189,7 @@ class PublicFigures(OpenKeys, total=False):
     top1: float
     kl: float
     slope: float
+    retained: float
     effect: float
     reference_effect: float
     effect_mean_abs: float
@@ -217,6 +218,7 @@ class PublicFigures(OpenKeys, total=False):
     top1_interval: Interval
     kl_interval: Interval
     slope_interval: Interval
+    retained_interval: Interval
     accuracy_change_interval: Interval
     slope_band: Interval
 

@@ -11,6 +11,7 @@ from lora_parity.results.shapes import MiniatureKeys
 from lora_parity.runner.subject import Subject
 from lora_parity.runner.subjects.miniature_layout import LAYOUTS
 from lora_parity.spec.variants import Variant
+from lora_parity_harness.model_files import BITSANDBYTES
 
 
 class NeedsMiniature(ParityError):
@@ -38,7 +39,7 @@ class Miniature(Subject):
         if self.has_own_weights:
             raise RunFailure("skipped", "it has a model or an adapter of its own, whose weights no miniature has")
         method = variant.axes.get("settings.quantization")
-        if method not in (None, "none", "bitsandbytes"):
+        if method not in (None, "none", *BITSANDBYTES):
             raise RunFailure("skipped", f"a miniature is not quantised, so it can't be run with {method}")
 
     def facts(self) -> dict[str, Any]:
