@@ -34,6 +34,11 @@ class Packages:
     #: If this is set, `package` is on conda-forge and has these programs. Only `requires` comes from the Python index.
     programs: Programs | None = None
 
+    @property
+    def python_package(self) -> str:
+        """The Python package that the engine's other Python packages go with."""
+        return self.programs.dated_by if self.programs else self.package
+
 
 #: Its source archive has a copy of llama.cpp's repository, with the converters that conda-forge leaves out.
 GGUF_CONVERTER = "llama-cpp-python"

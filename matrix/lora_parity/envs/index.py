@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -15,8 +15,10 @@ from lora_parity.core.cache import Cache, digest
 from lora_parity.core.errors import JobError, http_status, nearest
 from lora_parity.core.events import Listener, LogListener
 from lora_parity.core.memory import how_long_ago
+from lora_parity.core.packages import CONDA_PACKAGES
 from lora_parity.core.text import listed
 from lora_parity.core.threads import side_by_side
+from lora_parity.envs import conda
 from lora_parity.envs.installer_settings import installer_settings
 from lora_parity.envs.releases import Release, releases_of
 from lora_parity.spec.versions import GIT, is_range
@@ -97,12 +99,22 @@ class _ReleaseList:
 
 
 class Index:
-    """The user's default package index and any others, seen as one."""
+    """The user's default package index and any others, seen as one. For a server, it asks conda-forge."""
 
     def __init__(
-        self, cache: Cache, listener: Listener | None = None, *, refresh: bool = False, others: Sequence[str] = ()
+        self,
+        cache: Cache,
+        listener: Listener | None = None,
+        *,
+        refresh: bool = False,
+        others: Sequence[str] = (),
+        on_conda: Collection[str] = CONDA_PACKAGES,
     ) -> None:
-        """`others` are the addresses of indexes beside the default one. With `refresh`, kept answers are not used."""
+        """`others` are the addresses of indexes beside the default one. With `refresh`, kept answers are not used.
+
+        `on_conda` has the names that stand for conda-forge's packages. The Python index has an `ollama` too.
+        """
+        self._on_conda = on_conda
         self._settings = installer_settings()
         self._other_urls = [*others, *self._settings.extra_indexes]
         self._cache = cache
@@ -124,6 +136,8 @@ class Index:
         return self._lists[package].releases
 
     def _key(self, package: str) -> str:
+        if package in self._on_conda:
+            return f"{package}-{conda.channel_key()}"
         return f"{package}-{digest(self._settings.index, *self._other_urls)}"
 
     def _kept_list(self, package: str) -> _ReleaseList | None:
@@ -139,7 +153,7 @@ class Index:
         key = self._key(package)
         kept = None if self._refresh else self._kept_list(package)
         try:
-            releases = releases_of(self.files(package, briefly=kept is not None))
+            releases = self._fetch_releases(package, briefly=kept is not None)
         except IndexUnreachable:
             if kept is None:
                 raise
@@ -148,6 +162,22 @@ class Index:
             return kept
         self._cache.write("releases", key, [dataclasses.asdict(release) for release in releases])
         return _ReleaseList.of(releases, current=True)
+
+    def _fetch_releases(self, package: str, *, briefly: bool) -> list[Release]:
+        if package not in self._on_conda:
+            return releases_of(self.files(package, briefly=briefly))
+        self._require_network(package)
+        try:
+            return conda.releases(self._cache, package)
+        except conda.ChannelError as error:
+            raise IndexUnreachable(str(error)) from error
+
+    def _require_network(self, package: str) -> None:
+        if self._cache.packages_offline():
+            raise IndexUnreachable(
+                f"The list of releases of {package} has to be fetched, and {self._why_not_asked()}. "
+                "Run `lora-parity build` with a network first."
+            )
 
     def _why_not_asked(self) -> str:
         switch = self._cache.packages_offline()
@@ -173,6 +203,8 @@ class Index:
     def newest(self, package: str) -> str:
         """Returns the newest stable release, and tells the user which that is. Raises JobError if there is none."""
         stable = self.stable(package)
+        if not stable and package in self._on_conda:
+            raise JobError(f"conda-forge has no build of {package} for this machine. Give your own `programs`.")
         if not stable:
             raise JobError(f"The package index has no release of {package}. Check the index in pip's or uv's settings.")
         self._cache.memory.note(self._listener, f"The newest {package} is {stable[-1]}.")
@@ -220,6 +252,8 @@ class Index:
         older = [str(other) for other in stable if other < wanted]
         newer = [str(other) for other in stable if other > wanted]
         neighbours = " and ".join(older[-1:] + newer[:1]) or "none"
+        if package in self._on_conda:
+            return f"conda-forge has no CPU build of {package} {version}. Nearest: {neighbours}."
         return f"{package} has no release {version}. Nearest: {neighbours}."
 
     def prefetch(self, packages: Iterable[str]) -> None:
@@ -261,11 +295,7 @@ class Index:
 
         With `briefly`, it gives up soon on an index that doesn't answer.
         """
-        if self._cache.packages_offline():
-            raise IndexUnreachable(
-                f"The list of releases of {package} has to be fetched, and {self._why_not_asked()}. "
-                "Run `lora-parity build` with a network first."
-            )
+        self._require_network(package)
         files = []
         for url in (self._settings.index, *self._other_urls):
             files += self._files_on(url, package, briefly)

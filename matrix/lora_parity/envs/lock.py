@@ -5,6 +5,7 @@ A pin is the version that a lock gives one package. A layer is a group of pins t
 
 from __future__ import annotations
 
+import dataclasses
 import fnmatch
 import re
 from collections.abc import Collection
@@ -17,9 +18,10 @@ from typing import Any
 from packaging.version import Version
 
 from lora_parity.core.cache import Cache, digest
+from lora_parity.envs.locked_programs import LockedPrograms
 from lora_parity.envs.quirks import quirks
 from lora_parity.spec.environments import Environment
-from lora_parity.spec.versions import requirement, wheel_parts
+from lora_parity.spec.versions import NOT_FOR_PIP, requirement, wheel_parts
 
 
 def commit_pin(version: str, time: int, commit: str, source: str = "") -> str:
@@ -153,13 +155,33 @@ class Lock:
     origins: dict[str, str] = field(default_factory=dict)
     #: It is set where the lock was not resolved, but read from an environment that exists.
     existing: Installation | None = None
+    #: The engines' programs, by the name of their package. That package and their converter are among the pins too.
+    programs: dict[str, LockedPrograms] = field(default_factory=dict)
 
     @cached_property
     def digest(self) -> str:
         """A key that is equal for locks which install the same files."""
         # A version alone doesn't identify the user's own files, or a single wheel.
         sources = (self.existing.fingerprint,) if self.existing else self.target.wheels
-        return digest(self.target.python, self.target.platform, self.pins, *sources)
+        programs = [self.programs[package].digest for package in sorted(self.programs)]
+        return digest(self.target.python, self.target.platform, self.pins, *sources, *programs)
+
+    @cached_property
+    def converter_digest(self) -> str:
+        """A key that is equal for locks with the same Python packages and converter, whatever their servers are."""
+        return dataclasses.replace(self, pins=without(self.pins, self.programs), programs={}).digest
+
+    @property
+    def program_pins(self) -> dict[str, str]:
+        """The pins of the servers and their converters, which are not installed as Python packages."""
+        converters = [programs.converter for programs in self.programs.values()]
+        return {package: self.pins[package] for package in (*self.programs, *converters)}
+
+    def python_side(self) -> Lock:
+        """Returns the lock of the Python packages alone, which are all that its venv or image holds."""
+        if not self.programs:
+            return self
+        return dataclasses.replace(self, pins=without(self.pins, self.program_pins), programs={})
 
     @property
     def torch_pins(self) -> dict[str, str]:
@@ -172,14 +194,18 @@ class Lock:
         return cuda_of(self.torch_pins)
 
     def text(self) -> str:
-        """Returns the lock as a requirements file."""
+        """Returns the lock as a requirements file. Its programs are in comments."""
         platform = self.target.platform or "the host"
         lines = [f"# Python {self.target.python} on {platform}. Install with --no-deps."]
-        for name in sorted(self.pins):
+        for name in sorted(self.python_side().pins):
             if url := self.target.wheel_of(name):
                 lines.append(f"{name} @ {url}")
             else:
                 lines.append(requirement(name, self.value(name)))
+        for name, pin in self.program_pins.items():
+            lines.append(f"{NOT_FOR_PIP}{name}=={pin}")
+            if name in self.programs:
+                lines += [f"#   {line}" for line in self.programs[name].description()]
         return "\n".join(lines) + "\n"
 
     def value(self, package: str) -> str:
@@ -213,14 +239,15 @@ class Lock:
                 pins.pop(name, None)
         unused_libraries = set(other_lock.torch_packages) - torch_source.pins.keys()
         pins = without(pins, unused_libraries)
-        return Lock(self.target, pins, torch_source.torch_packages, self.origins | donor.origins)
+        programs = self.programs | {name: locked for name, locked in donor.programs.items() if name in taken}
+        return Lock(self.target, pins, torch_source.torch_packages, self.origins | donor.origins, programs=programs)
 
     def layers(self) -> list[Layer]:
-        """Returns the layers that have to be built, heaviest first. An environment that exists needs none."""
+        """Returns the layers of Python packages to build, heaviest first. An environment that exists needs none."""
         if self.existing:
             return []
         torch = self.torch_pins
-        others = without(self.pins, torch)
+        others = without(self.python_side().pins, torch)
         engine = in_layer("engine", others)
         layers = [Layer("torch", torch), Layer("engine", engine), Layer("rest", without(others, engine))]
         return [layer for layer in layers if layer.pins]

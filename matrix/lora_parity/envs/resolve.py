@@ -18,6 +18,7 @@ from lora_parity.envs.dated import DatedSolver
 from lora_parity.envs.index import PYTHONS, Index
 from lora_parity.envs.installer_settings import installer_settings
 from lora_parity.envs.lock import Lock, Target, commit_time, cuda_of, in_layer, requirements, without
+from lora_parity.envs.locked_programs import OwnPrograms
 from lora_parity.envs.quirks import quirks
 from lora_parity.envs.uv import Conflict, ResolverInput, Uv, UvError
 
@@ -46,12 +47,14 @@ class LockRequest:
     undated: tuple[str, ...] = ()
     #: The packages that the entry's `settings` need.
     extras: tuple[str, ...] = ()
+    #: The user's programs, which take the place of conda-forge's. They move no Python package, so no key holds them.
+    own_programs: OwnPrograms | None = None
 
     def at_newest(self) -> list[str]:
         """Returns the engines' packages if no pin dates the request, which then stands for their newest releases."""
         if self.pins or self.held:
             return []
-        return sorted({families()[engine].package for engine in self.engines})
+        return sorted({families()[engine].python_package for engine in self.engines})
 
     def needs(self) -> tuple[list[str], set[str]]:
         """Returns the engines' own requirements, and the packages that are left out because no weights are loaded."""
@@ -173,8 +176,9 @@ class Resolver:
     def _answer(self, request: LockRequest, target: Target, label: str, neighbour: Lock | None) -> ResolverAnswer:
         """Returns the kept answer, or else resolves the request and keeps that."""
         newest = [self._index.newest(package) for package in request.at_newest()]
-        asked = (dataclasses.asdict(request), dataclasses.asdict(target))
-        key = digest(*asked, quirks().digest, *self._index_urls, *newest)
+        asked = dataclasses.asdict(request)
+        del asked["own_programs"]
+        key = digest(asked, dataclasses.asdict(target), quirks().digest, *self._index_urls, *newest)
         if answer := self._kept_answer(key):
             return answer
         with self._cache.exclusive(f"lock-{key}"):
@@ -216,7 +220,7 @@ class Resolver:
 
     def _resolve_until_settled(self, request: LockRequest, target: Target, preferred: dict[str, str]) -> dict[str, str]:
         """Resolves again and again, since the versions that come out decide which quirks and dates apply."""
-        known: dict[str, str | None] = {families()[engine].package: None for engine in request.engines}
+        known: dict[str, str | None] = {families()[engine].python_package: None for engine in request.engines}
         known |= request.pins
         last_question = None
         pins: dict[str, str] = {}

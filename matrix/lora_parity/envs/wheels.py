@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from lora_parity.core.cache import Cache, digest
+from lora_parity.core.engines import families, family
 from lora_parity.core.errors import FailureStatus, InputError, RunFailure, http_status
 from lora_parity.core.events import Listener
 from lora_parity.core.files import atomically, write_text
@@ -189,8 +190,20 @@ class PackageSources:
             raise InputError("--refresh asks the network again, so it can't go with --offline.")
         self.cache = cache
         self.refresh = refresh
-        self.index = Index(cache, listener, refresh=refresh, others=_indexes_with_releases(spec))
+        others = _indexes_with_releases(spec)
+        self.index = Index(cache, listener, refresh=refresh, others=others, on_conda=_packages_on_conda(spec))
         self.wheels = Wheels(cache, listener, templates=wheel_urls, refresh=refresh)
+
+
+def _packages_on_conda(spec: Spec) -> set[str]:
+    """Returns the packages of the spec's engines that come from conda-forge."""
+    names = set()
+    for side in filter(None, (spec.reference, *spec.matrix)):
+        for engine in side.entry.engine:
+            packages = families()[family(engine, side.entry.packages)]
+            if packages.programs:
+                names.add(packages.package)
+    return names
 
 
 def _indexes_with_releases(spec: Spec) -> list[str]:

@@ -4,8 +4,10 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from lora_parity.core.packages import CONDA_PACKAGES, GGUF_CONVERTER
 from lora_parity.results.cells import Cell
 from lora_parity.results.folder import evidence_files, pins_in
+from lora_parity.spec.versions import NOT_FOR_PIP
 
 
 class FolderEvidence:
@@ -31,18 +33,29 @@ class FolderEvidence:
         if path is None:
             return pins_in("\n".join(f"{name}=={version}" for name, version in cell.packages.items()))
         if path not in self._pins_by_path:
-            self._pins_by_path[path] = pins_in(self.text(path))
+            self._pins_by_path[path] = pins_in(self.text(path).replace(NOT_FOR_PIP, ""))
         return self._pins_by_path[path]
 
 
 def requirement_lines(pins: Mapping[str, str]) -> str:
     """Returns the pins as a requirements file. A package whose address was scrubbed is left for the reader to add."""
     lines = []
+    not_for_pip = _program_packages(pins)
     for name, pin in pins.items():
-        if pin[0].isdigit():
+        if name in not_for_pip:
+            lines.append(f"{NOT_FOR_PIP}{name}=={pin}\n")
+        elif pin[0].isdigit():
             lines.append(f"{name}=={pin}\n")
         elif re.match(r"(git\+)?https://", pin):
             lines.append(f"{name} @ {pin}\n")
         else:
             lines.append(f"# Also: {name} @ {pin}\n")
     return "".join(lines)
+
+
+def _program_packages(pins: Mapping[str, str]) -> list[str]:
+    """Returns the servers among the pins, and their converter. Without that, `ollama` is only the Python client."""
+    servers = [name for name in CONDA_PACKAGES if name in pins]
+    if servers and GGUF_CONVERTER in pins:
+        return [*servers, GGUF_CONVERTER]
+    return []

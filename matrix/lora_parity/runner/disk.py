@@ -9,12 +9,15 @@ from lora_parity.core.errors import JobError, RunFailure
 from lora_parity.core.runtimes import RUNTIMES
 from lora_parity.core.text import gigabytes
 from lora_parity.envs.lock import Layer
+from lora_parity.envs.programs.installing import unfetched_builds
 from lora_parity.envs.quirks import quirks
 from lora_parity.envs.runtimes.ledger import environment_bytes
 from lora_parity.runner.plan import Plan, Run
 
 #: How many times larger wheels are once unpacked, as measured for vLLM 0.31.0 with all that it needs on a GPU.
 UNPACKING_FACTOR = 2.1
+#: The same for conda's packages, as measured for llama.cpp 9222 with MKL.
+CONDA_UNPACKING_FACTOR = 5
 #: A guess at NVIDIA's image and at the toolkit that is copied out of it, for each CUDA.
 TOOLKIT_BYTES = 14 * 10**9
 #: More bytes than any layer of that name has been seen to take.
@@ -48,7 +51,16 @@ def disk_needed(plan: Plan, runs: Iterable[Run]) -> int:
     if wheels and RUNTIMES[plan.runtime.name].copies_layers:
         wheel_bytes += sum(_wheel_bytes(plan, *wheel) for wheel in wheels)
         toolkits = _count_toolkits(plan, runs)
-    return int(UNPACKING_FACTOR * wheel_bytes) + TOOLKIT_BYTES * toolkits
+    return int(UNPACKING_FACTOR * wheel_bytes) + TOOLKIT_BYTES * toolkits + _program_bytes(plan, runs)
+
+
+def _program_bytes(plan: Plan, runs: Iterable[Run]) -> int:
+    """Returns the bytes that the runs' programs will add. Each conda package is unpacked once, in any runtime."""
+    builds = set()
+    for lock in filter(None, (run.lock for run in runs)):
+        for programs in lock.programs.values():
+            builds.update(unfetched_builds(plan.cache, programs))
+    return CONDA_UNPACKING_FACTOR * sum(build.size for build in builds)
 
 
 def _wheel_bytes(plan: Plan, python: str, package: str, version: str) -> int:
@@ -76,8 +88,8 @@ def _most_disk_needed(plan: Plan) -> float:
     possible_runs = [run for run in plan.runs if not run.failure]
     layer_bytes = sum(MOST_LAYER_BYTES[layer.name] for _, layer in _missing_layers(plan, possible_runs))
     if RUNTIMES[plan.runtime.name].copies_layers:
-        return 2 * layer_bytes
-    return layer_bytes
+        layer_bytes *= 2
+    return layer_bytes + _program_bytes(plan, possible_runs)
 
 
 def check_fits(plan: Plan, pending: Callable[[], list[Run]]) -> None:

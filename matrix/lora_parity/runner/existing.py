@@ -9,6 +9,9 @@ from lora_parity.core.checks import needs_weights
 from lora_parity.core.engines import families
 from lora_parity.core.versions import comparable
 from lora_parity.envs.lock import Lock
+from lora_parity.envs.locked_programs import OwnPrograms
+from lora_parity.envs.programs.own import look_at_programs
+from lora_parity.envs.runtimes import HOST_RUNTIME
 from lora_parity.envs.runtimes.existing import look_into
 from lora_parity.spec.environments import Environment
 from lora_parity.spec.load import Spec
@@ -22,6 +25,7 @@ def existing_locks(spec: Spec, variants: Iterable[Variant], cache: Cache) -> dic
     """
     locks = {}
     for variant in variants:
+        _check_own_programs(spec, variant, cache)
         environment = variant.environment
         if not environment:
             continue
@@ -32,6 +36,23 @@ def existing_locks(spec: Spec, variants: Iterable[Variant], cache: Cache) -> dic
             locks[key] = look_into(cache, environment, [variant.package])
         _check_installed(spec, variant, environment, locks[key].pins)
     return locks
+
+
+def own_programs(variant: Variant, cache: Cache) -> OwnPrograms | None:
+    """Returns the user's programs that the variant runs, if it names any. Raises InputError if they can't be used."""
+    if not variant.programs:
+        return None
+    return look_at_programs(cache, variant.programs, families()[variant.family])
+
+
+def _check_own_programs(spec: Spec, variant: Variant, cache: Cache) -> None:
+    if not variant.programs:
+        return
+    if spec.file.executor != "local":
+        raise variant.programs.error("is on this machine, so it can't be run on a cluster")
+    if spec.file.runtime not in ("auto", HOST_RUNTIME):
+        raise variant.programs.error(f"needs this machine's libraries, so it takes `--runtime {HOST_RUNTIME}`")
+    own_programs(variant, cache)
 
 
 def _check_installed(spec: Spec, variant: Variant, environment: Environment, installed: dict[str, str]) -> None:

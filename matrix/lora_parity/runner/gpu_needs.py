@@ -67,7 +67,8 @@ def check_needs(run: Run, machine: Machine, runtime: RuntimeFacts) -> None:
         if rule.plugin and rule.plugin not in run.lock.pins:
             raise RunFailure("skipped", f"{rule.reason} Pin a plugin for it under `packages`, such as {rule.plugin}.")
     reason = _why_gpu_is_unfit(run, run.lock, machine)
-    if not reason and run.variant.engine_row.serving and isinstance(runtime, Runtime):
+    compiles_kernels = not run.lock.programs
+    if not reason and run.variant.engine_row.serving and compiles_kernels and isinstance(runtime, Runtime):
         reason = runtime.lacking_tools(run.lock)
     if reason:
         raise RunFailure("skipped", reason, elsewhere=True)

@@ -9,11 +9,13 @@ from lora_parity.core.errors import RunFailure
 from lora_parity.core.events import Listener
 from lora_parity.envs.cuda import for_cuda
 from lora_parity.envs.lock import Lock, Target
+from lora_parity.envs.programs.resolver import ResolverWithPrograms
 from lora_parity.envs.pythons import python_choices
 from lora_parity.envs.quirks import quirks
-from lora_parity.envs.resolve import LockRequest, Resolver
+from lora_parity.envs.resolve import LockRequest
 from lora_parity.envs.runtimes.base import RuntimeFacts
 from lora_parity.envs.wheels import PackageSources
+from lora_parity.runner.existing import own_programs
 from lora_parity.runner.gpu_needs import builds_for, check_wheels
 from lora_parity.spec.load import Spec
 from lora_parity.spec.variants import Variant
@@ -41,7 +43,8 @@ class LockFinder:
         self._runtime = runtime
         self._index = package_sources.index
         self._wheels = package_sources.wheels
-        self.resolver = Resolver(package_sources.cache, self._index, listener, refresh=package_sources.refresh)
+        self._cache = package_sources.cache
+        self.resolver = ResolverWithPrograms(self._cache, self._index, listener, refresh=package_sources.refresh)
         # Every Python suits a set without pins, so the choices for that set are all of them, the best first.
         pin_sets = [{}, *(variant.pins for variant in variants)]
         self._ranked_pythons = python_choices(self._index, runtime.pythons(), pin_sets)[0]
@@ -53,7 +56,10 @@ class LockFinder:
         pins = self._wheels.pins(variant.pins) | self.targets(variant)[0].wheel_pins
         with_weights = needs_weights(self._spec.checks) or any(is_script(engine) for engine in entry.engine)
         extras = _packages_for_settings(variant, families) if with_weights else ()
-        return LockRequest(tuple(families), pins, tuple(entry.force), device, with_weights, extras=extras)
+        own = own_programs(variant, self._cache)
+        return LockRequest(
+            tuple(families), pins, tuple(entry.force), device, with_weights, extras=extras, own_programs=own
+        )
 
     def targets(self, variant: Variant) -> list[Target]:
         """Returns the targets to try in turn, one for each Python that the variant may run on."""

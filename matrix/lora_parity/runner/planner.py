@@ -17,7 +17,7 @@ from lora_parity.models.fetch import Source, Sources
 from lora_parity.models.serving.views import Views
 from lora_parity.runner.commands import servers_dtype, trimmed_command
 from lora_parity.runner.devices import check_gpu, check_runnable, default_dtype, gpus_needed
-from lora_parity.runner.existing import existing_locks
+from lora_parity.runner.existing import existing_locks, own_programs
 from lora_parity.runner.gpu_needs import check_needs, half_dtype, why_driver_is_too_old
 from lora_parity.runner.kernels.choice import KernelChooser
 from lora_parity.runner.locking import LockFinder
@@ -174,7 +174,9 @@ class Planner:
         return self._kernels.may_be_coarse(variant)
 
     def _with_installed_version(self, variant: Variant) -> Variant:
-        """Returns the variant with its engine's version, if it runs in an environment that exists."""
+        """Returns the variant with its engine's version, if it runs programs or an environment that exist."""
+        if programs := own_programs(variant, self.plan.cache):
+            return dataclasses.replace(variant, installed=programs.version)
         if not variant.environment:
             return variant
         lock = self._existing_locks[variant.environment, variant.package]

@@ -7,6 +7,7 @@ from pathlib import Path
 from lora_parity.core.events import Listener
 from lora_parity.core.resources import harness_path
 from lora_parity.envs.lock import Lock
+from lora_parity.envs.programs.installing import install_programs, needed_folders, program_variables
 from lora_parity.envs.runtimes.base import Launch
 from lora_parity.envs.runtimes.ledger import environment_key, home_of
 from lora_parity.runner.crashes import log_tail, why_ended
@@ -52,8 +53,8 @@ def launch(
         module,
         [str(argument) for argument in arguments],
         log,
-        VARIABLES | (env or {}) | locations,
-        [harness, *readable],
+        VARIABLES | (env or {}) | locations | program_variables(plan.cache, lock),
+        [harness, *needed_folders(plan.cache, lock), *readable],
         [home, folder],
     )
 
@@ -76,3 +77,4 @@ def build_environment(plan: Plan, run: Run, lock: Lock, log: Path, listener: Lis
     if not lock.existing:
         with listener.step(f"{run.label}: building the environment") as update:
             plan.local_runtime.build(lock, log, update)
+            install_programs(plan.cache, plan.index, lock, update)

@@ -9,7 +9,7 @@ import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from lora_parity.core.engines import engine_type, is_script
+from lora_parity.core.engines import engine_type, families, family, is_script
 from lora_parity.core.errors import unknown
 from lora_parity.spec.commands.reading import read_command
 from lora_parity.spec.document import Document, KeyPath
@@ -18,7 +18,7 @@ from lora_parity.spec.locations import Location, beside, not_found
 from lora_parity.spec.schema import Entry
 from lora_parity.spec.serving.command import ServerCommand
 from lora_parity.spec.serving.deployment import Deployment, find_deployment
-from lora_parity.spec.versions import is_range
+from lora_parity.spec.versions import GIT, is_range
 
 
 def check_entry(document: Document, entry: Entry, place: KeyPath, adapter_names: Collection[str]) -> None:
@@ -32,6 +32,35 @@ def check_entry(document: Document, entry: Entry, place: KeyPath, adapter_names:
         if name not in entry.packages:
             cause = f"`force` takes packages that this entry pins: {unknown('package', name, entry.packages)}"
             raise document.error((*place, "force"), cause)
+    _check_programs(document, entry, place)
+
+
+def _check_programs(document: Document, entry: Entry, place: KeyPath) -> None:
+    """Checks that an entry's `environment` and pins suit the programs that its engines need, or don't need."""
+    own = [section for section in entry.environment if section.programs]
+    engine_families = {family(engine, entry.packages) for engine in entry.engine}
+    with_programs = [name for name, packages in families().items() if packages.programs]
+    if own and (len(engine_families) != 1 or not engine_families.issubset(with_programs)):
+        cause = f"`programs` is for an entry whose only engine is `{'` or `'.join(with_programs)}`."
+        raise document.error((*place, "environment"), cause)
+
+    for name in sorted(engine_families):
+        packages = families()[name]
+        if not packages.programs:
+            continue
+        if len(own) < len(entry.environment):
+            cause = (
+                f"{name} can't run in an environment that exists, since this tool installs its converters. "
+                f"Give your {packages.programs.names[0]} as `{{programs: PATH}}`."
+            )
+            raise document.error((*place, "environment"), cause)
+        if own and packages.package in entry.packages:
+            cause = f"`programs` decides the version of {packages.package}, so it can't be pinned too."
+            raise document.error((*place, "packages", packages.package), cause)
+        for package in (packages.package, packages.programs.converter):
+            if any(value.startswith(GIT) for value in entry.packages.get(package, ())):
+                cause = f"this tool builds no commit of {package}. Pin a release, or give a server as `programs`."
+                raise document.error((*place, "packages", package), cause)
 
 
 def read_deployment(

@@ -8,13 +8,15 @@ from pathlib import Path
 from lora_parity.core.errors import InputError
 
 _VENV_PYTHON = "bin/python"
+#: The kind of environment that is only an engine's programs. The Python packages are installed as for any run.
+PROGRAMS = "programs"
 
 
 @dataclass(frozen=True)
 class Environment:
-    """An interpreter, a Docker image or an Apptainer file of the user's, into which nothing is installed."""
+    """An interpreter, a Docker image, an Apptainer file or programs of the user's, into which nothing is installed."""
 
-    #: It is python, image or apptainer.
+    #: It is python, image, apptainer or programs.
     kind: str
     #: An image's name, or an absolute path. Links are not followed, since a venv's interpreter is one.
     target: str
@@ -39,6 +41,8 @@ def environment_at(kind: str, text: str, folder: Path, where: str) -> Environmen
     if kind == "python" and os.path.isdir(path):
         path = path / _VENV_PYTHON
     environment = Environment(kind, str(path), text, where)
+    if kind == PROGRAMS and os.path.isdir(path):
+        return environment
     if not os.path.isfile(path):
         raise environment.error(f"is not there: there is no file {path}")
     if kind == "python" and not os.access(path, os.X_OK):

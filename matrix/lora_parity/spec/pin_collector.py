@@ -4,10 +4,11 @@ import re
 from pathlib import Path
 
 from packaging.markers import Marker
-from packaging.utils import InvalidWheelFilename, canonicalize_name
+from packaging.utils import InvalidWheelFilename
 from packaging.version import InvalidVersion, Version
 
 from lora_parity.core.errors import InputError
+from lora_parity.core.packages import package_name
 from lora_parity.spec.versions import GIT, PACKAGE_NAME, git_pin, same_value, wheel_parts
 
 #: A pattern for what may be meant as a package's name. It is looser than the rule that a pin's name is held to.
@@ -63,7 +64,7 @@ class PinCollector:
         if not re.fullmatch(PACKAGE_NAME, name):
             self.skip(where, name, "it is not a package's name.")
             return
-        name = ALIASES.get(name.lower(), canonicalize_name(name))
+        name = ALIASES.get(name.lower(), package_name(name))
         if name in NOT_PACKAGES:
             self.skip(where, f"{name} {value}", "it is not a package.")
             return

@@ -17,6 +17,7 @@ from lora_parity.spec.pin_collector import (
     applies_on_linux,
     is_python_build,
 )
+from lora_parity.spec.versions import NOT_FOR_PIP
 
 MAX_LINE_LENGTH = 4000
 
@@ -102,7 +103,7 @@ def _read_list_line(line: str, where: str, collector: PinCollector) -> None:
 
 def _bare_line(line: str) -> str:
     """Returns a line without colours, comments, bullets, hashes and its marker. It is empty if not for Linux."""
-    line = _BOM_OR_COLOUR.sub("", line)
+    line = _BOM_OR_COLOUR.sub("", line).removeprefix(NOT_FOR_PIP)
     line = _COMMENT_OR_CONTINUATION.sub("", line).strip()
     line = _BULLET_OR_HASH.sub("", line)
     match = _MARKER.search(line)

@@ -13,7 +13,7 @@ from typing import Any
 from packaging.specifiers import SpecifierSet
 
 from lora_parity.core.engines import Engine, engine_type, families, family
-from lora_parity.spec.environments import Environment
+from lora_parity.spec.environments import PROGRAMS, Environment
 from lora_parity.spec.load import LoadedEntry, Spec
 from lora_parity.spec.schema import AdapterSection, Axes, Entry
 from lora_parity.spec.versions import GIT, is_range, same_value
@@ -42,6 +42,16 @@ class Variant:
     @property
     def environment(self) -> Environment | None:
         """The user's environment that it runs in, or None if one is built for it."""
+        named = self._named_environment()
+        return named if named and named.kind != PROGRAMS else None
+
+    @property
+    def programs(self) -> Environment | None:
+        """The user's programs that it runs in place of conda-forge's, if it names any."""
+        named = self._named_environment()
+        return named if named and named.kind == PROGRAMS else None
+
+    def _named_environment(self) -> Environment | None:
         return self.loaded_entry.environments.get(self.axes.get("environment", ""))
 
     @property

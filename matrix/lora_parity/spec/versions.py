@@ -13,6 +13,8 @@ from packaging.version import InvalidVersion, Version
 
 #: A package's value that starts with this is a commit, as in `git+URL@commit`.
 GIT = "git+"
+#: In a lock's text, this starts the pin of a server or a converter. To pip, the line is a comment.
+NOT_FOR_PIP = "# Not for pip: "
 #: A pattern for the name of a Python package.
 PACKAGE_NAME = r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?"
 

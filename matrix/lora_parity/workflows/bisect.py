@@ -6,14 +6,13 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from packaging.utils import canonicalize_name
-
 from lora_parity.core.cache import Cache
 from lora_parity.core.checks import needs_weights
-from lora_parity.core.engines import engine_type, serving_packages
+from lora_parity.core.engines import engine_type, families, serving_packages
 from lora_parity.core.errors import InputError, JobError
 from lora_parity.core.events import Listener, LogListener
 from lora_parity.core.files import PathArgument, user_path
+from lora_parity.core.packages import package_name
 from lora_parity.envs.history import History, commits_between, releases_between, repository_url
 from lora_parity.envs.wheels import PackageSources
 from lora_parity.results.folder import check_writable
@@ -76,7 +75,7 @@ class BisectOptions:
     @property
     def package(self) -> str:
         """It is the package's name as indexes and locks spell it."""
-        return canonicalize_name(self.package_as_given)
+        return package_name(self.package_as_given)
 
 
 def bisect(
@@ -122,6 +121,8 @@ def _bisect(spec: Spec, options: BisectOptions, listener: Listener) -> SearchRes
     package_sources = PackageSources(spec, Cache.default(), listener, refresh=options.refresh, wheel_urls=wheel_urls)
     variant = variant_to_search(spec, package_sources, listener, [package])
     _refuse_unused_engine(spec, variant, package)
+    if options.repo:
+        _refuse_commits_of_programs(variant, package)
     history = _history(options, package_sources)
     good_variant = variant.pinning({package: history.value(history.points[0])})
     bad_variant = variant.pinning({package: history.value(history.points[-1])})
@@ -148,6 +149,12 @@ def _refuse_unused_engine(spec: Spec, variant: Variant, package: str) -> None:
     if package in serving_packages() and package != variant.package:
         cause = f"a search varies this entry, which runs {variant.engine}, not {package}. Put an entry for it first."
         raise spec.document.error(variant.loaded_entry.place, cause)
+
+
+def _refuse_commits_of_programs(variant: Variant, package: str) -> None:
+    programs = families()[variant.family].programs
+    if programs and package in (variant.package, programs.converter):
+        raise InputError(f"--repo: this tool builds no commit of {package}. Give two releases as --good and --bad.")
 
 
 def _history(options: BisectOptions, package_sources: PackageSources) -> History:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing_extensions import NotRequired, TypedDict
 
 from lora_parity.core.cache import Cache
+from lora_parity.core.engines import families
 from lora_parity.core.errors import RunFailure
 from lora_parity.core.events import Listener, LogListener
 from lora_parity.envs.lock import Lock
@@ -94,6 +95,7 @@ def _build_run(plan: Plan, run: Run, trials: dict[str, _TrialImport], listener: 
         if lock.digest not in trials:
             with listener.step(f"{run.label}: importing its packages"):
                 trials[lock.digest] = _try_imports(plan, run, lock, log)
+                _try_programs(plan, run, lock, log)
 
     trial = trials[lock.digest]
     wanted_cuda = run.variant.axes.get("cuda")
@@ -104,7 +106,8 @@ def _build_run(plan: Plan, run: Run, trials: dict[str, _TrialImport], listener: 
 
 def _try_imports(plan: Plan, run: Run, lock: Lock, log: Path) -> _TrialImport:
     """Imports torch and the engine's package inside the environment. Raises RunFailure if that fails."""
-    packages = [package for package in ("torch", run.variant.package) if package in lock.pins]
+    engine_package = families()[run.variant.family].python_package
+    packages = [package for package in ("torch", engine_package) if package in lock.pins]
     with plan.cache.scratch() as folder:
         output = folder / "imported.json"
         program = launch(
@@ -122,3 +125,16 @@ def _try_imports(plan: Plan, run: Run, lock: Lock, log: Path) -> _TrialImport:
             raise RunFailure("build_failed", f"{' and '.join(packages)} can't be imported: {problem}")
         trial: _TrialImport = json.loads(output.read_text("utf-8"))
     return trial
+
+
+def _try_programs(plan: Plan, run: Run, lock: Lock, log: Path) -> None:
+    """Starts the lock's servers and converters inside the environment, if it has any. Raises RunFailure."""
+    servers = [programs.names[0] for programs in lock.programs.values()]
+    if not servers:
+        return
+    with plan.cache.scratch() as folder:
+        module = "lora_parity_harness.trial_programs"
+        program = launch(plan, lock, module, servers, log=log, folder=folder, readable=[], env=run.env)
+        problem = run_to_end(plan, lock, program, plan.spec.file.timeout)
+    if problem:
+        raise RunFailure("build_failed", f"its programs can't be started: {problem}")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lora_parity.analysis.searches.delta_debugging import GOOD, Changes, Isolation, Isolator, MinimalChanges
 from lora_parity.core.cache import Cache
-from lora_parity.core.engines import main_packages
+from lora_parity.core.engines import families, main_packages
 from lora_parity.core.errors import InputError
 from lora_parity.core.events import Listener, LogListener
 from lora_parity.core.files import PathArgument, user_path
@@ -102,6 +102,8 @@ def _isolate(spec: Spec, options: IsolateOptions, listener: Listener) -> SearchR
     check_writable(options.out)
     package_sources = PackageSources(spec, Cache.default(), listener, refresh=options.refresh)
     variant = variant_to_search(spec, package_sources, listener, [*good.pins, *bad.pins])
+    if families()[variant.family].programs and variant.package in good.pins | bad.pins:
+        listener.note(f"In the lists, {variant.package} is taken to be the server, not a Python package of that name.")
     all_pins = [*good.pins.items(), *bad.pins.items()]
     package_sources.index.prefetch(name for name, pin in all_pins if not pin.startswith(GIT))
     with open_executor(spec.file, package_sources.cache, listener, refresh=options.refresh) as executor:

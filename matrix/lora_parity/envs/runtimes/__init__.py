@@ -12,6 +12,14 @@ from lora_parity.envs.runtimes.ledger import sweep
 from lora_parity.envs.runtimes.table import RUNTIME_CLASSES
 from lora_parity.spec.schema import SpecFile
 
+#: The runtime in which programs have this machine's own libraries.
+HOST_RUNTIME = "venv"
+
+
+def _names_own_programs(file: SpecFile) -> bool:
+    entries = filter(None, (file.reference, *file.matrix))
+    return any(environment.programs for entry in entries for environment in entry.environment)
+
 
 def choose_runtime(
     file: SpecFile, cache: Cache, listener: Listener, pythons: Collection[str] = (), *, refresh: bool = False
@@ -19,7 +27,7 @@ def choose_runtime(
     """Returns the runtime and the device for a spec, after clearing away what killed invocations left behind.
 
     `runtime: auto` takes the first runtime that works here and has all of `pythons`, which are those that the spec
-    names. The last runtime is taken even if it lacks one.
+    names. The last runtime is taken even if it lacks one. The user's own programs can run only on the host.
     """
     sweep(cache)
     host = host_machine()
@@ -33,6 +41,8 @@ def choose_runtime(
         cuda_image=file.cuda_image,
     )
     candidates = list(RUNTIMES) if file.runtime == "auto" else [file.runtime]
+    if file.runtime == "auto" and _names_own_programs(file):
+        candidates = [HOST_RUNTIME]
 
     def open_runtime(name: str) -> Runtime:
         runtime_class = RUNTIME_CLASSES[name]()

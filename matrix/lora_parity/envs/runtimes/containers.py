@@ -28,7 +28,10 @@ SHARED_MEMORY = "16g"
 POLL_SECONDS = 0.5
 #: Takes the log's path and then the command, so all that varies arrives as arguments and nothing needs quoting.
 #: It also keeps Python from being process 1, which could not be killed from inside.
-START_SCRIPT = 'PATH="/opt/env/bin:/opt/env/site/bin:$PATH:/usr/local/cuda/bin" "$@" >>"$0" 2>&1; exit $?'
+START_SCRIPT = (
+    'PATH="${LORA_PARITY_PROGRAMS:+$LORA_PARITY_PROGRAMS:}/opt/env/bin:/opt/env/site/bin:$PATH:/usr/local/cuda/bin" '
+    '"$@" >>"$0" 2>&1; exit $?'
+)
 
 
 def connect() -> docker.DockerClient:

@@ -6,14 +6,15 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lora_parity.core.cache import Cache, clear_scratch, digest
-from lora_parity.core.files import remove
+from lora_parity.core.files import remove, remove_drafts
 from lora_parity.core.runtimes import RUNTIMES
 from lora_parity.envs.lock import Lock
+from lora_parity.envs.programs.installing import PROGRAM_FOLDERS, stored_folders
 from lora_parity.envs.runtimes.base import STARTED, Runtime, RuntimeFacts
 from lora_parity.envs.runtimes.site_packages import package_of, shared_bytecode
 from lora_parity.envs.runtimes.table import RUNTIME_CLASSES
@@ -21,7 +22,7 @@ from lora_parity.envs.runtimes.table import RUNTIME_CLASSES
 #: The cache's folder that has one entry for each environment, and the name of the lock that guards it.
 LEDGER = "environments"
 #: The cache's folders that environments fill.
-FOLDERS = ("uv", "venvs", "homes", "bytecode")
+FOLDERS = ("uv", "venvs", "homes", "bytecode", *PROGRAM_FOLDERS)
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class StoredEnvironment:
     parts: dict[str, str]
     #: When it was last used, in seconds since the epoch.
     used: float
+    #: The folders that its programs and converters take up, as paths from the cache's root.
+    program_folders: list[str] = field(default_factory=list)
 
 
 def environment_key(runtime: RuntimeFacts, lock: Lock) -> str:
@@ -97,6 +100,7 @@ def in_use(cache: Cache, runtime: Runtime, lock: Lock) -> Iterator[None]:
         with cache.exclusive(LEDGER):
             earlier = _read_entry(cache, key)
             earlier_parts = earlier.parts if earlier else {}
+            earlier_folders = earlier.program_folders if earlier else []
             entry = StoredEnvironment(
                 key=key,
                 runtime=runtime.name,
@@ -105,6 +109,7 @@ def in_use(cache: Cache, runtime: Runtime, lock: Lock) -> Iterator[None]:
                 torch=torch_layer_key(lock),
                 parts=earlier_parts | parts,
                 used=time.time(),
+                program_folders=sorted({*earlier_folders, *stored_folders(cache, lock)}),
             )
             cache.write(LEDGER, key, vars(entry))
 
@@ -163,6 +168,7 @@ def evict(cache: Cache, entry: StoredEnvironment) -> bool:
             return False
         remove(home_of(cache, entry.key))
         _remove_unshared_packages(cache, entry, others)
+        _remove_unshared_programs(cache, entry, others)
         remove(cache.root / LEDGER / f"{entry.key}.json")
     return True
 
@@ -185,6 +191,16 @@ def _remove_unshared_packages(cache: Cache, entry: StoredEnvironment, others: li
     for dist_info in list(cache.root.glob("uv/archive-v*/*/*.dist-info")):
         if package_of(dist_info) in releases:
             cache.discard(dist_info.parent)
+
+
+def _remove_unshared_programs(cache: Cache, entry: StoredEnvironment, others: list[StoredEnvironment]) -> None:
+    """Removes the installations, converters and conda packages that only this environment has."""
+    unshared = set(entry.program_folders)
+    for other in others:
+        unshared.difference_update(other.program_folders)
+    for folder in unshared:
+        cache.discard(cache.root / folder)
+        remove_drafts(cache.root / folder)
 
 
 def sweep(cache: Cache) -> None:

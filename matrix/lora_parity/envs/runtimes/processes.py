@@ -11,6 +11,7 @@ from pathlib import Path
 
 from lora_parity.core.cache import Cache
 from lora_parity.core.files import remove
+from lora_parity.envs.programs.installing import PROGRAMS_VARIABLE
 from lora_parity.envs.runtimes.base import STARTED, Launch, Poll
 
 #: The host's variables that a run sees: those that find compilers, drivers and GPUs.
@@ -39,7 +40,7 @@ def host_process(cache: Cache, python: Path, launch: Launch, wrapper: Wrapper | 
             command = wrapper(command, run_variables, temporary_folder)
         process = subprocess.Popen(
             command,
-            env=_host_variables(python) | run_variables,
+            env=_host_variables(python, launch) | run_variables,
             cwd=temporary_folder,
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -56,12 +57,14 @@ def host_process(cache: Cache, python: Path, launch: Launch, wrapper: Wrapper | 
             claim.unlink()
 
 
-def _host_variables(python: Path) -> dict[str, str]:
-    """Returns the variables that a run takes from the host. The interpreter's folder comes first on its PATH."""
+def _host_variables(python: Path, launch: Launch) -> dict[str, str]:
+    """Returns the variables that a run takes from the host. Its programs and interpreter come first on its PATH."""
     variables = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
     search_path = os.environ.get("PATH", os.defpath)
     if python.is_absolute():
         search_path = f"{python.parent}{os.pathsep}{search_path}"
+    if programs := launch.env.get(PROGRAMS_VARIABLE):
+        search_path = f"{programs}{os.pathsep}{search_path}"
     variables["PATH"] = search_path
     return variables
 

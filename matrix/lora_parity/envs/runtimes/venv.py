@@ -126,7 +126,7 @@ class VenvRuntime(Runtime):
         return None
 
     def _venv_key(self, lock: Lock) -> str:
-        return digest(lock.digest, self._interpreter(lock.target.python))
+        return digest(lock.python_side().digest, self._interpreter(lock.target.python))
 
     def _venv(self, lock: Lock) -> Path:
         return _venv_folder(self._cache, self._venv_key(lock))
@@ -171,7 +171,7 @@ class VenvRuntime(Runtime):
     def _reinstall_damaged(self, lock: Lock) -> None:
         """Installs damaged packages again. They don't come from uv's cache, whose files are the same ones."""
         site = self._site_packages(lock)
-        damaged = sorted(damaged_packages(site, lock.pins))
+        damaged = sorted(damaged_packages(site, lock.python_side().pins))
         if not damaged:
             return
         self._listener.note(f"Files of {', '.join(damaged)} are damaged, so they are installed again.")

@@ -188,6 +188,10 @@ class SearchSession:
     def imported(self, *runs: Run) -> set[str]:
         """Returns the packages that the engine imported in any measurement of these runs."""
         packages: set[str] = set()
+        for run in runs:
+            if run.lock and run.lock.programs:
+                # Its server and converters are processes of their own, which don't tell what they import.
+                packages.update(run.lock.pins)
         for (run, _), outcome in self._outcomes.items():
             if run not in runs:
                 continue

@@ -23,7 +23,8 @@ def variant_to_search(
     variants = [variant for variant in variants if not is_excluded(spec, variant)] or variants
     chosen = _first_that_runs(variants, packages)
     where = spec.document.where(loaded_entry.place)
-    if chosen.environment:
+    replaces_programs = chosen.programs and chosen.package in packages
+    if chosen.environment or replaces_programs:
         listener.note(f"{where}: a search builds environments, so `environment` is left out.")
         other_axes = {axis: value for axis, value in chosen.axes.items() if axis != "environment"}
         chosen = Variant(loaded_entry, chosen.engine, other_axes)
