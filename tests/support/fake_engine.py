@@ -8,6 +8,7 @@ import contextlib
 import importlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import time
 import warnings
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 
 
 def faults():
@@ -26,6 +28,33 @@ def faults():
     installed["transformers"] = float(version("transformers")[:3])
     rules = [rule.strip().split(" if ") for rule in os.environ.get("FAULTS", "").split(";") if rule]
     return [fault for fault, condition in rules if eval(condition, installed)]
+
+
+def has_quantised_weights(setup):
+    """Whether bitsandbytes holds the model, or it was dequantised from such a one."""
+    config = Path(setup.model, "config.json")
+    is_stored = config.is_file() and any(word in config.read_text() for word in ("bitsandbytes", "dequantised"))
+    return is_stored or setup.settings.get("quantization") in ("bitsandbytes", "nf4", "fp4", "int8")
+
+
+class Transformers:
+    """Is what the harness's dequantiser takes for transformers. It marks a copy of the model as dequantised."""
+
+    def __init__(self, setup):
+        self.base = self
+        self.folder = Path(setup.model)
+
+    def named_modules(self):
+        return [("layer", SimpleNamespace(weight=SimpleNamespace(quant_state="packed")))]
+
+    def dequantize(self):
+        return self
+
+    def save_pretrained(self, folder):
+        config = json.loads((self.folder / "config.json").read_text()) | {"dequantised": True}
+        config.pop("quantization_config", None)
+        shutil.copytree(self.folder, folder)
+        Path(folder, "config.json").write_text(json.dumps(config))
 
 
 class FakeMethods:
@@ -48,6 +77,9 @@ class FakeMethods:
         print("GPUs:", os.environ.get("CUDA_VISIBLE_DEVICES"))
         if setup.engine != "hf":
             warnings.warn("this is not transformers", stacklevel=1)
+        self.quantised = has_quantised_weights(setup)
+        if os.environ.get("FAKE") == "only-quantised" and not self.quantised:
+            raise MemoryError("the unquantised model doesn't fit")
         self.faults = faults()
         for fault in self.faults:
             if fault.endswith("Error"):
@@ -115,6 +147,8 @@ class FakeMethods:
         if self.shift and os.environ.get("FAKE") == "interpreter":
             raise type("InterpreterError", (Exception,), {})("no such operation")
         shift = self.shift + self.faults.count("base") + (self.setup.settings.get("attention") == "flashinfer")
+        if self.quantised:
+            shift = 1.25 * shift + 0.3
         logprobs = [-token / 10 - shift + self.rounding * (-1) ** at for at, token in enumerate(ids[1:])]
         if os.environ.get("FAKE") == "window":
             logprobs[256:] = [logprob - 1 for logprob in logprobs[256:]]

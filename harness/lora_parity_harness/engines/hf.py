@@ -13,6 +13,7 @@ from lora_parity_harness.engines.base import EngineWithTokenizer, LoadedEngine, 
 from lora_parity_harness.engines.chats import text_or_chat_ids
 from lora_parity_harness.engines.hf_arguments import arguments
 from lora_parity_harness.engines.hf_generation import generate_as_trained, stop_ids
+from lora_parity_harness.engines.hf_quantisation import compute_in_dtype, model_options
 from lora_parity_harness.engines.recording import ScoredPosition, description, portable, scored
 from lora_parity_harness.engines.spec_settings import check_tokenizer, checked_settings
 from lora_parity_harness.model_files import model_config, token_count
@@ -99,7 +100,7 @@ class Transformers(EngineWithTokenizer):
         setup = self.setup
         torch.manual_seed(0)
         self._trainers_settings = {}
-        keywords = {**arguments(setup), **self.options}
+        keywords = {**arguments(setup), **model_options(self.options)}
         self.calls["start"] = portable(keywords, setup)
         config = transformers.AutoConfig.from_pretrained(setup.model, trust_remote_code=setup.trust_remote_code)
         model_class = whole_class(config)
@@ -109,6 +110,7 @@ class Transformers(EngineWithTokenizer):
         is_placed = "device_map" in keywords or "quantization_config" in keywords
         if not is_placed:
             model = model.to(setup.device)
+        compute_in_dtype(model, setup)
         return model.eval()
 
     @contextlib.contextmanager

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from lora_parity_harness.engines.hf_quantisation import bitsandbytes_arguments
 from lora_parity_harness.engines.releases import at_least, require
-from lora_parity_harness.engines.spec_settings import attention_name, config_changes, quantization_method
+from lora_parity_harness.engines.spec_settings import attention_name, config_changes
 from lora_parity_harness.model_files import model_config
 from lora_parity_harness.protocol import Setup
 
@@ -32,21 +33,9 @@ def arguments(setup: Setup) -> dict[str, Any]:
     type_key = "rope_type" if at_least("transformers", "4.43") else "type"
     keywords.update(config_changes(setup, rope_key, [type_key]))
 
-    quantization = quantization_method(setup)
-    if quantization == "bitsandbytes" and not model_config(setup.model).get("quantization_config"):
-        keywords["quantization_config"] = _bitsandbytes_config(setup.dtype)
+    keywords.update(bitsandbytes_arguments(setup))
     # A quantised model can't be moved. A run sees only the GPUs that it was given, and spreads its layers over them.
-    if setup.device == "cuda" and (quantization or torch.cuda.device_count() > 1):
+    is_quantised = "quantization_config" in keywords or "quantization_config" in model_config(setup.model)
+    if setup.device == "cuda" and (is_quantised or torch.cuda.device_count() > 1):
         keywords["device_map"] = "auto"
     return keywords
-
-
-def _bitsandbytes_config(dtype: str) -> Any:
-    """Returns the config that quantises as vLLM and SGLang do. transformers' default would be FP4."""
-    import torch
-    import transformers
-
-    keywords = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
-    if dtype != "auto":
-        keywords["bnb_4bit_compute_dtype"] = getattr(torch, dtype)
-    return transformers.BitsAndBytesConfig(**keywords)

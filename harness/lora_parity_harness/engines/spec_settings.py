@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from lora_parity_harness.engines.base import Refusal
-from lora_parity_harness.model_files import model_config, positions
+from lora_parity_harness.model_files import BITSANDBYTES, bitsandbytes_format, model_config, positions
 from lora_parity_harness.protocol import Setup
 from lora_parity_harness.variations import config_of
 
@@ -73,21 +73,27 @@ def check_tokenizer(setup: Setup, tokenizer: Any) -> None:
         raise Refusal(f"this release has no {mode} tokenizer for the model")
 
 
-def quantization_method(setup: Setup) -> str | None:
+def quantization_method(setup: Setup, while_loading: Collection[str] = ("bitsandbytes",)) -> str | None:
     """Returns the quantisation to tell the engine of, if any.
 
-    bitsandbytes quantises as it loads. The other methods need a checkpoint that was made with them.
+    The engine can apply the methods in `while_loading` itself. The others need a checkpoint that was made with them.
     """
     asked: str | None = setup.settings.get("quantization")
-    stored_config = model_config(setup.model).get("quantization_config") or {}
-    stored = stored_config.get("quant_method")
     if asked is None:
         return None
-    fits_checkpoint = asked == stored if stored else asked in ("none", "bitsandbytes")
-    if not fits_checkpoint:
-        state = f"is quantised with {stored}" if stored else "is not quantised"
-        raise Refusal(f"quantization is {asked}, but the checkpoint {state}; give this entry a `model` that fits")
-    return None if asked == "none" else asked
+    stored_config = model_config(setup.model).get("quantization_config") or {}
+    stored = stored_config.get("quant_method")
+    stored_format = bitsandbytes_format(model_config(setup.model))
+    if asked in BITSANDBYTES and asked not in while_loading:
+        raise Refusal(f"this engine doesn't take {asked}; give it `bitsandbytes`, which is NF4 or what is stored")
+    if stored and asked in (stored, stored_format):
+        return str(stored)
+    if not stored and asked in ("none", *while_loading):
+        return None if asked == "none" else asked
+    state = f"is quantised with {stored}" if stored else "is not quantised"
+    if stored_format:
+        state += f", to {stored_format}"
+    raise Refusal(f"quantization is {asked}, but the checkpoint {state}; give this entry a `model` that fits")
 
 
 def config_changes(setup: Setup, rope_key: str, type_keys: Collection[str]) -> dict[str, Any]:

@@ -8,12 +8,18 @@ import typer
 from lora_parity.cli import options
 from lora_parity.cli.output import Progress, note, print_json, show
 
+TrainedOnOption = Annotated[
+    str | None,
+    typer.Option(metavar="FORMAT", help="For QLoRA, how the trainer quantised the model: nf4, fp4 or int8."),
+]
+
 
 def check(
     adapter: Annotated[str, typer.Argument(metavar="ADAPTER", help="Its folder, or its id on the hub.")],
     model: Annotated[
         str | None, typer.Option(help="The model that it was trained on. Default: the one in the adapter's config.")
     ] = None,
+    trained_on: TrainedOnOption = None,
     serve: Annotated[
         str | None,
         typer.Option(metavar="COMMAND", help="Your server's command, or @ and its script, Compose file or manifest."),
@@ -68,6 +74,7 @@ def check(
         adapter,
         quick=quick,
         model=model,
+        trained_on=trained_on,
         serve=serve,
         url=url,
         served_as=served_as,
@@ -107,6 +114,7 @@ def fix(
     spec: options.SpecPath = options.DEFAULT_SPEC,
     adapter: Annotated[str | None, typer.Option(help="The one to repair, if the spec has several.")] = None,
     merge: Annotated[bool, typer.Option("--merge", help="Write a merged checkpoint, and no adapter.")] = False,
+    trained_on: TrainedOnOption = None,
     device: options.Device = None,
     gpus: options.Gpus = None,
     runtime: options.Runtime = None,
@@ -126,7 +134,16 @@ def fix(
 
     loaded = options.load_spec(context, spec)
     results = options.default_out(spec, "fix")
-    repair = api.fix(loaded, out, adapter=adapter, merge=merge, results=results, refresh=refresh, listener=Progress())
+    repair = api.fix(
+        loaded,
+        out,
+        adapter=adapter,
+        merge=merge,
+        trained_on=trained_on,
+        results=results,
+        refresh=refresh,
+        listener=Progress(),
+    )
     if repair["results"]:
         note(f"The proof's results are in {results}")
     show(repair, text.fix_text, as_json=as_json)

@@ -158,6 +158,8 @@ def _compare_files(trained_on: Path, model: GivenModel) -> BaseComparison:
     if model.config and method != _quantisation(model.config):
         if _quantisation(model.config):
             return other_weights
+        if model.folder and has_other_plain_weights(trained_on, model.folder):
+            return other_weights
         return BaseComparison(True, coded_cause("quantised_base", expected=expected, actual=actual))
     trained_weights = _by_place(weights_in(trained_on))
     given_weights = _by_place(model.weights())
@@ -169,6 +171,16 @@ def _compare_files(trained_on: Path, model: GivenModel) -> BaseComparison:
         if not look_alike(trained_weights[place], given_weights[place], rows=ROWS):
             return other_weights
     return BaseComparison(compared=True)
+
+
+def has_other_plain_weights(quantised: Path, model: Path) -> bool:
+    """Returns whether the norms, which no quantisation changes, show that the first was not made from the second."""
+    quantised_weights = _by_place(weights_in(quantised))
+    given_weights = _by_place(weights_in(model))
+    for place in quantised_weights.keys() & given_weights.keys():
+        if "norm" in place and not look_alike(quantised_weights[place], given_weights[place]):
+            return True
+    return False
 
 
 def _by_place(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

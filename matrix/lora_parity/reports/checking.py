@@ -5,6 +5,7 @@ from pathlib import Path
 
 from lora_parity.core.text import counted, listed
 from lora_parity.reports import verdict
+from lora_parity.reports.both_bases import cost_lines, engine_lines, faults_behind, is_trained_quantised
 from lora_parity.reports.commands import flag_text, shell_text
 from lora_parity.reports.needs import unmeasured_text
 from lora_parity.reports.places import place_sentence
@@ -63,7 +64,9 @@ def _answer(matrix: Matrix, cell: Cell, who: str) -> list[str]:
     else:
         opening = f"{who} could not be judged, since it {verdict.outcome(cell)}"
     lines = [f"{opening}: {with_full_stop(why)}", *both_sides(cause)]
-    if cause and not (cell.status == "differs" and both_sides(cause)):
+    if is_trained_quantised(cause):
+        lines += [*cost_lines(cause), *engine_lines(cell)]
+    elif cause and not (cell.status == "differs" and both_sides(cause)):
         places = [place_sentence(finding.figures) for finding in cell.checks.values()]
         lines.append(" ".join(["  Seen here:", with_full_stop(cell.reason), *filter(None, places)]))
     return lines + _other_causes(cell)
@@ -72,7 +75,10 @@ def _answer(matrix: Matrix, cell: Cell, who: str) -> list[str]:
 def _causes_beside(cell: Cell) -> list[Diagnosis]:
     """Returns the causes that the cell's remedy has met, and those of its risks."""
     stored = cell.remedy.get("causes", []) if cell.remedy else []
-    return [*map(Diagnosis.from_json, stored), *(risk.cause for risk in cell.risks if risk.cause)]
+    causes = [*map(Diagnosis.from_json, stored), *(risk.cause for risk in cell.risks if risk.cause)]
+    return causes + [
+        finding.cause for finding in cell.checks.values() if finding.cause and is_trained_quantised(finding.cause)
+    ]
 
 
 def _told_codes(cell: Cell) -> set[str]:
@@ -82,13 +88,14 @@ def _told_codes(cell: Cell) -> set[str]:
 
 def _other_causes(cell: Cell) -> list[str]:
     """Returns lines on the causes beside the cell's own: those that the remedy mends too, and the risks."""
-    told = {cell.cause.code} if cell.cause else set()
+    causes_above = [cell.cause, *(finding.cause for finding in faults_behind(cell).values())]
+    told = {cause.code for cause in causes_above if cause}
     opening = "With other prompts it may not, since" if cell.status == "agree" else "Also,"
     lines = []
     for cause in _causes_beside(cell):
         if cause.code not in told and verdict.known_cause(cause):
             told.add(cause.code)
-            lines += [f"{opening} {without_sides(cause)}.", *both_sides(cause)]
+            lines += [f"{opening} {without_sides(cause)}.", *both_sides(cause), *cost_lines(cause)]
     return lines
 
 
@@ -111,7 +118,9 @@ def _what_to_do(matrix: Matrix, cell: Cell) -> list[str]:
 def _changes(remedy: RemedyKeys, cell: Cell) -> str:
     """Returns what the user must change, as a sentence without its full stop."""
     steps = []
-    if "folder" in remedy:
+    if "dequantised" in remedy.get("repairs", []):
+        steps.append(f"serve the new files in {remedy['folder']}, which have the trainer's weights dequantised")
+    elif "folder" in remedy:
         steps.append(f"serve the new files in {remedy['folder']}")
     if remedy.get("added"):
         steps.append(f"add `{' '.join(map(flag_text, remedy['added']))}`")
@@ -162,6 +171,8 @@ def _how_measured(matrix: Matrix) -> str:
     versions = reference.packages
     stack = ", ".join(f"{name} {versions[name]}" for name in ("transformers", "peft") if name in versions)
     cases = counted(matrix.subject["cases"]["count"], "case")
+    if method := reference.axes.get("settings.quantization"):
+        stack += f", with the model in {method.upper()},"
     return (
         f"Measured on {model_name(reference.sources['model'])}, with {cases}, "
         f"against {stack} in {dtype_of(reference)} on {device_of(reference)}."

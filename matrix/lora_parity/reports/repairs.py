@@ -15,6 +15,7 @@ from lora_parity.results.model import Matrix
 MOST_NAMES = 6
 #: The words for each kind of change, which are filled in from the change's other keys.
 CHANGES = {
+    "dequantised": "the model has the weights that the trainer had in {actual}, dequantised to {expected}",
     "mlx": "MLX's matrices are transposed and get peft's keys, and its scale becomes lora_alpha / r",
     "unembed": "the LoRA under `unembed_tokens` is now lm_head's",
     "safetensors": "the pickled weights are saved as safetensors",
@@ -56,6 +57,9 @@ def fix_text(repair: Mapping[str, Any]) -> str:
     opening += map(_change_line, repair["changes"])
     if not repair["changes"]:
         opening.append("- It needs no change, so this is a copy.")
+    kinds = [change["kind"] for change in repair["changes"]]
+    if "dequantised" in kinds and "merge" not in kinds:
+        opening.append("The model is in its subfolder `model`, and the adapter to serve on it in `adapter`.")
     rows = []
     for cell in repair["cells"]:
         files = "original" if cell["reference"] else "new"

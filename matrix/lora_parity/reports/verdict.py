@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from lora_parity.core.checks import check_type
 from lora_parity.core.text import some
+from lora_parity.reports.both_bases import sentences_on_faults_behind
 from lora_parity.reports.needs import WITH_FLAGS, agrees_with_flags
 from lora_parity.reports.places import place_sentence
 from lora_parity.reports.statement import (
@@ -216,7 +217,7 @@ def _alike_runs(cells: Iterable[Cell], why: Callable[[Cell], Hashable]) -> list[
 def in_full(cells: Iterable[Cell]) -> list[Statement]:
     """Returns the verdicts on the cells that don't agree, with all that a bug report needs."""
     statements = []
-    for group in _alike_runs(cells, lambda cell: (cell.reason, cell.cause)):
+    for group in _alike_runs(cells, lambda cell: (cell.reason, cell.cause, *sentences_on_faults_behind(cell))):
         cell = group.example
         sentences = _difference_sentences(cell) if cell.status == "differs" else cause_sentences(cell.cause)
         statements.append(Statement(group.claim, cell.reason, tuple(sentences)))
@@ -235,6 +236,7 @@ def _difference_sentences(cell: Cell) -> list[str]:
     else:
         agreeing = [name for name, other in cell.checks.items() if other.status == "agree"]
         sentences += stage_and_cause(check, agreeing, cell, cell.cause)
+    sentences += sentences_on_faults_behind(cell)
     if answers := finding.figures.get("own_output"):
         case, answer = next(iter(answers.items()))
         sentences.append(f"From its own ids, it answers {case} with {answer[:LONGEST_QUOTE]!r}.")
@@ -243,7 +245,9 @@ def _difference_sentences(cell: Cell) -> list[str]:
 
 def in_brief(cells: Iterable[Cell]) -> list[Statement]:
     """Returns the verdicts on the cells that don't agree: why, and then the advice or else the place."""
-    groups = _alike_runs(cells, lambda cell: known_cause(cell.cause) or cell.reason)
+    groups = _alike_runs(
+        cells, lambda cell: (known_cause(cell.cause) or cell.reason, *sentences_on_faults_behind(cell))
+    )
     return [_brief_statement(group) for group in groups]
 
 
@@ -256,7 +260,7 @@ def _brief_statement(group: AlikeRuns) -> Statement:
         same_reason = all(other.reason == cell.reason for other in group.cells)
         detail = f"{detail}; {cause.text}" if same_reason and cell.status != "differs" else cause.text
     if advice := advice_sentences(cause):
-        return Statement(group.claim, detail, tuple(advice))
+        return Statement(group.claim, detail, (*sentences_on_faults_behind(cell), *advice))
     places = {_place_sentences(other) for other in group.cells}
     shared_place = places.pop() if len(places) == 1 else ()
     return Statement(group.claim, detail, shared_place)

@@ -2,6 +2,7 @@
 
 from lora_parity.results.cause_type import CauseType
 from lora_parity.results.file_causes import FILE_CAUSES
+from lora_parity.results.quantised_causes import QUANTISED_CAUSES
 from lora_parity.results.server_causes import SERVER_CAUSES
 
 # Several causes share these pieces of text, and these lists of repairs.
@@ -259,6 +260,7 @@ CAUSES = {
         kind="batch",
     ),
     **FILE_CAUSES,
+    **QUANTISED_CAUSES,
     "merge_missing": _export_cause(
         "the adapter was never merged into the export, which has the base model's weights",
         "save the model that merge_and_unload() returns",

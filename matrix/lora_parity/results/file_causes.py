@@ -102,8 +102,8 @@ FILE_CAUSES = {
     ),
     "quantised_base": CauseType(
         "the adapter was trained on {expected}, which is quantised, and {actual} is not",
-        "use the quantised model, since the adapter answers otherwise on any other; if this is that model dequantised, "
-        "name it as base_model_name_or_path in adapter_config.json",
+        "use the quantised model, since the adapter answers otherwise on any other; for bitsandbytes, `lora-parity "
+        "check` measures by how much, with `--trained-on nf4` if that model can't be had",
         kind="another_model",
     ),
     "mlx_layout": CauseType(

@@ -177,6 +177,14 @@ class DepthKeys(BlockKeys):
     limit: float
 
 
+class UnquantisedKeys(OpenKeys):
+    """What a check finds against the reference on the original weights, where the spec's reference is quantised."""
+
+    status: str
+    mean_abs: NotRequired[float]
+    max_abs: NotRequired[float]
+
+
 class PublicFigures(OpenKeys, total=False):
     """The figures of a finding that hold only numbers and names. `--redact` keeps these.
 
@@ -238,6 +246,7 @@ class PublicFigures(OpenKeys, total=False):
     modules: ModulesKeys
     first_divergence: BlockKeys
     depth: list[DepthKeys]
+    unquantised: UnquantisedKeys
 
 
 class Figures(PublicFigures, total=False):
@@ -271,6 +280,12 @@ class PublicFields(OpenKeys, total=False):
     low: float
     high: float
     share: float
+    #: These mean what the figures of the same names do. `mean_interval` is that of `mean`.
+    top1: float
+    retained: float
+    mean_interval: Interval
+    top1_interval: Interval
+    retained_interval: Interval
     p_value: float
     before: float
     after: float

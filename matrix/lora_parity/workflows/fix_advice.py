@@ -11,11 +11,13 @@ from pathlib import Path
 from lora_parity.core.cache import digest
 from lora_parity.core.resources import code_digest
 from lora_parity.models.adapter_files import AdapterFiles
+from lora_parity.models.fetch import Source
 from lora_parity.models.surroundings import surroundings_state
 from lora_parity.results.causes import CAUSES
 from lora_parity.results.findings import Diagnosis, Finding
 from lora_parity.results.wording import coded_cause
 from lora_parity.runner.plan import Plan, Run
+from lora_parity.runner.quantised import can_dequantise, trained_format
 
 
 def with_fix_command(plan: Plan, run: Run, adapter: str | None, finding: Finding) -> Finding:
@@ -25,7 +27,7 @@ def with_fix_command(plan: Plan, run: Run, adapter: str | None, finding: Finding
         return finding
     if not _has_references_adapter(plan, run, adapter):
         return finding
-    change = _smallest_change(plan, adapter, cause)
+    change = _smallest_change(plan, run, adapter, cause)
     if change is None:
         return finding
     fields = {**cause.fields, "command": _command(plan, adapter, merge=change == "merge")}
@@ -41,9 +43,15 @@ def _has_references_adapter(plan: Plan, run: Run, adapter: str) -> bool:
     return run.adapters.get(adapter, source).digest == source.digest
 
 
-def _smallest_change(plan: Plan, adapter: str, cause: Diagnosis) -> str | None:
+def _smallest_change(plan: Plan, run: Run, adapter: str, cause: Diagnosis) -> str | None:
     """Returns the smallest kind of change that can mend the cause and that `fix` can make to this adapter, if any."""
-    possible = _possible_changes(plan, adapter)
+    if trained_format(plan) is None:
+        possible = _possible_changes(plan, adapter, plan.runs[0].model)
+    elif can_dequantise(plan):
+        # The repair is for the dequantised model, which is laid out as the run's is.
+        possible = [*_possible_changes(plan, adapter, run.model), "dequantised"]
+    else:
+        return None
     mending = CAUSES[cause.code].mended_by
     ignored_modules = cause.fields.get("ignored", ())
     if not all("experts" in module for module in ignored_modules):
@@ -58,12 +66,11 @@ def _smallest_change(plan: Plan, adapter: str, cause: Diagnosis) -> str | None:
     return None
 
 
-def _possible_changes(plan: Plan, adapter: str) -> list[str]:
+def _possible_changes(plan: Plan, adapter: str, model: Source) -> list[str]:
     """Returns the kinds of change that `fix` can make to the reference's adapter. The cache keeps the answer."""
     from lora_parity.models.repair.planning import possible_changes
 
     source = plan.runs[0].adapters[adapter]
-    model = plan.runs[0].model
     surroundings = surroundings_state(AdapterFiles.read(source.folder()))
     key = digest(code_digest("models"), source.key, model.key, surroundings)
     return plan.cache.remember("inspections", key, lambda: possible_changes(source.folder(), model.folder()))

@@ -15,6 +15,7 @@ from lora_parity.models.surroundings import look_around, surroundings_state
 from lora_parity.results.findings import Diagnosis
 from lora_parity.runner.measurer import RunOutcome
 from lora_parity.runner.plan import Plan, Run
+from lora_parity.runner.quantised import quantised_to, trained_format
 from lora_parity.spec.locations import Location
 from lora_parity.workflows.served_cells import server_rules
 from lora_parity_harness.model_files import model_config
@@ -125,6 +126,10 @@ def _problems_around(plan: Plan, run: Run, adapter: str | None, *, fetch: bool) 
     given_model = [run.model.key, model.name, str(model_folder)]
     key = digest(code_digest("models", "results"), source.key, given_model, surroundings_state(files))
     problems = [Diagnosis.from_json(problem) for problem in plan.cache.remember("inspections", key, look)]
+    is_quantised = trained_format(plan) is not None
+    if is_quantised and run.variant.loaded_entry is not plan.spec.reference:
+        # Whether this run has the trainer's weights is measured, against the reference with and without quantisation.
+        return [problem for problem in problems if problem.kind != "another_model"]
     if run.settings.get("quantization") not in (None, "none"):
         # The run quantises the model itself, as the trainer did.
         return [problem for problem in problems if problem.code != "quantised_base"]
@@ -140,5 +145,7 @@ def _substitute_rules(plan: Plan, run: Run, adapter: str | None) -> list[SideRul
     if adapter is None or adapter not in run.subject.substitutes:
         return []
     reference = plan.runs[0]
-    original = reference.subject if reference.loads_weights and not run.failure else None
+    # The files of a quantised reference don't hold the weights that it computes with.
+    has_weights = reference.loads_weights and not quantised_to(reference)
+    original = reference.subject if has_weights and not run.failure else None
     return run.subject.substitutes[adapter].side_rules(plan.cache, original, adapter)

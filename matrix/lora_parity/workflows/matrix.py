@@ -16,9 +16,10 @@ from lora_parity.results.shapes import ReferenceKeys
 from lora_parity.runner.measurer import RunOutcome
 from lora_parity.workflows.between_cells import boundaries_between, findings_between, with_causes
 from lora_parity.workflows.evidence import EvidenceTexts, add_cell_files, case_files
-from lora_parity.workflows.judged_cells import compare_with_reference, judged_cell, verdicts_on, with_faults_located
+from lora_parity.workflows.judged_cells import compare_with_reference, judged_cell
 from lora_parity.workflows.judging import Judging
 from lora_parity.workflows.planned_cells import cell_id, subject_of
+from lora_parity.workflows.second_reference import judged_on_both_bases
 
 
 class _ReferenceDescription(ReferenceKeys):
@@ -52,13 +53,11 @@ def judge_cells(
     files = case_files(plan.spec)
     # All comparisons come first: they may need engines, and the one that diagnoses should start only once.
     compared_cells = compare_with_reference(judging, outcomes)
-    verdicts = verdicts_on(judging, compared_cells)
-    if with_places:
-        verdicts = with_faults_located(judging, compared_cells, verdicts)
+    judged = judged_on_both_bases(judging, compared_cells, with_places=with_places)
 
     cells = []
     sides = {}
-    for compared, verdict in zip(compared_cells, verdicts, strict=True):
+    for compared, verdict in judged:
         cell = judged_cell(judging, compared, verdict, cell_id(plan, subject, compared.outcome.run, compared.adapter))
         evidence = add_cell_files(files, compared.outcome, compared.adapter)
         cells.append(dataclasses.replace(cell, evidence=evidence))

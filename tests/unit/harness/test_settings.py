@@ -3,14 +3,13 @@
 import importlib
 import json
 import os
-import sys
 from types import SimpleNamespace
 
 import pytest
 
 from lora_parity.envs.quirks import quirks
 from lora_parity_harness.cpu import shims
-from lora_parity_harness.engines import hf_arguments, sglang_arguments, vllm_arguments
+from lora_parity_harness.engines import sglang_arguments, vllm_arguments
 from lora_parity_harness.engines.base import Refusal
 from lora_parity_harness.protocol import Setup
 
@@ -77,6 +76,7 @@ def test_settings_are_translated_for_the_release(translated, release, settings, 
         ("vllm 0.12.0", {"attention": "xformers"}, "vLLM has no xformers attention"),
         ("vllm 0.8.0", {"attention": "sdpa"}, "vLLM has no sdpa attention"),
         ("vllm 0.4.2", DYNAMIC, "RoPE scaling needs vllm 0.4.3 or later"),
+        ("sglang 0.5.2", {"quantization": "fp4"}, "give it `bitsandbytes`"),
         ("sglang 0.5.2", {"quantization": "awq"}, "the checkpoint is not quantised"),
     ],
 )
@@ -91,15 +91,6 @@ def test_vllm_keeps_its_own_length_for_longrope_and_takes_only_free_memory(trans
     (tmp_path / "config.json").write_text(json.dumps(config))
     found = translated("vllm 0.31.0", {}, free_share=0.8)
     assert ("max_model_len" in found, found["gpu_memory_utilization"]) == (False, 0.72)
-
-
-def test_transformers_quantises_as_the_serving_engines_do(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers", SimpleNamespace(BitsAndBytesConfig=dict))
-    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace())
-    monkeypatch.setattr("importlib.metadata.version", lambda _: "5.0.0")
-    setup = Setup("hf", str(tmp_path), "", "cpu", "auto", 8, "", settings={"quantization": "bitsandbytes"})
-    chosen = hf_arguments.arguments(setup)["quantization_config"]
-    assert (chosen["bnb_4bit_quant_type"], chosen["bnb_4bit_use_double_quant"]) == ("nf4", True)
 
 
 def test_old_vllm_is_given_the_loopback_address(monkeypatch):

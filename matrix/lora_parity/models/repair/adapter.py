@@ -34,6 +34,7 @@ class RepairChange(_ChangeKind, total=False):
     """One thing that a repair did. Its `kind` settles which other fields it has."""
 
     #: For "keys", these are how many were renamed, and the first of them before and after.
+    #: For "dequantised", `actual` is the trainer's format and `expected` the new dtype.
     count: int
     actual: str
     expected: str

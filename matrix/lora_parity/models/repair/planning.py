@@ -24,7 +24,7 @@ from lora_parity.models.stop_tokens import GENERATION_CONFIG, stop_ids_in, train
 from lora_parity.models.tokenizer_facts import TokenizerFacts
 from lora_parity.results.file_causes import INCOMPLETE_KINDS
 from lora_parity.results.findings import Diagnosis
-from lora_parity.spec.locations import TOKENIZER_FILES
+from lora_parity.spec.locations import ADAPTER_CONFIG, TOKENIZER_FILES
 from lora_parity_harness.model_files import json_in
 
 
@@ -114,6 +114,12 @@ def _engine_options(model_config: Config) -> dict[str, dict[str, str]]:
             if model_config.get("model_type") == model_type and model_config.get(flag):
                 options[engine] = dict(needed_options)
     return options
+
+
+def name_base_model(adapter: Path, model: Path) -> None:
+    """Makes the config in an adapter's folder name this model as its base."""
+    config = json_in(str(adapter), ADAPTER_CONFIG) | {"base_model_name_or_path": str(model), "revision": None}
+    (adapter / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n", "utf-8")
 
 
 def refuse_incomplete(adapter: Path, model: Path) -> None:

@@ -12,6 +12,7 @@ from lora_parity.core.files import PathArgument, user_path
 from lora_parity.models.fetch import Sources
 from lora_parity.reports.quick import quick_text
 from lora_parity.results.model import Matrix
+from lora_parity.spec.quantised import TrainedOn
 from lora_parity.workflows.check.adapter import GivenAdapter
 from lora_parity.workflows.check.case_options import CaseOptions
 from lora_parity.workflows.check.options import CheckOptions, ServerOptions, refuse_unused
@@ -24,6 +25,7 @@ class CheckKeywords(TypedDict, total=False):
     """The keywords of `check` other than `quick`, for its overloads."""
 
     model: PathArgument | None
+    trained_on: str | None
     serve: str | None
     url: str | None
     served_as: str | None
@@ -61,6 +63,7 @@ def check(
     *,
     quick: bool = False,
     model: PathArgument | None = None,
+    trained_on: str | None = None,
     serve: str | None = None,
     url: str | None = None,
     served_as: str | None = None,
@@ -91,6 +94,7 @@ def check(
         adapter=os.fspath(adapter),
         quick=quick,
         model=os.fspath(model) if model else None,
+        trained_on=None if trained_on is None else TrainedOn.parse(trained_on),
         server=ServerOptions(serve, url, api_key_variable, served_as, template_options or {}, send_template_options),
         engines=tuple(engines),
         pythons=tuple(os.fspath(path) for path in pythons),

@@ -14,6 +14,7 @@ from lora_parity.core.errors import InputError, unknown
 from lora_parity.core.servers import ServerType
 from lora_parity.core.text import listed
 from lora_parity.spec.commands.reading import read_command
+from lora_parity.spec.quantised import TrainedOn
 from lora_parity.spec.serving.command import ServerCommand
 from lora_parity.spec.versions import web_address
 from lora_parity.workflows.check.case_options import CaseOptions
@@ -91,6 +92,8 @@ class CheckOptions:
     quick: bool
     #: If it is None, the model is the one that the adapter's config names.
     model: str | None
+    #: It is None unless the user says that the trainer quantised the model as it loaded it.
+    trained_on: TrainedOn | None
     server: ServerOptions
     #: Each is like vllm or vllm==0.32.0.
     engines: tuple[str, ...]
@@ -117,6 +120,8 @@ class CheckOptions:
             refuse_unused("--url names a server that runs already", {"--serve": server.serve, **where_it_runs})
         else:
             refuse_unused("there is no --url", {"--api-key-variable": server.api_key_variable})
+        if not self.subject.has_trained_weights:
+            refuse_unused("random weights can't show what quantisation changes", {"--trained-on": self.trained_on})
         self.asked_engines()
 
     @property

@@ -21,6 +21,7 @@ from lora_parity.results.wording import coded_cause
 from lora_parity.workflows.check.adapter import GivenAdapter
 from lora_parity.workflows.check.deployments import trained_model
 from lora_parity.workflows.check.options import CheckOptions
+from lora_parity.workflows.check.quantised_base import quantised_base
 from lora_parity.workflows.check.server_look import ServerLook, server_looks
 
 
@@ -80,6 +81,10 @@ def quick_look(
             raise
         notes.append(f"Nothing is known of its model: {error}")
         location = None
+    quantised = quantised_base(options, adapter, location, command, sources) if location else None
+    if quantised and quantised.model != location:
+        location = quantised.model
+        model = GivenModel.at(location, location.folder, sources.get(location, "config").config())
     model_config = (model.config if model else None) or {}
     architectures = model_config.get("architectures") or ()
     architecture = next(iter(architectures), None)
@@ -87,6 +92,13 @@ def quick_look(
     files = adapter.files
     inspection = inspect(files.folder, model.folder if model else None, model_config)
     around = look_around(files, model)
+    if options.trained_on:
+        # The user has said what the name in the config only suggests.
+        around.problems[:] = [problem for problem in around.problems if problem.code != "quantised_base"]
+        around.doubts.append(
+            f"It was trained on the model in {options.trained_on.format.upper()}, so it answers otherwise on the "
+            "original weights. Without --quick, `check` measures by how much."
+        )
     if not adapter.location.folder:
         around.not_looked_at.append("weights in its repository that are not in .safetensors, .bin or .pt files")
     kinds = kinds_of(files, model_config) if files.is_lora else []

@@ -8,6 +8,7 @@ from lora_parity.core.errors import ParityError
 from lora_parity.core.events import Listener
 from lora_parity.models.serving.prediction import OPTION, as_need
 from lora_parity.reports import verdict
+from lora_parity.reports.both_bases import faults_behind, is_trained_quantised
 from lora_parity.reports.commands import shell_text
 from lora_parity.reports.statement import with_full_stop
 from lora_parity.results.cells import Cell
@@ -15,6 +16,7 @@ from lora_parity.results.findings import Diagnosis
 from lora_parity.results.server_causes import SERVER_CAUSES
 from lora_parity.results.shapes import RemedyKeys
 from lora_parity.runner.plan import Plan, Run
+from lora_parity.runner.quantised import trained_format
 from lora_parity.spec.load import LoadedEntry, Spec
 from lora_parity.spec.serving.command import ServerCommand
 from lora_parity.spec.serving.deployment import Deployment
@@ -88,16 +90,20 @@ class RemedySearch:
             named = _causes_of(cell)
             self._causes = named | self._causes
             harmless = [code for code, check in SHOWN_BY.items() if _agrees(cell, check) and code not in named]
+            if trained_format(self._plan) and not _differs_on_its_own(cell, "base"):
+                # The trainer's own checkpoint may be a quantised one, which is no remedy that can be proved here.
+                harmless.append("other_base_model")
             mended = prediction.mended(deployment, also=named, but=harmless)
             left = {mismatch.cause.code for mismatch in prediction.mismatches(mended) if mismatch.certain}
             for mismatch in prediction.mismatches(deployment):
                 if mismatch.certain and mismatch.cause.code not in left:
                     self._causes.setdefault(mismatch.cause.code, mismatch.cause)
 
-            repair = verdict.repair_command(cell.cause)
+            repairs = _repair_commands(cell)
             flags_may_do = mended != deployment and cell.cause and cell.cause.code in SERVER_CAUSES.keys() - left
-            if repair and not flags_may_do:
-                return self._with_new_files(original, mended, merge="--merge" in shlex.split(repair))
+            if repairs and not flags_may_do:
+                merge = any("--merge" in shlex.split(repair) for repair in repairs)
+                return self._with_new_files(original, mended, merge=merge)
             if mended == deployment:
                 break
             deployment = mended
@@ -174,8 +180,20 @@ def _causes_of(cell: Cell) -> dict[str, Diagnosis]:
     }
 
 
+def _repair_commands(cell: Cell) -> list[str]:
+    """Returns the command that mends the cell's cause, and those for the faults that a quantised trainer would hide."""
+    causes = [cell.cause, *(finding.cause for finding in faults_behind(cell).values())]
+    return [command for cause in causes if (command := verdict.repair_command(cause))]
+
+
 def _agrees(cell: Cell, check: str) -> bool:
-    return check in cell.checks and cell.checks[check].status == "agree"
+    """Returns whether the check agrees, or differs only since the trainer's model was quantised."""
+    finding = cell.checks.get(check)
+    return finding is not None and (finding.status == "agree" or is_trained_quantised(finding.cause))
+
+
+def _differs_on_its_own(cell: Cell, check: str) -> bool:
+    return check in cell.failed_checks and not _agrees(cell, check)
 
 
 def _what_is_left(cell: Cell) -> str:

@@ -16,6 +16,7 @@ from lora_parity.workflows.check.adapter import GivenAdapter
 from lora_parity.workflows.check.deployments import trained_model
 from lora_parity.workflows.check.options import CheckOptions
 from lora_parity.workflows.check.own_files import refuse_users_files, write_spec
+from lora_parity.workflows.check.quantised_base import quantised_base
 from lora_parity.workflows.check.remedies import RemedySearch
 from lora_parity.workflows.check.spec_writing import built_in_cases, draft_spec
 from lora_parity.workflows.check.subject_choice import run_or_fall_back
@@ -30,6 +31,10 @@ def measure(options: CheckOptions, adapter: GivenAdapter, sources: Sources, cach
     """Returns the matrix of the adapter in each server. The spec and the results are left in the result folder."""
     command = options.server.command()
     model = trained_model(options, adapter, command, cache, listener)
+    quantised = quantised_base(options, adapter, model, command, sources)
+    if quantised:
+        listener.note(quantised.note)
+        model = quantised.model
     check_writable(options.out)
     refuse_users_files(options.out, writes_cases=not options.cases)
     cases = None
@@ -38,7 +43,7 @@ def measure(options: CheckOptions, adapter: GivenAdapter, sources: Sources, cach
         options.cases.read(listener.note)
     else:
         cases = built_in_cases(Views(sources, cache).trainer(adapter.name, model, adapter.location, None).tokenizer)
-    draft = draft_spec(options, adapter, model, command, cache, listener)
+    draft = draft_spec(options, adapter, model, quantised, command, cache, listener)
 
     def write_and_run(content: Mapping[str, object]) -> Matrix:
         spec = dataclasses.replace(load_spec(write_spec(options.out, content, cases)), notes=[])

@@ -17,6 +17,7 @@ from lora_parity.workflows.check.deployments import deployment_to_judge
 from lora_parity.workflows.check.entries import reference_entry, server_places
 from lora_parity.workflows.check.options import CheckOptions
 from lora_parity.workflows.check.own_files import CASES_NAME
+from lora_parity.workflows.check.quantised_base import QuantisedBase
 
 BUILT_IN_CASES = 6
 WORDS_IN_A_CASE = 14
@@ -28,6 +29,7 @@ def draft_spec(
     options: CheckOptions,
     adapter: GivenAdapter,
     model: Location,
+    quantised: QuantisedBase | None,
     command: ServerCommand | None,
     cache: Cache,
     listener: Listener,
@@ -50,7 +52,8 @@ def draft_spec(
     }
     spec.update({key: value for key, value in optional_keys.items() if value})
     spec.update(options.subject.spec_keys)
-    spec["reference"] = reference_entry(adapter.files, Index(cache, listener), listener)
+    reference = reference_entry(adapter.files, Index(cache, listener), listener)
+    spec["reference"] = quantised.reference(reference) if quantised else reference
     spec["matrix"] = entries
     return spec
 

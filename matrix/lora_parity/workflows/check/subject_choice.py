@@ -19,6 +19,11 @@ class SubjectChoice:
     miniature: bool
 
     @property
+    def has_trained_weights(self) -> bool:
+        """Whether the user leaves it to the tool to take the real model."""
+        return not self.miniature
+
+    @property
     def flags(self) -> dict[str, object]:
         """The flag by which the user asks for it, with its value."""
         return {"--miniature": self.miniature}

@@ -19,9 +19,12 @@ from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.planner import make_plan
 from lora_parity.spec.load import Spec
 from lora_parity.spec.locations import Location
+from lora_parity.spec.quantised import TrainedOn, asks_for_bitsandbytes
+from lora_parity.workflows.fix.dequantised import DequantisedRepair, check_parts
 from lora_parity.workflows.fix.folder import check_folder, write_repair
 from lora_parity.workflows.fix.miniature import (
     ProofSubjectKeys,
+    Repairs,
     made_from_reference,
     plan_with_fall_back,
     proof_subject_keys,
@@ -62,6 +65,7 @@ def fix(
     *,
     adapter: str | None = None,
     merge: bool = False,
+    trained_on: str | None = None,
     results: PathArgument | None = None,
     refresh: bool = False,
     listener: Listener | None = None,
@@ -69,6 +73,7 @@ def fix(
     """Writes the repaired adapter into `out`, and returns what was changed and whether the engines now agree.
 
     With `merge` it writes a merged checkpoint instead. The proof's result folder is kept only if `results` names one.
+    If the reference is quantised, or `trained_on` says how, the repair is for the dequantised model and comes with it.
     """
     from lora_parity.models.repair.adapter import Unrepairable
 
@@ -76,24 +81,38 @@ def fix(
     cache = Cache.default()
     folder = user_path(out).resolve()
     name = _chosen_adapter(spec, adapter)
-    check_folder(folder, spec, user_path(results) if results else None)
+    if trained_on is not None:
+        spec = TrainedOn.parse(trained_on).applied_to(spec)
+    results_folder = user_path(results) if results else None
+    check_out = check_parts if asks_for_bitsandbytes(spec) and not merge else check_folder
+    check_out(folder, spec, results_folder)
     plan_runs = functools.partial(_plan_runs, name=name, cache=cache, listener=listener, refresh=refresh)
     spec, plan = plan_with_fall_back(with_only_adapter(spec, name), plan_runs, listener)
     reference = plan.runs[0]
 
     with cache.scratch() as scratch:
+        repairer = Repairer(spec, reference, merge=merge)
+        dequantised = None
         try:
-            repairs = work_out_repairs(Repairer(spec, reference, merge=merge), spec, reference, name, cache, listener)
-            mended_original = _with_mended_keys(reference, name, scratch / "original")
+            if asks_for_bitsandbytes(spec):
+                dequantised = DequantisedRepair.work_out(repairer, plan, name, listener)
+                repairs = Repairs(dequantised.repair)
+            else:
+                repairs = work_out_repairs(repairer, spec, reference, name, cache, listener)
+            model = dequantised.model if dequantised else reference.model.folder()
+            mended_original = _with_mended_keys(reference, name, model, scratch / "original")
         except Unrepairable as error:
             return _without_repair(name, f"Adapter {name} can't be repaired: {error}.")
         with listener.step(f"writing {out}"):
-            write_repair(repairs.real, folder)
-        to_run = repairs.files_to_prove(Location(os.fspath(out), "--out", folder), scratch)
-        new_files = NewFiles(os.fspath(out), folder, to_run, merge)
+            if dequantised:
+                new_files = dequantised.write(os.fspath(out), folder)
+            else:
+                write_repair(repairs.real, folder)
+                to_run = repairs.files_to_prove(Location(os.fspath(out), "--out", folder), scratch)
+                new_files = NewFiles(os.fspath(out), folder, to_run, merge)
         proof = proof_spec(spec, plan, name, mended_original, new_files, repairs.real.options)
         matrix, evidence = measure_matrix(proof, cache, listener)
-        matrix = write_results(user_path(results) if results else scratch / "results", matrix, evidence, listener)
+        matrix = write_results(results_folder or scratch / "results", matrix, evidence, listener)
 
     left = left_by(matrix, servers=len(spec.servers)) + repairs.doubts()
     return {
@@ -155,7 +174,7 @@ def _plan_runs(spec: Spec, *, name: str, cache: Cache, listener: Listener, refre
     return plan
 
 
-def _with_mended_keys(reference: Run, name: str, folder: Path) -> Location | None:
+def _with_mended_keys(reference: Run, name: str, model: Path, folder: Path) -> Location | None:
     """Writes the original adapter into `folder` with only its keys mended, or returns None if they work as they are.
 
     peft applies nothing under a wrong key, so the reference must run this copy to show what the adapter means.
@@ -164,7 +183,7 @@ def _with_mended_keys(reference: Run, name: str, folder: Path) -> Location | Non
     from lora_parity.models.repair.outline import ModelOutline
 
     source = reference.adapters[name]
-    adapter = read_adapter(source.folder(), ModelOutline.of(reference.model.folder()))
+    adapter = read_adapter(source.folder(), ModelOutline.of(model))
     if adapter.keys_worked:
         return None
     folder.mkdir()

@@ -9,7 +9,9 @@ from lora_parity.models.adapter_files import AdapterFiles
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.spec.load import LoadedEntry, Spec, Synthetic
 from lora_parity.spec.locations import Location
+from lora_parity.spec.quantised import without_bitsandbytes
 from lora_parity.spec.schema import AdapterSection
+from lora_parity.spec.serving.command import Flag, ServerCommand
 from lora_parity.spec.serving.deployment import Deployment, find_deployment, path_in
 from lora_parity.workflows.predictions import plain_command, prediction_for, version_of
 
@@ -25,6 +27,8 @@ class NewFiles:
     to_run: Location
     #: Whether they are a merged checkpoint, and no adapter.
     merge: bool
+    #: The dequantised model that they are for, if the trainer's was quantised.
+    model: Location | None = None
 
     @property
     def written(self) -> Location:
@@ -66,9 +70,12 @@ def proof_spec(
         if run.url:
             continue
         loaded_entry = _with_options(run.variant.as_entry(), needed_options)
+        trained = reference.subject
+        if new_files.model:
+            loaded_entry = _on_dequantised(loaded_entry, new_files.model, run)
+            trained = dataclasses.replace(trained, model=new_files.model)
         if run.variant.engine_row.server:
-            deployment = _deployment_of(new_files, name, plan, run)
-            loaded_entry = loaded_entry.deployed(deployment, reference.subject)
+            loaded_entry = loaded_entry.deployed(_deployment_of(new_files, name, plan, run), trained)
         matrix.append(_with_new_files(loaded_entry, name, new_files))
     return dataclasses.replace(spec.with_matrix(matrix), reference=reference)
 
@@ -87,6 +94,8 @@ def _deployment_of(new_files: NewFiles, name: str, plan: Plan, run: Run) -> Depl
         command = plain_command(server, dataclasses.replace(subject, merged={}), None, Path.cwd(), version)
     path = path_in(command.source, written)
     served_as = dict(before.served_as) if before else {}
+    if new_files.model:
+        command = _without_bitsandbytes_flags(command)
     if new_files.merge:
         command = command.without_lora().without(server.tokenizer_flag).with_model(path)
         served_as = {}
@@ -96,6 +105,15 @@ def _deployment_of(new_files: NewFiles, name: str, plan: Plan, run: Run) -> Depl
 
     prediction = prediction_for(plan, run, name)
     trainer = prediction.trainer
+    stand_ins = {**(before.stand_ins if before else {}), path: written}
+    if new_files.model:
+        trainer = dataclasses.replace(trainer, model=new_files.model)
+    if new_files.model and not new_files.merge:
+        if served_as:
+            # Requests keep their name for the model, which SGLang has in each adapter's name too.
+            command = command.with_flag(Flag("served-model-name", command.model_names))
+        command = command.with_model(path_in(command.source, new_files.model))
+        stand_ins[command.model] = new_files.model
     if not new_files.merge:
         # The new folder has copies of the tokenizer's files, so the command needs nothing of the old one.
         trainer = plan.views.trainer(
@@ -106,12 +124,33 @@ def _deployment_of(new_files: NewFiles, name: str, plan: Plan, run: Run) -> Depl
             named_tokenizer=plan.runs[0].variant.loaded_entry.subject.tokenizer,
             template_options=trainer.template_options,
         )
-    stand_ins = {**(before.stand_ins if before else {}), path: written} if command.source.container else {}
+    if not command.source.container:
+        stand_ins = {}
     where = plan.spec.document.where(run.variant.loaded_entry.place)
     deployment = find_deployment(command, where, trainer.model, {name: trainer.adapter}, served_as, stand_ins)
     if before:
         deployment = dataclasses.replace(deployment, sends_template_options=before.sends_template_options)
     return dataclasses.replace(prediction, trainer=trainer).mended(deployment, but=["other_base_model"])
+
+
+def _on_dequantised(loaded_entry: LoadedEntry, model: Location, run: Run) -> LoadedEntry:
+    """Returns the entry of a run with this model, which bitsandbytes is not to quantise again."""
+    loaded_entry = without_bitsandbytes(loaded_entry)
+    entry = loaded_entry.entry.model_copy(update={"model": model.text})
+    if run.lock and not run.lock.existing and "bitsandbytes" in run.lock.pins:
+        # With the same packages, it needs no further environment.
+        packages = entry.packages | {"bitsandbytes": [run.lock.pins["bitsandbytes"]]}
+        entry = entry.model_copy(update={"packages": packages})
+    return dataclasses.replace(
+        loaded_entry, entry=entry, subject=dataclasses.replace(loaded_entry.subject, model=model)
+    )
+
+
+def _without_bitsandbytes_flags(command: ServerCommand) -> ServerCommand:
+    for flag in ("quantization", "load-format"):
+        if command.value(flag) == "bitsandbytes":
+            command = command.without(flag)
+    return command
 
 
 def _with_adapter(loaded_entry: LoadedEntry, name: str, files: Location | Synthetic) -> LoadedEntry:
