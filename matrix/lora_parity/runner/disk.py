@@ -17,7 +17,7 @@ from lora_parity.runner.plan import Plan, Run
 #: How many times larger wheels are once unpacked, as measured for vLLM 0.31.0 with all that it needs on a GPU.
 UNPACKING_FACTOR = 2.1
 #: The same for conda's packages, as measured for llama.cpp 9222 with MKL.
-CONDA_UNPACKING_FACTOR = 5
+CONDA_UNPACKING_FACTOR = 4.6
 #: A guess at NVIDIA's image and at the toolkit that is copied out of it, for each CUDA.
 TOOLKIT_BYTES = 14 * 10**9
 #: More bytes than any layer of that name has been seen to take.
@@ -60,7 +60,7 @@ def _program_bytes(plan: Plan, runs: Iterable[Run]) -> int:
     for lock in filter(None, (run.lock for run in runs)):
         for programs in lock.programs.values():
             builds.update(unfetched_builds(plan.cache, programs))
-    return CONDA_UNPACKING_FACTOR * sum(build.size for build in builds)
+    return int(CONDA_UNPACKING_FACTOR * sum(build.size for build in builds))
 
 
 def _wheel_bytes(plan: Plan, python: str, package: str, version: str) -> int:
