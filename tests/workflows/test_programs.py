@@ -14,6 +14,7 @@ from lora_parity.core.errors import InputError
 from lora_parity.core.events import LogListener
 from lora_parity.core.packages import LLAMA_CPP, OLLAMA
 from lora_parity.envs.index import Index
+from lora_parity.envs.programs.converters import FURTHER_REQUIREMENTS
 from lora_parity.envs.runtimes import ledger
 from lora_parity.reports.locks import FolderEvidence, requirement_lines
 from lora_parity.runner.local import LocalExecutor
@@ -115,6 +116,12 @@ def test_the_converters_digest_follows_the_converter_and_not_the_server(planned)
 
     swapped = locks[0].swapped(locks[3], ["llama.cpp"])
     assert swapped.digest == locks[2].digest
+
+
+def test_only_the_converter_that_needs_a_further_package_gets_it(planned, monkeypatch):
+    monkeypatch.setitem(FURTHER_REQUIREMENTS, ("llama-cpp-python", "0.3.2"), ("other",))
+    runs = planned("{engine: ollama, packages: {llama-cpp-python: [0.3.1, 0.3.2, 0.3.3]}}")
+    assert ["other" in run.lock.pins for run in runs] == [False, True, False]
 
 
 def test_a_release_that_cannot_be_had_says_why(planned, cache):
@@ -240,6 +247,19 @@ def test_the_users_own_server_runs_without_conda_forge(run_spec, project, index_
     assert not any(path.startswith("/conda") for path in index_server.asked)
     api.prune_cache(0)
     assert (project.folder / "build/bin/llama-server").exists()
+
+
+def test_a_search_keeps_the_users_server_unless_that_is_what_it_searches(command, spec_of, project):
+    own_server(project.folder / "own", server_script("9300"))
+    wrong_if = "converter == '0.3.3' if server == 9300 else server >= 8300"
+    spec = spec_of(f'{{engine: llama.cpp, environment: {{programs: own}}, env: {{WRONG_IF: "{wrong_if}"}}}}')
+
+    def first_bad(package, good, bad):
+        _, out, _ = command("bisect", spec, "--package", package, "--good", good, "--bad", bad, "--json")
+        return json.loads(out)["boundaries"][0]["to"]
+
+    assert first_bad("llama-cpp-python", "0.3.2", "0.3.3") == "0.3.3"
+    assert first_bad("llama.cpp", "8200", "8300") == "8300"
 
 
 def test_the_lock_follows_the_content_of_the_users_programs(planned, project):

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from lora_parity.core.cache import Cache
 from lora_parity.core.errors import JobError, RunFailure
+from lora_parity.core.packages import GGUF_CONVERTER
 from lora_parity.envs.index import Index
 
 #: Where llama.cpp's repository is in the archive, below its top folder.
@@ -21,6 +22,9 @@ COMPANIONS = (
     "models/ggml-vocab-llama-spm.gguf",
     "LICENSE",
 )
+#: What the converters of one release can't start without, by its package and version. The others go without these,
+#: since transformers takes another tokenizer for Mistral's models where mistral-common is installed.
+FURTHER_REQUIREMENTS = {(GGUF_CONVERTER, "0.3.16"): ("mistral-common",)}
 
 
 def fetch_converters(cache: Cache, index: Index, package: str, version: str, folder: Path) -> None:

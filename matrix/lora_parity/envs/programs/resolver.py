@@ -10,13 +10,14 @@ from lora_parity.core.packages import Packages, Programs
 from lora_parity.envs import conda
 from lora_parity.envs.lock import Lock, Target, without
 from lora_parity.envs.locked_programs import CondaBuild, LockedPrograms
+from lora_parity.envs.programs.converters import FURTHER_REQUIREMENTS
 from lora_parity.envs.resolve import LockRequest, Resolver
 
 
 class ResolverWithPrograms(Resolver):
     """Makes locks as `Resolver` does, and adds the engines' programs to them.
 
-    The Python packages are resolved without the server and the converter, so that no release of those moves them.
+    The Python packages are resolved without the server and the converter, so that their releases share them.
     """
 
     def lock(self, request: LockRequest, targets: list[Target], label: str, neighbour: Lock | None = None) -> Lock:
@@ -24,6 +25,9 @@ class ResolverWithPrograms(Resolver):
         if not wanted:
             return super().lock(request, targets, label, neighbour)
         pins = {package: self._version(request, package) for package in _not_for_python(request)}
+        for package, pin in pins.items():
+            extras = request.extras + FURTHER_REQUIREMENTS.get((package, pin), ())
+            request = dataclasses.replace(request, extras=extras)
         python_neighbour = neighbour.python_side() if neighbour else None
         lock = super().lock(_python_request(request), targets, label, python_neighbour)
 
