@@ -326,7 +326,7 @@ def _notes_on_empty_adapters(document: Document, matrix: list[LoadedEntry]) -> l
     )
     notes = []
     for loaded in matrix:
-        if loaded.entry.adapters or "adapters" not in loaded.entry.model_fields_set:
+        if loaded.deployment or loaded.entry.adapters or "adapters" not in loaded.entry.model_fields_set:
             continue
         place = (*loaded.place, "adapters")
         if loaded.entry.model:
