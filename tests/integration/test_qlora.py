@@ -69,3 +69,7 @@ def test_a_stored_checkpoint_is_the_reference_and_an_engines_fault_is_named_besi
     causes = [server["checks"][check]["cause"]["code"] for check in ("base", "adapter")]
     assert causes == ["trained_quantised", "scaling_ignored"]
     assert (server["remedy"]["proved"], server["remedy"]["repairs"]) == (True, ["dequantised", "alpha_pattern"])
+
+    # Without a plug-in, vLLM can't load the stored checkpoint itself.
+    server = tool.json("check", "./patterned", *arguments[1:], cwd=trained)["cells"][1]
+    assert (server["status"], server["remedy"]["proved"]) == ("crashed", True)

@@ -103,17 +103,29 @@ def test_a_quantisation_that_the_cpu_left_out_is_not_held_against_the_server():
     assert (server.status, server.cause.code) == ("inconclusive", "quantisation_unmeasured")
 
 
-def spec_with(tmp_path, **reference):
+def spec_with(tmp_path, entry=None, **reference):
     (tmp_path / "cases.jsonl").write_text('{"prompt": "Hello there"}')
     spec = {"model": "./model", "adapters": {"a": "./adapter"}, "cases": "cases.jsonl", "checks": ["base", "adapter"]}
     spec |= {"reference": {"engine": "hf", "packages": {"peft": "0.5.0"}, **reference}, "stress": "none"}
-    (tmp_path / "spec.yaml").write_text(json.dumps(spec | {"matrix": [{"serve": VLLM, "packages": {"vllm": "1.0.0"}}]}))
+    (tmp_path / "spec.yaml").write_text(
+        json.dumps(spec | {"matrix": [entry or {"serve": VLLM, "packages": {"vllm": "1.0.0"}}]})
+    )
     return api.load_spec(tmp_path / "spec.yaml", runtime="venv", device="cpu")
 
 
 def test_without_the_second_reference_nothing_is_laid_on_the_engine(tmp_path):
     spec = spec_with(tmp_path, settings={"quantization": "nf4"}, env={"FAKE": "only-quantised"})
     assert set(causes(api.run(spec, "out").cells[1]).values()) == {"quantisation_unproved"}
+
+
+def test_another_format_is_named(tmp_path):
+    entry = {"engine": "hf", "packages": {"peft": "0.5.0"}, "settings": {"quantization": "fp4"}}
+    spec = spec_with(tmp_path, entry | {"env": {"FAULTS": "base if True"}}, settings={"quantization": "nf4"})
+    assert api.run(spec, "out").cells[1].cause.fields["actual"] == "FP4"
+
+
+def test_a_spec_with_a_command_gets_no_note_on_adapters_that_it_doesnt_name(tmp_path):
+    assert spec_with(tmp_path).notes == []
 
 
 def test_fix_replaces_only_what_it_wrote(tmp_path):

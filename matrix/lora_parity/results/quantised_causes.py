@@ -12,6 +12,12 @@ QUANTISED_CAUSES = {
         "serve it on the weights that it was trained on, in {expected} or dequantised",
         mended_by=("dequantised",),
     ),
+    "other_quantisation": CauseType(
+        "the adapter was trained on the model in {expected}, and this run has it in {actual}",
+        "serve it on the weights that it was trained on, in {expected} or dequantised",
+        kind=TRAINED_QUANTISED,
+        mended_by=("dequantised",),
+    ),
     "quantisation_unproved": CauseType(
         "the adapter was trained on the model in {expected}, which may be all that differs; the reference could not "
         "be run on the original weights to tell[ ({message})]",

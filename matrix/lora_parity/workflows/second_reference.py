@@ -44,7 +44,12 @@ def judged_on_both_bases(
 
     others = [number for number in cells if number not in verdicts]
     other_verdicts = _verdicts(judging, [cells[number] for number in others], with_places=with_places)
-    verdicts.update(zip(others, other_verdicts, strict=True))
+    trained = trained_format(judging.plan)
+    for number, verdict in zip(others, other_verdicts, strict=True):
+        verdicts[number] = verdict
+        served = quantised_to(cells[number].outcome.run) if trained else None
+        if trained and served and served != trained:
+            verdicts[number] = both_bases.with_other_quantisation(verdict, trained.upper(), served.upper())
     return [(compared, verdicts[number]) for number, compared in cells.items()]
 
 

@@ -138,6 +138,15 @@ def without_second_reference(verdict: Verdict, format_name: str, problem: str) -
     return dataclasses.replace(verdict, findings=findings)
 
 
+def with_other_quantisation(verdict: Verdict, trained_name: str, served_name: str) -> Verdict:
+    """Returns the verdict on a cell that has the model in another format, which explains why its base differs."""
+    base = verdict.findings.get("base")
+    if base is None or base.status != "differs" or base.code != "logprobs":
+        return verdict
+    cause = coded_cause("other_quantisation", expected=trained_name, actual=served_name)
+    return dataclasses.replace(verdict, findings=verdict.findings | {"base": dataclasses.replace(base, cause=cause)})
+
+
 def without_servers_quantisation(on_original: Verdict, format_name: str) -> Verdict:
     """Returns the verdict on a server that would quantise its model as the trainer did, but was run without that."""
     cause = coded_cause("quantisation_unmeasured", expected=format_name)

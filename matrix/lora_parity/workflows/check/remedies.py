@@ -16,7 +16,7 @@ from lora_parity.results.findings import Diagnosis
 from lora_parity.results.server_causes import SERVER_CAUSES
 from lora_parity.results.shapes import RemedyKeys
 from lora_parity.runner.plan import Plan, Run
-from lora_parity.runner.quantised import trained_format
+from lora_parity.runner.quantised import can_dequantise, quantised_to, trained_format
 from lora_parity.spec.load import LoadedEntry, Spec
 from lora_parity.spec.serving.command import ServerCommand
 from lora_parity.spec.serving.deployment import Deployment
@@ -104,6 +104,8 @@ class RemedySearch:
             if repairs and not flags_may_do:
                 merge = any("--merge" in shlex.split(repair) for repair in repairs)
                 return self._with_new_files(original, mended, merge=merge)
+            if mended == deployment and self._cant_load_quantised(cell):
+                return self._with_new_files(original, mended, merge=False)
             if mended == deployment:
                 break
             deployment = mended
@@ -118,6 +120,11 @@ class RemedySearch:
         if deployment == original:
             remedy["reason"] = "No flag and no repair that this tool knows would mend it."
         return remedy
+
+    def _cant_load_quantised(self, cell: Cell) -> bool:
+        """Returns whether the server fails on the trainer's quantised checkpoint, for which a plain one can stand."""
+        has_failed = cell.status in ("crashed", "unsupported")
+        return has_failed and quantised_to(self._run) is not None and can_dequantise(self._plan)
 
     def _with_new_files(self, original: Deployment, deployment: Deployment, *, merge: bool) -> RemedyKeys:
         """Has `fix` write new files, and prove them under the deployment's command."""
