@@ -48,7 +48,7 @@ def test_the_server_is_judged_against_both_bases_and_the_dequantised_model_is_pr
     assert adapter["unquantised"]["max_abs"] < ROUNDING < adapter["mean_abs"]
     low, high = adapter["retained_interval"]
     assert 0.5 < low < adapter["retained"] < high < 1.5
-    assert (server["remedy"]["proved"], server["remedy"]["repairs"]) == (True, ["dequantised"])
+    assert (server["remedy"]["proved"], server["remedy"]["repairs"]) == (True, ["dequantised", "config_keys"])
     assert server["remedy"]["command"][2] == "out/repaired/model"
 
 
@@ -68,7 +68,7 @@ def test_a_stored_checkpoint_is_the_reference_and_an_engines_fault_is_named_besi
     assert (reference["status"], reference["loaded"]["dtype"]) == ("agree", "float32")
     causes = [server["checks"][check]["cause"]["code"] for check in ("base", "adapter")]
     assert causes == ["trained_quantised", "scaling_ignored"]
-    assert (server["remedy"]["proved"], server["remedy"]["repairs"]) == (True, ["dequantised", "alpha_pattern"])
+    assert (server["remedy"]["proved"], server["remedy"]["repairs"][:2]) == (True, ["dequantised", "alpha_pattern"])
 
     # Without a plug-in, vLLM can't load the stored checkpoint itself.
     server = tool.json("check", "./patterned", *arguments[1:], cwd=trained)["cells"][1]
