@@ -72,6 +72,8 @@ class Item(TypedDict, total=False):
     from_text: bool
     #: A logprob that is not a finite number is None.
     logprobs: list[float | None]
+    #: The places in `logprobs` that are None because the server can't be asked for them.
+    unscored: list[int]
     top: list[TopTokens]
     next: TopTokens
     #: Each token id that was drawn, with how often.
@@ -127,18 +129,27 @@ class Setup:
     #: nothing for the adapters. `server_module` is the module that the command runs, if it names one.
     server_flags: list[str] | None = None
     server_module: str | None = None
+    #: For a server of GGUF files: the chat template that it is given, the factor by which it is to scale the adapter,
+    #: and the instructions of its Modelfile other than those that name files.
+    chat_template: str | None = None
+    adapter_scale: float = 1.0
+    modelfile: str | None = None
     #: For folders in `adapters`, the name that the user's requests give as their `model`.
     served_names: dict[str, str] = field(default_factory=dict)
     #: The spec's name for each folder in `adapters`.
     spec_names: dict[str, str] = field(default_factory=dict)
     #: For an engine that converts its files: its function for that, as `module:name`, and each folder's converted copy.
+    #: The user's own export takes the place of such a copy.
     converter: str | None = None
     converted: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Conversion:
-    """Asks an engine's `convert` to write a model or an adapter in the engine's own format."""
+    """Asks an engine's `convert` to write a model or an adapter in the engine's own format.
+
+    An engine's `quantize` is asked likewise, with the converted model as the `source`.
+    """
 
     kind: Literal["model", "adapter"]
     #: The folder to convert, and that of the model. For a model they are the same.
@@ -148,6 +159,8 @@ class Conversion:
     target: str
     #: The spec's `settings`, which can choose a quantisation.
     settings: dict[str, Any]
+    dtype: str
+    trust_remote_code: bool
 
 
 @dataclass(frozen=True)
@@ -180,6 +193,16 @@ class Record:
     @property
     def ok(self) -> bool:
         return self.outcome == "ok"
+
+
+def quantised_precision(bits: int) -> str:
+    """Returns what stands in the place of a dtype for weights that are quantised to so many bits."""
+    return f"{bits}-bit"
+
+
+def bits_in(precision: str) -> int | None:
+    """Returns the bits of a quantised precision, or None for a dtype."""
+    return int(precision.removesuffix("-bit")) if precision.endswith("-bit") else None
 
 
 def out_of_memory(message: str) -> Record:

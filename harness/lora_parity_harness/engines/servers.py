@@ -15,9 +15,9 @@ from lora_parity_harness.engines.base import Lacking, ServingEngine
 from lora_parity_harness.engines.client import Client, base_names, listed_models
 from lora_parity_harness.engines.command_line import flags
 from lora_parity_harness.engines.http_api import Api, Rejected
+from lora_parity_harness.engines.loopback import HOST, api_when_ready, free_port
 from lora_parity_harness.protocol import Setup
 
-HOST = "127.0.0.1"
 MODEL_NAME = "base"
 
 AdapterAction = Literal["load", "unload"]
@@ -25,27 +25,15 @@ AdapterAction = Literal["load", "unload"]
 
 def launch(module: str, arguments: Sequence[str]) -> Api:
     """Runs a server's module, and returns once it answers. It is in the harness's process group, so it ends with it."""
-    port = _free_port()
+    port = free_port()
     address_flags = flags({"host": HOST, "port": port})
     command = [sys.executable, "-m", "lora_parity_harness.shimmed", module, *arguments, *address_flags]
     process = subprocess.Popen(command)
-    api = Api(f"http://{HOST}:{port}")
-    while True:
-        return_code = process.poll()
-        if return_code is not None:
-            # Leaving like this has the orchestrator read the reason from the server's output.
-            sys.exit(_failing_exit_code(return_code))
-        try:
-            api.call("/health", patient=False)
-            return api
-        except ConnectionError:
-            time.sleep(0.5)
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((HOST, 0))
-        return int(probe.getsockname()[1])
+    api = api_when_ready(process, port, "/health")
+    if api is None:
+        # Leaving like this has the orchestrator read the reason from the server's output.
+        sys.exit(_failing_exit_code(process.returncode))
+    return api
 
 
 def _failing_exit_code(return_code: int) -> int:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Literal, Protocol
 
-from lora_parity.core.packages import Packages
+from lora_parity.core.packages import CONDA_PACKAGES, GGUF_CONVERTER, LLAMA_CPP, OLLAMA, Packages
 from lora_parity.core.servers import SGLANG_SERVER, VLLM_SERVER, ServerType
-from lora_parity_harness.engines import hf, openai, script, sglang, sglang_server, vllm, vllm_server
+from lora_parity_harness.engines import hf, llama_cpp, ollama, ollama_program, openai, script, sglang, sglang_server, vllm, vllm_server
 from lora_parity_harness.engines.base import LoadedEngine
+from lora_parity_harness.gguf_files import converting
 from lora_parity_harness.protocol import Conversion, Setup
 
 _GIB = 2**30
@@ -32,6 +33,10 @@ class Engine:
     packages: Packages | str
     #: If it reads only a format of its own: the function of its module that writes a model or an adapter in that.
     convert: Callable[[Conversion], None] | None = None
+    #: If it has a program of its own for `settings.quantization`: the function that runs it on the converted model.
+    quantize: Callable[[Conversion], None] | None = None
+    #: How its users tell it what to serve, if it serves GGUF files. It then rounds to float16 or coarser by default.
+    gguf_served_by: Literal["command", "Modelfile"] | None = None
     #: Other names for it in a spec.
     aliases: tuple[str, ...] = ()
     #: What tables call it, if that is not its name.
@@ -84,9 +89,12 @@ class Engine:
     @property
     def converter(self) -> str | None:
         """The name by which the harness finds the engine's `convert`."""
-        if self.convert is None:
-            return None
-        return f"{self.convert.__module__}:{self.convert.__qualname__}"
+        return function_name(self.convert) if self.convert else None
+
+
+def function_name(function: Callable[[Conversion], None]) -> str:
+    """Returns the name by which the harness finds one of its functions."""
+    return f"{function.__module__}:{function.__qualname__}"
 
 
 # Slow Llama tokenizers need sentencepiece and protobuf, and chat templates need jinja2.
@@ -148,6 +156,14 @@ _SGLANG = Engine(
     repro_template="sglang.py",
 )
 
+_CONVERTERS_ERRORS = {
+    "lora_magnitude_vector": ("use_dora",),
+    r"lora_B\.bias": ("lora_bias",),
+    r"base_layer\.bias|_proj\.bias": ("base_bias",),
+    "trainable_tokens": ("trainable_token_indices",),
+    r"(lm_head|embed_tokens)\.weight': Not a lora_A": ("modules_to_save",),
+}
+
 
 def _server_of(library: Engine, packages: str, harness: EngineModule) -> Engine:
     """Returns the engine that runs a library as a server. Its warnings stay in that server's process."""
@@ -168,6 +184,27 @@ ENGINES = {
     "sglang": _SGLANG,
     "vllm-server": _server_of(_VLLM, "vllm", vllm_server),
     "sglang-server": _server_of(_SGLANG, "sglang", sglang_server),
+    "llama.cpp": Engine(
+        llama_cpp,
+        LLAMA_CPP,
+        convert=converting.convert,
+        quantize=llama_cpp.quantize,
+        gguf_served_by="command",
+        aliases=("llama-server", "llama-cpp", "llama_cpp", "llamacpp"),
+        memory=_GIB,
+        feature_errors=_CONVERTERS_ERRORS,
+    ),
+    "ollama": Engine(
+        ollama,
+        OLLAMA,
+        convert=converting.convert,
+        quantize=ollama_program.quantize,
+        gguf_served_by="Modelfile",
+        memory=_GIB,
+        may_lack_logprobs=True,
+        known_errors={r"(?i)lora(s| adapters) are (not|no longer)|ADAPTER.* not supported": "takes_no_adapter"},
+        feature_errors=_CONVERTERS_ERRORS,
+    ),
     # It needs a tokenizer to spell the ids that a server gives.
     "openai": Engine(openai, _TOKENIZER, memory=_GIB // 2, remote=True, may_lack_logprobs=True),
 }
@@ -210,4 +247,4 @@ def family(engine: str, pinned: Collection[str]) -> str:
 
 def main_packages() -> tuple[str, ...]:
     """Returns the packages whose versions are shown for every cell. The likeliest culprit is first."""
-    return (*serving_packages(), "transformers", "peft", "tokenizers", "torch", "accelerate")
+    return (*serving_packages(), *CONDA_PACKAGES, GGUF_CONVERTER, "transformers", "peft", "tokenizers", "torch", "accelerate")
