@@ -41,6 +41,8 @@ CPU_LIMIT_WORDS = (
     r"|has no SGlang implementation|Prefill: torch_native|torch_native_backend\.py.*line \d+, in "
     r"|No processor registered for architecture"
 )
+#: A conversion writes this file in the place of a converted one that it declines to make. It holds the reason.
+REFUSAL_FILE = "refusal.txt"
 #: This environment variable holds a server's key, which is never written to a file.
 KEY_VARIABLE = "LORA_PARITY_API_KEY"
 

@@ -131,6 +131,6 @@ class GgufModel:
             "type": self.file_type,
             "bytes": self.size,
             "pre_tokenizer": self._text("tokenizer.ggml.pre"),
+            "byte_level": self._text("tokenizer.ggml.model") == "gpt2",
             "told_pre_tokenizer": TOLD_KEY in self._fields,
-            "has_template": "tokenizer.chat_template" in self._fields,
         }

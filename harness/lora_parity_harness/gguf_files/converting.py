@@ -13,10 +13,9 @@ from pathlib import Path
 
 from lora_parity_harness.engines.base import Refusal
 from lora_parity_harness.gguf_files import converter_script
-from lora_parity_harness.protocol import FULL_DISK_WORDS, OUT_OF_MEMORY_WORDS, Conversion
+from lora_parity_harness.protocol import FULL_DISK_WORDS, OUT_OF_MEMORY_WORDS, REFUSAL_FILE, Conversion
 
 CONVERTED = "converted.gguf"
-REFUSAL = "refusal.txt"
 #: The converter's name for each dtype.
 FILE_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 #: A failure with these words comes from this machine or this environment, and says nothing of the files.
@@ -62,14 +61,14 @@ def run_or_note_refusal(command: list[str], output: Path, refusal: str) -> None:
 def note_refusal(output: Path, reason: str) -> None:
     """Writes why there is no file in the place of that file."""
     output.unlink(missing_ok=True)
-    output.with_name(REFUSAL).write_text(reason, "utf-8")
+    output.with_name(REFUSAL_FILE).write_text(reason, "utf-8")
 
 
 def file_in(converted: str) -> Path:
     """Returns the file that a conversion wrote, or raises its refusal. The user's own export is returned as it is."""
     folder = Path(converted)
-    if (folder / REFUSAL).is_file():
-        raise Refusal((folder / REFUSAL).read_text("utf-8"))
+    if (folder / REFUSAL_FILE).is_file():
+        raise Refusal((folder / REFUSAL_FILE).read_text("utf-8"))
     if (folder / CONVERTED).is_file():
         return folder / CONVERTED
     return folder

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,14 @@ def ratio(cases: Array, numerators: Array, denominators: Array) -> Estimate | No
     tail = int(len(ratios) * (100 - CONFIDENCE) / 200)
     value = numerators.sum() / denominator
     return Estimate(float(value), float(ratios[tail]), float(ratios[-1 - tail]), len(cases))
+
+
+def proportion(count: int, total: int) -> Estimate:
+    """Returns a share of the cases, with Wilson's interval. Unlike a bootstrap, that has a width for none or all."""
+    z = NormalDist().inv_cdf(0.5 + CONFIDENCE / 200)
+    middle = (count + z**2 / 2) / (total + z**2)
+    half_width = z * math.sqrt(count * (total - count) / total + z**2 / 4) / (total + z**2)
+    return Estimate(count / total, max(round(middle - half_width, 12), 0), min(middle + half_width, 1), total)
 
 
 def _group_starts(cases: Array) -> Array:

@@ -157,8 +157,8 @@ _SGLANG = Engine(
 )
 
 _CONVERTERS_ERRORS = {
-    "lora_magnitude_vector": ("use_dora",),
-    r"lora_B\.bias": ("lora_bias",),
+    "lora_magnitude_vector": ("dora",),
+    r"lora_B\.bias": ("bias",),
     r"base_layer\.bias|_proj\.bias": ("base_bias",),
     "trainable_tokens": ("trainable_token_indices",),
     r"(lm_head|embed_tokens)\.weight': Not a lora_A": ("modules_to_save",),
@@ -192,6 +192,7 @@ ENGINES = {
         gguf_served_by="command",
         aliases=("llama-server", "llama-cpp", "llama_cpp", "llamacpp"),
         memory=_GIB,
+        may_lack_logprobs=True,
         feature_errors=_CONVERTERS_ERRORS,
     ),
     "ollama": Engine(

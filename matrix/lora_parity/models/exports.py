@@ -91,18 +91,18 @@ class _WeightSample:
         errors = []
         for base in (self.base, self.rounded(self.base)):
             merged = self.rounded(base + scale * self.update)
-            errors.append(_sum_of_squares(self.exported - merged))
+            errors.append(sum_of_squares(self.exported - merged))
         return min(errors)
 
 
-def _sum_of_squares(values: Array) -> float:
+def sum_of_squares(values: Array) -> float:
     return float(np.square(values, dtype=np.float64).sum())
 
 
 def _samples(right_merge: MergedModel, exported: Mapping[str, Tensor]) -> list[_WeightSample]:
     """Returns samples of the weights that the adapter changes, where the export has them unquantised."""
     samples = []
-    for key in _sampled_keys(right_merge):
+    for key in sampled_keys(right_merge):
         original = right_merge.original[key]
         in_export = exported.get(place_in_model(key))
         if in_export and in_export.is_float and in_export.shape == original.shape:
@@ -112,7 +112,7 @@ def _samples(right_merge: MergedModel, exported: Mapping[str, Tensor]) -> list[_
     return samples
 
 
-def _sampled_keys(right_merge: MergedModel) -> list[str]:
+def sampled_keys(right_merge: MergedModel) -> list[str]:
     """Returns the key of one changed weight for each name of a module.
 
     The embeddings and lm_head are left out, since they are large and have faults of their own.
@@ -133,7 +133,7 @@ def _first_values(tensor: AnyTensor) -> Array:
 
 def _update_problems(samples: list[_WeightSample]) -> Iterator[Diagnosis]:
     """Yields a problem if the update was merged at a wrong scale, or was rounded to half precision."""
-    update_size = sum(_sum_of_squares(sample.update) for sample in samples)
+    update_size = sum(sum_of_squares(sample.update) for sample in samples)
     scale = _merged_scale(samples, update_size)
     if scale is None:
         return
@@ -149,7 +149,7 @@ def _update_problems(samples: list[_WeightSample]) -> Iterator[Diagnosis]:
 
 def _merged_scale(samples: list[_WeightSample], update_size: float) -> float | None:
     """Returns the scale at which merging, with the export's rounding, gives the export's weights, if any does."""
-    change_size = sum(_sum_of_squares(sample.change) for sample in samples)
+    change_size = sum(sum_of_squares(sample.change) for sample in samples)
     if not (0 < update_size < np.inf and np.isfinite(change_size)):
         return None
     overlap = sum(float(np.dot(sample.change.astype(np.float64), sample.update)) for sample in samples)
@@ -169,8 +169,8 @@ def _rounding_problem(samples: list[_WeightSample], update_size: float) -> Diagn
     error_size = 0.0
     for sample in samples:
         unchanged = sample.exported == sample.rounded(sample.base)
-        lost_size += _sum_of_squares(sample.update[unchanged])
-        error_size += _sum_of_squares(sample.change - sample.update)
+        lost_size += sum_of_squares(sample.update[unchanged])
+        error_size += sum_of_squares(sample.change - sample.update)
     share = lost_size / update_size
     error = (error_size / update_size) ** 0.5
     return coded_cause("merge_rounded", actual=samples[0].dtype, share=round(share, 4), error=round(error, 4))

@@ -14,6 +14,7 @@ from lora_parity.core.events import Listener
 from lora_parity.core.resources import code_digest
 from lora_parity.models.file_lists import CONSOLIDATED, files_in, needed_files, weight_files
 from lora_parity.models.hub import HubListing, HubRepository, Withheld
+from lora_parity.spec.gguf.exports import Export
 from lora_parity.spec.load import Synthetic
 from lora_parity.spec.locations import Location, folder_problem
 from lora_parity_harness.model_files import model_config
@@ -139,6 +140,18 @@ class Sources:
 
         folder = functools.partial(self._cache.made, "adapters", generated_key(recipe), write)
         return Source(f"synthetic {given.kind}", recipe, folder, problem=base.problem, synthetic=given, generated=True)
+
+    def export(self, export: Export) -> Source:
+        """Returns the source of a user's GGUF file, whose `folder` is that file. Its labels say what it is."""
+        content_digest = digest([self._hash(file) for file in export.files])
+
+        def read() -> dict[str, object]:
+            from lora_parity.models.gguf.exports import read_header
+
+            return dict(read_header(export))
+
+        header = self._cache.remember("inspections", generated_key(content_digest), read)
+        return Source(export.text, content_digest, lambda: export.path, local=True, labels=header)
 
     def _from_folder(self, name: str, folder: Path, kind: str) -> Source:
         """Returns the source of a folder of the user's, whose digest is that of its files' content."""

@@ -10,6 +10,7 @@ from lora_parity.envs.lock import Lock
 from lora_parity.runner.commands import with_command
 from lora_parity.runner.conversion import converted_files
 from lora_parity.runner.cpu_kernels import compiled_kernels
+from lora_parity.runner.gguf_settings import with_gguf_settings
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.programs import build_environment
 from lora_parity_harness.protocol import KEY_VARIABLE, Setup
@@ -56,6 +57,8 @@ def prepare(plan: Plan, run: Run, lock: Lock, log: Path, listener: Listener) -> 
         converter=run.variant.engine_row.converter,
         converted=converted,
     )
+    if run.variant.engine_row.gguf_served_by:
+        return with_gguf_settings(setup, plan, run)
     return with_command(run.kernels.applied_to(setup), run, adapter_folders)
 
 
@@ -80,6 +83,8 @@ def readable_paths(run: Run, setup: Setup, variables: Mapping[str, str]) -> list
     in_setup = [setup.model, setup.tokenizer, *setup.adapters, *setup.converted.values(), setup.kernels]
     paths = [Path(path) for path in in_setup if path]
     paths += [*run.files.values(), *run.command_files.values()]
+    if deployment := run.variant.loaded_entry.gguf:
+        paths += [file for export in deployment.exports for file in export.files]
     if run.script:
         paths.append(run.script.parent)
     for name in CERTIFICATE_VARIABLES:

@@ -22,6 +22,10 @@ class Subject:
     adapters: Mapping[str, Source]
     #: For each of the spec's adapters that is not among `adapters`, the model that is to answer as it does.
     substitutes: Mapping[str, Substitute] = field(default_factory=dict)
+    #: The user's own copies in the engine's format: of adapters by their names, and of the model under None.
+    exports: Mapping[str | None, Source] = field(default_factory=dict)
+    #: The type that its model is quantised to where the run's settings name none.
+    quantization: str | None = None
     #: The name by which a rule of the quirks can apply to this kind of subject alone.
     kind: str = "real"
     #: Whether its weights are the trained ones. Other weights show the same faults on any case.
@@ -45,15 +49,21 @@ class Subject:
     def adapter_source(self, adapter: str) -> Source:
         """Returns the files that hold that adapter's update."""
         if adapter in self.substitutes:
-            return self.substitutes[adapter].model
+            return self.substitutes[adapter].weights
         return self.adapters[adapter]
 
     def sources(self, adapter: str | None) -> dict[str, Source]:
         """Returns the files that one cell was measured on, by their role."""
+        sources = {"model": self.model, "tokenizer": self.tokenizer}
+        if None in self.exports:
+            sources["exported_model"] = self.exports[None]
         if adapter is None:
-            return {"model": self.model, "tokenizer": self.tokenizer}
-        tokenizer = self.substitutes.get(adapter, self).tokenizer
-        return {"model": self.model, "tokenizer": tokenizer, "adapter": self.adapter_source(adapter)}
+            return sources
+        sources["tokenizer"] = self.substitutes.get(adapter, self).tokenizer
+        sources["adapter"] = self.adapter_source(adapter)
+        if adapter in self.exports:
+            sources["exported_adapter"] = self.exports[adapter]
+        return sources
 
 
 @dataclass(frozen=True)
@@ -62,6 +72,11 @@ class Substitute(Subject):
 
     #: What a run's label calls it.
     title: str = ""
+
+    @property
+    def weights(self) -> Source:
+        """The files that hold the adapter's update."""
+        return self.model
 
     def side_rules(self, cache: Cache, original: Subject | None, adapter: str) -> list[SideRule]:
         """Returns how it bears on a verdict. Its files are held against `original`, if that has its weights here."""

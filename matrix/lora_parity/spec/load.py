@@ -20,6 +20,8 @@ from lora_parity.spec.check_choice import choose_checks
 from lora_parity.spec.document import Document, KeyPath, read_yaml
 from lora_parity.spec.entries import check_entry, check_is_one_run, find_environments, find_files, read_deployment
 from lora_parity.spec.environments import Environment
+from lora_parity.spec.gguf.deployment import GgufDeployment
+from lora_parity.spec.gguf.entries import own_deployment, without_exports
 from lora_parity.spec.locations import Location, beside, locate, not_found
 from lora_parity.spec.schema import Entry, SpecFile, TaskSection
 from lora_parity.spec.serving.deployment import Deployment
@@ -71,11 +73,18 @@ class LoadedEntry:
     environments: dict[str, Environment] = dataclasses.field(default_factory=dict)
     #: What the entry's `serve` starts.
     deployment: Deployment | None = None
+    #: The user's own files and settings for a server of GGUF files. Without them, the tool arranges that server.
+    gguf: GgufDeployment | None = None
 
     @property
     def is_users_server(self) -> bool:
         """Whether it is a server that gets only what the user's own command and requests give it."""
-        return bool(self.deployment or self.entry.url)
+        return bool(self.deployment or self.gguf or self.entry.url)
+
+    def with_gguf(self, deployment: GgufDeployment) -> LoadedEntry:
+        """Returns the entry with these files and settings. Its engine is given no adapter that is merged already."""
+        adapters = {name: given for name, given in self.subject.adapters.items() if name not in deployment.merged}
+        return dataclasses.replace(self, subject=dataclasses.replace(self.subject, adapters=adapters), gguf=deployment)
 
     def deployed(self, deployment: Deployment, trained: SubjectSpec) -> LoadedEntry:
         """Returns the entry with this command in the place of its engine, model, tokenizer and adapters."""
@@ -177,6 +186,7 @@ def load_spec(
 
 def _load(document: Document, file: SpecFile) -> Spec:
     """Finds and reads all that a valid spec file names."""
+    _check_adapters(document, file, (), None)
     subject = _load_subject(document, file, (), None)
     notes: list[str] = []
 
@@ -233,15 +243,19 @@ def _load(document: Document, file: SpecFile) -> Spec:
 
 
 def _load_entry(document: Document, entry: Entry, place: KeyPath, spec_subject: SubjectSpec) -> LoadedEntry:
+    entry, gguf = own_deployment(document, entry, place, spec_subject.adapters)
     deployment = None
-    if entry.serve:
+    if entry.serve and not gguf:
         deployment = read_deployment(document, entry, place, spec_subject.model, spec_subject.real_adapters)
         entry = entry.model_copy(update={"engine": [deployment.command.server.engine]})
     check_entry(document, entry, place, spec_subject.adapters)
     environments = find_environments(document, entry, place)
-    subject = _load_subject(document, entry, place, spec_subject)
+    _check_adapters(document, entry, place, spec_subject)
+    subject = _load_subject(document, without_exports(entry, gguf), place, spec_subject)
     files = find_files(document, entry, place)
     loaded_entry = LoadedEntry(entry, place, subject, files, environments)
+    if gguf:
+        return loaded_entry.with_gguf(gguf)
     return loaded_entry.deployed(deployment, spec_subject) if deployment else loaded_entry
 
 
@@ -253,7 +267,6 @@ def _load_subject(
     def locate_at(keys: KeyPath, text: str, kind: str) -> Location:
         return locate(document.path, text, document.where((*place, *keys)), kind)
 
-    _check_adapters(document, section, place, inherited)
     merged = {}
     for name, adapter in section.adapters.items():
         if adapter.merged:

@@ -51,6 +51,8 @@ GGUF_TYPES = (
     *("f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_0", "q5_1", "q4_k_m", "q4_k_s", "q4_0", "q4_1"),
     *("q3_k_l", "q3_k_m", "q3_k_s", "q2_k", "iq4_nl", "iq4_xs"),
 )
+#: These quantise nothing. Each stands for a dtype, or for the run's own.
+UNQUANTISED_TYPES = {"none": None, "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 BITSANDBYTES_TYPES = ("nf4", "fp4", "int8")
 QUANTIZATIONS = ("none", "awq", "gptq", "bitsandbytes", *BITSANDBYTES_TYPES, *GGUF_TYPES)
 STRESS_SETS = ("auto", "all", "short", "none")
@@ -211,6 +213,7 @@ class Entry(Axes):
     """An entry stands for one run for each combination of its axes' values. It may override the spec's model too."""
 
     serve: Text | None = None
+    plain: bool = False
     force: Axis[PackageName] = []
     model: Text | None = None
     tokenizer: Text | None = None
@@ -227,7 +230,7 @@ class Entry(Axes):
     def _has_an_engine_or_a_command(self) -> Entry:
         if not self.serve and not self.engine:
             raise ValueError("`engine` is missing.")
-        for key in ("model", "tokenizer", "adapters", "url"):
+        for key in ("model", "tokenizer", "adapters", "url", "plain"):
             if self.serve and getattr(self, key):
                 raise ValueError(f"`{key}` can't go with `serve`, whose command says what is served.")
         return self
@@ -253,7 +256,7 @@ class Entry(Axes):
             if getattr(self, key) and not is_remote:
                 raise ValueError(f"`{key}` is for an entry whose only engine is `{names}`.")
         for key in ("served_as", "send_template_options"):
-            if getattr(self, key) and not (is_remote or self.serve):
+            if getattr(self, key) and not (is_remote or self.serve or self.plain):
                 raise ValueError(f"`{key}` is for an entry whose only engine is `{names}`, or one with `serve`.")
         return self
 

@@ -176,6 +176,7 @@ def _overrides(entry: Entry) -> dict[str, Any]:
         "force": sorted(entry.force),
         "engines": engines if len(engines) > 1 else None,
         "serve": entry.serve,
+        "plain": entry.plain,
         "url": entry.url,
         "send_template_options": entry.send_template_options,
         "served_as": entry.served_as,

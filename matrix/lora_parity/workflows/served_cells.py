@@ -16,6 +16,7 @@ from lora_parity.results.wording import coded_cause
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.spec.serving.command import Flag, flags_in
 from lora_parity.spec.serving.deployment import Deployment
+from lora_parity.workflows.gguf_cells import gguf_command, gguf_needs, gguf_rules
 from lora_parity.workflows.predictions import beyond_plain, plain_deployment, prediction_for
 from lora_parity_harness.protocol import Record
 
@@ -34,6 +35,11 @@ class ServedCell:
 
 def served_cell(plan: Plan, run: Run, adapter: str | None, records: Mapping[str, Record]) -> ServedCell:
     """Returns the command that a cell's verdict holds for, and what that has beyond the plain one."""
+    if run.variant.engine_row.gguf_served_by:
+        deployment_of_files = run.variant.loaded_entry.gguf
+        needs = gguf_needs(plan, run, adapter, records)
+        left_out = list(deployment_of_files.not_measured) if deployment_of_files else []
+        return ServedCell(gguf_command(run, adapter, needs), needs, left_out)
     server = run.variant.engine_row.server
     if run.url and records and adapter:
         suspects = prediction_for(plan, run, adapter).mismatches(plain_deployment(plan, run, adapter, VLLM_SERVER))
@@ -89,6 +95,8 @@ def _has_trainers_tokenizer(plan: Plan, run: Run, adapter: str) -> bool:
 
 def server_rules(plan: Plan, run: Run, adapter: str | None, records: Mapping[str, Record]) -> list[SideRule]:
     """Returns the rule that names those causes which lie in how the run's server is started or asked."""
+    if run.variant.engine_row.gguf_served_by:
+        return gguf_rules(plan, run, adapter, records)
     server = run.variant.engine_row.server
     if adapter is None or not records or run is plan.runs[0]:
         return []

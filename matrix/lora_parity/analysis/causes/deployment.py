@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from lora_parity.analysis.causes.evidence import effect_size, runs_on
@@ -93,22 +93,15 @@ class DeploymentRule(SideRule):
         certain_codes = [code for code in codes if code in self.certain]
         if not certain_codes and len(codes) != 1:
             return None
-        return _with_texts(self.suspects[(certain_codes or codes)[0]], trained["spell"], served["spell"])
+        return with_texts(self.suspects[(certain_codes or codes)[0]], trained["spell"], served["spell"])
 
     def _stop_cause(self, left: Side, right: Side, check: str) -> Diagnosis | None:
         """Returns the stop token as the cause, with both answers, if the server runs on past one."""
         cause = self.suspects.get("stop_token_unknown")
         if cause is None or check not in ("greedy", "generation"):
             return None
-        for trained, served in zip(left.items(check), right.items(check), strict=True):
-            ids = trained["ids"]
-            if runs_on(served["ids"], ids) and ids[-1] in cause.fields["stops"]:
-                # Decoding leaves out the very tokens that matter here.
-                pieces = right.records[check].pieces | left.records[check].pieces
-                answer = trained["text"] + pieces.get(str(ids[-1]), "")
-                rest = "".join(pieces.get(str(token), "") for token in served["ids"][len(ids) :][:MOST_TOKENS_AFTER])
-                return _with_texts(cause, answer, answer + rest)
-        return None
+        texts = running_on(left, right, check, cause.fields["stops"])
+        return with_texts(cause, *texts) if texts else None
 
     def _sampling_cause(self, check: str, cause: Diagnosis | None) -> Diagnosis | None:
         """Returns the defaults as the cause. Where nothing is sampled, only a penalty changes an answer."""
@@ -121,13 +114,32 @@ class DeploymentRule(SideRule):
         return suspect if check == "sampling" or has_penalty else None
 
 
+def running_on(left: Side, right: Side, check: str, stops: Collection[int]) -> tuple[str, str] | None:
+    """Returns both sides' answers for the first case in which the server runs on past one of these tokens."""
+    for trained, served in zip(left.items(check), right.items(check), strict=True):
+        ids = trained["ids"]
+        if runs_on(served["ids"], ids) and ids[-1] in stops:
+            # Decoding leaves out the very tokens that matter here.
+            pieces = right.records[check].pieces | left.records[check].pieces
+            stop_text = pieces.get(str(ids[-1]), "")
+            answer = trained["text"].removesuffix(stop_text) + stop_text
+            rest = "".join(pieces.get(str(token), "") for token in served["ids"][len(ids) :][:MOST_TOKENS_AFTER])
+            return answer, answer + rest
+    return None
+
+
 def _is_ruled_out(cause: Diagnosis, side: Side) -> bool:
-    """Returns whether answers that agree show the cause to be harmless: they end where the trainer's do."""
-    if cause.code != "stop_token_unknown" or not side.has("greedy"):
+    """Returns whether answers that agree show the cause to be harmless."""
+    return cause.code == "stop_token_unknown" and answers_stop_in_time(side, cause.fields["stops"])
+
+
+def answers_stop_in_time(side: Side, stops: Collection[int]) -> bool:
+    """Returns whether all of the side's answers end by themselves, or one does at one of these tokens."""
+    if not side.has("greedy"):
         return False
     answers = [item["ids"] for item in side.items("greedy")]
     ended = [ids for ids in answers if 0 < len(ids) < side.generation["max_new_tokens"]]
-    return len(ended) == len(answers) or any(ids[-1] in cause.fields["stops"] for ids in ended)
+    return len(ended) == len(answers) or any(ids[-1] in stops for ids in ended)
 
 
 def _answers_as_base_model(left: Side, right: Side) -> bool:
@@ -138,7 +150,7 @@ def _answers_as_base_model(left: Side, right: Side) -> bool:
     return distance.mean_abs < LIKE_THE_BASE * effect_size(left)
 
 
-def _with_texts(cause: Diagnosis, trained: str, served: str) -> Diagnosis:
+def with_texts(cause: Diagnosis, trained: str, served: str) -> Diagnosis:
     """Returns the cause with what each side really had, cut to the part where they differ."""
     start = max(0, first_difference(trained, served) - QUOTED_BEFORE)
     quoted = slice(start, start + QUOTED)

@@ -102,7 +102,7 @@ def not_a_number(evidence: Evidence, check: str) -> Diagnosis | None:
 
 def _has_nan(item: Item) -> bool:
     """Returns whether one of the item's logprobs is not finite. An item of `batch` has them in its pairs of items."""
-    if None in item.get("logprobs", ()):
+    if item.get("logprobs", []).count(None) > len(item.get("unscored", ())):
         return True
     for way in _BATCH_WAYS:
         for pair in item.get(way, ()):

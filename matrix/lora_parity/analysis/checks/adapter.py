@@ -25,6 +25,7 @@ from lora_parity.analysis.records.sides import Side
 from lora_parity.analysis.scores.calibration import slope
 from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.scores.logprobs import Distance, Tolerance
+from lora_parity.analysis.scores.quantisation import retained
 from lora_parity.analysis.scores.top_tokens import top_figures
 from lora_parity.analysis.statistics import Estimate, rounded
 from lora_parity.core.features import features_of
@@ -82,6 +83,8 @@ def compare(comparison: Comparison) -> Finding:
         figures |= estimate.figures("slope")
         figures["slope_tokens"] = estimate.count
         figures["slope_band"] = [rounded(lowest_slope), rounded(highest_slope)]
+    if comparison.right.engine.quantize and (kept := retained(comparison.left, comparison.right)):
+        figures |= kept.figures("retained")
     finding = Distance.of(left_scores, right_scores, comparison.cases).finding(tolerance, "adapter", figures)
 
     weaker, stronger = sorted([left_effect, right_effect])

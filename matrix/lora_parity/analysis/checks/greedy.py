@@ -12,6 +12,7 @@ from lora_parity.analysis.records.questions import Asking
 from lora_parity.analysis.records.replay import Replay
 from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.scores.flips import Flips
+from lora_parity.analysis.scores.quantisation import changed_answers
 from lora_parity.results.findings import Diagnosis, Finding
 from lora_parity.results.wording import coded_cause, coded_finding
 from lora_parity_harness.requests import GenerateRequest
@@ -26,7 +27,8 @@ def check(comparison: Comparison) -> Finding:
     """Returns whether the outputs are the same, and their logprobs too up to where they part."""
     flips = comparison.flips(comparison.paired("greedy"))
     distance = flips.distance()
-    by_distance = distance.finding(comparison.tolerance(), "decoding", flips.figures())
+    cost = changed_answers(flips) if comparison.right.engine.quantize else {}
+    by_distance = distance.finding(comparison.tolerance(), "decoding", flips.figures() | cost)
     figures = by_distance.figures
 
     if flips.faults:

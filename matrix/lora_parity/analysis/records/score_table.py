@@ -31,6 +31,8 @@ class ScoreTable:
     ids: tuple[bytes, ...]
     #: Each row's logprob. One that was not finite is NaN.
     logprobs: Array
+    #: For each row, whether the engine can't be asked for its logprob. That is NaN too, but is nobody's fault.
+    unscored: Array
     #: Each row's likeliest tokens, from the likeliest on. A list that is too short is filled with -1 and NaN.
     top_ids: Array
     top_logprobs: Array
@@ -78,6 +80,7 @@ class ScoreTable:
             lengths=lengths,
             ids=self.ids[: len(lengths)],
             logprobs=self.logprobs[kept],
+            unscored=self.unscored[kept],
             top_ids=self.top_ids[kept],
             top_logprobs=self.top_logprobs[kept],
         )
@@ -88,6 +91,7 @@ class ScoreTable:
             lengths=np.concatenate([self.lengths, other.lengths]),
             ids=self.ids + other.ids,
             logprobs=np.concatenate([self.logprobs, other.logprobs]),
+            unscored=np.concatenate([self.unscored, other.unscored]),
             top_ids=np.concatenate([self.top_ids, other.top_ids]),
             top_logprobs=np.concatenate([self.top_logprobs, other.top_logprobs]),
         )
@@ -95,7 +99,8 @@ class ScoreTable:
     def minus(self, other: ScoreTable) -> ScoreTable:
         """Returns the rows that both tables have, with the other's logprobs subtracted from this one's."""
         minuend, subtrahend = with_common_rows(self, other)
-        return dataclasses.replace(minuend, logprobs=minuend.logprobs - subtrahend.logprobs)
+        logprobs = minuend.logprobs - subtrahend.logprobs
+        return dataclasses.replace(minuend, logprobs=logprobs, unscored=minuend.unscored | subtrahend.unscored)
 
     def top_as_rated_by(self, other: ScoreTable) -> Array:
         """Returns the logprob that a table with the same rows gives each of this one's top tokens, or NaN if none."""
@@ -118,13 +123,17 @@ def _build_table(items: Iterable[Item]) -> ScoreTable:
     ids = []
     logprobs: list[float | None] = []
     tops: list[Sequence[tuple[int, float]]] = []
+    unscored_rows: list[int] = []
     for item in items:
+        unscored_rows += [len(logprobs) + position for position in item.get("unscored", ())]
         lengths.append(len(item["logprobs"]))
         ids.append(_packed_prompt_ids(item))
         logprobs += item["logprobs"]
         tops += _top_tokens_by_row(item)
     top_ids, top_logprobs = _top_arrays(tops)
-    return ScoreTable(np.array(lengths, int), tuple(ids), np.array(logprobs, float), top_ids, top_logprobs)
+    unscored = np.zeros(len(logprobs), bool)
+    unscored[unscored_rows] = True
+    return ScoreTable(np.array(lengths, int), tuple(ids), np.array(logprobs, float), unscored, top_ids, top_logprobs)
 
 
 _cached_table = functools.lru_cache(maxsize=CACHED_TABLES)(_build_table)

@@ -10,8 +10,8 @@ import numpy as np
 
 from lora_parity.analysis import statistics
 from lora_parity.analysis.records.score_table import ScoreTable, with_common_rows
-from lora_parity.analysis.records.sides import Side
-from lora_parity.analysis.scores.logprobs import DEFAULTS, Distance, Tolerance
+from lora_parity.analysis.records.sides import Side, coarsest
+from lora_parity.analysis.scores.logprobs import DEFAULTS, Distance, Tolerance, default_tolerance
 from lora_parity.analysis.statistics import Estimate
 from lora_parity.core.checks import AGAIN, VARIED, stressed
 
@@ -63,14 +63,6 @@ def slope(clean: Side, left: Side, right: Side) -> Estimate | None:
     return Estimate(1 + extra.value, 1 + extra.low, 1 + extra.high, extra.count)
 
 
-def coarsest(precisions: Collection[str]) -> str:
-    """Returns the one of these dtypes that rounds the most, or float32 if none of them is known."""
-    for dtype in reversed(DEFAULTS):
-        if dtype in precisions:
-            return dtype
-    return "float32"
-
-
 @dataclass(frozen=True)
 class Noise:
     """The mean and the largest difference in logprobs that rounding alone causes."""
@@ -85,7 +77,8 @@ class Calibration:
 
     #: The reference in float32; or as it is, where float32 can't be had.
     anchor: Side | None = None
-    #: The reference in each half precision. One in the anchor's own dtype was computed in another way.
+    #: The reference in each half precision, and rounded to each number of bits.
+    #: One in the anchor's own dtype was computed in another way.
     reruns: Mapping[str, Side] = field(default_factory=dict)
     #: The spec's own tolerances, by dtype.
     overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
@@ -103,7 +96,7 @@ class Calibration:
         What the spec sets comes first, then what was measured, and then the default of the coarser dtype.
         """
         dtype = coarsest(precisions)
-        tolerance = self._measured_tolerance(scores, precisions, stress_case) or DEFAULTS[dtype]
+        tolerance = self._measured_tolerance(scores, precisions, stress_case) or default_tolerance(dtype)
         overrides = self.overrides.get(dtype, {})
         if "mean_abs" in overrides:
             # The spec's limit holds as it is, however few the tokens are.
@@ -159,11 +152,11 @@ class Calibration:
         if noise is None:
             return None
         dtype = coarsest(precisions)
-        default_mean = DEFAULTS[dtype].mean_abs
+        default_mean = default_tolerance(dtype).mean_abs
         if not self.exact and noise.mean_abs * LEAST_UNDER_DEFAULT < default_mean:
             return None
         mean_abs = MEAN_FACTOR * noise.mean_abs
-        if mean_abs > MOST_OVER_DEFAULT[dtype] * default_mean:
+        if mean_abs > MOST_OVER_DEFAULT.get(dtype, math.inf) * default_mean:
             return None
         least = DEFAULTS["float32"]
         return Tolerance(

@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from lora_parity.analysis.records.score_table import ScoreTable
-from lora_parity.analysis.records.sides import Side
+from lora_parity.analysis.records.sides import Side, coarsest
 from lora_parity.analysis.scores.calibration import Calibration
 from lora_parity.analysis.scores.flips import Flips, Paired
 from lora_parity.analysis.scores.logprobs import Distance, Tolerance
+from lora_parity.analysis.scores.near_ties import TieRule
 from lora_parity.results.findings import Finding
 from lora_parity.results.shapes import ScoreKind
 from lora_parity.spec.cases import Task
+from lora_parity_harness.protocol import bits_in
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,12 @@ class Comparison:
         """Whether both sides compute in float32, where rounding explains hardly any difference."""
         return set(self.precisions) == {"float32"}
 
+    @property
+    def quantisation(self) -> str | None:
+        """The coarser side's precision, such as `4-bit`, if it has quantised files."""
+        precision = coarsest(self.precisions)
+        return precision if bits_in(precision) else None
+
     def tolerance(self, scores: str = "adapter_scores") -> Tolerance:
         """Returns how far the two sides may lie apart in the record with this name."""
         return self.calibration.tolerance(scores, self.precisions, self.stress_case)
@@ -66,7 +74,9 @@ class Comparison:
         # The user's own code and a running server may give no logprobs. With beams, no engine gives any.
         without_beams = all(side.generation.get("num_beams", 1) == 1 for side in sides)
         one_side_suffices = without_beams and any(side.engine.may_lack_logprobs for side in sides)
-        return Flips.of(paired, self.tolerance().max_abs, one_side_suffices=one_side_suffices)
+        # Quantising can lift a token from beyond the few likeliest, which are all that a record has.
+        rule = TieRule(self.tolerance().max_abs, one_side_suffices, beyond_top=bool(self.quantisation))
+        return Flips.of(paired, rule)
 
     def distance(self, scores: str, kind: ScoreKind) -> Finding:
         """Returns the finding that follows from nothing but the distance between the records with this name."""

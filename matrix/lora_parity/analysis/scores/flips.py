@@ -8,7 +8,7 @@ from typing import Any
 
 from lora_parity.analysis.records.score_table import ScoreTable
 from lora_parity.analysis.scores.logprobs import Distance
-from lora_parity.analysis.scores.near_ties import is_near_tie, is_steered, passes_over_likeliest
+from lora_parity.analysis.scores.near_ties import TieRule, is_near_tie, is_steered, passes_over_likeliest
 from lora_parity.core.text import first_difference
 from lora_parity.results.shapes import Fields
 from lora_parity_harness.protocol import Item
@@ -34,8 +34,8 @@ class Flips:
     steered: list[bool]
 
     @classmethod
-    def of(cls, paired: Sequence[Paired], margin: float, *, one_side_suffices: bool = False) -> Flips:
-        """Returns the flips among these outputs. `margin` and `one_side_suffices` are as for `is_near_tie`."""
+    def of(cls, paired: Sequence[Paired], rule: TieRule) -> Flips:
+        """Returns the flips among these outputs."""
         paired = [(case, left, _comparable_output(left, right)) for case, left, right in paired]
         differing = [(case, left, right) for case, left, right in paired if left["ids"] != right["ids"]]
         if not differing:
@@ -52,7 +52,7 @@ class Flips:
             if passed_over and not all(steered):
                 # What steers only one side has decided this token, and not rounding.
                 continue
-            if is_near_tie(left, right, margin, one_side_suffices=one_side_suffices):
+            if is_near_tie(left, right, rule):
                 ties.append(case)
         faults = [(case, left, right) for case, left, right in differing if case not in ties]
         return cls(paired, faults, ties, steered)

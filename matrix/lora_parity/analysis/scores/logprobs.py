@@ -52,6 +52,11 @@ DEFAULTS = {
 }
 
 
+def default_tolerance(precision: str) -> Tolerance:
+    """Returns the tolerance where none is measured. A quantisation has none of its own, and gets the widest."""
+    return DEFAULTS.get(precision, DEFAULTS["bfloat16"])
+
+
 @dataclass(frozen=True, eq=False)
 class Distance:
     """The absolute differences between two sides' logprobs of the same tokens."""
@@ -66,6 +71,8 @@ class Distance:
     broken: int
     #: The id of the case with the largest difference, if there is a difference and the ids are known.
     worst_case: str | None
+    #: The number of positions whose logprob one of the sides can't be asked for.
+    unscored: int = 0
 
     @classmethod
     def of(cls, left: ScoreTable, right: ScoreTable, names: Sequence[str] = ()) -> Distance:
@@ -78,7 +85,8 @@ class Distance:
         # A position that only one side has is broken too.
         case_count = len(shared_left.lengths)
         positions = np.maximum(left.lengths[:case_count], right.lengths[:case_count]).sum()
-        broken = int(positions - finite.sum())
+        unscored = int((shared_left.unscored | shared_right.unscored).sum())
+        broken = int(positions - finite.sum()) - unscored
 
         largest = float(gaps[finite].max(initial=0))
         worst_case = None
@@ -86,7 +94,7 @@ class Distance:
             worst_case = names[cases[np.nanargmax(gaps)]]
 
         counted = finite & shared_left.is_new
-        return cls(gaps[counted], cases[counted], largest, broken, worst_case)
+        return cls(gaps[counted], cases[counted], largest, broken, worst_case, unscored)
 
     @classmethod
     def between(cls, left: Sequence[Item], right: Sequence[Item]) -> Distance:
@@ -115,6 +123,8 @@ class Distance:
         figures: dict[str, Any] = mean.figures("mean_abs") if mean else {"mean_abs": 0.0}
         figures["max_abs"] = rounded(self.max_abs)
         figures["tokens"] = self.tokens
+        if self.unscored:
+            figures["unscored_tokens"] = self.unscored
         figures["worst_case"] = self.worst_case
         figures["tolerance"] = {
             "mean_abs": rounded(tolerance.mean_for(self.tokens)),

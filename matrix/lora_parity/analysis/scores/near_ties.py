@@ -1,6 +1,7 @@
 """Whether two generated outputs part at a near-tie, where rounding alone can decide which token wins."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from lora_parity.core.text import first_difference
 from lora_parity_harness.protocol import Item, TopTokens
@@ -9,11 +10,20 @@ from lora_parity_harness.protocol import Item, TopTokens
 LIKELIEST_SLACK = 1e-5
 
 
-def is_near_tie(left: Item, right: Item, margin: float, *, one_side_suffices: bool = False) -> bool:
-    """Returns whether, where the outputs first part, each side rates the other's token within `margin` of its own.
+@dataclass(frozen=True)
+class TieRule:
+    """When two tokens count as almost equally likely."""
 
-    With `one_side_suffices`, a side that gives no top tokens leaves the decision to the other.
-    """
+    #: Each side must rate the other's token within this much of its own.
+    margin: float
+    #: Whether a side that gives no top tokens leaves the decision to the other.
+    one_side_suffices: bool = False
+    #: Whether a token that is not among the top ones may be taken to be as likely as the last of those.
+    beyond_top: bool = False
+
+
+def is_near_tie(left: Item, right: Item, rule: TieRule) -> bool:
+    """Returns whether, where the outputs first part, each side rates the other's token almost as its own."""
     position = first_difference(left["ids"], right["ids"])
     if position >= min(len(left["ids"]), len(right["ids"])):
         return False
@@ -24,13 +34,13 @@ def is_near_tie(left: Item, right: Item, margin: float, *, one_side_suffices: bo
         if not top:
             continue
         chosen = output["logprobs"][position]
-        rival = dict(top).get(other["ids"][position])
+        rival = dict(top).get(other["ids"][position], top[-1][1] if rule.beyond_top else None)
         if chosen is None or rival is None:
             return False
-        if abs(chosen - rival) > margin:
+        if abs(chosen - rival) > rule.margin:
             return False
         rating_sides += 1
-    needed_sides = 1 if one_side_suffices else 2
+    needed_sides = 1 if rule.one_side_suffices else 2
     return rating_sides >= needed_sides
 
 

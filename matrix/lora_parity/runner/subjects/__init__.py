@@ -9,6 +9,7 @@ from lora_parity.models.saved_tokenizers import shared_tokenizer
 from lora_parity.runner.plan import Plan
 from lora_parity.runner.subject import Subject
 from lora_parity.runner.subjects.fitting import ONLY_AS_MINIATURE, why_unfit
+from lora_parity.runner.subjects.gguf import with_gguf_exports
 from lora_parity.runner.subjects.merged import with_merged_exports
 from lora_parity.runner.subjects.miniature_maker import MiniatureMaker
 from lora_parity.spec.load import LoadedEntry, Spec, Synthetic
@@ -51,7 +52,8 @@ class Subjects:
             # A server with a command of the user's gets no tokenizer but the one that this names.
             tokenizer = entry.subject.tokenizer or (None if entry.deployment else saved) or entry.subject.model
             subject = make(entry, sources.get(tokenizer, "tokenizer"))
-            self._subjects[key] = with_merged_exports(subject, entry, sources)
+            subject = with_merged_exports(subject, entry, sources)
+            self._subjects[key] = with_gguf_exports(subject, entry, sources, spec.document.where(entry.place))
 
     def of(self, variant: Variant) -> Subject:
         """Returns the subject of any variant of one of those entries."""

@@ -1,4 +1,4 @@
-"""Knows the programs that start vLLM's and SGLang's servers, by their words, their images and their flags."""
+"""Knows the programs that start the engines' servers, by their words, their images and their flags."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,8 @@ from pathlib import PurePosixPath
 from lora_parity.spec.commands import gaps
 
 UNDERSTOOD = (
-    "`vllm serve`, `python -m vllm.entrypoints.openai.api_server`, `sglang serve` and `python -m sglang.launch_server`"
+    "`vllm serve`, `python -m vllm.entrypoints.openai.api_server`, `sglang serve`, `python -m sglang.launch_server`, "
+    "`llama-server`, and for Ollama `@Modelfile`"
 )
 
 
@@ -16,7 +17,7 @@ UNDERSTOOD = (
 class ServerProgram:
     """The ways to start one engine's server."""
 
-    #: The command that takes `serve`.
+    #: The command that takes `serve`. It is empty if the server is a program of its own.
     command: str
     #: What may follow `python -m`.
     modules: tuple[tuple[str, ...], ...]
@@ -60,7 +61,14 @@ SGLANG = ServerProgram(
         "chunked-prefill-size max-running-requests disable-radix-cache disable-cuda-graph"
     ),
 )
-_SERVERS = (VLLM, SGLANG)
+LLAMA_SERVER = ServerProgram(
+    "",
+    modules=(),
+    usual_words=("llama-server",),
+    model_flags=_names("model"),
+    telling_flags=_names("ctx-size n-gpu-layers lora lora-scaled jinja chat-template-file"),
+)
+_SERVERS = (VLLM, SGLANG, LLAMA_SERVER)
 
 _PYTHON = re.compile(r"python[0-9.]*")
 #: The last part of the name of an image whose entry point is vLLM's server, or that holds nothing else to run.
@@ -79,8 +87,10 @@ def is_python(word: str) -> bool:
 
 def server_started_by(words: Sequence[str]) -> tuple[ServerProgram, int] | None:
     """Returns the server that a command starts and how many of its words are the program, or None for any other."""
+    if (program_name(words[0]),) == LLAMA_SERVER.usual_words:
+        return LLAMA_SERVER, 1
     for server in _SERVERS:
-        if program_name(words[0]) == server.command and tuple(words[1:2]) == ("serve",):
+        if server.command and program_name(words[0]) == server.command and tuple(words[1:2]) == ("serve",):
             return server, 2
     if not is_python(words[0]) and not gaps.is_gap(words[0]):
         return None
@@ -108,10 +118,12 @@ def server_taking(arguments: Iterable[str]) -> ServerProgram | None:
     return servers[0] if len(servers) == 1 else None
 
 
-def is_vllm_image(image: str) -> bool:
-    """Returns whether an image's name says that it starts vLLM's server."""
-    last_part = image.partition("@")[0].rpartition("/")[2]
-    return _VLLM_IMAGE.fullmatch(last_part.partition(":")[0]) is not None
+def server_of_image(image: str) -> ServerProgram | None:
+    """Returns the server that an image starts, if its name says so."""
+    name, _, tag = image.partition("@")[0].rpartition("/")[2].partition(":")
+    if name == "llama.cpp" and tag.startswith("server"):
+        return LLAMA_SERVER
+    return VLLM if _VLLM_IMAGE.fullmatch(name) else None
 
 
 def is_vllms_own_image(image: str) -> bool:

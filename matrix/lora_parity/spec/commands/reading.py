@@ -74,7 +74,7 @@ def _follow_file(name: str, caller: Invocation, search: ServerSearch, budget: Te
         _follow_yaml(file, caller, search, budget)
     elif not is_script and re.search(r"^(FROM \S|\[Service\])", file.text, re.MULTILINE):
         raise InputError(
-            f"{path}:1: a Modelfile, a Dockerfile or a systemd unit is not read. "
+            f"{path}:1: a Dockerfile or a systemd unit is not read. "
             f"Give the command that starts the server. These are understood: {programs.UNDERSTOOD}."
         )
     else:

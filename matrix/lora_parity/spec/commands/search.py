@@ -24,7 +24,7 @@ _MAX_WRAPPER_WORDS = 200
 _FOLDER_OPTIONS = ("--chdir", "--directory", "--cwd")
 #: Programs that run a command among other files than this machine's.
 _REMOTE_RUNNERS = (*RUNNERS, "ssh", "kubectl", "apptainer", "singularity")
-_OTHER_SERVERS = ("ollama", "llama-server", "text-generation-launcher", "lmdeploy", "trtllm-serve")
+_OTHER_SERVERS = ("ollama", "text-generation-launcher", "lmdeploy", "trtllm-serve")
 
 
 @dataclass(frozen=True)
@@ -93,6 +93,8 @@ class ServerSearch:
                 f"{invocation.where}: a line starts with a flag, which a shell would not give to the server. "
                 "End the line before it with a backslash, and put no comment or empty line between them."
             )
+        elif name == "ollama":
+            self.obstacles.append(f"{invocation.where}: Ollama is judged by its Modelfile. Give that, as `@PATH`.")
         elif name in _OTHER_SERVERS:
             self.obstacles.append(f"{invocation.where}: `{name}` can't be judged. These are understood: {UNDERSTOOD}.")
         elif gaps.has_gap(name) and len(words) > 1:
@@ -132,14 +134,14 @@ class ServerSearch:
             return None
         if names_program:
             return []
-        server = programs.VLLM if programs.is_vllm_image(start.image) else None
+        server = programs.server_of_image(start.image)
         # A model is a path or a name on the hub. A bare word is more likely a program, which may take the same flags.
         may_be_model = "/" in first and not re.search(r"/bin/|\.py$", first)
         may_be_arguments = first.startswith("-") or first == "serve" or may_be_model
         if server is None and may_be_arguments:
             server = programs.server_taking(arguments)
         if server is not None:
-            return [server.command] if first == "serve" else list(server.usual_words)
+            return [server.command] if first == "serve" and server.command else list(server.usual_words)
         if may_be_arguments:
             self.obstacles.append(
                 f"{start.where}: neither the image's name nor the flags say whether this container runs vLLM or "

@@ -19,7 +19,7 @@ class Container:
 
 @dataclass(frozen=True)
 class WrittenCommand:
-    """The one command that starts vLLM's or SGLang's server."""
+    """The one command that starts an engine's server."""
 
     #: The words that start the server, such as ("vllm", "serve") or ("python3", "-m", "sglang.launch_server").
     program: tuple[str, ...]

@@ -94,7 +94,7 @@ class ServerCommand:
         if len(loose_words) > 1:
             raise InputError(f"{where}: the command has {len(loose_words)} words that belong to no flag.")
         source = dataclasses.replace(written, arguments=(), variables=without_secrets(written.variables))
-        command = cls(server, source, next(iter(loose_words), None), tuple(map(_without_key, flags)))
+        command = cls(server, source, next(iter(loose_words), None), tuple(map(without_key, flags)))
         if not command.model:
             raise InputError(f"{where}: the command names no model.")
         # A key with a `$` in it leaves a part of itself among the names of unset variables.
@@ -256,7 +256,8 @@ def _usual_name(server: ServerType, spelling: str) -> str:
     return whole_names.pop() if len(whole_names) == 1 else name
 
 
-def _without_key(flag: Flag) -> Flag:
+def without_key(flag: Flag) -> Flag:
+    """Returns the flag with `<secret>` in the place of any key among its values."""
     if flag.values and (re.search(SECRET_FLAGS, flag.name) or _NAME_OF_KEY.search(flag.key)):
         return Flag(flag.name, (SECRET,), key=flag.key)
     values = tuple(map(_value_without_key, flag.values))

@@ -1,0 +1,1 @@
+"""What the tool writes for llama.cpp and Ollama, and what it reads in a user's GGUF files."""

@@ -1,0 +1,1 @@
+"""What a user gives llama.cpp's server or Ollama: GGUF files, and a command or a Modelfile."""
