@@ -77,8 +77,6 @@ def _prompts_in(request: AnyRequest) -> Iterator[Prompt]:
 
 def _measure_part(engine: LoadedEngine, setup: Setup, request: AnyRequest) -> Iterator[Item]:
     """Measures with one part of the adapter. There are many parts, each as large as the adapter, so none is kept."""
-    if setup.converter:
-        raise Lacking("taking an adapter apart would need a conversion for each part")
     if not importlib.util.find_spec("safetensors"):
         raise Lacking("taking an adapter apart needs safetensors")
     with only_part(str(request.adapter), **request.changes[ONLY_PART]) as folder:

@@ -14,6 +14,7 @@ from lora_parity.analysis.records.sides import Side
 from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.scores.flips import Flips
 from lora_parity.analysis.scores.logprobs import Distance, Tolerance
+from lora_parity.analysis.scores.near_ties import TieRule
 from lora_parity.analysis.statistics import rounded
 from lora_parity.results.findings import Diagnosis, Finding
 from lora_parity.results.shapes import Fields
@@ -107,7 +108,7 @@ def _outcomes(side: Side, tolerance: Tolerance) -> list[_WayOutcome]:
         if way not in item:
             continue
         paired = [(str(number), alone, sent) for number, (alone, sent) in enumerate(item[way])]
-        flips = Flips.of(paired, tolerance.max_abs)
+        flips = Flips.of(paired, TieRule(tolerance.max_abs))
         distance = flips.distance(rivals=True)
         if way == "repeated":
             distance = _worse(distance, distance_from_itself(side), tolerance)

@@ -14,8 +14,7 @@ from lora_parity.analysis.causes.evidence import effect_size, reference_drops
 from lora_parity.analysis.places import parts
 from lora_parity.analysis.places.depth import DepthFigures, depth_figures, trace_request
 from lora_parity.analysis.records.questions import Asking, CellRun, Question, ReferenceRun
-from lora_parity.analysis.records.sides import Side
-from lora_parity.analysis.scores.calibration import coarsest
+from lora_parity.analysis.records.sides import Side, coarsest
 from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.scores.logprobs import DEFAULTS, Distance
 from lora_parity.analysis.verdicts.ladder import climb
@@ -68,6 +67,8 @@ class DifferingCase:
 
 def ask_ahead(left: Side, right: Side, adapter: str | None) -> Asking[None]:
     """Asks a run that plainly differs what `locate` will ask it first, so that its engine need not start again."""
+    if not _can_be_looked_into(right):
+        return
     default_tolerance = DEFAULTS[coarsest([left.precision, right.precision])]
     for check in LOCATED_CHECKS:
         if not (left.measured(check) and right.measured(check)):
@@ -103,7 +104,7 @@ def locate(
     right = comparison.right
     anchor = comparison.calibration.anchor
     check = _lowest_difference(findings)
-    if check is None or anchor is None or left is right or right.engine.remote:
+    if check is None or anchor is None or left is right or not _can_be_looked_into(right):
         return located
     finding = findings[check]
     if "stress_case" in finding.figures:
@@ -126,6 +127,11 @@ def locate(
         cause = _revised_cause(cause, modules)
     located[check] = dataclasses.replace(finding, figures=figures, cause=cause)
     return located
+
+
+def _can_be_looked_into(side: Side) -> bool:
+    """Returns whether the side's engine is started here, and takes parts of an adapter without converting each."""
+    return not (side.engine.remote or side.engine.convert)
 
 
 def _lowest_difference(findings: Mapping[str, Finding]) -> str | None:
