@@ -23,7 +23,9 @@ def converted(setup: Setup, folder: str) -> str:
         assert setup.converter
         target = tempfile.mkdtemp(prefix="converted-")
         convert = pkgutil.resolve_name(setup.converter)
-        convert(Conversion("adapter", folder, setup.model, target, setup.settings, setup.dtype, setup.trust_remote_code))
+        convert(
+            Conversion("adapter", folder, setup.model, target, setup.settings, setup.dtype, setup.trust_remote_code)
+        )
         setup.converted[folder] = target
     return setup.converted[folder]
 

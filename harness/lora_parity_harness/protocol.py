@@ -23,6 +23,8 @@ WITHOUT_TENSORS = "without_tensors_"
 #: In a request's `changes`, this key keeps only the updates with one `name`, and perhaps one `layer` or `expert`.
 #: It multiplies them by a `gain`.
 ONLY_PART = "only_part"
+#: With this setting, which no spec has, the reference rounds its weights to so many bits.
+ROUNDED_TO_BITS = "rounded_to_bits"
 TRACEBACK_CHARACTERS = 6000
 #: The most threads of an engine on the CPU.
 MOST_THREADS = 8

@@ -14,9 +14,9 @@ from typing import Any
 
 from lora_parity_harness.engines.base import Lacking, LoadedEngine, Refusal, RoutedPrompt
 from lora_parity_harness.engines.generation import uses_beams
+from lora_parity_harness.engines.gguf_contents import GgufModel, precision_of
 from lora_parity_harness.engines.recording import ScoredPosition, scored
 from lora_parity_harness.engines.spec_settings import checked_settings
-from lora_parity_harness.gguf_files.contents import GgufModel, precision_of
 from lora_parity_harness.protocol import Item, Setup
 from lora_parity_harness.requests import AnyRequest, Prompt, SampleRequest, TraceRequest
 from lora_parity_harness.shimmed import SETUP_VARIABLE
@@ -109,5 +109,7 @@ class GgufServer(LoadedEngine):
     def _refuse_unknown_ids(self, prompt: Prompt) -> None:
         highest_id = max(prompt.ids)
         if highest_id >= len(self.model):
-            reason = f"the prompt has the token id {highest_id}, and the GGUF's vocabulary ends at {len(self.model) - 1}"
+            reason = (
+                f"the prompt has the token id {highest_id}, and the GGUF's vocabulary ends at {len(self.model) - 1}"
+            )
             raise Refusal(reason) if self.adapter else Lacking(reason)

@@ -14,10 +14,11 @@ from lora_parity_harness.engines.chats import text_or_chat_ids
 from lora_parity_harness.engines.hf_arguments import arguments
 from lora_parity_harness.engines.hf_generation import generate_as_trained, stop_ids
 from lora_parity_harness.engines.hf_quantisation import compute_in_dtype, model_options
+from lora_parity_harness.engines.hf_rounding import round_to_bits
 from lora_parity_harness.engines.recording import ScoredPosition, description, portable, scored
 from lora_parity_harness.engines.spec_settings import check_tokenizer, checked_settings
 from lora_parity_harness.model_files import model_config, token_count
-from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
+from lora_parity_harness.protocol import ROUNDED_TO_BITS, TOP_TOKENS, Item, Setup
 from lora_parity_harness.requests import Prompt, TextOrChat
 from lora_parity_harness.variations import tensor_shapes
 
@@ -35,6 +36,7 @@ SUPPORTED_SETTINGS = (
     "merged",
     "autocast",
     "padding_side",
+    ROUNDED_TO_BITS,
 )
 
 
@@ -111,6 +113,8 @@ class Transformers(EngineWithTokenizer):
         if not is_placed:
             model = model.to(setup.device)
         compute_in_dtype(model, setup)
+        if ROUNDED_TO_BITS in self.settings:
+            round_to_bits(model, self.settings[ROUNDED_TO_BITS])
         return model.eval()
 
     @contextlib.contextmanager

@@ -16,12 +16,12 @@ from lora_parity_harness.conversion import converted
 from lora_parity_harness.engines.base import Failure, Lacking, LoadedEngine, Refusal, Unavailable
 from lora_parity_harness.engines.chats import chat_parts, openai_messages
 from lora_parity_harness.engines.generation import IDLE_WHEN_GREEDY, translate
+from lora_parity_harness.engines.gguf_contents import GgufModel
+from lora_parity_harness.engines.gguf_conversion import CONVERTED, file_in, run_or_note_refusal
 from lora_parity_harness.engines.gguf_server import GgufServer, Step, scratch_folder
 from lora_parity_harness.engines.http_api import Rejected
 from lora_parity_harness.engines.loopback import HOST, api_when_ready, free_port
 from lora_parity_harness.engines.recording import scored
-from lora_parity_harness.gguf_files.contents import GgufModel
-from lora_parity_harness.gguf_files.converting import CONVERTED, file_in, run_or_note_refusal
 from lora_parity_harness.protocol import TOP_TOKENS, Conversion, Item, Setup
 from lora_parity_harness.requests import Chat, Prompt, TextOrChat
 
@@ -167,7 +167,7 @@ class LlamaServer(GgufServer):
         return [self._step(ids[:length], ids[length]) for length in range(1, len(ids))]
 
     def _step(self, prefix: list[int], token: int) -> Step:
-        """Has the server generate this token. It reports nothing for a part of a character, so then another is taken."""
+        """Has the server generate this token. For a part of a character it reports nothing, so another is taken."""
         forced = token if self.model.is_whole(token) else next(iter(self.model.ids_by_text.values()))
         body = {"prompt": prefix, "logit_bias": [[forced, FORCING_BIAS]], "n_predict": 1, "n_probs": TOP_TOKENS}
         reply = self._call("/completion", {**body, "temperature": 0, "id_slot": 0, "stop": []})
@@ -192,7 +192,7 @@ class LlamaServer(GgufServer):
         return _generated_item(positions)
 
     def _chat_answer(self, chat: Chat, ids: list[int], fields: Mapping[str, Any]) -> Item | None:
-        """Returns the chat route's answer, if that makes these ids of the chat and tells each token that it generates."""
+        """Returns the chat route's answer, if that makes these ids of the chat and names each new token."""
         try:
             if self.tokenize(chat) != ids:
                 return None

@@ -17,11 +17,11 @@ from lora_parity_harness.conversion import converted
 from lora_parity_harness.engines.base import Lacking, LoadedEngine, Refusal
 from lora_parity_harness.engines.chats import chat_parts
 from lora_parity_harness.engines.generation import IDLE_WHEN_GREEDY, translate
+from lora_parity_harness.engines.gguf_contents import GgufModel
+from lora_parity_harness.engines.gguf_conversion import file_in
 from lora_parity_harness.engines.gguf_server import LACKS, GgufServer, Step, scratch_folder
 from lora_parity_harness.engines.ollama_program import OllamaProgram
 from lora_parity_harness.engines.recording import scored
-from lora_parity_harness.gguf_files.contents import GgufModel
-from lora_parity_harness.gguf_files.converting import file_in
 from lora_parity_harness.protocol import Item, Setup
 from lora_parity_harness.requests import Chat, ChooseRequest, DecodeRequest, Prompt, TextOrChat
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from lora_parity_harness.engines.base import Failure, Refusal
+from lora_parity_harness.engines.gguf_conversion import CONVERTED, file_in, note_refusal
 from lora_parity_harness.engines.http_api import Rejected
 from lora_parity_harness.engines.loopback import HOST, api_when_ready, free_port
-from lora_parity_harness.gguf_files.converting import CONVERTED, file_in, note_refusal
 from lora_parity_harness.protocol import FULL_DISK_WORDS, Conversion
 
 

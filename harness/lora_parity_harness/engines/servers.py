@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import socket
 import subprocess
 import sys
-import time
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal

@@ -6,9 +6,20 @@ from typing import Literal, Protocol
 
 from lora_parity.core.packages import CONDA_PACKAGES, GGUF_CONVERTER, LLAMA_CPP, OLLAMA, Packages
 from lora_parity.core.servers import SGLANG_SERVER, VLLM_SERVER, ServerType
-from lora_parity_harness.engines import hf, llama_cpp, ollama, ollama_program, openai, script, sglang, sglang_server, vllm, vllm_server
+from lora_parity_harness.engines import (
+    gguf_conversion,
+    hf,
+    llama_cpp,
+    ollama,
+    ollama_program,
+    openai,
+    script,
+    sglang,
+    sglang_server,
+    vllm,
+    vllm_server,
+)
 from lora_parity_harness.engines.base import LoadedEngine
-from lora_parity_harness.gguf_files import converting
 from lora_parity_harness.protocol import Conversion, Setup
 
 _GIB = 2**30
@@ -187,7 +198,7 @@ ENGINES = {
     "llama.cpp": Engine(
         llama_cpp,
         LLAMA_CPP,
-        convert=converting.convert,
+        convert=gguf_conversion.convert,
         quantize=llama_cpp.quantize,
         gguf_served_by="command",
         aliases=("llama-server", "llama-cpp", "llama_cpp", "llamacpp"),
@@ -198,7 +209,7 @@ ENGINES = {
     "ollama": Engine(
         ollama,
         OLLAMA,
-        convert=converting.convert,
+        convert=gguf_conversion.convert,
         quantize=ollama_program.quantize,
         gguf_served_by="Modelfile",
         memory=_GIB,
@@ -248,4 +259,13 @@ def family(engine: str, pinned: Collection[str]) -> str:
 
 def main_packages() -> tuple[str, ...]:
     """Returns the packages whose versions are shown for every cell. The likeliest culprit is first."""
-    return (*serving_packages(), *CONDA_PACKAGES, GGUF_CONVERTER, "transformers", "peft", "tokenizers", "torch", "accelerate")
+    return (
+        *serving_packages(),
+        *CONDA_PACKAGES,
+        GGUF_CONVERTER,
+        "transformers",
+        "peft",
+        "tokenizers",
+        "torch",
+        "accelerate",
+    )

@@ -2,6 +2,7 @@
 
 from lora_parity.results.cause_type import CauseType
 from lora_parity.results.file_causes import FILE_CAUSES
+from lora_parity.results.gguf_causes import GGUF_CAUSES
 from lora_parity.results.quantised_causes import QUANTISED_CAUSES
 from lora_parity.results.server_causes import SERVER_CAUSES
 
@@ -260,6 +261,7 @@ CAUSES = {
         kind="batch",
     ),
     **FILE_CAUSES,
+    **GGUF_CAUSES,
     **QUANTISED_CAUSES,
     "merge_missing": _export_cause(
         "the adapter was never merged into the export, which has the base model's weights",

@@ -198,6 +198,7 @@ class PublicFigures(OpenKeys, total=False):
     kl: float
     slope: float
     retained: float
+    changed: float
     effect: float
     reference_effect: float
     effect_mean_abs: float
@@ -211,6 +212,7 @@ class PublicFigures(OpenKeys, total=False):
     # Counts.
     tokens: int
     tokens_needed: int
+    unscored_tokens: int
     slope_tokens: int
     cases: int
     cases_needed: int
@@ -227,6 +229,7 @@ class PublicFigures(OpenKeys, total=False):
     kl_interval: Interval
     slope_interval: Interval
     retained_interval: Interval
+    changed_interval: Interval
     accuracy_change_interval: Interval
     slope_band: Interval
 

@@ -23,7 +23,6 @@ from lora_parity_harness.protocol import REFUSAL_FILE, Conversion
 MOST_SECONDS = 3600
 
 
-
 def converted_files(plan: Plan, run: Run, lock: Lock, log: Path, listener: Listener) -> dict[str, str]:
     """Returns, for the folder of the run's model and of each adapter, the path of its converted copy.
 
@@ -104,7 +103,14 @@ class Conversions:
                 arguments = [function_name(function), json.dumps(dataclasses.asdict(asked))]
                 readable = [Path(path) for path in dict.fromkeys([asked.source, asked.model])]
                 program = launch(
-                    plan, self.lock, CONVERTER, arguments, log=self.log, folder=scratch, readable=readable, env=self.run.env
+                    plan,
+                    self.lock,
+                    CONVERTER,
+                    arguments,
+                    log=self.log,
+                    folder=scratch,
+                    readable=readable,
+                    env=self.run.env,
                 )
                 if problem := run_to_end(plan, self.lock, program, MOST_SECONDS):
                     raise RunFailure("not_run", f"{failure}: {problem}")

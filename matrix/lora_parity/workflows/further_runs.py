@@ -10,7 +10,7 @@ from lora_parity.core.errors import RunFailure
 from lora_parity.runner.measurer import Measurer, RunOutcome
 from lora_parity.runner.plan import Run
 from lora_parity.runner.recorder import Recorder
-from lora_parity_harness.protocol import Record
+from lora_parity_harness.protocol import ROUNDED_TO_BITS, Record
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,9 @@ class _Target:
             if wanted.eager_attention:
                 run = run.with_setting("attention", "eager")
                 run = dataclasses.replace(run, label=f"{run.label} with eager attention")
+            if wanted.bits:
+                run = run.with_setting(ROUNDED_TO_BITS, wanted.bits)
+                run = dataclasses.replace(run, label=f"the reference rounded to {wanted.bits} bits")
         if self.substitute_for:
             run = run.on_substitute(self.substitute_for)
         if self.uncompiled:

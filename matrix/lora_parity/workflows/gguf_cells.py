@@ -37,7 +37,10 @@ def gguf_rules(plan: Plan, run: Run, adapter: str | None, records: Mapping[str, 
     if not served or run is reference or not reference.loads_weights:
         return []
     trainer = TrainersText.read(
-        reference.model.folder(), reference.tokenizer.folder(), reference.adapters[adapter].folder() if adapter else None, {}
+        reference.model.folder(),
+        reference.tokenizer.folder(),
+        reference.adapters[adapter].folder() if adapter else None,
+        {},
     )
     is_users = run.variant.loaded_entry.gguf is not None
     defaults = trainer.defaults(with_sampling=is_users)

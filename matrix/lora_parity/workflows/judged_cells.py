@@ -120,7 +120,7 @@ def _status(judging: Judging, compared: ComparedCell, verdict: Verdict, findings
     if side is not compared.comparison.left and not isinstance(script, Script):
         return CellStatus("not_run", f"the reference can't run this adapter: {script.reason}")
     # A user's own server can't be had with the routes or flags that a check lacks, so it is not held to that check.
-    is_users_command = compared.outcome.run.deployment is not None
+    is_users_command = compared.outcome.run.deployment or compared.outcome.run.variant.loaded_entry.gguf
     status = status_of(side, findings, asked=bool(judging.plan.spec.file.checks) and not is_users_command)
     if status.status != "agree":
         return status

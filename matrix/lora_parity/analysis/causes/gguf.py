@@ -90,7 +90,9 @@ class GgufRule(SideRule):
             return coded_cause("tokenizer")
         if trained["spell"] != served["spell"]:
             is_template = cause and cause.code == "template"
-            return with_texts(coded_cause("export_template"), trained["spell"], served["spell"]) if is_template else cause
+            return (
+                with_texts(coded_cause("export_template"), trained["spell"], served["spell"]) if is_template else cause
+            )
 
         position = first_difference(trained["ids"], served["ids"])
         if added := self.added_tokens.get(trained["ids"][position]):
@@ -112,7 +114,9 @@ class GgufRule(SideRule):
             return cut
         for trained, served in zip(left.items(check), right.items(check), strict=True):
             position = first_difference(trained["ids"], served["ids"])
-            if trained["ids"] != served["ids"] and any(passes_over_likeliest(one, position) for one in (trained, served)):
+            if trained["ids"] != served["ids"] and any(
+                passes_over_likeliest(one, position) for one in (trained, served)
+            ):
                 return self._other_defaults({"repetition_penalty": self.defaults["repetition_penalty"]})
         return None
 

@@ -28,6 +28,8 @@ class ReferenceRun:
     #: Whether an engine that is started anew must compute the answers, even if the first start has given them.
     new_start: bool = False
     eager_attention: bool = False
+    #: The number of bits to round its weights to, as a quantisation would.
+    bits: int | None = None
 
 
 @dataclass(frozen=True)

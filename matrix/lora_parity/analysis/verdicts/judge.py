@@ -31,13 +31,13 @@ from lora_parity.results.findings import NO_EFFECT, Diagnosis, Finding, Risk
 from lora_parity.results.model import Boundary
 from lora_parity.results.wording import coded_cause, coded_finding
 from lora_parity.spec.load import Spec
-from lora_parity_harness.protocol import BatchWay, Item, Record
+from lora_parity_harness.protocol import BatchWay, Item, Record, bits_in
 from lora_parity_harness.requests import ScoreRequest, text_prompts
 
 HALF_DTYPES = ("float16", "bfloat16")
 
 _ItemKey = Literal[
-    "ids", "text", "spell", "file_ids", "from_text", "logprobs", "top", "next", "counts", "points", BatchWay
+    "ids", "text", "spell", "file_ids", "from_text", "logprobs", "unscored", "top", "next", "counts", "points", BatchWay
 ]
 #: Every key that an `Item` can have. mypy lets a key be removed from one only if it knows the key by name.
 ITEM_KEYS: tuple[_ItemKey, ...] = get_args(_ItemKey)
@@ -84,7 +84,7 @@ class Judge:
         self._reference = reference
         #: The tolerances that the spec sets, by dtype.
         self._overrides = {dtype: given.model_dump(exclude_none=True) for dtype, given in spec.file.tolerances.items()}
-        #: By the adapter, and the half-precision dtypes among the two sides.
+        #: By the adapter, and the half-precision dtypes and quantisations among the two sides.
         self._calibrations: dict[tuple[str | None, frozenset[str]], Calibration] = {}
         #: By the run and the adapter.
         self._reruns: dict[tuple[ReferenceRun, str | None], Side] = {}
@@ -114,7 +114,7 @@ class Judge:
         if not can_calibrate or not needs_weights(measured_checks):
             return Calibration(overrides=self._overrides)
         precisions = frozenset(side.precision for side in (left, right) if side.loaded)
-        half_dtypes = precisions.intersection(HALF_DTYPES)
+        half_dtypes = frozenset(name for name in precisions if name in HALF_DTYPES or bits_in(name))
         if (adapter, half_dtypes) not in self._calibrations:
             self._calibrations[adapter, half_dtypes] = yield from self._calibrate(adapter, sorted(half_dtypes))
         return self._calibrations[adapter, half_dtypes]
@@ -131,7 +131,10 @@ class Judge:
 
         reruns = {}
         for dtype in half_dtypes:
-            if dtype != as_run.precision:
+            if bits := bits_in(dtype):
+                if reference.engine.training_library:
+                    reruns[dtype] = yield from self._rerun(ReferenceRun((exact or as_run).dtype, bits=bits), adapter)
+            elif dtype != as_run.precision:
                 reruns[dtype] = yield from self._rerun(ReferenceRun(dtype), adapter)
             elif exact:
                 # Against float32, the reference itself shows the noise of its dtype, also where that is `auto`.

@@ -50,7 +50,9 @@ def read_header(export: Export) -> Header:
     values = {key: fields[key].contents() for key in ("general.type", "general.file_type") if key in fields}
     type_names = {known.value: known.name.partition("_")[2].lower() for known in gguf.LlamaFileType}
     is_adapter = values.get("general.type") == "adapter"
-    return Header(kind="adapter" if is_adapter else "model", type=type_names.get(values.get("general.file_type", -1), ""))
+    return Header(
+        kind="adapter" if is_adapter else "model", type=type_names.get(values.get("general.file_type", -1), "")
+    )
 
 
 @dataclass(frozen=True)
@@ -72,9 +74,9 @@ class _Sample:
         in_bfloat16 = self.exported.astype(FLOATS["BF16"]).astype(np.float32)
         # Converting bfloat16 to float16 changes only the few values that are next to zero.
         if np.mean(in_bfloat16 == self.exported) > 0.99:
-            return "bfloat16", np.abs(self.base) * 2.0**-8
+            return "bfloat16", np.abs(self.base) * np.float32(2**-8)
         if self.type_name == "F16":
-            return "float16", np.abs(self.base) * 2.0**-11
+            return "float16", np.abs(self.base) * np.float32(2**-11)
         return "float32", 0.0
 
 

@@ -36,7 +36,9 @@ class MergedGguf(Substitute):
         def look() -> list[dict[str, Any]]:
             from lora_parity.models.gguf.exports import inspect_merged
 
-            return [problem.to_json() for problem in inspect_merged(self.export, model.folder(), adapter_files.folder())]
+            return [
+                problem.to_json() for problem in inspect_merged(self.export, model.folder(), adapter_files.folder())
+            ]
 
         key = digest(code_digest("models", "results"), self.weights.key, model.key, adapter_files.key)
         return [MergedGgufRule([Diagnosis.from_json(problem) for problem in cache.remember("inspections", key, look)])]

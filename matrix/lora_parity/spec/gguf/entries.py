@@ -59,7 +59,7 @@ def _read_create_command(text: str, folder: Path, where: str) -> GgufServe:
 
 
 def deployment_of(served: GgufServe, adapters: Collection[str], where: str) -> GgufDeployment:
-    """Returns the deployment for a spec's adapters. A model that is served without an adapter must have it merged in."""
+    """Returns the deployment for a spec's adapters. A model without an adapter must have it merged in."""
     deployment = served.deployment
     if len(adapters) > 1 or (served.adapter and not adapters):
         raise InputError(f"{where}: this serves one adapter, so the spec must have exactly one.")

@@ -21,16 +21,45 @@ ENGINE = "llama.cpp"
 PROGRAM = "llama-server"
 
 #: The whole name of each short flag, and of the flags that have a second long name.
-_ALIASES = dict(
-    pair.split("=")
-    for pair in (
-        "m=model c=ctx-size n=predict n-predict=predict b=batch-size ub=ubatch-size fa=flash-attn ctk=cache-type-k "
-        "ctv=cache-type-v np=parallel n-parallel=parallel kvu=kv-unified no-kvu=no-kv-unified cb=cont-batching "
-        "nocb=no-cont-batching ngl=n-gpu-layers gpu-layers=n-gpu-layers t=threads tb=threads-batch a=alias s=seed "
-        "temperature=temp l=logit-bias sp=special r=reverse-prompt rea=reasoning to=timeout v=verbose lv=verbosity "
-        "hf=hf-repo hfr=hf-repo hff=hf-file hft=hf-token mu=model-url dr=docker-repo nr=no-repack cram=cache-ram"
-    ).split()
-)
+_ALIASES = {
+    "m": "model",
+    "c": "ctx-size",
+    "n": "predict",
+    "n-predict": "predict",
+    "b": "batch-size",
+    "ub": "ubatch-size",
+    "fa": "flash-attn",
+    "ctk": "cache-type-k",
+    "ctv": "cache-type-v",
+    "np": "parallel",
+    "n-parallel": "parallel",
+    "kvu": "kv-unified",
+    "no-kvu": "no-kv-unified",
+    "cb": "cont-batching",
+    "nocb": "no-cont-batching",
+    "ngl": "n-gpu-layers",
+    "gpu-layers": "n-gpu-layers",
+    "t": "threads",
+    "tb": "threads-batch",
+    "a": "alias",
+    "s": "seed",
+    "temperature": "temp",
+    "l": "logit-bias",
+    "sp": "special",
+    "r": "reverse-prompt",
+    "rea": "reasoning",
+    "to": "timeout",
+    "v": "verbose",
+    "lv": "verbosity",
+    "hf": "hf-repo",
+    "hfr": "hf-repo",
+    "hff": "hf-file",
+    "hft": "hf-token",
+    "mu": "model-url",
+    "dr": "docker-repo",
+    "nr": "no-repack",
+    "cram": "cache-ram",
+}
 #: These can change an answer, and neither read nor write a file.
 _PASSED_ON = re.compile(
     r"ctx-size|predict|u?batch-size|keep|swa-full|flash-attn|cache-type-[kv]|parallel|override-kv|chat-template"

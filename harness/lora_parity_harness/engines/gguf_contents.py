@@ -9,15 +9,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from lora_parity_harness.gguf_files.converter_script import TOLD_KEY, use_converters
+from lora_parity_harness.engines.gguf_converter import TOLD_KEY, use_converters
 from lora_parity_harness.protocol import quantised_precision
 
 #: GGUF's number for the type of a special token.
 _CONTROL = 3
 #: llama.cpp ends an answer at a token with one of these texts, whatever the file says.
-ENDING_TEXTS = frozenset(
-    "<|eot_id|> <|im_end|> <|end|> <|return|> <|call|> <end_of_turn> <|endoftext|> <|eom_id|> <EOT> _<EOT> "
-    "<|end_of_text|> <end_of_utterance>".split()
+ENDING_TEXTS = (
+    *("<|eot_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<end_of_turn>", "<|endoftext|>"),
+    *("<|eom_id|>", "<EOT>", "_<EOT>", "<|end_of_text|>", "<end_of_utterance>"),
 )
 _FLOAT_PRECISIONS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 

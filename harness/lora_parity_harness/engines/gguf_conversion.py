@@ -11,8 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from lora_parity_harness.engines import gguf_converter
 from lora_parity_harness.engines.base import Refusal
-from lora_parity_harness.gguf_files import converter_script
 from lora_parity_harness.protocol import FULL_DISK_WORDS, OUT_OF_MEMORY_WORDS, REFUSAL_FILE, Conversion
 
 CONVERTED = "converted.gguf"
@@ -32,7 +32,7 @@ def convert(conversion: Conversion) -> None:
             arguments = ["convert_hf_to_gguf.py", str(model), "--outtype", FILE_TYPES.get(conversion.dtype, "auto")]
         else:
             arguments = ["convert_lora_to_gguf.py", conversion.source, "--base", str(model), "--outtype", "f32"]
-        command = [sys.executable, "-m", converter_script.__name__, *arguments, "--outfile", str(output)]
+        command = [sys.executable, "-m", gguf_converter.__name__, *arguments, "--outfile", str(output)]
         run_or_note_refusal(command, output, f"llama.cpp's converter refuses the {conversion.kind}")
 
 

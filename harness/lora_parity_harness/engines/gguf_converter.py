@@ -1,4 +1,4 @@
-"""Runs one of llama.cpp's converters: python -m lora_parity_harness.gguf_files.converter_script SCRIPT ARGUMENTS
+"""Runs one of llama.cpp's converters: python -m lora_parity_harness.engines.gguf_converter SCRIPT ARGUMENTS
 
 The converter knows a pre-tokenizer, which cuts text into words, only by a hash over a published model's token ids. So
 it refuses every tokenizer that was trained anew. If such a tokenizer's file spells out a pre-tokenizer that llama.cpp
