@@ -43,7 +43,8 @@ CPU_LIMIT_WORDS = (
     r"|has no SGlang implementation|Prefill: torch_native|torch_native_backend\.py.*line \d+, in "
     r"|No processor registered for architecture"
 )
-#: A conversion writes this file in the place of a converted one that it declines to make. It holds the reason.
+#: A conversion to GGUF writes the first of these files. If it declines, it writes its reason into the second.
+CONVERTED_GGUF = "converted.gguf"
 REFUSAL_FILE = "refusal.txt"
 #: This environment variable holds a server's key, which is never written to a file.
 KEY_VARIABLE = "LORA_PARITY_API_KEY"

@@ -13,9 +13,8 @@ from pathlib import Path
 
 from lora_parity_harness.engines import gguf_converter
 from lora_parity_harness.engines.base import Refusal
-from lora_parity_harness.protocol import FULL_DISK_WORDS, OUT_OF_MEMORY_WORDS, REFUSAL_FILE, Conversion
+from lora_parity_harness.protocol import CONVERTED_GGUF, FULL_DISK_WORDS, OUT_OF_MEMORY_WORDS, REFUSAL_FILE, Conversion
 
-CONVERTED = "converted.gguf"
 #: The converter's name for each dtype.
 FILE_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 #: A failure with these words comes from this machine or this environment, and says nothing of the files.
@@ -25,7 +24,7 @@ _ERROR_LINE = re.compile(r"^(?:ERROR:[\w.-]+:|(?=\w*Error\b))(.+)$", re.MULTILIN
 
 def convert(conversion: Conversion) -> None:
     """Writes the model in the dtype that is asked for, or the adapter in float32, as the converters do by default."""
-    output = Path(conversion.target, CONVERTED)
+    output = Path(conversion.target, CONVERTED_GGUF)
     with tempfile.TemporaryDirectory() as scratch:
         model = _links_to(Path(conversion.model), Path(scratch, "model"), with_code=conversion.trust_remote_code)
         if conversion.kind == "model":
@@ -69,6 +68,6 @@ def file_in(converted: str) -> Path:
     folder = Path(converted)
     if (folder / REFUSAL_FILE).is_file():
         raise Refusal((folder / REFUSAL_FILE).read_text("utf-8"))
-    if (folder / CONVERTED).is_file():
-        return folder / CONVERTED
+    if (folder / CONVERTED_GGUF).is_file():
+        return folder / CONVERTED_GGUF
     return folder

@@ -36,6 +36,15 @@ def scratch_folder() -> Path:
     return Path(tempfile.mkdtemp(dir=Path(os.environ[SETUP_VARIABLE]).parent))
 
 
+def thread_count() -> str | None:
+    """Returns the number of threads for a server on the CPU. On a GPU it is None, and the server chooses.
+
+    Its threads spin while they wait for each other, which takes a hundred times as long on cores that are shared.
+    """
+    shares_cores = os.environ.get("OMP_WAIT_POLICY") == "PASSIVE"
+    return "1" if shares_cores else os.environ.get("OMP_NUM_THREADS")
+
+
 class GgufServer(LoadedEngine):
     """A server of one GGUF model. Its subclass sets `model` and `context` as it starts."""
 

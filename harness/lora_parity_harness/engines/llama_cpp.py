@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 import shutil
 import subprocess
@@ -17,12 +16,12 @@ from lora_parity_harness.engines.base import Failure, Lacking, LoadedEngine, Ref
 from lora_parity_harness.engines.chats import chat_parts, openai_messages
 from lora_parity_harness.engines.generation import IDLE_WHEN_GREEDY, translate
 from lora_parity_harness.engines.gguf_contents import GgufModel
-from lora_parity_harness.engines.gguf_conversion import CONVERTED, file_in, run_or_note_refusal
-from lora_parity_harness.engines.gguf_server import GgufServer, Step, scratch_folder
+from lora_parity_harness.engines.gguf_conversion import file_in, run_or_note_refusal
+from lora_parity_harness.engines.gguf_server import GgufServer, Step, scratch_folder, thread_count
 from lora_parity_harness.engines.http_api import Rejected
 from lora_parity_harness.engines.loopback import HOST, api_when_ready, free_port
 from lora_parity_harness.engines.recording import scored
-from lora_parity_harness.protocol import TOP_TOKENS, Conversion, Item, Setup
+from lora_parity_harness.protocol import CONVERTED_GGUF, TOP_TOKENS, Conversion, Item, Setup
 from lora_parity_harness.requests import Chat, Prompt, TextOrChat
 
 GENERATION_NAMES = {"max_new_tokens": "max_tokens", "stop_strings": "stop", "repetition_penalty": "repeat_penalty"}
@@ -45,7 +44,7 @@ def quantize(conversion: Conversion) -> None:
     """Quantises a converted model with `llama-quantize`."""
     if not shutil.which("llama-quantize"):
         raise Unavailable("there is no llama-quantize beside llama-server")
-    output = Path(conversion.target, CONVERTED)
+    output = Path(conversion.target, CONVERTED_GGUF)
     quantization = conversion.settings["quantization"].upper()
     command = ["llama-quantize", str(file_in(conversion.source)), str(output), quantization]
     run_or_note_refusal(command, output, f"llama-quantize refuses {quantization}")
@@ -68,7 +67,7 @@ class LlamaServer(GgufServer):
     def _flags_for(self, setup: Setup) -> list[str]:
         """Returns the setup's flags, after those that suit this machine. If a flag comes twice, the last counts."""
         flags = ["--n-gpu-layers", "999" if setup.device == "cuda" else "0"]
-        if threads := os.environ.get("OMP_NUM_THREADS"):
+        if threads := thread_count():
             flags += ["--threads", threads]
         if setup.dtype == "float32":
             flags += ["--cache-type-k", "f32", "--cache-type-v", "f32"]

@@ -19,7 +19,7 @@ from lora_parity_harness.engines.chats import chat_parts
 from lora_parity_harness.engines.generation import IDLE_WHEN_GREEDY, translate
 from lora_parity_harness.engines.gguf_contents import GgufModel
 from lora_parity_harness.engines.gguf_conversion import file_in
-from lora_parity_harness.engines.gguf_server import LACKS, GgufServer, Step, scratch_folder
+from lora_parity_harness.engines.gguf_server import LACKS, GgufServer, Step, scratch_folder, thread_count
 from lora_parity_harness.engines.ollama_program import OllamaProgram
 from lora_parity_harness.engines.recording import scored
 from lora_parity_harness.protocol import Item, Setup
@@ -56,6 +56,11 @@ class Ollama(GgufServer):
         super().__init__(setup, "Ollama")
         self._model_file = file_in(converted(setup, setup.model))
         self._program = OllamaProgram(scratch_folder())
+        self._instructions = setup.modelfile or ""
+        if threads := thread_count():
+            self._instructions += f"\nPARAMETER num_thread {threads}"
+        #: The ids of each text so far. Cases share their starts, and each is scored with and without the adapter.
+        self._ids_of = functools.cache(self._ask_for_ids)
         #: The name of the model for each adapter's folder.
         self._names: dict[str | None, str] = {}
         self.use_adapter(None)
@@ -69,7 +74,7 @@ class Ollama(GgufServer):
         if name is None:
             name = f"lora-parity-{len(self._names)}"
             adapter = None if folder is None else file_in(converted(self.setup, folder))
-            self._program.create(name, self._model_file, adapter, self.setup.modelfile or "")
+            self._program.create(name, self._model_file, adapter, self._instructions)
             # Without a prompt it only loads the model, and that is when it may refuse an adapter.
             self._program.call("/api/generate", {"model": name, "stream": False})
             self._names[folder] = name
@@ -138,7 +143,7 @@ class Ollama(GgufServer):
             return ids
         return ids[:KEPT_AT_START] + ids[KEPT_AT_START - self.context :]
 
-    def _ids_of(self, text: str) -> list[int]:
+    def _ask_for_ids(self, text: str) -> list[int]:
         """Returns the ids of a text with the BOS token that Ollama adds, if it adds one."""
         ids, surplus = self._ids_and_surplus(text)
         adds_bos = surplus > 0 if surplus >= 0 and len(ids) + 2 < self.context else self._added_tokens > 0

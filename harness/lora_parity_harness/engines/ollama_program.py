@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from lora_parity_harness.engines.base import Failure, Refusal
-from lora_parity_harness.engines.gguf_conversion import CONVERTED, file_in, note_refusal
+from lora_parity_harness.engines.gguf_conversion import file_in, note_refusal
 from lora_parity_harness.engines.http_api import Rejected
 from lora_parity_harness.engines.loopback import HOST, api_when_ready, free_port
-from lora_parity_harness.protocol import FULL_DISK_WORDS, Conversion
+from lora_parity_harness.protocol import CONVERTED_GGUF, FULL_DISK_WORDS, Conversion
 
 
 class OllamaProgram:
@@ -79,7 +79,7 @@ class OllamaProgram:
 
 def quantize(conversion: Conversion) -> None:
     """Quantises a converted model as `ollama create --quantize` does. That has only a few of llama.cpp's types."""
-    output = Path(conversion.target, CONVERTED)
+    output = Path(conversion.target, CONVERTED_GGUF)
     store = output.with_name("store")
     store.mkdir()
     ollama = OllamaProgram(store)

@@ -22,7 +22,7 @@ def check(
     trained_on: TrainedOnOption = None,
     serve: Annotated[
         str | None,
-        typer.Option(metavar="COMMAND", help="Your server's command, or @ and its script, Compose file or manifest."),
+        typer.Option(metavar="COMMAND", help="Your server's command, or @ and the file with it, or a Modelfile."),
     ] = None,
     url: Annotated[str | None, typer.Option(help="A server that is running, such as http://localhost:8000/v1.")] = None,
     served_as: Annotated[str | None, typer.Option(metavar="NAME", help="The `model` that your requests give.")] = None,
@@ -36,10 +36,19 @@ def check(
         bool, typer.Option("--send-template-options", help="Your requests carry the chat_template_kwargs.")
     ] = False,
     engine: Annotated[
-        list[str] | None, typer.Option(help="Such as vllm==0.32.0. It can be given several times.")
+        list[str] | None, typer.Option(help="Such as vllm==0.32.0 or ollama. It can be given several times.")
     ] = None,
     python: Annotated[list[str] | None, typer.Option(metavar="PATH", help="An interpreter that has an engine.")] = None,
     image: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A Docker image that has an engine.")] = None,
+    programs: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="Your llama-server or ollama, or its folder.")
+    ] = None,
+    export: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Your GGUF file or merged checkpoint, or the folder with those.")
+    ] = None,
+    quantization: Annotated[
+        list[str] | None, typer.Option(metavar="TYPES", help="The types of GGUF to compare, as in f16,q8_0,q4_k_m.")
+    ] = None,
     cases: Annotated[Path | None, typer.Option(metavar="FILE", help="Your prompts, in place of built-in ones.")] = None,
     column: Annotated[
         list[str] | None, typer.Option(metavar="[PART=]NAME", help="The column of --cases with the prompt, or a part.")
@@ -84,6 +93,9 @@ def check(
         engines=engine or (),
         pythons=python or (),
         images=image or (),
+        programs=programs or (),
+        export=export,
+        quantizations=quantization or (),
         cases=cases,
         columns=column or (),
         template=template,

@@ -3,8 +3,9 @@
 import shlex
 from pathlib import Path
 
+from lora_parity.core.engines import ENGINES
 from lora_parity.core.text import counted, listed
-from lora_parity.reports import verdict
+from lora_parity.reports import quantisation, verdict
 from lora_parity.reports.both_bases import cost_lines, engine_lines, faults_behind, is_trained_quantised
 from lora_parity.reports.commands import flag_text, shell_text
 from lora_parity.reports.needs import unmeasured_text
@@ -22,6 +23,15 @@ from lora_parity.results.shapes import RemedyKeys
 
 #: The spec that `check` writes into its result folder.
 SPEC_NAME = "check.yaml"
+#: What a remedy for llama.cpp or Ollama has, for each kind of change that matters to its user.
+GGUF_CHANGES = {
+    "dequantised": "the trainer's weights dequantised",
+    "merge": "the adapter merged in",
+    "export_template": "the trainer's chat template",
+    "export_stop_token": "its stop tokens",
+    "context_cut": "a longer context",
+    "export_defaults": "its defaults for generating",
+}
 _AS_TRAINED = "answer as your trainer did"
 
 
@@ -32,6 +42,9 @@ def check_text(matrix: Matrix, out: Path) -> str:
     for cell in servers:
         who = "Your server" if len(servers) == 1 else f"Your server, with {cell.label},"
         paragraphs.append([*_answer(matrix, cell, who), *_what_to_do(matrix, cell), *_what_was_judged(cell)])
+    if len(servers) > 1:
+        for table in quantisation.cost_tables(servers):
+            paragraphs.append([*table.splitlines(), *quantisation.smallest_sentences(servers)])
     closing = [_how_measured(matrix)]
     is_told = reference.cause and any(reference.cause.code in _told_codes(cell) for cell in servers)
     if reference.status != "agree" and not is_told:
@@ -47,6 +60,9 @@ def _answer(matrix: Matrix, cell: Cell, who: str) -> list[str]:
     if cell.status == "agree":
         is_partial = cell.not_measured or subject_notes(matrix.subject)
         limit = ", as far as could be measured here" if is_partial else ""
+        if quantisation.is_quantised(cell):
+            opening = f"{who} keeps the fine-tune{limit}: it differs from your trainer only by what quantising costs."
+            return [opening, *quantisation.cost_lines(cell), *_other_causes(cell)]
         distance = distance_of(cell)
         closeness = f", to {distance.largest:.1g} in logprob" if distance else ""
         return [f"{who} will {_AS_TRAINED}{limit}: {_all_agree(matrix)}{closeness}.", *_other_causes(cell)]
@@ -69,7 +85,7 @@ def _answer(matrix: Matrix, cell: Cell, who: str) -> list[str]:
     elif cause and not (cell.status == "differs" and both_sides(cause)):
         places = [place_sentence(finding.figures) for finding in cell.checks.values()]
         lines.append(" ".join(["  Seen here:", with_full_stop(cell.reason), *filter(None, places)]))
-    return lines + _other_causes(cell)
+    return lines + quantisation.cost_lines(cell) + _other_causes(cell)
 
 
 def _causes_beside(cell: Cell) -> list[Diagnosis]:
@@ -104,7 +120,8 @@ def _what_to_do(matrix: Matrix, cell: Cell) -> list[str]:
     remedy = cell.remedy
     if remedy and remedy["proved"]:
         ending = ":" if remedy["command"] else "."
-        lines = [f"{_changes(remedy, cell)}. With that, {_all_agree(matrix)}{ending}"]
+        outcome = "only the cost of quantising is left" if quantisation.is_quantised(cell) else _all_agree(matrix)
+        lines = [f"{_changes(remedy, cell)}. With that, {outcome}{ending}"]
         return lines + _command_lines(remedy["command"])
     if remedy and remedy["command"] != cell.command:
         opening = ["No remedy is proved. The last command that was tried is:", *_command_lines(remedy["command"])]
@@ -118,6 +135,13 @@ def _what_to_do(matrix: Matrix, cell: Cell) -> list[str]:
 def _changes(remedy: RemedyKeys, cell: Cell) -> str:
     """Returns what the user must change, as a sentence without its full stop."""
     steps = []
+    if ENGINES[cell.engine].gguf_served_by and "folder" in remedy:
+        kinds = remedy["repairs"]
+        what = "GGUF files" if "gguf_model" in kinds or "gguf_adapter" in kinds else "settings"
+        changes = [GGUF_CHANGES[kind] for kind in GGUF_CHANGES if kind in kinds]
+        return f"Serve it with the new {what} in {remedy['folder']}" + (
+            f", which have {listed(changes)}" if changes else ""
+        )
     if "dequantised" in remedy.get("repairs", []):
         steps.append(f"serve the new files in {remedy['folder']}, which have the trainer's weights dequantised")
     elif "folder" in remedy:
@@ -148,6 +172,12 @@ def _what_was_judged(cell: Cell) -> list[str]:
         lines += [f"The verdict is on {cell.label}, started as:", *_command_lines(cell.command)]
     for name in cell.loaded.get("server", {}).get("asked_as", {}).values():
         lines.append(f"The server was asked for the model `{name}`.")
+    for need in cell.needs:
+        if need["kind"] == "unknown_tokenizer":
+            lines.append(
+                "llama.cpp's converter refuses this tokenizer, which it doesn't know. It was told the pre-tokenizer "
+                f"`{need['value']}`, which is the one in tokenizer.json. `lora-parity fix` writes such a file for you."
+            )
     was_started = any(finding.status != "not_run" for finding in cell.checks.values())
     checks = unmeasured_checks(cell) if cell.status in ("agree", "inconclusive") else []
     parts = [*(f"the check `{check}`" for check in checks), *filter(None, [unmeasured_text(cell)])]

@@ -8,6 +8,7 @@ from lora_parity.core.checks import CHECKS
 from lora_parity.core.text import printable
 from lora_parity.reports.findings import findings
 from lora_parity.reports.needs import NEEDS_MARK, footnotes, marked, notes_on_cells
+from lora_parity.reports.quantisation import cost_tables
 from lora_parity.reports.risks import RISKS_TITLE, risk_statements
 from lora_parity.reports.searches import search_commands, search_tables
 from lora_parity.reports.statement import Statement
@@ -66,6 +67,7 @@ def markdown_report(matrix: Matrix) -> str:
         cell_table(matrix, "github", escape),
         *map(escape, footnotes(matrix.cells)),
         "Δ is the absolute difference in logprob from the reference, with the adapter where it was measured.",
+        *cost_tables(matrix.cells, "github", escape),
         run_table(matrix, "github", escape),
         *_command_section(matrix.cells),
     ]

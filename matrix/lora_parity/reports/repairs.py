@@ -30,6 +30,12 @@ CHANGES = {
     "rank_pattern": "every module is padded with zeros to rank {rank}, and rank_pattern's scale is folded into lora_B",
     "targets": "target_modules is spelled out as {modules}",
     "config_keys": "{keys} are dropped from the config, where they change nothing and an old peft refuses them",
+    "gguf_adapter": "adapter.gguf is the adapter, converted",
+    "gguf_model": "model.gguf is the model, converted to {actual}",
+    "export_template": "the server gets the trainer's chat template",
+    "export_stop_token": "the server is told the trainer's stop tokens",
+    "context_cut": "the context has room for the longest case",
+    "export_defaults": "the server's defaults for generating are the trainer's",
     **SUBJECT_CHANGES,
 }
 #: These kinds of change take an adapter out of another trainer's layout.
@@ -55,10 +61,11 @@ def fix_text(repair: Mapping[str, Any]) -> str:
         return printable_lines([*repair["left"], "Nothing was written."])
     opening = [f"Wrote {repair['folder']}, from adapter {repair['adapter']}:"]
     opening += map(_change_line, repair["changes"])
+    is_gguf = any("gguf" in cell["loaded"] for cell in repair["cells"][1:2])
     if not repair["changes"]:
-        opening.append("- It needs no change, so this is a copy.")
+        opening.append("- Your own files need no change." if is_gguf else "- It needs no change, so this is a copy.")
     kinds = [change["kind"] for change in repair["changes"]]
-    if "dequantised" in kinds and "merge" not in kinds:
+    if "dequantised" in kinds and "merge" not in kinds and not is_gguf:
         opening.append("The model is in its subfolder `model`, and the adapter to serve on it in `adapter`.")
     rows = []
     for cell in repair["cells"]:
@@ -76,6 +83,8 @@ def _change_line(change: Mapping[str, Any]) -> str:
     text = CHANGES[change["kind"]].format_map(values)
     if change.get("untied"):
         text += "; lm_head gets weights of its own"
+    if change.get("untried"):
+        text += "; no case is a chat, so that is not proved"
     return f"- {text}."
 
 

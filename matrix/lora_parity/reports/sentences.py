@@ -12,6 +12,7 @@ from lora_parity.reports.boundaries import (
 )
 from lora_parity.reports.kernels import kernel_notes
 from lora_parity.reports.needs import WITH_FLAGS, agrees_with_flags, cell_sentences
+from lora_parity.reports.quantisation import smallest_sentences
 from lora_parity.reports.risks import brief_risk_statements
 from lora_parity.reports.statement import MOST_NAMED, Statement, distinct_labels, listed_checks
 from lora_parity.reports.subjects import subject_notes
@@ -37,6 +38,7 @@ def statements_without_summary(matrix: Matrix) -> list[Statement]:
     for boundary, placed in placed_boundaries(matrix):
         statements.append(boundary_statement(boundary, cells_by_id, placed=placed))
     statements += verdict.in_full(matrix.cells)
+    statements += map(Statement, smallest_sentences(matrix.cells))
     statements += map(Statement, cell_sentences(matrix.cells))
     statements += map(Statement, caveats(matrix))
     return list(dict.fromkeys(statements))
@@ -49,6 +51,7 @@ def brief_statements(matrix: Matrix) -> list[Statement]:
     for boundary, placed in placed_boundaries(matrix):
         statements.append(brief_boundary_statement(boundary, cells_by_id, placed=placed))
     statements += verdict.in_brief(matrix.cells)
+    statements += map(Statement, smallest_sentences(matrix.cells))
     statements += map(Statement, caveats(matrix))
     statements += brief_risk_statements(matrix.cells)
     statements.append(Statement(summary(matrix)))

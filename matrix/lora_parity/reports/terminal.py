@@ -12,6 +12,7 @@ from lora_parity.reports import evidence_text
 from lora_parity.reports.findings import findings
 from lora_parity.reports.kernels import plan_notes
 from lora_parity.reports.needs import footnotes
+from lora_parity.reports.quantisation import cost_tables
 from lora_parity.reports.searches import search_commands, search_tables
 from lora_parity.reports.sentences import brief_statements
 from lora_parity.reports.statement import printable_lines
@@ -42,7 +43,7 @@ def terminal_report(matrix: Matrix, servers: Sequence[str] = ()) -> str:
             parts.append(printable_lines([introduction, f"  {command}"]))
     else:
         if len(matrix.cells) <= MOST_CELLS:
-            parts.append(cell_table(matrix))
+            parts += [cell_table(matrix), *cost_tables(matrix.cells)]
         if notes := footnotes(matrix.cells):
             parts.append(printable_lines(notes))
         parts.append(bullets)

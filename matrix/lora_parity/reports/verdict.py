@@ -13,6 +13,7 @@ from lora_parity.core.text import some
 from lora_parity.reports.both_bases import sentences_on_faults_behind
 from lora_parity.reports.needs import WITH_FLAGS, agrees_with_flags
 from lora_parity.reports.places import place_sentence
+from lora_parity.reports.quantisation import is_quantised
 from lora_parity.reports.statement import (
     MOST_NAMED,
     Statement,
@@ -280,14 +281,20 @@ def _cause_or_reason(cell: Cell) -> str:
 
 
 def harmless_differences(cells: Iterable[Cell]) -> list[str]:
-    """Returns a sentence on the runs that agree although some answers differ, which is when they have a cause."""
-    labels = distinct_labels(cell for cell in cells if cell.status == "agree" and cell.cause)
-    if not labels:
-        return []
-    return [
-        f"Some answers of {some(labels, MOST_NAMED)} are not the reference's, but only where two tokens were "
-        "almost equally likely. That is rounding, and harmless."
-    ]
+    """Returns sentences on the runs that agree although some answers differ, which is when they have a cause."""
+    changing = [cell for cell in cells if cell.status == "agree" and cell.cause]
+    sentences = []
+    if labels := distinct_labels(cell for cell in changing if not is_quantised(cell)):
+        sentences.append(
+            f"Some answers of {some(labels, MOST_NAMED)} are not the reference's, but only where two tokens were "
+            "almost equally likely. That is rounding, and harmless."
+        )
+    if labels := distinct_labels(filter(is_quantised, changing)):
+        sentences.append(
+            f"Some answers of {some(labels, MOST_NAMED)} are not the reference's, but only where quantising can tip "
+            "the choice. That is its cost, and no fault."
+        )
+    return sentences
 
 
 # The whole verdict, on one cell.

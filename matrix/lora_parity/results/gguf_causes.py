@@ -17,6 +17,11 @@ GGUF_CAUSES = {
         kind="template",
         mended_by=_SETTINGS,
     ),
+    "export_messages": CauseType(
+        "the Modelfile's SYSTEM or MESSAGE adds text that the trainer's prompts don't have" + _BOTH_SIDES,
+        "take it out; or, if the adapter was trained with it, give cases that have it too",
+        kind="template",
+    ),
     "export_stop_token": CauseType(
         "the token that ends the trainer's answers is lost on the way to the server" + _BOTH_SIDES,
         "name that token[ (id {stops})], with `--override-kv tokenizer.ggml.eot_token_id=int:ID` or in the Modelfile "

@@ -138,6 +138,13 @@ class Spec:
         entries = [loaded.entry for loaded in (self.reference, *self.matrix) if loaded]
         return [entry.url for entry in entries if entry.url]
 
+    @property
+    def is_for_gguf(self) -> bool:
+        """Whether its matrix has servers, and all of them take GGUF files."""
+        engines = [engine_type(name) for loaded in self.matrix for name in loaded.entry.engine]
+        servers = [engine for engine in engines if not engine.training_library]
+        return bool(servers) and all(engine.gguf_served_by for engine in servers)
+
     def with_matrix(self, matrix: list[LoadedEntry]) -> Spec:
         """Returns the spec with these entries in the place of its own. None of them is excluded."""
         return dataclasses.replace(self, file=self.file.model_copy(update={"exclude": []}), matrix=matrix, notes=[])

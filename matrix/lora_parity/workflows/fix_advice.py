@@ -27,10 +27,16 @@ def with_fix_command(plan: Plan, run: Run, adapter: str | None, finding: Finding
         return finding
     if not _has_references_adapter(plan, run, adapter):
         return finding
-    change = _smallest_change(plan, run, adapter, cause)
+    # For a server of GGUF files, `fix` finds out by itself whether new settings will do, or it has to merge.
+    writes_gguf = run.variant.engine_row.gguf_served_by and run.subject.has_trained_weights and plan.spec.is_for_gguf
+    mended_by = CAUSES[cause.code].mended_by
+    if writes_gguf and mended_by[0].startswith("gguf_"):
+        change: str | None = mended_by[0]
+    else:
+        change = _smallest_change(plan, run, adapter, cause)
     if change is None:
         return finding
-    fields = {**cause.fields, "command": _command(plan, adapter, merge=change == "merge")}
+    fields = {**cause.fields, "command": _command(plan, adapter, merge=change == "merge" and not writes_gguf)}
     return dataclasses.replace(finding, cause=coded_cause(cause.code, **fields))
 
 

@@ -42,12 +42,15 @@ def gguf_rules(plan: Plan, run: Run, adapter: str | None, records: Mapping[str, 
         reference.adapters[adapter].folder() if adapter else None,
         {},
     )
-    is_users = run.variant.loaded_entry.gguf is not None
+    deployment = run.variant.loaded_entry.gguf
+    is_users = deployment is not None
+    instructions = deployment.settings.instructions if deployment else ()
+    messages = [one.value.strip('"').strip() for one in instructions if one.name in ("SYSTEM", "MESSAGE")]
     defaults = trainer.defaults(with_sampling=is_users)
     defaults["repetition_penalty"] = defaults.pop("repeat_penalty")
     added_tokens = {token: text for text, token in trainer.tokenizer.added_tokens.items()}
     positions = run.model.config().get("max_position_embeddings") if is_users else None
-    return [GgufRule(served, trainer.stop_ids, added_tokens, defaults, positions)]
+    return [GgufRule(served, trainer.stop_ids, added_tokens, defaults, positions, messages)]
 
 
 def gguf_command(run: Run, adapter: str | None, needs: list[NeedKeys]) -> list[str]:

@@ -34,6 +34,11 @@ class GgufRule(SideRule):
     defaults: Mapping[str, Any]
     #: The longest sequence that the model takes. It is None where the tool has chosen the server's context.
     positions: int | None
+    #: The texts that the Modelfile puts before each chat.
+    added_messages: Sequence[str]
+
+    def loaded(self, side: Side) -> dict[str, Any]:
+        return {"gguf": dict(self.served), "precision": side.precision}
 
     def risks(self) -> list[Diagnosis]:
         risks = []
@@ -89,10 +94,11 @@ class GgufRule(SideRule):
         if not self.served["byte_level"] and without_spaces(trained["spell"]) == without_spaces(served["spell"]):
             return coded_cause("tokenizer")
         if trained["spell"] != served["spell"]:
-            is_template = cause and cause.code == "template"
-            return (
-                with_texts(coded_cause("export_template"), trained["spell"], served["spell"]) if is_template else cause
-            )
+            if not cause or cause.code != "template":
+                return cause
+            is_added = any(text in served["spell"] and text not in trained["spell"] for text in self.added_messages)
+            code = "export_messages" if is_added else "export_template"
+            return with_texts(coded_cause(code), trained["spell"], served["spell"])
 
         position = first_difference(trained["ids"], served["ids"])
         if added := self.added_tokens.get(trained["ids"][position]):

@@ -35,6 +35,7 @@ class RepairChange(_ChangeKind, total=False):
 
     #: For "keys", these are how many were renamed, and the first of them before and after.
     #: For "dequantised", `actual` is the trainer's format and `expected` the new dtype.
+    #: For "gguf_model", `actual` is the file's type.
     count: int
     actual: str
     expected: str
@@ -48,6 +49,8 @@ class RepairChange(_ChangeKind, total=False):
     keys: list[str]
     #: For "merge", it says whether lm_head got weights of its own.
     untied: bool
+    #: For a setting of a server of GGUF files, it says whether no case could show that it is right.
+    untried: bool
 
 
 class Unrepairable(Exception):

@@ -1,7 +1,7 @@
 """All that a server of GGUF files is given, in one form for llama.cpp's command and for Ollama's Modelfile."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lora_parity.spec.gguf.exports import Export
 from lora_parity.spec.serving.command import Flag
@@ -49,6 +49,12 @@ class GgufDeployment:
     other_flags: tuple[Flag, ...] = ()
     #: The parts of the command or the Modelfile that a run is measured without.
     not_measured: tuple[str, ...] = ()
+
+    def of_adapter(self, name: str) -> "GgufDeployment":
+        """Returns the deployment without the files of any other adapter."""
+        adapters = {name: self.adapters[name]} if name in self.adapters else {}
+        merged = {name: self.merged[name]} if name in self.merged else {}
+        return replace(self, adapters=adapters, merged=merged)
 
     @property
     def exports(self) -> list[Export]:

@@ -35,6 +35,9 @@ class CheckKeywords(TypedDict, total=False):
     engines: Sequence[str]
     pythons: Sequence[PathArgument]
     images: Sequence[str]
+    programs: Sequence[PathArgument]
+    export: PathArgument | None
+    quantizations: Sequence[str]
     cases: PathArgument | None
     columns: Sequence[str]
     template: str | None
@@ -73,6 +76,9 @@ def check(
     engines: Sequence[str] = (),
     pythons: Sequence[PathArgument] = (),
     images: Sequence[str] = (),
+    programs: Sequence[PathArgument] = (),
+    export: PathArgument | None = None,
+    quantizations: Sequence[str] = (),
     cases: PathArgument | None = None,
     columns: Sequence[str] = (),
     template: str | None = None,
@@ -99,6 +105,9 @@ def check(
         engines=tuple(engines),
         pythons=tuple(os.fspath(path) for path in pythons),
         images=tuple(images),
+        programs=tuple(os.fspath(path) for path in programs),
+        export=user_path(export) if export else None,
+        quantizations=tuple(name.strip().lower() for names in quantizations for name in names.split(",")),
         cases=CaseOptions(user_path(cases), tuple(columns), template, encoding) if cases else None,
         given_out=user_path(out) if out else None,
         device=device,

@@ -7,8 +7,9 @@ from lora_parity.core.cache import Cache
 from lora_parity.core.errors import InputError
 from lora_parity.core.events import Listener
 from lora_parity.core.servers import ServerType
+from lora_parity.reports.checking import SPEC_NAME
 from lora_parity.spec.load import SubjectSpec
-from lora_parity.spec.locations import Location
+from lora_parity.spec.locations import Location, locate
 from lora_parity.spec.serving.command import ServerCommand
 from lora_parity.spec.serving.deployment import Deployment, find_deployment, model_of
 from lora_parity.workflows.check.adapter import GivenAdapter
@@ -42,6 +43,9 @@ def deployment_to_judge(
     """Returns what the user's command serves, or a server's plain one. Raises InputError."""
     if isinstance(command, ServerType):
         subject = SubjectSpec(model, None, {adapter.name: adapter.location}, {})
+        if options.export:
+            export = locate(Path.cwd() / SPEC_NAME, str(options.export), "--export", "model", in_spec=False)
+            subject = SubjectSpec(model, None, {}, {}, merged={adapter.name: export})
         command = plain_command(command, subject, adapter.name, Path.cwd(), version)
     served_as = {adapter.name: options.server.served_as} if options.server.served_as else {}
     deployment = find_deployment(command, "--serve", model, {adapter.name: adapter.location}, served_as)

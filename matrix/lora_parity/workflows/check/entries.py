@@ -65,14 +65,15 @@ def server_places(
     """
     servers = [command.server] if command else list(SERVERS)
     for engine in asked:
-        if engine.server not in servers:
-            raise InputError(f"--engine names {engine.server.package}, but --serve starts {servers[0].package}.")
+        if command and engine.server is not command.server:
+            raise InputError(f"--engine names {engine.name}, but --serve starts {command.server.package}.")
+    versions = [(engine.server, engine.version) for engine in asked if engine.server]
     index = Index(cache, listener)
-    if not asked and not environments:
+    if not versions and not environments:
         return _default_places(servers, command, index, cache, listener)
 
     places = []
-    without_version = [engine.server for engine in asked if not engine.version]
+    without_version = [server for server, version in versions if not version]
     for environment in environments:
         installed = _places_in(environment, without_version or servers, cache)
         if len(installed) < max(1, len(without_version)):
@@ -81,9 +82,9 @@ def server_places(
                 f"has no {wanted[0]}" if len(wanted) == 1 else f"has neither {' nor '.join(wanted)}"
             )
         places += installed
-    for engine in asked:
-        if engine.version or not environments:
-            places.append(_place_to_build(engine.server, engine.version or index.newest(engine.server.package)))
+    for server, version in versions:
+        if version or not environments:
+            places.append(_place_to_build(server, version or index.newest(server.package)))
     return places
 
 

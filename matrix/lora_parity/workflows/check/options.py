@@ -1,5 +1,6 @@
 """What `check` is asked."""
 
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -14,7 +15,11 @@ from lora_parity.core.errors import InputError, unknown
 from lora_parity.core.servers import ServerType
 from lora_parity.core.text import listed
 from lora_parity.spec.commands.reading import read_command
+from lora_parity.spec.gguf.deployment import GgufServe
+from lora_parity.spec.gguf.entries import read_gguf_serve
+from lora_parity.spec.locations import not_found
 from lora_parity.spec.quantised import TrainedOn
+from lora_parity.spec.schema import GGUF_TYPES
 from lora_parity.spec.serving.command import ServerCommand
 from lora_parity.spec.versions import web_address
 from lora_parity.workflows.check.case_options import CaseOptions
@@ -27,9 +32,19 @@ DEFAULT_OUT = Path("lora-parity-results/check")
 class AskedEngine:
     """A serving engine that the user named."""
 
-    server: ServerType
+    #: Its name in a spec.
+    name: str
     #: It is the value for the engine's package in a spec. It is empty if any version will do.
     version: str
+
+    @property
+    def server(self) -> ServerType | None:
+        """Its server, unless that is one of GGUF files."""
+        return ENGINES[self.name].server
+
+    @property
+    def serves_gguf(self) -> bool:
+        return bool(ENGINES[self.name].gguf_served_by)
 
     @classmethod
     def parse(cls, text: str) -> "AskedEngine":
@@ -38,11 +53,12 @@ class AskedEngine:
             requirement = Requirement(text)
         except InvalidRequirement as error:
             raise InputError(f"--engine: `{text}` is not an engine. Give one like vllm or vllm==0.32.0.") from error
-        name = requirement.name.lower()
-        servers = {engine: row.server for engine, row in ENGINES.items() if row.server}
-        if name not in servers:
-            raise InputError(f"--engine: {unknown('engine', name, servers)}")
-        return cls(servers[name], str(requirement.specifier).removeprefix("=="))
+        names = {engine: engine for engine, row in ENGINES.items() if row.server or row.gguf_served_by}
+        aliases = {alias: engine for engine in names for alias in ENGINES[engine].aliases}
+        name = (names | aliases).get(requirement.name.lower())
+        if name is None:
+            raise InputError(f"--engine: {unknown('engine', requirement.name.lower(), names)}")
+        return cls(name, str(requirement.specifier).removeprefix("=="))
 
 
 @dataclass(frozen=True)
@@ -75,9 +91,14 @@ class ServerOptions:
             # The name is not repeated, since it may be the key itself.
             raise InputError("--api-key-variable: no variable of that name is set. Give the name, and not the key.")
 
+    @functools.cached_property
+    def gguf(self) -> GgufServe | None:
+        """What the user's command or Modelfile serves, if it is for llama.cpp or Ollama. It may raise InputError."""
+        return None if self.serve is None else read_gguf_serve(self.serve, Path.cwd(), "--serve")
+
     def command(self) -> ServerCommand | None:
-        """Returns the user's command taken apart, or raises InputError."""
-        if self.serve is None:
+        """Returns the user's command for vLLM or SGLang taken apart, or raises InputError."""
+        if self.serve is None or self.gguf:
             return None
         return ServerCommand.parse(read_command(self.serve, Path.cwd(), "--serve"), "--serve")
 
@@ -100,6 +121,12 @@ class CheckOptions:
     #: These are interpreters and Docker images that already have an engine.
     pythons: tuple[str, ...]
     images: tuple[str, ...]
+    #: Each is llama.cpp's server or Ollama, or its folder.
+    programs: tuple[str, ...]
+    #: The user's GGUF file, merged checkpoint or Modelfile, or a folder of those.
+    export: Path | None
+    #: The types of GGUF file to judge.
+    quantizations: tuple[str, ...]
     #: If it is None, built-in prompts are used.
     cases: CaseOptions | None
     #: If it is None, the results go into `DEFAULT_OUT`.
@@ -111,6 +138,7 @@ class CheckOptions:
     def __post_init__(self) -> None:
         server = self.server
         where_it_runs: dict[str, object] = {"--engine": self.engines, "--python": self.pythons, "--image": self.images}
+        where_it_runs |= {"--programs": self.programs, "--export": self.export, "--quantization": self.quantizations}
         where_it_runs |= self.subject.flags
         if self.quick:
             for_measuring: dict[str, object] = {"--url": server.url, "--cases": self.cases, "--out": self.given_out}
@@ -122,6 +150,13 @@ class CheckOptions:
             refuse_unused("there is no --url", {"--api-key-variable": server.api_key_variable})
         if not self.subject.has_trained_weights:
             refuse_unused("random weights can't show what quantisation changes", {"--trained-on": self.trained_on})
+        if server.serve:
+            refuse_unused("--serve says what is served", {"--export": self.export})
+        if self.export and not self.export.exists():
+            raise InputError(f"--export: {not_found(self.export, str(self.export), 'file or folder', in_spec=False)}")
+        for name in self.quantizations:
+            if name not in ("none", *GGUF_TYPES):
+                raise InputError(f"--quantization: {unknown('type', name, ('none', *GGUF_TYPES))}")
         self.asked_engines()
 
     @property

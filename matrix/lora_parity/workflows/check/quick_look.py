@@ -20,6 +20,7 @@ from lora_parity.results.model import FORMAT
 from lora_parity.results.wording import coded_cause
 from lora_parity.workflows.check.adapter import GivenAdapter
 from lora_parity.workflows.check.deployments import trained_model
+from lora_parity.workflows.check.gguf_entries import gguf_engines, is_only_for_gguf
 from lora_parity.workflows.check.options import CheckOptions
 from lora_parity.workflows.check.quantised_base import quantised_base
 from lora_parity.workflows.check.server_look import ServerLook, server_looks
@@ -107,8 +108,13 @@ def quick_look(
     servers = []
     if command:
         faults = [fault for fault in faults if fault["engine"] == command.server.package]
+    # Only a running server of GGUF files shows what it makes of them.
+    only_gguf = is_only_for_gguf(options)
+    if only_gguf:
+        faults = [fault for fault in faults if fault["engine"] in gguf_engines(options)]
     try:
-        servers = server_looks(options, adapter, location, command, sources, cache) if location else []
+        if location and not only_gguf and not options.export:
+            servers = server_looks(options, adapter, location, command, sources, cache)
     except HubError as error:
         notes.append(f"Nothing is known of the server's model: {error}")
     for server in servers:

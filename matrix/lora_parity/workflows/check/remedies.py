@@ -59,12 +59,30 @@ class RemedySearch:
         if cell.status in NOT_JUDGED and not verdict.repair_command(cell.cause):
             return RemedyKeys(command=cell.command, proved=False, reason="The server could not be judged here.")
         try:
+            if self._run.variant.engine_row.gguf_served_by:
+                return self._for_gguf(cell)
             if self._run.deployment:
                 return self._for_command(self._run.deployment, cell)
             return self._for_running_server(cell)
         except ParityError as error:
             reason = f"A remedy could not be tried: {with_full_stop(str(error))}"
             return RemedyKeys(command=cell.command, proved=False, reason=reason)
+
+    def _for_gguf(self, cell: Cell) -> RemedyKeys:
+        """Has `fix` find the settings, and the GGUF files if it must, with which the run's server agrees."""
+        if not any(map(verdict.repair_command, _causes_of(cell).values())) and cell.status == "inconclusive":
+            return RemedyKeys(command=cell.command, proved=False, reason="No fault was found to mend.")
+        folder = self._out / f"fixed-{cell.id.rpartition('-')[2]}"
+        self._listener.note(f"{cell.label}: looking for a remedy, whose files are written into {folder}")
+        repair = fix(self._spec.with_matrix([self._run.variant.as_entry()]), folder, listener=self._listener)
+        if repair["folder"] is None:
+            return RemedyKeys(command=cell.command, proved=False, reason=" ".join(repair["left"]))
+        tried = Cell.from_json(repair["cells"][-1])
+        remedy = RemedyKeys(command=tried.command, proved=repair["proved"], folder=str(folder))
+        remedy["repairs"] = [change["kind"] for change in repair["changes"]]
+        if not repair["proved"]:
+            remedy["reason"] = _what_is_left(tried)
+        return remedy
 
     def _for_running_server(self, cell: Cell) -> RemedyKeys:
         """Tries the adapter's right name, which is all that can be changed without starting the server again."""

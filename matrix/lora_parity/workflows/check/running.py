@@ -14,6 +14,7 @@ from lora_parity.runner.planner import make_plan
 from lora_parity.spec.load import load_spec
 from lora_parity.workflows.check.adapter import GivenAdapter
 from lora_parity.workflows.check.deployments import trained_model
+from lora_parity.workflows.check.gguf_entries import gguf_engines
 from lora_parity.workflows.check.options import CheckOptions
 from lora_parity.workflows.check.own_files import refuse_users_files, write_spec
 from lora_parity.workflows.check.quantised_base import quantised_base
@@ -42,7 +43,8 @@ def measure(options: CheckOptions, adapter: GivenAdapter, sources: Sources, cach
         # The spec reads them again, but its errors and notes would name its own keys, and not the flags.
         options.cases.read(listener.note)
     else:
-        cases = built_in_cases(Views(sources, cache).trainer(adapter.name, model, adapter.location, None).tokenizer)
+        trainer = Views(sources, cache).trainer(adapter.name, model, adapter.location, None)
+        cases = built_in_cases(trainer.tokenizer, for_gguf=bool(gguf_engines(options)))
     draft = draft_spec(options, adapter, model, quantised, command, cache, listener)
 
     def write_and_run(content: Mapping[str, object]) -> Matrix:

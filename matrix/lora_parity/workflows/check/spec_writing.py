@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from lora_parity.core.cache import Cache
+from lora_parity.core.errors import InputError
 from lora_parity.core.events import Listener
 from lora_parity.envs.index import Index
 from lora_parity.models.tokenizer_facts import TokenizerFacts, rendered
@@ -15,12 +16,15 @@ from lora_parity.spec.serving.command import ServerCommand
 from lora_parity.workflows.check.adapter import GivenAdapter, as_in_spec
 from lora_parity.workflows.check.deployments import deployment_to_judge
 from lora_parity.workflows.check.entries import reference_entry, server_places
-from lora_parity.workflows.check.options import CheckOptions
+from lora_parity.workflows.check.gguf_entries import gguf_engines, gguf_entries, holds_gguf, is_only_for_gguf
+from lora_parity.workflows.check.options import CheckOptions, refuse_unused
 from lora_parity.workflows.check.own_files import CASES_NAME
 from lora_parity.workflows.check.quantised_base import QuantisedBase
 
 BUILT_IN_CASES = 6
 WORDS_IN_A_CASE = 14
+#: llama.cpp has its own code for cutting text into words. This has the things on which its kinds of that differ.
+HARD_TO_SPLIT = "Order 1234567 isn't here... I'VE paid $89.50 (twice!)\n\n  - on 2024-03-15;\n  - e-mail: a_b@c.de?!"
 #: Most short answers end within this many tokens, so the checks see whether the server stops there too.
 NEW_TOKENS = 64
 
@@ -80,21 +84,33 @@ def _server_entries(
     if command:
         # A mistake in it is told before any environment is looked into, and in terms of the flag.
         deployment_to_judge(options, adapter, model, command, None)
+    entries = []
+    if not command and gguf_engines(options):
+        refuse_unused("these servers apply an adapter under any name", {"--served-as": server.served_as})
+        entries = [{**keys, **asking} for keys in gguf_entries(options, adapter.name, cache, listener)]
+        if is_only_for_gguf(options):
+            return entries
+    if not entries:
+        for_gguf = {"--programs": options.programs, "--quantization": options.quantizations}
+        refuse_unused("the engine is neither llama.cpp nor Ollama", for_gguf)
+    if options.export and holds_gguf(options.export):
+        raise InputError("--export: only llama.cpp and Ollama are judged on a GGUF file. Name no other engine.")
     environments = [environment_at("python", path, Path(), "--python") for path in options.pythons]
     environments += [environment_at("image", name, Path(), "--image") for name in options.images]
-    entries: list[dict[str, object]] = []
     for place in server_places(options.asked_engines(), environments, command, cache, listener):
         deployment = deployment_to_judge(options, adapter, model, command or place.server, place.version)
         entries.append({"serve": command_text(deployment.command.written), **place.keys, **asking})
     return entries
 
 
-def built_in_cases(tokenizer: TokenizerFacts) -> str:
+def built_in_cases(tokenizer: TokenizerFacts, *, for_gguf: bool) -> str:
     """Returns a few short prompts as JSON lines. They are chats if the trainer's tokenizer has a chat template.
 
     Templates often differ only in a system message or in earlier turns, so the first chats have those, if they can.
     """
     prompts = [" ".join(text.split()[:WORDS_IN_A_CASE]) for text in varied_texts()[:BUILT_IN_CASES]]
+    if for_gguf:
+        prompts.append(HARD_TO_SPLIT)
     if tokenizer.template is None:
         return "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts)
     chats = [[{"role": "user", "content": prompt}] for prompt in prompts]

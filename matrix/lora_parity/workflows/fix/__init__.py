@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,8 +22,10 @@ from lora_parity.runner.planner import make_plan
 from lora_parity.spec.load import Spec
 from lora_parity.spec.locations import Location
 from lora_parity.spec.quantised import TrainedOn, asks_for_bitsandbytes
-from lora_parity.workflows.fix.dequantised import DequantisedRepair, check_parts
+from lora_parity.workflows.fix.dequantised import DequantisedRepair, check_parts, dequantised_model
 from lora_parity.workflows.fix.folder import check_folder, write_repair
+from lora_parity.workflows.fix.gguf import GgufSearch, refuse_to_replace_exports
+from lora_parity.workflows.fix.gguf_folder import GgufFolder
 from lora_parity.workflows.fix.miniature import (
     ProofSubjectKeys,
     Repairs,
@@ -30,7 +34,7 @@ from lora_parity.workflows.fix.miniature import (
     proof_subject_keys,
     work_out_repairs,
 )
-from lora_parity.workflows.fix.proof import NewFiles, proof_spec, with_only_adapter
+from lora_parity.workflows.fix.proof import NewFiles, Proof, proof_spec, with_only_adapter, with_original
 from lora_parity.workflows.fix.repairer import Repairer
 from lora_parity.workflows.result_writing import write_results
 from lora_parity.workflows.run import measure_matrix
@@ -73,6 +77,7 @@ def fix(
     """Writes the repaired adapter into `out`, and returns what was changed and whether the engines now agree.
 
     With `merge` it writes a merged checkpoint instead. The proof's result folder is kept only if `results` names one.
+    If all of the spec's servers take GGUF files, it writes those, with a Modelfile for Ollama.
     If the reference is quantised, or `trained_on` says how, the repair is for the dequantised model and comes with it.
     """
     from lora_parity.models.repair.adapter import Unrepairable
@@ -84,50 +89,90 @@ def fix(
     if trained_on is not None:
         spec = TrainedOn.parse(trained_on).applied_to(spec)
     results_folder = user_path(results) if results else None
-    check_out = check_parts if asks_for_bitsandbytes(spec) and not merge else check_folder
+    check_out = check_parts if asks_for_bitsandbytes(spec) and not (merge or spec.is_for_gguf) else check_folder
     check_out(folder, spec, results_folder)
     plan_runs = functools.partial(_plan_runs, name=name, cache=cache, listener=listener, refresh=refresh)
     spec, plan = plan_with_fall_back(with_only_adapter(spec, name), plan_runs, listener)
-    reference = plan.runs[0]
+    writes_gguf = spec.is_for_gguf and plan.runs[0].subject.has_trained_weights
 
     with cache.scratch() as scratch:
-        repairer = Repairer(spec, reference, merge=merge)
-        dequantised = None
+        prove = _write_gguf if writes_gguf else _write_repair
         try:
-            if asks_for_bitsandbytes(spec):
-                dequantised = DequantisedRepair.work_out(repairer, plan, name, listener)
-                repairs = Repairs(dequantised.repair)
-            else:
-                repairs = work_out_repairs(repairer, spec, reference, name, cache, listener)
-            model = dequantised.model if dequantised else reference.model.folder()
-            mended_original = _with_mended_keys(reference, name, model, scratch / "original")
+            proof = prove(_Job(spec, plan, name, os.fspath(out), folder, merge, scratch, listener))
         except Unrepairable as error:
             return _without_repair(name, f"Adapter {name} can't be repaired: {error}.")
-        with listener.step(f"writing {out}"):
-            if dequantised:
-                new_files = dequantised.write(os.fspath(out), folder)
-            else:
-                write_repair(repairs.real, folder)
-                to_run = repairs.files_to_prove(Location(os.fspath(out), "--out", folder), scratch)
-                new_files = NewFiles(os.fspath(out), folder, to_run, merge)
-        proof = proof_spec(spec, plan, name, mended_original, new_files, repairs.real.options)
-        matrix, evidence = measure_matrix(proof, cache, listener)
-        matrix = write_results(results_folder or scratch / "results", matrix, evidence, listener)
+        matrix = write_results(results_folder or scratch / "results", proof.matrix, proof.evidence, listener)
 
-    left = left_by(matrix, servers=len(spec.servers)) + repairs.doubts()
+    left = left_by(matrix, servers=len(spec.servers)) + proof.doubts
     return {
         "format": FORMAT,
         "proved": not left,
         "adapter": name,
         "folder": os.fspath(out),
         "results": None if results is None else os.fspath(results),
-        **proof_subject_keys(reference),
-        "keys_mended_in_reference": mended_original is not None,
-        "changes": repairs.real.changes,
-        "options": repairs.real.options,
+        **proof_subject_keys(plan.runs[0]),
+        "keys_mended_in_reference": proof.keys_mended,
+        "changes": proof.changes,
+        "options": proof.options,
         "cells": [cell.to_json() for cell in matrix.cells],
         "left": left,
     }
+
+
+@dataclass(frozen=True)
+class _Job:
+    """The repair that is asked for. The user calls its folder `out`."""
+
+    spec: Spec
+    plan: Plan
+    name: str
+    out: str
+    folder: Path
+    merge: bool
+    scratch: Path
+    listener: Listener
+
+
+def _write_repair(job: _Job) -> Proof:
+    """Writes a new adapter or a merged checkpoint, and measures it. Raises Unrepairable."""
+    spec = job.spec
+    reference = job.plan.runs[0]
+    repairer = Repairer(spec, reference, merge=job.merge)
+    dequantised = None
+    if asks_for_bitsandbytes(spec):
+        dequantised = DequantisedRepair.work_out(repairer, job.plan, job.name, job.listener)
+        repairs = Repairs(dequantised.repair)
+    else:
+        repairs = work_out_repairs(repairer, spec, reference, job.name, job.plan.cache, job.listener)
+    model = dequantised.model if dequantised else reference.model.folder()
+    mended_original = _with_mended_keys(reference, job.name, model, job.scratch / "original")
+    with job.listener.step(f"writing {job.out}"):
+        if dequantised:
+            new_files = dequantised.write(job.out, job.folder)
+        else:
+            write_repair(repairs.real, job.folder)
+            to_run = repairs.files_to_prove(Location(job.out, "--out", job.folder), job.scratch)
+            new_files = NewFiles(job.out, job.folder, to_run, job.merge)
+    to_measure = proof_spec(spec, job.plan, job.name, mended_original, new_files, repairs.real.options)
+    matrix, evidence = measure_matrix(to_measure, job.plan.cache, job.listener)
+    keys_mended = mended_original is not None
+    return Proof(repairs.real.changes, matrix, evidence, keys_mended, repairs.real.options, repairs.doubts())
+
+
+def _write_gguf(job: _Job) -> Proof:
+    """Writes GGUF files with the settings that they need, and measures them. Raises Unrepairable."""
+    reference = job.plan.runs[0]
+    refuse_to_replace_exports(job.plan, job.folder)
+    model = reference.model.folder()
+    changes: list[RepairChange] = []
+    if asks_for_bitsandbytes(job.spec):
+        model, change = dequantised_model(job.plan, job.listener)
+        changes.append(change)
+    mended_original = _with_mended_keys(reference, job.name, model, job.scratch / "original")
+    spec = with_original(job.spec, job.name, mended_original)
+    search = GgufSearch(spec, job.plan, job.name, model, GgufFolder(job.out, job.folder), job.scratch, job.listener)
+    proof = search.find(merge=job.merge)
+    return dataclasses.replace(proof, changes=changes + proof.changes, keys_mended=mended_original is not None)
 
 
 def _without_repair(name: str, reason: str) -> FixDocument:

@@ -20,6 +20,7 @@ from lora_parity.workflows.fix.proof import NewFiles
 from lora_parity.workflows.fix.repairer import Repairer
 
 if TYPE_CHECKING:
+    from lora_parity.models.repair.adapter import RepairChange
     from lora_parity.models.repair.planning import Repair
 
 #: Without a merge, the repair's folder holds just these two.
@@ -41,6 +42,20 @@ def check_parts(folder: Path, spec: Spec, results: Path | None) -> None:
         check_folder(folder / part, spec, results)
 
 
+def dequantised_model(plan: Plan, listener: Listener) -> tuple[Path, RepairChange]:
+    """Returns the folder of the reference's model, dequantised, and the change that this is. Raises Unrepairable."""
+    from lora_parity.models.repair.adapter import RepairChange, Unrepairable
+
+    reference = plan.runs[0]
+    format_name = str(trained_format(plan)).upper()
+    if not reference.subject.has_trained_weights:
+        raise Unrepairable(f"only the real model can be dequantised from {format_name}")
+    if not can_dequantise(plan):
+        raise Unrepairable(f"{format_name} rounds the activations too, so no plain model answers as the trainer's")
+    change = RepairChange(kind="dequantised", actual=format_name, expected=reference.dtype)
+    return dequantised_base(plan, listener), change
+
+
 @dataclass(frozen=True)
 class DequantisedRepair:
     """A repair of the adapter for the dequantised model, or its merge into that."""
@@ -53,18 +68,9 @@ class DequantisedRepair:
     @classmethod
     def work_out(cls, repairer: Repairer, plan: Plan, name: str, listener: Listener) -> DequantisedRepair:
         """Returns the repair of the reference's adapter of that name. Raises Unrepairable."""
-        from lora_parity.models.repair.adapter import RepairChange, Unrepairable
-
-        reference = plan.runs[0]
-        format_name = str(trained_format(plan)).upper()
-        if not reference.subject.has_trained_weights:
-            raise Unrepairable(f"only the real model can be dequantised from {format_name}")
-        if not can_dequantise(plan):
-            raise Unrepairable(f"{format_name} rounds the activations too, so no plain model answers as the trainer's")
-        model = dequantised_base(plan, listener)
-        repair = repairer.repair(reference.adapters[name].folder(), model)
-        changes = [RepairChange(kind="dequantised", actual=format_name, expected=reference.dtype), *repair.changes]
-        return cls(model, dataclasses.replace(repair, changes=changes), repairer.merge)
+        model, change = dequantised_model(plan, listener)
+        repair = repairer.repair(plan.runs[0].adapters[name].folder(), model)
+        return cls(model, dataclasses.replace(repair, changes=[change, *repair.changes]), repairer.merge)
 
     def write(self, out: str, folder: Path) -> NewFiles:
         """Writes the new files into the folder, which the user calls `out`, and returns where they are."""

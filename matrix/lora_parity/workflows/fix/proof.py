@@ -1,11 +1,15 @@
 """Makes the spec whose run proves a repair."""
 
+from __future__ import annotations
+
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lora_parity.core.checks import in_ladder_order
 from lora_parity.models.adapter_files import AdapterFiles
+from lora_parity.results.model import Matrix
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.spec.load import LoadedEntry, Spec, Synthetic
 from lora_parity.spec.locations import Location
@@ -13,7 +17,26 @@ from lora_parity.spec.quantised import without_bitsandbytes
 from lora_parity.spec.schema import AdapterSection
 from lora_parity.spec.serving.command import Flag, ServerCommand
 from lora_parity.spec.serving.deployment import Deployment, find_deployment, path_in
+from lora_parity.workflows.evidence import EvidenceTexts
 from lora_parity.workflows.predictions import plain_command, prediction_for, version_of
+
+if TYPE_CHECKING:
+    from lora_parity.models.repair.adapter import RepairChange
+
+
+@dataclass(frozen=True)
+class Proof:
+    """What a repair has changed, and what was measured on its files."""
+
+    changes: list[RepairChange]
+    matrix: Matrix
+    evidence: EvidenceTexts
+    #: Whether the reference had the original with its keys mended.
+    keys_mended: bool = False
+    #: For each engine that needs some, the options without which it would run the new files wrongly.
+    options: dict[str, dict[str, str]] = field(default_factory=dict)
+    #: Each is a sentence on why the measurement may say nothing of the files, even if all runs agree.
+    doubts: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -47,6 +70,14 @@ def with_only_adapter(spec: Spec, name: str) -> Spec:
     )
 
 
+def with_original(spec: Spec, name: str, mended_original: Location | None) -> Spec:
+    """Returns the spec whose reference has the original with its keys mended, if that needed it."""
+    if mended_original is None:
+        return spec
+    assert spec.reference
+    return dataclasses.replace(spec, reference=_with_adapter(spec.reference, name, mended_original))
+
+
 def proof_spec(
     spec: Spec,
     plan: Plan,
@@ -61,15 +92,18 @@ def proof_spec(
     started as its server, by the command that the user is then given. Running servers are left out, since they can't
     be given files. If there is a `mended_original`, the reference has that.
     """
-    assert spec.reference
+    spec = with_original(spec, name, mended_original)
     reference = spec.reference
-    if mended_original:
-        reference = _with_adapter(reference, name, mended_original)
+    assert reference
     matrix = []
     for run in plan.runs:
         if run.url:
             continue
         loaded_entry = _with_options(run.variant.as_entry(), needed_options)
+        if loaded_entry.gguf:
+            # Its own GGUF files are of the original, so the new files are converted in their place.
+            entry = loaded_entry.entry.model_copy(update={"serve": None, "plain": False, "model": None})
+            loaded_entry = dataclasses.replace(loaded_entry, entry=entry, gguf=None)
         trained = reference.subject
         if new_files.model:
             loaded_entry = _on_dequantised(loaded_entry, new_files.model, run)
@@ -77,7 +111,7 @@ def proof_spec(
         if run.variant.engine_row.server:
             loaded_entry = loaded_entry.deployed(_deployment_of(new_files, name, plan, run), trained)
         matrix.append(_with_new_files(loaded_entry, name, new_files))
-    return dataclasses.replace(spec.with_matrix(matrix), reference=reference)
+    return spec.with_matrix(matrix)
 
 
 def _deployment_of(new_files: NewFiles, name: str, plan: Plan, run: Run) -> Deployment:
@@ -156,7 +190,8 @@ def _without_bitsandbytes_flags(command: ServerCommand) -> ServerCommand:
 def _with_adapter(loaded_entry: LoadedEntry, name: str, files: Location | Synthetic) -> LoadedEntry:
     """Returns the entry with these files as its only adapter."""
     subject = dataclasses.replace(loaded_entry.subject, adapters={name: files}, merged={})
-    return dataclasses.replace(loaded_entry, subject=subject)
+    loaded_entry = dataclasses.replace(loaded_entry, subject=subject)
+    return loaded_entry.with_gguf(loaded_entry.gguf.of_adapter(name)) if loaded_entry.gguf else loaded_entry
 
 
 def _with_new_files(loaded_entry: LoadedEntry, name: str, new_files: NewFiles) -> LoadedEntry:
