@@ -93,11 +93,11 @@ def test_a_healthy_adapter_agrees_and_quantising_is_only_a_cost(work, job):
     assert [cell["loaded"]["gguf"]["type"] for cell in cells] == 2 * ["f16", "q8_0", "q4_k_m"]
     assert {cell["packages"]["llama-cpp-python"] for cell in cells} == {cells[0]["packages"]["llama-cpp-python"]}
     for cell in cells:
-        figures = cell["checks"]["adapter"]["figures"]
+        figures = cell["checks"]["adapter"]
         low, high = figures["retained_interval"]
         assert 0.85 < low <= figures["retained"] <= high < 1.15
         assert cell["status"] == "agree" or (cell["status"], cell["loaded"]["precision"]) == ("inconclusive", "5-bit")
-    gaps = [cell["checks"]["adapter"]["figures"]["mean_abs"] for cell in cells[:3]]
+    gaps = [cell["checks"]["adapter"]["mean_abs"] for cell in cells[:3]]
     assert gaps == sorted(gaps) and gaps[0] < 0.005
     assert [cell["not_measured"] for cell in cells[::3]] == [[], ["text"]]
     assert "the smallest file that keeps the fine-tune" in result["markdown"]

@@ -63,6 +63,8 @@ class GgufModel:
         self._texts = [bytes(text).decode("utf-8", "replace") for text in self._parts("tokenizer.ggml.tokens")]
         self._types = [int(part[0]) for part in self._parts("tokenizer.ggml.token_type")]
         self.special_ids = {token for token, kind in enumerate(self._types) if kind == _CONTROL}
+        #: Whether its tokenizer is a byte-level BPE, and not SentencePiece.
+        self.is_byte_level = self._text("tokenizer.ggml.model") == "gpt2"
         self.bos_id = self._number("tokenizer.ggml.bos_token_id")
         file_types = {kind.value: kind.name.partition("_")[2] for kind in gguf.LlamaFileType}
         self.file_type = file_types.get(self._number("general.file_type"), "").lower()
@@ -82,13 +84,12 @@ class GgufModel:
     def _pieces(self) -> list[bytes]:
         """The bytes that each token stands for."""
         alphabet = _byte_of_each_character()
-        is_byte_level = self._text("tokenizer.ggml.model") == "gpt2"
         pieces = []
         for token, text in enumerate(self._texts):
             is_added = self._types[token : token + 1] not in ([], [1], [6])
             if is_added:
                 pieces.append(text.encode())
-            elif is_byte_level and all(character in alphabet for character in text):
+            elif self.is_byte_level and all(character in alphabet for character in text):
                 pieces.append(bytes(alphabet[character] for character in text))
             elif re.fullmatch(r"<0x[0-9A-F]{2}>", text):
                 pieces.append(bytes([int(text[1:-1], 16)]))
@@ -131,6 +132,6 @@ class GgufModel:
             "type": self.file_type,
             "bytes": self.size,
             "pre_tokenizer": self._text("tokenizer.ggml.pre"),
-            "byte_level": self._text("tokenizer.ggml.model") == "gpt2",
+            "byte_level": self.is_byte_level,
             "told_pre_tokenizer": TOLD_KEY in self._fields,
         }

@@ -18,8 +18,9 @@ from lora_parity_harness.model_files import json_in
 
 #: The variable that names the folder with the converters.
 CONVERTERS_VARIABLE = "LORA_PARITY_CONVERTERS"
-#: This key is in a GGUF file whose pre-tokenizer the converter had to be told.
-TOLD_KEY = "lora_parity.told_pre_tokenizer"
+#: This key is in a GGUF file whose pre-tokenizer the converter had to be told. Ollama's quantiser keeps only
+#: keys that start with a word which it knows.
+TOLD_KEY = "tokenizer.lora_parity.told_pre"
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _OTHER_TEXT = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 import shutil
 import subprocess
@@ -42,11 +43,12 @@ def start(setup: Setup) -> LoadedEngine:
 
 def quantize(conversion: Conversion) -> None:
     """Quantises a converted model with `llama-quantize`."""
-    if not shutil.which("llama-quantize"):
+    program = shutil.which("llama-quantize", path=os.environ["LORA_PARITY_PROGRAMS"])
+    if program is None:
         raise Unavailable("there is no llama-quantize beside llama-server")
     output = Path(conversion.target, CONVERTED_GGUF)
     quantization = conversion.settings["quantization"].upper()
-    command = ["llama-quantize", str(file_in(conversion.source)), str(output), quantization]
+    command = [program, str(file_in(conversion.source)), str(output), quantization]
     run_or_note_refusal(command, output, f"llama-quantize refuses {quantization}")
 
 

@@ -155,14 +155,17 @@ class Ollama(GgufServer):
             raise Lacking("this release of Ollama doesn't show the text that it makes of a chat")
         return str(reply["_debug_info"]["rendered_template"])
 
-    def _text_for(self, ids: list[int]) -> str | None:
-        """Returns a text of which Ollama makes just these ids, or None if there is none."""
+    def _text_for(self, ids: list[int], *, is_safe_start: bool = False) -> str | None:
+        """Returns a text of which Ollama makes just these ids, or None if there is none.
+
+        With `is_safe_start` it is not asked, since the ids start a sequence that it was asked about.
+        """
         has_added_bos = self._added_tokens > 0 and ids[0] == self.model.bos_id
-        text = self.spell(ids[1:] if has_added_bos else ids)
+        own_ids = ids[1:] if has_added_bos else ids
         # SentencePiece puts a space of its own before the text, and after each special token.
-        for candidate in dict.fromkeys([text, self._without_added_spaces(ids[1:] if has_added_bos else ids)]):
-            if candidate and "\ufffd" not in candidate and self._ids_of(candidate) == ids:
-                return candidate
+        for text in dict.fromkeys([self.spell(own_ids), self._without_added_spaces(own_ids)]):
+            if text and "\ufffd" not in text and (is_safe_start or self._ids_of(text) == ids):
+                return text
         return None
 
     def _without_added_spaces(self, ids: list[int]) -> str:
@@ -174,21 +177,26 @@ class Ollama(GgufServer):
         return "".join(self.spell(run).removeprefix(" ") for run in runs)
 
     def steps(self, ids: list[int]) -> list[Step]:
+        is_known = self.model.is_byte_level and self._text_for(ids) is not None
         steps: list[Step] = []
         for length in range(1, len(ids)):
-            top = self._top_after(ids[:length])
+            # Only white space and contractions are cut into words by what follows them.
+            end = self.spell(ids[:length][-2:])
+            top = self._top_after(ids[:length], is_safe_start=is_known and not re.search(r"\s$|'", end))
             steps.append((dict(top).get(ids[length]), top))
         return steps
 
-    def _top_after(self, ids: list[int]) -> list[tuple[int, float]]:
+    def _top_after(self, ids: list[int], *, is_safe_start: bool = False) -> list[tuple[int, float]]:
         """Returns the likeliest tokens after these ids. There are none if Ollama can't be given the ids."""
-        text = self._text_for(ids)
+        text = self._text_for(ids, is_safe_start=is_safe_start)
         if text is None:
             return []
         for seed in range(1, MOST_DRAWS + 1):
             options = {**AT_RANDOM, "seed": seed}
             fields = {"logprobs": True, "top_logprobs": MOST_TOP_TOKENS, "options": options}
             reply = self._ask("/api/generate", prompt=text, raw=True, **fields)
+            if reply["prompt_eval_count"] != len(ids):
+                return []
             if reply.get("logprobs"):
                 return self._top_tokens(reply["logprobs"][0])
         raise Lacking("this release of Ollama gives no logprobs")

@@ -64,3 +64,10 @@ def first_difference(left: Sequence[object], right: Sequence[object]) -> int:
 def without_spaces(text: str) -> str:
     """Returns the text without any white space."""
     return re.sub(r"\s", "", text)
+
+
+def short_axis(axis: str) -> str:
+    """Returns the last part of an axis's name. A package's name, such as llama.cpp, stays whole."""
+    if axis.startswith("packages."):
+        return axis.removeprefix("packages.")
+    return axis.rpartition(".")[2]

@@ -4,6 +4,7 @@ import dataclasses
 import shlex
 from collections import defaultdict
 
+from lora_parity.core.packages import CONDA_PACKAGES, GGUF_CONVERTER
 from lora_parity.core.text import counted, listed, printable, short, some
 from lora_parity.reports.boundaries import boundary_statement
 from lora_parity.reports.needs import probe_sentences, unmeasured_sentences
@@ -54,8 +55,13 @@ def search_commands(result: SearchResult) -> list[tuple[str, str]]:
     pip_steps = []
     if result.search.remove:
         pip_steps.append(shlex.join(["pip", "uninstall", *result.search.remove]))
-    if result.search.pin:
-        pip_steps.append(shlex.join(["pip", "install", *result.search.pin]))
+    # pip would install Ollama's Python client, and would build llama.cpp's Python bindings.
+    not_for_pip = [pin for pin in result.search.pin if pin.partition("==")[0] in (*CONDA_PACKAGES, GGUF_CONVERTER)]
+    if for_pip := [pin for pin in result.search.pin if pin not in not_for_pip]:
+        pip_steps.append(shlex.join(["pip", "install", *for_pip]))
+    if not_for_pip:
+        releases = ", ".join(pin.replace("==", ": ") for pin in not_for_pip)
+        commands.append(("The good end has these releases, as a spec names them:", f"packages: {{{releases}}}"))
     if pip_steps:
         commands.append(("To get the good end's answers back:", " && ".join(pip_steps)))
     return commands

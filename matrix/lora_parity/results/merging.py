@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from lora_parity.core.checks import in_ladder_order
+from lora_parity.core.text import short_axis
 from lora_parity.results.cells import FAILURES, NOT_TRIED, Cell
 from lora_parity.results.command_values import SERVE, serve_name, unmeasured_checks, unmeasured_parts
 from lora_parity.results.findings import Finding
@@ -204,9 +205,8 @@ def _label_with_axes(cell: Cell, axes: list[str]) -> str:
     words = [cell.label]
     for axis in axes:
         if axis in cell.axes:
-            short_name = axis.rpartition(".")[2]
             value = serve_name(cell.axes[axis]) if axis == SERVE else cell.axes[axis]
-            words.append(f"{short_name}={value}")
+            words.append(f"{short_axis(axis)}={value}")
     return " ".join(words)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from lora_parity.core.cache import Cache
 from lora_parity.core.engines import is_script
 from lora_parity.core.errors import RunFailure
+from lora_parity.core.text import short_axis
 from lora_parity.envs.index import Index
 from lora_parity.envs.lock import Lock
 from lora_parity.envs.quirks import Rule
@@ -255,9 +256,8 @@ def _label(variant: Variant, varying_axes: set[str]) -> str:
     version_axis = f"packages.{variant.package}"
     for axis, value in variant.axes.items():
         if axis in varying_axes and axis != version_axis:
-            short_axis = axis.rpartition(".")[2]
             text = serve_name(value) if axis == SERVE else _value_text(value)
-            words.append(f"{short_axis}={text}")
+            words.append(f"{short_axis(axis)}={text}")
     return " ".join(words)
 
 
