@@ -165,7 +165,7 @@ def test_the_words_are_those_that_bash_gives(script, tmp_path):
         ("cat > c.yaml <<E\napi-key: KEY\nE\nvllm serve --config c.yaml", 4, "the script itself writes"),
         ("sudo docker exec box vllm serve m --api-key KEY", 1, "no server that is understood"),
         ("python serve.py --api-key KEY", 1, "no server that is understood"),
-        ("llama-server --api-key KEY", 1, "`llama-server` can't be judged"),
+        ("lmdeploy serve --api-key KEY", 1, "`lmdeploy` can't be judged"),
         ("./other.sh KEY", 1, "not on this machine"),
         ("", 1, "no server that is understood"),
     ],
