@@ -18,12 +18,15 @@ from lora_parity.core.features import SYNTHETIC
 from lora_parity.core.runtimes import RUNTIMES
 from lora_parity.envs.runtimes.table import RUNTIME_CLASSES
 from lora_parity.results.causes import CAUSES
+from lora_parity.results.gguf_causes import GGUF_CAUSES
 from lora_parity.results.server_causes import SERVER_CAUSES
 from lora_parity.results.shapes import Fields
 from lora_parity.results.wording import REASONS
 
 ROOT = Path(__file__).resolve().parents[2]
 SOURCE = [*ROOT.glob("matrix/lora_parity/**/*.py"), *ROOT.glob("harness/**/*.py")]
+#: These causes are explained on pages of their own.
+ELSEWHERE = SERVER_CAUSES | GGUF_CAUSES
 
 
 def nodes(kind):
@@ -62,6 +65,8 @@ KNOWING = {
         *("runner/subjects/*", "models/exports.py", "models/repair/*", "workflows/fix/*", "workflows/fix_advice.py"),
         # A command may serve one, and a remedy may be one.
         *("workflows/predictions.py", "workflows/check/remedies.py"),
+        # `check --export` takes one.
+        *("workflows/check/options.py", "workflows/check/gguf_entries.py"),
         *("analysis/causes/merged.py", "results/causes.py", "reports/subjects.py"),
         # transformers has a setting of that name, by which it merges the adapter in memory.
         *("engines/hf.py", "engines/spec_settings.py"),
@@ -101,7 +106,8 @@ def test_every_field_of_a_reason_or_cause_has_a_type():
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("checks.md", [*CHECKS, *(row.kind or code for code, row in CAUSES.items() if code not in SERVER_CAUSES)]),
+        ("checks.md", [*CHECKS, *(row.kind or code for code, row in CAUSES.items() if code not in ELSEWHERE)]),
+        ("gguf.md", GGUF_CAUSES),
         ("check.md", [row.kind or code for code, row in SERVER_CAUSES.items()]),
         ("engines.md", [*ENGINES, *RUNTIMES]),
         ("spec.md", SYNTHETIC),

@@ -91,11 +91,8 @@ GGUF_CAUSES = {
         kind="merge_rounded",
         mended_by=_FILES,
     ),
-    "quantisation_cost": CauseType(
-        "the answers part where quantising to {actual} can tip the choice, which is its cost and no fault"
-    ),
     "quantisation_hides": CauseType(
-        "quantising to {actual} moves the scores so far that a fault could hide in that",
-        "add cases, or judge a finer quantisation beside it",
+        "beside this adapter's effect, quantising moves the scores so far that a fault could hide in that",
+        "add cases on which the adapter does more, or judge a finer quantisation",
     ),
 }

@@ -41,6 +41,7 @@ REASONS = {
     "unlike_tokenizer_file": "prompt ids don't match the model's tokenizer.json",
     "decoded_text": "the same ids decode differently in {count} of {total} cases[ ({example})]",
     "logprobs": _DISTANCE,
+    "cost_unknown": _DISTANCE + ", and the reference can't show how much of that quantising explains",
     "nan": _NAN,
     "dtype": "the model is loaded in {actual} instead of {expected}" + f"[; {_DISTANCE}][; {_NAN}]",
     "no_tokens": "there is no token to compare",
@@ -53,6 +54,8 @@ REASONS = {
     "slope": "the adapter has {slope:.2f} times its effect ({low:.2f} to {high:.2f})",
     "slope_unsure": "the adapter has {low:.2f} to {high:.2f} times its effect, which doesn't rule out a wrong scale: "
     "{count} distinct tokens are too few, and about {needed} would do",
+    "retained_unsure": "{low:.0%} to {high:.0%} of the adapter's effect is retained, "
+    "which doesn't rule out a wrong scale",
     "answers": _CHANGED + "[: {longer} grow and {shorter} shrink]",
     "answers_unsure": _CHANGED + ", which rounding in half precision can also cause",
     "repeat_varies": "the same ids, scored twice, differ by {mean:.2g} on average, which is no more than rounding can",

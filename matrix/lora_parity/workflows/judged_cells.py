@@ -133,4 +133,4 @@ def _status(judging: Judging, compared: ComparedCell, verdict: Verdict, findings
 def _has_default_tolerance(finding: Finding) -> bool:
     """Returns whether the finding rests on default tolerances, because none could be measured."""
     tolerance = finding.figures.get("tolerance", {})
-    return bool(tolerance.get("source") == "default")
+    return bool(tolerance.get("source") in ("default", "none"))

@@ -25,7 +25,7 @@ from lora_parity.analysis.records.sides import Side
 from lora_parity.analysis.scores.calibration import slope
 from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.scores.logprobs import Distance, Tolerance
-from lora_parity.analysis.scores.quantisation import retained
+from lora_parity.analysis.scores.quantisation import noise_share, retained
 from lora_parity.analysis.scores.top_tokens import top_figures
 from lora_parity.analysis.statistics import Estimate, rounded
 from lora_parity.core.features import features_of
@@ -70,9 +70,12 @@ def compare(comparison: Comparison) -> Finding:
     effect_distance = Distance.of(_effects(comparison.left), _effects(comparison.right))
     left_effect = effect_size(comparison.left)
     right_effect = effect_size(comparison.right)
-    healthy_slopes = comparison.calibration.healthy_slopes(comparison.precisions)
-    lowest_slope = min(healthy_slopes) - tolerance.slope
-    highest_slope = max(healthy_slopes) + tolerance.slope
+    leeway = tolerance.slope
+    if comparison.quantisation:
+        leeway += noise_share(comparison.left, comparison.right)
+    healthy_slopes = _healthy_slopes(comparison)
+    lowest_slope = min(healthy_slopes) - leeway
+    highest_slope = max(healthy_slopes) + leeway
     estimate = _slope_estimate(comparison)
 
     figures = top_figures(left_scores, right_scores)
@@ -116,8 +119,15 @@ def _effects(side: Side) -> ScoreTable:
     return side.scores("adapter_scores").minus(side.scores("base_scores"))
 
 
+def _healthy_slopes(comparison: Comparison) -> list[float]:
+    """Returns the slopes that a healthy run may have. The reference's own quantised run says nothing of another's."""
+    return [1.0] if comparison.quantisation else comparison.calibration.healthy_slopes(comparison.precisions)
+
+
 def _slope_estimate(comparison: Comparison) -> Estimate | None:
     """Returns the right side's slope, or None if no run shows an effect that it could be measured by."""
+    if comparison.quantisation:
+        return retained(comparison.left, comparison.right)
     clean = comparison.calibration.clean_side(comparison.left, comparison.precisions)
     if clean is None or effect_size(clean) < NO_EFFECT:
         return None
@@ -127,7 +137,7 @@ def _slope_estimate(comparison: Comparison) -> Estimate | None:
 def _unsure_slope(finding: Finding, comparison: Comparison) -> Finding | None:
     """Returns an inconclusive finding if the slope's interval is too wide to rule out a wrong scale."""
     margin = comparison.tolerance().slope
-    healthy_slopes = comparison.calibration.healthy_slopes(comparison.precisions)
+    healthy_slopes = _healthy_slopes(comparison)
     # Rounding can wear a weak adapter down a little, and then wears a wrongly scaled one down as well.
     lowest = min(LOWEST_SURE_SLOPE, 1 - margin) * min(healthy_slopes)
     highest = max(HIGHEST_SURE_SLOPE, 1 + margin) * max(healthy_slopes)
@@ -135,6 +145,8 @@ def _unsure_slope(finding: Finding, comparison: Comparison) -> Finding | None:
     if lowest <= low and high <= highest:
         return None
 
+    if comparison.quantisation:
+        return coded_finding("inconclusive", "retained_unsure", finding.figures, low=low, high=high)
     tokens = finding.figures["slope_tokens"]
     needed = _tokens_needed(tokens, width=high - low)
     figures = finding.figures | {"tokens_needed": needed}

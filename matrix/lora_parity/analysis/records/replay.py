@@ -40,7 +40,7 @@ class Replay:
     generation: dict[str, Any]
     greedy: dict[str, Any]
     device: str
-    #: Whether the run may be in half precision.
+    #: Whether the run may be in half precision, and so is to score the varied texts too.
     coarse: bool = False
     #: Whether tolerances are measured on this run.
     calibrates: bool = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -17,8 +18,9 @@ from lora_parity.results.wording import coded_finding
 from lora_parity_harness.protocol import Item
 
 #: Where a tolerance comes from. It is `measured` against the reference in float32, or from the `spread` among the
-#: reference's own runs. It is the `default` if neither could be had, unless the `spec` sets it.
-ToleranceSource = Literal["measured", "spread", "default", "spec"]
+#: reference's own runs. It is the `default` if neither could be had, unless the `spec` sets it. A quantisation has
+#: `none` then, since what it costs depends too much on the model.
+ToleranceSource = Literal["measured", "spread", "default", "spec", "none"]
 
 #: The mean of n tokens' differences may exceed its tolerance by this many times the noise over the root of n.
 FEW_TOKENS_FACTOR = 6.0
@@ -53,8 +55,8 @@ DEFAULTS = {
 
 
 def default_tolerance(precision: str) -> Tolerance:
-    """Returns the tolerance where none is measured. A quantisation has none of its own, and gets the widest."""
-    return DEFAULTS.get(precision, DEFAULTS["bfloat16"])
+    """Returns the tolerance where none is measured. A quantisation is only sure to agree within the widest."""
+    return DEFAULTS.get(precision) or dataclasses.replace(DEFAULTS["bfloat16"], source="none")
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,5 +144,7 @@ class Distance:
             return coded_finding("inconclusive", "no_tokens", figures)
         if self.exceeds(tolerance):
             fields: Fields = {"scores": scores, "mean": self.mean_abs, "largest": self.max_abs}
+            if tolerance.source == "none":
+                return coded_finding("inconclusive", "cost_unknown", figures, **fields)
             return coded_finding("differs", "logprobs", figures, **fields)
         return Finding("agree", figures=figures)

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
+
 from lora_parity.analysis.records.sides import Side
-from lora_parity.analysis.scores.calibration import share
+from lora_parity.analysis.scores.calibration import SATURATED, aligned, share
 from lora_parity.analysis.scores.flips import Flips
 from lora_parity.analysis.statistics import Estimate, proportion
 
@@ -18,6 +20,22 @@ def retained(trained: Side, served: Side) -> Estimate | None:
     as_trained = (trained, "adapter_scores"), (trained, "base_scores")
     as_served = (served, "adapter_scores"), (served, "base_scores")
     return share(of=as_trained, within=as_served)
+
+
+def noise_share(trained: Side, served: Side) -> float:
+    """Returns the gap between the two base models over the adapter's effect, each as its root mean square.
+
+    Quantising is one fixed change to the weights, so its errors are alike in all cases, and no interval over the cases
+    shows them. But errors of this size can't move the share that is retained by more than this.
+    """
+    with_adapter, base, served_base = aligned(
+        (trained, "adapter_scores"), (trained, "base_scores"), (served, "base_scores")
+    )
+    gaps = served_base.logprobs - base.logprobs
+    effects = with_adapter.logprobs - base.logprobs
+    counted = base.is_new & ~np.isnan(gaps + effects) & (with_adapter.logprobs < SATURATED)
+    effect_size = np.linalg.norm(effects[counted])
+    return float(np.linalg.norm(gaps[counted]) / effect_size) if effect_size else 0.0
 
 
 def changed_answers(flips: Flips) -> dict[str, Any]:

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from lora_parity.analysis.records.sides import Side
-from lora_parity.analysis.scores.calibration import share
 from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.scores.logprobs import Distance
+from lora_parity.analysis.scores.quantisation import retained
 from lora_parity.analysis.scores.top_tokens import top_figures
 from lora_parity.analysis.verdicts.file_faults import fault_of_both_sides
 from lora_parity.analysis.verdicts.judge import Verdict
@@ -95,12 +95,7 @@ def _differs(findings: Mapping[str, Finding]) -> bool:
 
 def _retained(comparison: Comparison) -> dict[str, Any]:
     """Returns the figures for the share of the adapter's effect on the left side that the right side has."""
-    left, right = comparison.left, comparison.right
-    if not (left.measured("adapter") and right.measured("adapter")):
-        return {}
-    as_trained = (left, "adapter_scores"), (left, "base_scores")
-    as_served = (right, "adapter_scores"), (right, "base_scores")
-    estimate = share(of=as_trained, within=as_served)
+    estimate = retained(comparison.left, comparison.right)
     return estimate.figures("retained") if estimate else {}
 
 

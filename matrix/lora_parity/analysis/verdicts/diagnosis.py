@@ -51,6 +51,8 @@ def _usual_cause(evidence: Evidence, check: str) -> Asking[Diagnosis | None]:
         return cause or coded_cause("unknown")
     if functions.cause_if_inconclusive:
         return functions.cause_if_inconclusive(evidence)
+    if evidence.comparison.quantisation and finding.code in ("retained_unsure", "weak_adapter", "cost_unknown"):
+        return coded_cause("quantisation_hides")
     return coded_cause("half_precision" if finding.code == "answers_unsure" else "too_few")
 
 

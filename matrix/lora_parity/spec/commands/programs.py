@@ -73,6 +73,8 @@ _SERVERS = (VLLM, SGLANG, LLAMA_SERVER)
 _PYTHON = re.compile(r"python[0-9.]*")
 #: The last part of the name of an image whose entry point is vLLM's server, or that holds nothing else to run.
 _VLLM_IMAGE = re.compile(r"vllm(-(openai|cpu|rocm|tpu|xpu)[\w.-]*|-[\w-]*release-repo)?")
+#: llama.cpp's other images have other entry points.
+_LLAMA_SERVER_IMAGE = re.compile(r"llama\.cpp:server")
 
 
 def program_name(word: str) -> str:
@@ -120,10 +122,10 @@ def server_taking(arguments: Iterable[str]) -> ServerProgram | None:
 
 def server_of_image(image: str) -> ServerProgram | None:
     """Returns the server that an image starts, if its name says so."""
-    name, _, tag = image.partition("@")[0].rpartition("/")[2].partition(":")
-    if name == "llama.cpp" and tag.startswith("server"):
+    last_part = image.partition("@")[0].rpartition("/")[2]
+    if _LLAMA_SERVER_IMAGE.match(last_part):
         return LLAMA_SERVER
-    return VLLM if _VLLM_IMAGE.fullmatch(name) else None
+    return VLLM if _VLLM_IMAGE.fullmatch(last_part.partition(":")[0]) else None
 
 
 def is_vllms_own_image(image: str) -> bool:

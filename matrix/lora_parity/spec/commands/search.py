@@ -93,8 +93,6 @@ class ServerSearch:
                 f"{invocation.where}: a line starts with a flag, which a shell would not give to the server. "
                 "End the line before it with a backslash, and put no comment or empty line between them."
             )
-        elif name == "ollama":
-            self.obstacles.append(f"{invocation.where}: Ollama is judged by its Modelfile. Give that, as `@PATH`.")
         elif name in _OTHER_SERVERS:
             self.obstacles.append(f"{invocation.where}: `{name}` can't be judged. These are understood: {UNDERSTOOD}.")
         elif gaps.has_gap(name) and len(words) > 1:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import shlex
 from collections.abc import Collection
 from pathlib import Path
@@ -28,7 +29,7 @@ def read_gguf_serve(text: str, folder: Path, where: str) -> GgufServe | None:
         path = Path(os.path.abspath(folder / os.path.expanduser(text[1:])))
         if is_modelfile(path):
             return read_modelfile(path, create_command(text[1:]))
-    if text.split()[:2] == ["ollama", "create"]:
+    if re.match(r"ollama\s+create\b", text):
         return _read_create_command(text, folder, where)
     written = read_command(text, folder, where)
     if program_name(written.program[0]) != llama_command.PROGRAM:
