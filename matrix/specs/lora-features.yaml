@@ -1,4 +1,4 @@
-# Which LoRA features does each release of vLLM, SGLang and peft apply as the newest training stack does?
+# Which LoRA features does each release of vLLM, SGLang, llama.cpp, Ollama and peft apply as the newest training stack does?
 # `nox -s tables` publishes it in results/lora-features.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 adapters:
@@ -28,5 +28,9 @@ matrix:
     packages: {vllm: [0.27.1, 0.31.0, 0.32.0, 0.33.0]}
   - engine: sglang
     packages: {sglang: [0.5.15, 0.5.20, 1.0.1]}
+  - engine: llama.cpp
+    packages: {llama.cpp: 9222, llama-cpp-python: 0.3.38}
+  - engine: ollama
+    packages: {ollama: 0.24.0, llama-cpp-python: 0.3.38}
   - engine: hf
     packages: {torch: 2.13.0, transformers: 4.57.6, peft: [0.7.1, 0.10.0, 0.14.0, 0.18.0]}

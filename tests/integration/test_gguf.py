@@ -4,8 +4,11 @@ import json
 import shutil
 import subprocess
 
+import ml_dtypes
+import numpy as np
 import pytest
 import yaml
+from safetensors.numpy import load_file, save_file
 
 from integration.tool import ON_THE_CPU, SPECS
 from support import gguf_files
@@ -103,6 +106,16 @@ def test_a_healthy_adapter_agrees_and_quantising_is_only_a_cost(work, job):
     assert "the smallest file that keeps the fine-tune" in result["markdown"]
 
 
+def test_no_healthy_adapter_differs_through_quantising_however_weak_it_is(work, job):
+    """These move the logprobs only a few times as far as Q8_0 does, and about as far as Q4_K_M."""
+    adapters = {f"seed-{seed}": {"synthetic": "plain", "seed": seed} for seed in range(10)}
+    checks = ["base", "adapter", "greedy"]
+    spec = write_spec(work / "seeds.yaml", both_engines("q8_0", "q4_k_m"), adapters=adapters, checks=checks)
+    cells = [cell for cell in job("run", spec)["cells"] if not cell["reference"]]
+    assert len(cells) == 40 and all("retained" in cell["checks"]["adapter"] for cell in cells)
+    assert {cell["status"] for cell in cells} <= {"agree", "inconclusive"}
+
+
 def test_what_a_file_or_a_modelfile_has_lost_is_named(work, exported, job):
     faults = {
         "export_template": ({"tokenizer.chat_template": None}, lambda text: text[text.index("PARAMETER") :]),
@@ -194,9 +207,6 @@ def test_check_mends_a_lost_scale_with_a_new_adapter_and_the_users_own_model(wor
 
 def test_fix_merges_where_ollama_takes_no_adapter(tmp_path, work, tool):
     """Ollama runs a Qwen3 in an engine of its own, which has no LoRA."""
-    import ml_dtypes
-    import numpy as np
-    from safetensors.numpy import load_file, save_file
 
     model = shutil.copytree(work / "model", tmp_path / "model")
     weights = load_file(model / "model.safetensors")
