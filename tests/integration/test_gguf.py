@@ -41,7 +41,7 @@ def write_cases(path, prompts):
 def write_spec(path, matrix, **keys):
     spec = {"model": "./model", "adapters": {"router": "./adapter"}, "cases": "./cases.jsonl", "stress": "none"}
     spec |= {"generation": {"max_new_tokens": 8}, "reference": REFERENCE, "matrix": matrix, **keys}
-    path.write_text(yaml.safe_dump(spec))
+    path.write_text(yaml.safe_dump(spec, sort_keys=False))
     return path
 
 

@@ -18,6 +18,12 @@ QUANTISED_CAUSES = {
         kind=TRAINED_QUANTISED,
         mended_by=("dequantised",),
     ),
+    "quantised_to_serve": CauseType(
+        "this run has the model in {actual}, and the reference has it unquantised",
+        "if it was trained in {actual}, say so with the reference's `quantization`; else the difference is what "
+        "quantising costs, unless the run also differs without it",
+        kind="settings",
+    ),
     "quantisation_unproved": CauseType(
         "the adapter was trained on the model in {expected}, which may be all that differs; the reference could not "
         "be run on the original weights to tell[ ({message})]",

@@ -86,7 +86,7 @@ def dequantised_base(plan: Plan, listener: Listener) -> Path:
 
     def write(target: Path) -> None:
         log.parent.mkdir(parents=True, exist_ok=True)
-        local_plan = _on_this_machine(plan, listener)
+        local_plan = on_this_machine(plan, listener)
         with in_use(plan.cache, local_plan.local_runtime, lock), plan.cache.scratch() as scratch:
             setup = dataclasses.replace(prepare(local_plan, reference, lock, log, listener), device="cpu")
             output = scratch / "model"
@@ -109,7 +109,7 @@ def dequantised_base(plan: Plan, listener: Listener) -> Path:
         raise JobError(f"{reference.model.name} could not be dequantised: {failure}\nThe log is {log}") from failure
 
 
-def _on_this_machine(plan: Plan, listener: Listener) -> Plan:
+def on_this_machine(plan: Plan, listener: Listener) -> Plan:
     """Returns the plan with a new runtime here. Its own may be a cluster's, or have ended with its executor."""
     device = plan.device if isinstance(plan.runtime, Runtime) else "cpu"
     runtime, _device = choose_runtime(plan.spec.file.model_copy(update={"device": device}), plan.cache, listener)

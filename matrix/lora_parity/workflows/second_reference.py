@@ -47,10 +47,16 @@ def judged_on_both_bases(
     trained = trained_format(judging.plan)
     for number, verdict in zip(others, other_verdicts, strict=True):
         verdicts[number] = verdict
-        served = quantised_to(cells[number].outcome.run) if trained else None
-        if trained and served and served != trained:
-            verdicts[number] = both_bases.with_other_quantisation(verdict, trained.upper(), served.upper())
+        if _differs_at_base(verdict):
+            served = quantised_to(cells[number].outcome.run)
+            if served and served != quantised_to(judging.plan.runs[0]):
+                verdicts[number] = both_bases.with_other_quantisation(verdict, trained, served)
     return [(compared, verdicts[number]) for number, compared in cells.items()]
+
+
+def _differs_at_base(verdict: Verdict) -> bool:
+    base = verdict.findings.get("base")
+    return base is not None and (base.status, base.code) == ("differs", "logprobs")
 
 
 def _verdicts(judging: Judging, compared_cells: list[ComparedCell], *, with_places: bool) -> list[Verdict]:

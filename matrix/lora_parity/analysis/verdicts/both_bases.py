@@ -133,12 +133,12 @@ def without_second_reference(verdict: Verdict, format_name: str, problem: str) -
     return dataclasses.replace(verdict, findings=findings)
 
 
-def with_other_quantisation(verdict: Verdict, trained_name: str, served_name: str) -> Verdict:
-    """Returns the verdict on a cell that has the model in another format, which explains why its base differs."""
-    base = verdict.findings.get("base")
-    if base is None or base.status != "differs" or base.code != "logprobs":
-        return verdict
-    cause = coded_cause("other_quantisation", expected=trained_name, actual=served_name)
+def with_other_quantisation(verdict: Verdict, trained: str | None, served: str) -> Verdict:
+    """Returns the verdict on a cell whose base differs, since it has the model in another format than the reference."""
+    base = verdict.findings["base"]
+    cause = coded_cause("quantised_to_serve", actual=served.upper())
+    if trained:
+        cause = coded_cause("other_quantisation", expected=trained.upper(), actual=served.upper())
     return dataclasses.replace(verdict, findings=verdict.findings | {"base": dataclasses.replace(base, cause=cause)})
 
 

@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lora_parity.core.engines import engine_type
-from lora_parity.core.errors import InputError
+from lora_parity.core.errors import InputError, JobError
 from lora_parity.core.events import Listener
 from lora_parity.models.gguf.trainers_settings import DEFAULTS, STOP_TOKENS, TEMPLATE
 from lora_parity.results.cells import Cell
 from lora_parity.results.model import Matrix
 from lora_parity.runner.gguf_settings import ALL_PARTS, converted_stops, mended_settings, trainers_text
 from lora_parity.runner.plan import Plan, Run
-from lora_parity.runner.quantised import trained_format
+from lora_parity.runner.quantised import on_this_machine, trained_format
 from lora_parity.spec.gguf.deployment import GgufDeployment, GgufServe, GgufSettings
 from lora_parity.spec.gguf.entries import deployment_of
 from lora_parity.spec.load import LoadedEntry, Spec
@@ -59,7 +59,9 @@ class GgufSearch:
         self._folder = folder
         self._listener = listener
         self._runs = [run for run in plan.runs[1:] if run.variant.engine_row.gguf_served_by]
-        self._maker = GgufMaker(plan, self._runs[0], name, model, scratch, listener)
+        if failure := self._runs[0].failure:
+            raise JobError(f"GGUF files are written in the environment of {self._runs[0].label}: {failure}")
+        self._maker = GgufMaker(on_this_machine(plan, listener), self._runs[0], name, model, scratch, listener)
         #: For each kind of server, the first run of it, whose settings are the ones to start from.
         self._first_runs = {str(run.variant.engine_row.gguf_served_by): run for run in reversed(self._runs)}
         self._parts: dict[str, list[str]] = {kind: [] for kind in self._first_runs}

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lora_parity.core.errors import JobError, RunFailure
 from lora_parity.core.events import Listener
 from lora_parity.envs.runtimes.ledger import in_use
 from lora_parity.models.fetch import Source, Sources
@@ -119,9 +120,12 @@ class GgufMaker:
         """Builds the run's environment, and keeps it from being pruned until the block ends."""
         assert self.run.lock
         begin_log(self.run, self._log)
-        with in_use(self.plan.cache, self.plan.local_runtime, self.run.lock):
-            build_environment(self.plan, self.run, self.run.lock, self._log, self.listener)
-            yield
+        try:
+            with in_use(self.plan.cache, self.plan.local_runtime, self.run.lock):
+                build_environment(self.plan, self.run, self.run.lock, self._log, self.listener)
+                yield
+        except RunFailure as failure:
+            raise JobError(f"No GGUF file could be written: {failure}\nThe log is {self._log}") from failure
 
 
 def _file_in(converted: Path) -> Path:
