@@ -136,14 +136,14 @@ def test_what_a_file_or_a_modelfile_has_lost_is_named(work, exported, job):
 
 
 def test_a_context_that_is_too_short_is_named(work, exported, job):
-    """Ollama has its own default here, which is 4,096 without a GPU."""
+    """Ollama has its own default here, which is 4,096 without a GPU. llama.cpp's is the model's, so it is given one."""
     write_cases(work / "long.jsonl", [TICKETS[0] * 160])
-    matrix = []
-    for folder in exported.values():
-        matrix += served(folder, "context", folder / "model.gguf", flags="-c 4096")
-    spec = write_spec(work / "context.yaml", matrix, cases="./long.jsonl", checks=["tokens", "greedy"])
-    cells = job("run", spec)["cells"][1:]
-    assert list(map(outcome, cells)) == 2 * [("unsupported", "context_cut"), ("differs", "context_cut")]
+    servers = [served(folder, "context", folder / "model.gguf", flags="-c 4096") for folder in exported.values()]
+    cells = []
+    for matrix, check in zip(zip(*servers, strict=True), ("greedy", "tokens"), strict=True):
+        spec = write_spec(work / "context.yaml", list(matrix), cases="./long.jsonl", checks=[check])
+        cells += job("run", spec)["cells"][1:]
+    assert list(map(outcome, cells)) == 2 * [("unsupported", "context_cut")] + 2 * [("differs", "context_cut")]
     assert {cell["cause"]["fields"]["count"] for cell in cells} == {4096}
 
 
@@ -161,11 +161,11 @@ def test_a_scale_or_a_feature_that_is_lost_in_conversion_is_named(work, job):
 
 def test_an_update_that_merging_has_rounded_away_is_named(work, exported, job):
     weak = shutil.copytree(work / "adapter", work / "weak")
-    rewrite_json(weak / "adapter_config.json", lora_alpha=0.04)
+    rewrite_json(weak / "adapter_config.json", lora_alpha=0.01)
     matrix = []
     for folder in exported.values():
         merged = work / f"{folder.name}-rounded.gguf"
-        gguf_files.merged_after_rounding(folder / "model.gguf", folder / "adapter.gguf", merged, scale=0.04 / 8)
+        gguf_files.merged_after_rounding(folder / "model.gguf", folder / "adapter.gguf", merged, scale=0.01 / 8)
         matrix += [entry(engine, adapters={"router": {"merged": str(merged)}}) for engine in RELEASES]
     spec = write_spec(work / "rounded.yaml", matrix, adapters={"router": "./weak"}, checks=["base", "adapter"])
     cells = job("run", spec)["cells"][1:]
@@ -215,7 +215,8 @@ def test_fix_merges_where_ollama_takes_no_adapter(tmp_path, work, tool):
             weights[f"model.layers.{layer}.self_attn.{norm}.weight"] = np.ones(32, ml_dtypes.bfloat16)
     save_file(weights, model / "model.safetensors", {"format": "pt"})
     rewrite_json(model / "config.json", model_type="qwen3", architectures=["Qwen3ForCausalLM"], head_dim=32)
-    check = ["check", work / "adapter", "--model", model, "--engine=ollama==0.24.0", "--cases", work / "cases.jsonl"]
+    cases = SPECS / "ticket-router/four-cases.jsonl"
+    check = ["check", work / "adapter", "--model", model, "--engine=ollama==0.24.0", "--cases", cases]
     cell = tool.json(*check, "--out", tmp_path / "out", *ON_THE_CPU)["cells"][1]
     assert cell["checks"]["adapter"]["cause"]["code"] == "takes_no_adapter"
     assert cell["remedy"]["proved"] and "merge" in cell["remedy"]["repairs"]

@@ -42,8 +42,9 @@ GGUF_CAUSES = {
         mended_by=_FILES,
     ),
     "export_pre_tokenizer": CauseType(
-        "the GGUF's pre-tokenizer[, `{actual}`,] cuts text into other words than the trainer's does" + _BOTH_SIDES,
-        "convert the model again with a current converter, and don't edit the name in `tokenizer.ggml.pre`",
+        "the server cuts text into other words than the trainer[, with a GGUF whose pre-tokenizer is `{actual}`]"
+        + _BOTH_SIDES,
+        "convert the model again with a current converter; if that writes the same name, the server's own code differs",
         kind="tokenizer",
         mended_by=_FILES,
     ),

@@ -34,7 +34,7 @@ def gguf_rules(plan: Plan, run: Run, adapter: str | None, records: Mapping[str, 
     """Returns the rule that names what the run's files and settings have lost of the trainer's."""
     reference = plan.runs[0]
     served = served_facts(records)
-    if not served or run is reference or not reference.loads_weights:
+    if not served or run is reference:
         return []
     trainer = TrainersText.read(
         reference.model.folder(),
