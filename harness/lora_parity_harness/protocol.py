@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Optional, TypedDict
@@ -208,6 +208,14 @@ def quantised_precision(bits: int) -> str:
 def bits_in(precision: str) -> int | None:
     """Returns the bits of a quantised precision, or None for a dtype."""
     return int(precision.removesuffix("-bit")) if precision.endswith("-bit") else None
+
+
+def coarsest(precisions: Collection[str]) -> str:
+    """Returns the one of these dtypes or quantisations that rounds the most, or float32 if none of them is known."""
+    quantised = {bits: precision for precision in precisions if (bits := bits_in(precision))}
+    if quantised:
+        return quantised[min(quantised)]
+    return next((dtype for dtype in ("bfloat16", "float16") if dtype in precisions), "float32")
 
 
 def out_of_memory(message: str) -> Record:

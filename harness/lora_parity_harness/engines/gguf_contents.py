@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,13 +31,17 @@ def bits_of(type_name: str) -> int | None:
     return int(digit[0]) if digit else None
 
 
-def precision_of(type_names: Iterable[str]) -> str:
-    """Returns the coarsest precision among some of GGUF's types."""
-    names = {name.upper() for name in type_names}
-    bits = [count for name in names if (count := bits_of(name))]
-    if bits:
-        return quantised_precision(min(bits))
-    return next((precision for name, precision in _FLOAT_PRECISIONS.items() if name in names), "float32")
+def precision_of(counts: Mapping[str, int]) -> str:
+    """Returns the precision of weights, given how many values are stored in each of GGUF's types.
+
+    A quantisation mixes types. It counts as the number of bits that would leave about the same squared error.
+    """
+    quantised = {name: bits for name in counts if (bits := bits_of(name))}
+    if not quantised:
+        return next((precision for name, precision in _FLOAT_PRECISIONS.items() if name in counts), "float32")
+    squared_error = sum(counts[name] * 4.0**-bits for name, bits in quantised.items())
+    mean_error = squared_error / sum(counts[name] for name in quantised)
+    return quantised_precision(round(-math.log(mean_error, 4)))
 
 
 def _byte_of_each_character() -> dict[str, int]:
@@ -58,7 +63,11 @@ class GgufModel:
 
         reader = gguf.GGUFReader(file)
         self._fields = reader.fields
-        self.tensor_types = {tensor.tensor_type.name for tensor in reader.tensors}
+        counts: Counter[str] = Counter()
+        for tensor in reader.tensors:
+            # The embeddings can be most of a small model, and yet each token goes through only one row of them.
+            counts[tensor.tensor_type.name] += 1 if tensor.name == "token_embd.weight" else int(tensor.n_elements)
+        self.precision = precision_of(counts)
         self.size = file.stat().st_size
         self._texts = [bytes(text).decode("utf-8", "replace") for text in self._parts("tokenizer.ggml.tokens")]
         self._types = [int(part[0]) for part in self._parts("tokenizer.ggml.token_type")]

@@ -17,7 +17,7 @@ from lora_parity_harness.engines.generation import uses_beams
 from lora_parity_harness.engines.gguf_contents import GgufModel, precision_of
 from lora_parity_harness.engines.recording import ScoredPosition, scored
 from lora_parity_harness.engines.spec_settings import checked_settings
-from lora_parity_harness.protocol import Item, Setup
+from lora_parity_harness.protocol import Item, Setup, coarsest
 from lora_parity_harness.requests import AnyRequest, Prompt, SampleRequest, TraceRequest
 from lora_parity_harness.shimmed import SETUP_VARIABLE
 
@@ -73,13 +73,14 @@ class GgufServer(LoadedEngine):
 
     def describe(self) -> dict[str, Any]:
         facts = {**self.model.facts(), **self.server_facts(), "context": self.context}
+        cache_precisions = [precision_of({name.upper(): 1}) for name in facts["cache_types"]]
         return {
             "versions": {},
             "dtype": None,
             "attention": None,
             "tokenizer": None,
             "bos_token_id": self.model.bos_id,
-            "precision": precision_of([*self.model.tensor_types, *facts["cache_types"]]),
+            "precision": coarsest([self.model.precision, *cache_precisions]),
             "gguf": facts,
         }
 

@@ -184,7 +184,8 @@ def _what_was_judged(cell: Cell) -> list[str]:
     if parts:
         lines.append(f"Not measured: {with_full_stop('; '.join(parts))}")
     if cell.command and was_started and cell.status == "agree" and cell.settings["device"] == "cpu":
-        lines.append(f"It ran in {dtype_of(cell)} on the CPU. A GPU has other kernels, and rounds differently.")
+        stored_in = quantisation.file_type(cell) if "gguf" in cell.loaded else dtype_of(cell)
+        lines.append(f"It ran in {stored_in} on the CPU. A GPU has other kernels, and rounds differently.")
     return lines
 
 

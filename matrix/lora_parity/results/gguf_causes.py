@@ -61,7 +61,7 @@ GGUF_CAUSES = {
         mended_by=_SETTINGS,
     ),
     "export_defaults": CauseType(
-        "where a request sets nothing, the server generates with other settings than the trainer" + _BOTH_SIDES,
+        "the server's defaults for generating are not the trainer's" + _BOTH_SIDES,
         "set the trainer's values, with flags such as `--repeat-penalty` or in the Modelfile with `PARAMETER`",
         kind="generation_default",
         mended_by=_SETTINGS,

@@ -14,7 +14,7 @@ from lora_parity.analysis.causes.evidence import effect_size, reference_drops
 from lora_parity.analysis.places import parts
 from lora_parity.analysis.places.depth import DepthFigures, depth_figures, trace_request
 from lora_parity.analysis.records.questions import Asking, CellRun, Question, ReferenceRun
-from lora_parity.analysis.records.sides import Side, coarsest
+from lora_parity.analysis.records.sides import Side
 from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.scores.logprobs import DEFAULTS, Distance
 from lora_parity.analysis.verdicts.ladder import climb
@@ -23,7 +23,7 @@ from lora_parity.results.findings import NO_EFFECT, Diagnosis, Finding
 from lora_parity.results.shapes import Fields, ModulesKeys
 from lora_parity.results.wording import coded_cause
 from lora_parity_harness.module_places import ModulePlace
-from lora_parity_harness.protocol import Item
+from lora_parity_harness.protocol import Item, coarsest
 
 #: The checks whose differences can be located, from the lowest up.
 LOCATED_CHECKS = ("base", "adapter")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,18 +12,7 @@ from lora_parity.core.checks import CHECKS, STRESS, stressed
 from lora_parity.core.engines import ENGINES, Engine
 from lora_parity.results.findings import Diagnosis, Finding
 from lora_parity_harness.module_places import ModulePlace
-from lora_parity_harness.protocol import Item, Record, bits_in
-
-#: The dtypes, from the finest on.
-_DTYPES = ("float32", "float16", "bfloat16")
-
-
-def coarsest(precisions: Collection[str]) -> str:
-    """Returns the one of these dtypes or quantisations that rounds the most, or float32 if none of them is known."""
-    quantised = {bits: precision for precision in precisions if (bits := bits_in(precision))}
-    if quantised:
-        return quantised[min(quantised)]
-    return next((dtype for dtype in reversed(_DTYPES) if dtype in precisions), "float32")
+from lora_parity_harness.protocol import Item, Record, coarsest
 
 
 class SideRule:

@@ -10,10 +10,11 @@ import numpy as np
 
 from lora_parity.analysis import statistics
 from lora_parity.analysis.records.score_table import ScoreTable, with_common_rows
-from lora_parity.analysis.records.sides import Side, coarsest
+from lora_parity.analysis.records.sides import Side
 from lora_parity.analysis.scores.logprobs import DEFAULTS, Distance, Tolerance, default_tolerance
 from lora_parity.analysis.statistics import Estimate
 from lora_parity.core.checks import AGAIN, VARIED, stressed
+from lora_parity_harness.protocol import coarsest
 
 #: A side, and the name of a record of its scores.
 Scores = tuple[Side, str]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from lora_parity.analysis.records.score_table import ScoreTable
-from lora_parity.analysis.records.sides import Side, coarsest
+from lora_parity.analysis.records.sides import Side
 from lora_parity.analysis.scores.calibration import Calibration
 from lora_parity.analysis.scores.flips import Flips, Paired
 from lora_parity.analysis.scores.logprobs import Distance, Tolerance
@@ -15,7 +15,7 @@ from lora_parity.analysis.scores.near_ties import TieRule
 from lora_parity.results.findings import Finding
 from lora_parity.results.shapes import ScoreKind
 from lora_parity.spec.cases import Task
-from lora_parity_harness.protocol import bits_in
+from lora_parity_harness.protocol import bits_in, coarsest
 
 
 @dataclass(frozen=True)
