@@ -61,7 +61,7 @@ class GgufServer(LoadedEngine):
 
     @abstractmethod
     def server_facts(self) -> dict[str, Any]:
-        """Returns the types of its KV cache, its `stop_ids`, and its `defaults` for generating."""
+        """Returns its `cache_types`, whether it `adds_bos`, its `stop_ids`, and its `defaults` for generating."""
 
     @abstractmethod
     def steps(self, ids: list[int]) -> list[Step]:

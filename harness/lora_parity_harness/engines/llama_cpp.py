@@ -149,6 +149,7 @@ class LlamaServer(GgufServer):
         parameters = self._defaults.get("params", {})
         return {
             "cache_types": sorted(set(cache_types.values())),
+            "adds_bos": self.tokenize("a")[0] != self.encode("a")[0],
             "stop_ids": sorted(self.model.stop_ids | set(map(int, _OVERRIDDEN_STOP.findall(words)))),
             "defaults": {name: round(parameters[own], 4) for own, name in DEFAULT_NAMES.items() if own in parameters},
         }

@@ -113,7 +113,12 @@ class Ollama(GgufServer):
         for name, default in DEFAULTS.items():
             defaults[DEFAULT_NAMES.get(name, name)] = self._parameters.get(name, [default])[-1]
         cache_type = os.environ.get("OLLAMA_KV_CACHE_TYPE") or "f16"
-        return {"cache_types": [cache_type], "stop_ids": sorted(self._stop_ids), "defaults": defaults}
+        return {
+            "cache_types": [cache_type],
+            "adds_bos": self._added_tokens > 0,
+            "stop_ids": sorted(self._stop_ids),
+            "defaults": defaults,
+        }
 
     def _ids_and_surplus(self, text: str) -> tuple[list[int], int]:
         """Returns the ids of a text, and how many more the model gets. That is 1 with BOS, and below 0 if it is cut.

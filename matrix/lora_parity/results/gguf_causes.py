@@ -37,9 +37,15 @@ GGUF_CAUSES = {
     ),
     "export_bos_added": CauseType(
         "the server puts a BOS[ (id {token})] before each prompt that the trainer's don't have",
-        f"take BOS out of the template if that has one too, or else {_CONVERT_AGAIN}",
+        _CONVERT_AGAIN,
         kind="bos_doubled",
         mended_by=_FILES,
+    ),
+    "template_bos_dropped": CauseType(
+        "the trainer's chat template starts with BOS[ (id {token})], and the server's prompt doesn't, although the "
+        "GGUF has the trainer's setting for it",
+        "give the server the trainer's template; if it has that already, use a later release of llama.cpp",
+        kind="bos_missing",
     ),
     "export_pre_tokenizer": CauseType(
         "the server cuts text into other words than the trainer[, with a GGUF whose pre-tokenizer is `{actual}`]"

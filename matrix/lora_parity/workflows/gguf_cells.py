@@ -50,7 +50,7 @@ def gguf_rules(plan: Plan, run: Run, adapter: str | None, records: Mapping[str, 
     defaults["repetition_penalty"] = defaults.pop("repeat_penalty")
     added_tokens = {token: text for text, token in trainer.tokenizer.added_tokens.items()}
     positions = run.model.config().get("max_position_embeddings") if is_users else None
-    return [GgufRule(served, trainer.stop_ids, added_tokens, defaults, positions, messages)]
+    return [GgufRule(served, trainer.stop_ids, added_tokens, defaults, bool(trainer.added_start), positions, messages)]
 
 
 def gguf_command(run: Run, adapter: str | None, needs: list[NeedKeys]) -> list[str]:

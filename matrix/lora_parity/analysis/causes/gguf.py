@@ -32,6 +32,8 @@ class GgufRule(SideRule):
     stop_ids: frozenset[int]
     added_tokens: Mapping[int, str]
     defaults: Mapping[str, Any]
+    #: Whether the trainer's tokenizer puts BOS before a text.
+    adds_bos: bool
     #: The longest sequence that the model takes. It is None where the tool has chosen the server's context.
     positions: int | None
     #: The texts that the Modelfile puts before each chat.
@@ -84,12 +86,10 @@ class GgufRule(SideRule):
 
     def _tokens_cause(self, left: Side, right: Side, cause: Diagnosis | None) -> Diagnosis | None:
         """Returns what the first prompt whose ids differ has lost."""
-        if cause and cause.code in ("bos_missing", "bos_doubled"):
-            # The longer list of ids has the token.
-            is_added = sum(map(_length, right.items("prompt_ids"))) > sum(map(_length, left.items("prompt_ids")))
-            return coded_cause("export_bos_added" if is_added else "export_bos_lost", token=cause.fields["token"])
         pairs = zip(left.items("prompt_ids"), right.items("prompt_ids"), strict=True)
         trained, served = next((one, other) for one, other in pairs if one["ids"] != other["ids"])
+        if cause and cause.code in ("bos_missing", "bos_doubled"):
+            return self._bos_cause(right, trained, served, cause)
         # SentencePiece has no pre-tokenizer, and its tokens don't spell the spaces that a text had.
         if not self.served["byte_level"] and without_spaces(trained["spell"]) == without_spaces(served["spell"]):
             return coded_cause("tokenizer")
@@ -110,6 +110,16 @@ class GgufRule(SideRule):
             trained=_pieces(left, trained["ids"][quoted]),
             served=_pieces(right, served["ids"][quoted]),
         )
+
+    def _bos_cause(self, right: Side, trained: Item, served: Item, cause: Diagnosis) -> Diagnosis:
+        """Returns whether BOS is wrong in the file, in the Modelfile's template, or in the server."""
+        token = cause.fields["token"]
+        if self.served["adds_bos"] != self.adds_bos:
+            return coded_cause("export_bos_added" if self.served["adds_bos"] else "export_bos_lost", token=token)
+        is_lost = len(served["ids"]) < len(trained["ids"])
+        if right.engine.gguf_served_by == "Modelfile" and (is_lost or served["ids"][:2] == [token, token]):
+            return with_texts(coded_cause("export_template"), trained["spell"], served["spell"])
+        return coded_cause("template_bos_dropped", token=token) if is_lost else cause
 
     def _answers_cause(self, left: Side, right: Side, check: str) -> Diagnosis | None:
         """Returns why the server's answers are others although it scores the trainer's alike."""
@@ -136,10 +146,6 @@ class GgufRule(SideRule):
         if not names:
             return None
         return coded_cause("export_defaults", trained=_listing(trained, names), served=_listing(served, names))
-
-
-def _length(item: Item) -> int:
-    return len(item["ids"])
 
 
 def _pieces(side: Side, ids: Sequence[int]) -> str:
