@@ -205,6 +205,16 @@ def test_check_mends_a_lost_scale_with_a_new_adapter_and_the_users_own_model(wor
     assert subprocess.run(["grep", "-r", "hunter2", work / "scaled"], check=False).returncode == 1
 
 
+def test_a_merged_file_is_judged_in_a_type_that_ollama_cannot_make_a_base_model_of(work, tool, job):
+    spec = write_spec(
+        work / "merge.yaml", [entry("llama.cpp", settings={"quantization": "q5_k_m"})], checks=["adapter"]
+    )
+    assert tool.json("fix", spec, "--merge", "--out=q5", *ON_THE_CPU, cwd=work)["proved"]
+    matrix = [entry("ollama", adapters={"router": {"merged": "./q5/model.gguf"}})]
+    cell = job("run", write_spec(work / "merged.yaml", matrix, checks=["base", "adapter"]))["cells"][1]
+    assert (cell["status"], cell["loaded"]["gguf"]["type"]) == ("agree", "q5_k_m")
+
+
 def test_fix_merges_where_ollama_takes_no_adapter(tmp_path, work, tool):
     """Ollama runs a Qwen3 in an engine of its own, which has no LoRA."""
 

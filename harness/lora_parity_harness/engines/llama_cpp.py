@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from lora_parity_harness.conversion import converted
-from lora_parity_harness.engines.base import Failure, Lacking, LoadedEngine, Refusal, Unavailable
+from lora_parity_harness.engines.base import Failure, Lacking, LoadedEngine, Refusal
 from lora_parity_harness.engines.chats import chat_parts, openai_messages
 from lora_parity_harness.engines.generation import IDLE_WHEN_GREEDY, translate
 from lora_parity_harness.engines.gguf_contents import GgufModel
-from lora_parity_harness.engines.gguf_conversion import file_in, run_or_note_refusal
+from lora_parity_harness.engines.gguf_conversion import file_in, note_refusal, run_or_note_refusal
 from lora_parity_harness.engines.gguf_server import GgufServer, Step, scratch_folder, thread_count
 from lora_parity_harness.engines.http_api import Rejected
 from lora_parity_harness.engines.loopback import HOST, api_when_ready, free_port
@@ -44,9 +44,10 @@ def start(setup: Setup) -> LoadedEngine:
 def quantize(conversion: Conversion) -> None:
     """Quantises a converted model with `llama-quantize`."""
     program = shutil.which("llama-quantize", path=os.environ["LORA_PARITY_PROGRAMS"])
-    if program is None:
-        raise Unavailable("there is no llama-quantize beside llama-server")
     output = Path(conversion.target, CONVERTED_GGUF)
+    if program is None:
+        note_refusal(output, "there is no llama-quantize beside llama-server")
+        return
     quantization = conversion.settings["quantization"].upper()
     command = [program, str(file_in(conversion.source)), str(output), quantization]
     run_or_note_refusal(command, output, f"llama-quantize refuses {quantization}")

@@ -66,7 +66,10 @@ class Conversions:
             return path
         conversion = Conversion("model", str(path), str(path), "", {"quantization": asked}, run.dtype, False)
         key = [self.lock.digest, source_key, asked]
-        return self._made(quantize, lambda: conversion, key, f"the model {run.model.name} could not be quantised")
+        quantised = self._made(quantize, lambda: conversion, key, f"the model {run.model.name} could not be quantised")
+        # A base model that only stands beside the user's merged file need not have that file's type.
+        may_stay = run.subject.substitutes and "quantization" not in run.settings
+        return path if may_stay and (quantised / REFUSAL_FILE).is_file() else quantised
 
     def adapter(self, name: str) -> Path:
         if export := self.run.subject.exports.get(name):

@@ -119,6 +119,7 @@ def test_only_listed_flags_are_run_and_a_key_is_kept_nowhere(read):
         ("llama-server -m model.gguf -c $NOT_SET_ANYWHERE", "not set"),
         ("llama-server -m model.gguf --chat-template-file t.jinja", "no file `t.jinja`"),
         ("docker run ghcr.io/ggml-org/llama.cpp:server -m /m/model.gguf", "only in the container"),
+        ("@model.gguf", "Give it as --export"),
         ("ollama run llama3", "for Ollama `@Modelfile`"),
         ("ollama create a -q q8_0", "--quantization"),
     ],

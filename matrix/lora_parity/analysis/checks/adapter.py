@@ -72,7 +72,7 @@ def compare(comparison: Comparison) -> Finding:
     right_effect = effect_size(comparison.right)
     leeway = tolerance.slope
     if comparison.quantisation:
-        leeway += noise_share(comparison.left, comparison.right)
+        leeway += noise_share(comparison)
     healthy_slopes = _healthy_slopes(comparison)
     lowest_slope = min(healthy_slopes) - leeway
     highest_slope = max(healthy_slopes) + leeway

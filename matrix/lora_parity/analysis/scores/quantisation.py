@@ -6,6 +6,7 @@ import numpy as np
 
 from lora_parity.analysis.records.sides import Side
 from lora_parity.analysis.scores.calibration import SATURATED, aligned, share
+from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.scores.flips import Flips
 from lora_parity.analysis.statistics import Estimate, proportion
 
@@ -22,12 +23,19 @@ def retained(trained: Side, served: Side) -> Estimate | None:
     return share(of=as_trained, within=as_served)
 
 
-def noise_share(trained: Side, served: Side) -> float:
+def noise_share(comparison: Comparison) -> float:
     """Returns the gap between the two base models over the adapter's effect, each as its root mean square.
 
     Quantising is one fixed change to the weights, so its errors are alike in all cases, and no interval over the cases
     shows them. But errors of this size can't move the share that is retained by more than this.
     """
+    trained = comparison.left
+    served = comparison.right
+    if served.records["base_scores"].loaded.get("precision") != comparison.quantisation:
+        # Its base model is stored more finely than its merged file, so the reference's rounded run has to show the gap.
+        served = comparison.calibration.reruns.get(str(comparison.quantisation), served)
+    if not served.has("base_scores"):
+        return 0.0
     with_adapter, base, served_base = aligned(
         (trained, "adapter_scores"), (trained, "base_scores"), (served, "base_scores")
     )

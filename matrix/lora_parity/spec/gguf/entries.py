@@ -27,6 +27,8 @@ def read_gguf_serve(text: str, folder: Path, where: str) -> GgufServe | None:
     text = text.strip()
     if text.startswith("@"):
         path = Path(os.path.abspath(folder / os.path.expanduser(text[1:])))
+        if is_gguf(path):
+            raise InputError(f"{where}: this is a GGUF file. Give it as --export, or give `llama-server -m FILE`.")
         if is_modelfile(path):
             return read_modelfile(path, create_command(text[1:]))
     if re.match(r"ollama\s+create\b", text):

@@ -9,7 +9,7 @@ from lora_parity.core.errors import InputError, unknown
 from lora_parity.spec.commands.invocation import MAX_COMMAND_BYTES
 from lora_parity.spec.document import read_text
 from lora_parity.spec.gguf.deployment import GgufDeployment, GgufServe, GgufSettings, Instruction
-from lora_parity.spec.gguf.exports import Export, export_at
+from lora_parity.spec.gguf.exports import Export, export_at, is_gguf
 
 ENGINE = "ollama"
 MODELFILE = "Modelfile"
@@ -22,7 +22,7 @@ _ONLY_IN_DOCKERFILE = re.compile(r"^(RUN|CMD|COPY|ENTRYPOINT|WORKDIR|ENV|EXPOSE)
 
 def is_modelfile(path: Path) -> bool:
     """Returns whether a file is a Modelfile: by its name, or by a first instruction that no Dockerfile's follow."""
-    if not os.path.isfile(path):
+    if not os.path.isfile(path) or is_gguf(path):
         return False
     if MODELFILE.lower() in path.name.lower():
         return True

@@ -41,7 +41,7 @@ def gguf_engines(options: CheckOptions) -> list[str]:
             raise InputError(f"--engine names {others[0]}, but --serve is for {served.engine}.")
         return [served.engine]
     implied = list(dict.fromkeys(_engine_of_programs(path) for path in options.programs))
-    if not named and not implied and options.export and holds_gguf(options.export):
+    if not options.engines and not implied and options.export and holds_gguf(options.export):
         has_modelfile = modelfile.is_modelfile(options.export) or (options.export / modelfile.MODELFILE).is_file()
         implied = [modelfile.ENGINE if has_modelfile else llama_command.ENGINE]
     return list(dict.fromkeys([*named, *implied]))
@@ -125,7 +125,7 @@ def _read_export(given: Path, adapter: str, sources: Sources) -> _Export:
     path = Path(os.path.abspath(given))
     if not holds_gguf(path):
         return _Export([{"adapters": {adapter: {"merged": str(path)}}}])
-    if not is_gguf(path) and modelfile.is_modelfile(path):
+    if modelfile.is_modelfile(path):
         return _Export([], path)
     files = _gguf_files_in(path) if path.is_dir() else [path]
     kinds = {file: sources.export(export_at(file, str(file), "--export")).labels["kind"] for file in files}

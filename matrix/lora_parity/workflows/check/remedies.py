@@ -81,7 +81,8 @@ class RemedySearch:
         remedy = RemedyKeys(command=tried.command, proved=repair["proved"], folder=str(folder))
         remedy["repairs"] = [change["kind"] for change in repair["changes"]]
         if not repair["proved"]:
-            remedy["reason"] = _what_is_left(tried)
+            advice = [] if verdict.repair_command(tried.cause) else verdict.advice_sentences(tried.cause)
+            remedy["reason"] = " ".join([_what_is_left(tried), *advice])
         return remedy
 
     def _for_running_server(self, cell: Cell) -> RemedyKeys:
