@@ -193,6 +193,7 @@ def test_a_modelfile_without_the_adapters_template_is_caught_and_fix_writes_one_
     assert printed.startswith("Your server will answer as your trainer did")
 
 
+@pytest.mark.extra
 def test_check_mends_a_lost_scale_with_a_new_adapter_and_the_users_own_model(work, exported, tool):
     adapter = shutil.copytree(work / "adapter", work / "rslora")
     rewrite_json(adapter / "adapter_config.json", use_rslora=True)
@@ -205,6 +206,7 @@ def test_check_mends_a_lost_scale_with_a_new_adapter_and_the_users_own_model(wor
     assert subprocess.run(["grep", "-r", "hunter2", work / "scaled"], check=False).returncode == 1
 
 
+@pytest.mark.extra
 def test_a_merged_file_is_judged_in_a_type_that_ollama_cannot_make_a_base_model_of(work, tool, job):
     spec = write_spec(
         work / "merge.yaml", [entry("llama.cpp", settings={"quantization": "q5_k_m"})], checks=["adapter"]

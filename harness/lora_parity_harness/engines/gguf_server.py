@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import tempfile
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -34,6 +35,12 @@ LACKS: Mapping[type[AnyRequest], str] = {
 def scratch_folder() -> Path:
     """Returns a new folder on the cache's disk, which is deleted when the engine has ended."""
     return Path(tempfile.mkdtemp(dir=Path(os.environ[SETUP_VARIABLE]).parent))
+
+
+def failed_assertion(log: str) -> str | None:
+    """Returns the last assertion that failed in a server's log. The lines after it are only a backtrace."""
+    assertions = re.findall(r"GGML_ASSERT\(.*\) failed", log)
+    return assertions[-1] if assertions else None
 
 
 def thread_count() -> str | None:

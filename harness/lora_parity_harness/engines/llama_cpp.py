@@ -18,7 +18,7 @@ from lora_parity_harness.engines.chats import chat_parts, openai_messages
 from lora_parity_harness.engines.generation import IDLE_WHEN_GREEDY, translate
 from lora_parity_harness.engines.gguf_contents import GgufModel
 from lora_parity_harness.engines.gguf_conversion import file_in, note_refusal, run_or_note_refusal
-from lora_parity_harness.engines.gguf_server import GgufServer, Step, scratch_folder, thread_count
+from lora_parity_harness.engines.gguf_server import GgufServer, Step, failed_assertion, scratch_folder, thread_count
 from lora_parity_harness.engines.http_api import Rejected
 from lora_parity_harness.engines.loopback import HOST, api_when_ready, free_port
 from lora_parity_harness.engines.recording import scored
@@ -108,7 +108,9 @@ class LlamaServer(GgufServer):
             self._process = None
             errors = _ERROR_LINE.findall(text)
             if code < 0 or not errors:
-                raise Failure(f"llama-server ended with the code {code}: {text.strip()[-300:]}")
+                raise Failure(
+                    f"llama-server ended with the code {code}: {failed_assertion(text) or text.strip()[-300:]}"
+                )
             raise Refusal(f"llama-server doesn't start: {errors[0]}")
         self._api = api
         self.adapter = folder

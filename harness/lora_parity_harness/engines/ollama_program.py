@@ -11,6 +11,7 @@ from typing import Any
 
 from lora_parity_harness.engines.base import Failure, Refusal
 from lora_parity_harness.engines.gguf_conversion import file_in, note_refusal
+from lora_parity_harness.engines.gguf_server import failed_assertion
 from lora_parity_harness.engines.http_api import Rejected
 from lora_parity_harness.engines.loopback import HOST, api_when_ready, free_port
 from lora_parity_harness.protocol import CONVERTED_GGUF, FULL_DISK_WORDS, Conversion
@@ -51,6 +52,8 @@ class OllamaProgram:
         except Rejected as error:
             raise Refusal(f"Ollama refuses the request: {error}") from error
         except ConnectionError as error:
+            if assertion := failed_assertion(self.log.read_text("utf-8", "replace")):
+                raise Failure(f"Ollama's runner ended: {assertion}") from error
             if "HTTP 500" not in str(error) or re.search("signal|unexpectedly|EOF", str(error)):
                 raise
             raise Refusal(f"Ollama refuses the request: {str(error).partition('HTTP 500: ')[2]}") from error

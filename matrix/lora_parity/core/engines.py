@@ -167,10 +167,12 @@ _SGLANG = Engine(
     repro_template="sglang.py",
 )
 
-_CONVERTERS_ERRORS = {
+_GGUF_FEATURE_ERRORS = {
     "lora_magnitude_vector": ("dora",),
     r"lora_B\.bias": ("bias",),
     r"base_layer\.bias|_proj\.bias": ("base_bias",),
+    # Where lm_head shares the embeddings' weights, the server applies their update to it as well, and dies.
+    r"GGML_ASSERT\(ggml_can_mul_mat": ("embeddings",),
     "trainable_tokens": ("trainable_token_indices",),
     r"(lm_head|embed_tokens)\.weight': Not a lora_A": ("modules_to_save",),
 }
@@ -204,7 +206,7 @@ ENGINES = {
         aliases=("llama-server", "llama-cpp", "llama_cpp", "llamacpp"),
         memory=_GIB,
         may_lack_logprobs=True,
-        feature_errors=_CONVERTERS_ERRORS,
+        feature_errors=_GGUF_FEATURE_ERRORS,
     ),
     "ollama": Engine(
         ollama,
@@ -215,7 +217,7 @@ ENGINES = {
         memory=_GIB,
         may_lack_logprobs=True,
         known_errors={r"(?i)lora(s| adapters) are (not|no longer)|ADAPTER.* not supported": "takes_no_adapter"},
-        feature_errors=_CONVERTERS_ERRORS,
+        feature_errors=_GGUF_FEATURE_ERRORS,
     ),
     # It needs a tokenizer to spell the ids that a server gives.
     "openai": Engine(openai, _TOKENIZER, memory=_GIB // 2, remote=True, may_lack_logprobs=True),
