@@ -98,6 +98,9 @@ GGUF_CAUSES = {
         kind="merge_rounded",
         mended_by=_FILES,
     ),
+    "quantisation_cost": CauseType(
+        "the answers part where quantising can tip the choice, which is its cost and no fault", kind="near_tie"
+    ),
     "quantisation_hides": CauseType(
         "beside this adapter's effect, quantising moves the scores so far that a fault could hide in that",
         "add cases on which the adapter does more, or judge a finer quantisation",

@@ -29,7 +29,9 @@ PUBLIC_SUBJECT = frozenset(SubjectKeys.__annotations__)
 PUBLIC_REFERENCE = {*ReferenceKeys.__annotations__, "lock", "packages", "settings", "script"}
 PUBLIC_REMEDY: Final = ("removed", "served_as", "folder", "repairs")
 PUBLIC_EVIDENCE = {"lock"}
+PUBLIC_OF_GGUF = {"type", "bytes", "context"}
 PUBLIC_LOADED = {
+    "precision",
     "versions",
     "dtype",
     "cuda",
@@ -126,7 +128,7 @@ def _redacted_cell(cell: Cell) -> Cell:
         cell,
         reason=_redacted_cell_reason(cell, findings),
         checks=findings,
-        loaded=_only(PUBLIC_LOADED, cell.loaded),
+        loaded=_redacted_loaded(cell.loaded),
         evidence=_only(PUBLIC_EVIDENCE, cell.evidence),
         cause=_redacted_cause(cell.cause),
         risks=[_redacted_risk(risk) for risk in cell.risks],
@@ -177,6 +179,13 @@ def _redacted_cell_reason(cell: Cell, redacted_findings: dict[str, Finding]) -> 
         if finding.reason == cell.reason:
             return redacted_findings[check].reason
     return LEFT_OUT
+
+
+def _redacted_loaded(loaded: dict[str, Any]) -> dict[str, Any]:
+    redacted = _only(PUBLIC_LOADED, loaded)
+    if "gguf" in loaded:
+        redacted["gguf"] = _only(PUBLIC_OF_GGUF, loaded["gguf"])
+    return redacted
 
 
 def _redacted_risk(risk: Risk) -> Risk:

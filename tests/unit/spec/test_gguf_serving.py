@@ -3,6 +3,10 @@
 import pytest
 
 from lora_parity.core.errors import InputError
+from lora_parity.core.events import LogListener
+from lora_parity.models.fetch import Sources
+from lora_parity.runner.subject import Subject
+from lora_parity.runner.subjects.gguf import with_gguf_exports
 from lora_parity.spec.gguf.entries import read_gguf_serve
 from lora_parity.spec.load import load_spec
 from support import gguf_files, serving
@@ -154,6 +158,25 @@ def test_exported_files_stand_beside_the_trainers_and_only_then_is_nothing_arran
     assert [export.text for export in entry.gguf.exports] == ["model.gguf", "adapter.gguf"]
     assert load("{engine: ollama, plain: true}").is_users_server
     assert not load("{engine: ollama}").is_users_server
+
+
+@pytest.mark.parametrize(
+    ("entry", "executor", "cause"),
+    [
+        ("{engine: ollama, model: model.gguf}", "ray", "not sent to other machines"),
+        ("{engine: ollama, model: adapter.gguf}", "local", "is an adapter, and no whole model"),
+        ("{serve: llama-server -m model.gguf --lora model.gguf}", "local", "is a whole model, and no adapter"),
+        ("{serve: llama-server -m q8.gguf, settings: {quantization: q4_0}}", "local", "quantised to q8_0 already"),
+    ],
+)
+def test_a_file_that_cannot_be_used_is_refused_and_never_replaced(load, tmp_path, cache, entry, executor, cause):
+    gguf_files.written(tmp_path / "q8.gguf", tensor_type="Q8_0")
+    load(entry)
+    spec = load_spec(tmp_path / "matrix.yaml", executor=executor)
+    sources = Sources(cache, LogListener())
+    model = sources.get(spec.subject.model, "model")
+    with pytest.raises(InputError, match=cause):
+        with_gguf_exports(Subject(model, model, {}), spec.matrix[0], sources, spec)
 
 
 @pytest.mark.parametrize("entry", ["{engine: vllm, model: model.gguf}", "{engine: hf, plain: true}"])

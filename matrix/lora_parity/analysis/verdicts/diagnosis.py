@@ -25,7 +25,9 @@ def cause_of(evidence: Evidence, check: str) -> Asking[Diagnosis | None]:
     """Returns the cause of one check's finding. A finding that agrees has one only if a near-tie flipped."""
     finding = evidence.findings[check]
     if finding.status == "agree":
-        return coded_cause("near_tie") if finding.figures.get("near_ties") else None
+        if not finding.figures.get("near_ties"):
+            return None
+        return coded_cause("quantisation_cost" if evidence.comparison.quantisation else "near_tie")
     cause = yield from _usual_cause(evidence, check)
     left, right = evidence.sides
     for rule in right.rules:

@@ -82,7 +82,8 @@ def instructions_for(trainer: TrainersText, part: str, context: int, *, with_sam
         return [Instruction("TEMPLATE", "", quoted(template))] if template else []
     if part == STOP_TOKENS:
         texts = [text for text, token in facts.added_tokens.items() if token in trainer.stop_ids]
-        return [Instruction("PARAMETER", "stop", quoted(text)) for text in texts]
+        # Three quotes would end the value, and what follows them would be read as further instructions.
+        return [Instruction("PARAMETER", "stop", quoted(text)) for text in texts if '"""' not in text]
     if part == CONTEXT:
         return [Instruction("PARAMETER", "num_ctx", str(max(context, LEAST_DEFAULT_CONTEXT)))]
     defaults = trainer.defaults(with_sampling=with_sampling)

@@ -53,7 +53,7 @@ class Subjects:
             tokenizer = entry.subject.tokenizer or (None if entry.deployment else saved) or entry.subject.model
             subject = make(entry, sources.get(tokenizer, "tokenizer"))
             subject = with_merged_exports(subject, entry, sources)
-            self._subjects[key] = with_gguf_exports(subject, entry, sources, spec.document.where(entry.place))
+            self._subjects[key] = with_gguf_exports(subject, entry, sources, spec)
 
     def of(self, variant: Variant) -> Subject:
         """Returns the subject of any variant of one of those entries."""

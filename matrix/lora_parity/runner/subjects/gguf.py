@@ -13,7 +13,7 @@ from lora_parity.models.fetch import Source, Sources
 from lora_parity.results.findings import Diagnosis
 from lora_parity.runner.subject import Subject, Substitute
 from lora_parity.spec.gguf.exports import Export
-from lora_parity.spec.load import LoadedEntry
+from lora_parity.spec.load import LoadedEntry, Spec
 from lora_parity.spec.schema import GGUF_TYPES, UNQUANTISED_TYPES
 
 
@@ -44,11 +44,14 @@ class MergedGguf(Substitute):
         return [MergedGgufRule([Diagnosis.from_json(problem) for problem in cache.remember("inspections", key, look)])]
 
 
-def with_gguf_exports(subject: Subject, entry: LoadedEntry, sources: Sources, where: str) -> Subject:
+def with_gguf_exports(subject: Subject, entry: LoadedEntry, sources: Sources, spec: Spec) -> Subject:
     """Returns the entry's subject with the GGUF files that the entry names. Raises InputError for one that is unfit."""
     deployment = entry.gguf
     if deployment is None or not deployment.exports:
         return subject
+    where = spec.document.where(entry.place)
+    if spec.file.executor != "local":
+        raise InputError(f"{where}: a GGUF file of your own is not sent to other machines. Use `executor: local`.")
     if not subject.has_trained_weights:
         raise InputError(f"{where}: a GGUF file can't be shrunk, so it can't be judged on a miniature.")
     asked_types = entry.entry.settings.quantization if entry.entry.settings else []

@@ -89,7 +89,8 @@ def fix(
     if trained_on is not None:
         spec = TrainedOn.parse(trained_on).applied_to(spec)
     results_folder = user_path(results) if results else None
-    check_out = check_parts if asks_for_bitsandbytes(spec) and not (merge or spec.is_for_gguf) else check_folder
+    is_one_folder = merge or spec.is_for_gguf or not asks_for_bitsandbytes(spec)
+    check_out = check_folder if is_one_folder else check_parts
     check_out(folder, spec, results_folder)
     plan_runs = functools.partial(_plan_runs, name=name, cache=cache, listener=listener, refresh=refresh)
     spec, plan = plan_with_fall_back(with_only_adapter(spec, name), plan_runs, listener)
