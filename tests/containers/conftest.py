@@ -41,9 +41,9 @@ class Relay:
                 end.shutdown(socket.SHUT_RDWR)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def client():
-    """Images are slow to build, so the tests share them."""
+    """Images are slow to build, so a file's tests share them. A test that interrupts a build must come first."""
     with contextlib.closing(docker.DockerClient(DAEMON)) as found:
         before = found.images.list("lora-parity")
         yield found
