@@ -24,6 +24,8 @@ BENCHMARK_KINDS = {
     "only_q": "q_without_v",
     "pattern_of_targets": "targets_pattern",
 }
+#: These crash because SmolLM2's output layer shares the embeddings' weights, so they say nothing of other models.
+ONLY_WITH_TIED_WEIGHTS = {("llama.cpp", "embeddings"), ("ollama", "embeddings")}
 
 
 def release_of(cell):
@@ -36,7 +38,7 @@ def faults_in(matrix, architecture):
     for at, cell in enumerate(cells):
         engine, version = release_of(cell)
         later = (c for c in cells[at:] if (release_of(c)[0], c.adapter, c.status) == (engine, cell.adapter, "agree"))
-        if cell.status in FAILURES:
+        if cell.status in FAILURES and (engine, cell.adapter) not in ONLY_WITH_TIED_WEIGHTS:
             yield {
                 "architecture": architecture,
                 "feature": cell.adapter,
