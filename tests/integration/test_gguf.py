@@ -140,8 +140,8 @@ def test_a_context_that_is_too_short_is_named(work, exported, job):
     write_cases(work / "long.jsonl", [TICKETS[0] * 160])
     servers = [served(folder, "context", folder / "model.gguf", flags="-c 4096") for folder in exported.values()]
     cells = []
-    for matrix, check in zip(zip(*servers, strict=True), ("greedy", "tokens"), strict=True):
-        spec = write_spec(work / "context.yaml", list(matrix), cases="./long.jsonl", checks=[check])
+    for matrix, checks in zip(zip(*servers, strict=True), (["tokens", "greedy"], ["tokens"]), strict=True):
+        spec = write_spec(work / "context.yaml", list(matrix), cases="./long.jsonl", checks=checks)
         cells += job("run", spec)["cells"][1:]
     assert list(map(outcome, cells)) == 2 * [("unsupported", "context_cut")] + 2 * [("differs", "context_cut")]
     assert {cell["cause"]["fields"]["count"] for cell in cells} == {4096}
