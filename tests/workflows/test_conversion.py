@@ -1,35 +1,22 @@
 """An engine that converts its files first is added with one module and one row."""
 
-import importlib
-import shutil
-import sys
-
 import pytest
 
-from lora_parity.core import resources
 from lora_parity.core.engines import ENGINES, Engine
 from lora_parity.core.packages import Packages
-from lora_parity_harness import engines
 from support import converting_engine
+from support.added_engines import added_to_harness
 
 SPEC = "checks: [base, adapter]\nstress: none\nadapters: {a: lora}\n"
 
 
 @pytest.fixture(autouse=True)
 def added(monkeypatch, tmp_path, project):
-    harness = shutil.copytree(resources.HARNESS, tmp_path / "source" / resources.HARNESS.name)
-    shutil.copy(converting_engine.__file__, harness / "engines/mine.py")
-    monkeypatch.setattr(resources, "HARNESS", harness)
-    monkeypatch.setattr(engines, "__path__", [*engines.__path__, str(harness / "engines")])
-    resources.harness_digest.cache_clear()
-    mine = importlib.import_module("lora_parity_harness.engines.mine")
-
-    row = Engine(mine, Packages("lib", ("lib", "transformers", "torch")), convert=mine.convert)
-    monkeypatch.setitem(ENGINES, "mine", row)
-    project.adapter("lora", r=1, lora_alpha=16)
-    yield
-    del sys.modules[mine.__name__]
-    resources.harness_digest.cache_clear()
+    with added_to_harness(converting_engine, tmp_path, monkeypatch) as mine:
+        row = Engine(mine, Packages("lib", ("lib", "transformers", "torch")), convert=mine.convert)
+        monkeypatch.setitem(ENGINES, "mine", row)
+        project.adapter("lora", r=1, lora_alpha=16)
+        yield
 
 
 def conversions(cache):

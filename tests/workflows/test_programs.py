@@ -1,6 +1,5 @@
 """Engines whose servers come from conda-forge or are the user's own, with real uv and rattler on loopback."""
 
-import importlib
 import json
 import shutil
 import sys
@@ -8,7 +7,6 @@ import sys
 import pytest
 
 from lora_parity import api
-from lora_parity.core import resources
 from lora_parity.core.engines import ENGINES, Engine
 from lora_parity.core.errors import InputError
 from lora_parity.core.events import LogListener
@@ -20,8 +18,8 @@ from lora_parity.reports.locks import FolderEvidence, requirement_lines
 from lora_parity.runner.local import LocalExecutor
 from lora_parity.runner.planner import make_plan
 from lora_parity.spec.pins import read_pins
-from lora_parity_harness import engines
 from support import engine_with_programs
+from support.added_engines import added_to_harness
 from support.conda_channel import MKL_BYTES, publish_programs, server_script
 from support.fixtures import REFERENCE
 from support.gpus import plant_gpus
@@ -33,17 +31,10 @@ SPEC = "checks: [base]\nstress: none\n"
 @pytest.fixture(autouse=True)
 def added(monkeypatch, tmp_path, index_server):
     publish_programs(index_server, monkeypatch)
-    harness = shutil.copytree(resources.HARNESS, tmp_path / "source" / resources.HARNESS.name)
-    shutil.copy(engine_with_programs.__file__, harness / "engines/mine.py")
-    monkeypatch.setattr(resources, "HARNESS", harness)
-    monkeypatch.setattr(engines, "__path__", [*engines.__path__, str(harness / "engines")])
-    resources.harness_digest.cache_clear()
-    mine = importlib.import_module("lora_parity_harness.engines.mine")
-    monkeypatch.setitem(ENGINES, "llama.cpp", Engine(mine, LLAMA_CPP, serving=True))
-    monkeypatch.setitem(ENGINES, "ollama", Engine(mine, OLLAMA, serving=True))
-    yield
-    del sys.modules[mine.__name__]
-    resources.harness_digest.cache_clear()
+    with added_to_harness(engine_with_programs, tmp_path, monkeypatch) as mine:
+        monkeypatch.setitem(ENGINES, "llama.cpp", Engine(mine, LLAMA_CPP, serving=True))
+        monkeypatch.setitem(ENGINES, "ollama", Engine(mine, OLLAMA, serving=True))
+        yield
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from lora_parity.core.engines import engine_type
 from lora_parity.core.errors import InputError, JobError
@@ -28,9 +27,6 @@ from lora_parity.workflows.fix.gguf_files import GgufFiles, GgufMaker
 from lora_parity.workflows.fix.gguf_folder import GgufFolder
 from lora_parity.workflows.fix.proof import Proof
 from lora_parity.workflows.run import measure_matrix
-
-if TYPE_CHECKING:
-    pass
 
 #: Ollama takes none of these from a GGUF file, so a Modelfile that the tool writes from nothing has them all.
 IN_A_NEW_MODELFILE = (TEMPLATE, STOP_TOKENS, DEFAULTS)
