@@ -49,8 +49,12 @@ def remove_drafts(path: Path) -> None:
 
 
 def file_digest(file: Path) -> str:
-    """Returns the SHA-256 of a file that fits in memory."""
-    return hashlib.sha256(file.read_bytes()).hexdigest()
+    """Returns the SHA-256 of a file of any size."""
+    content_hash = hashlib.sha256()
+    with file.open("rb") as stream:
+        while block := stream.read(2**20):
+            content_hash.update(block)
+    return content_hash.hexdigest()
 
 
 def read_digests(file: Path) -> dict[str, str]:

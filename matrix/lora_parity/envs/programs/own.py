@@ -1,6 +1,5 @@
 """Looks at a server that the user has installed: which programs it has, their version, and their content."""
 
-import hashlib
 import os
 import re
 import socket
@@ -11,6 +10,7 @@ from packaging.version import InvalidVersion, Version
 
 from lora_parity.core.cache import Cache, digest
 from lora_parity.core.engines import families
+from lora_parity.core.files import file_digest
 from lora_parity.core.packages import Packages, Programs
 from lora_parity.envs.locked_programs import OwnPrograms
 from lora_parity.spec.environments import Environment
@@ -24,7 +24,6 @@ LIBRARY_FOLDERS = (".", "../lib", "../lib64", "lib/ollama/**", "../lib/ollama/**
 VERSION_LINE = re.compile(r"version(?::| is) v?(?P<number>\d[\d.]*)(?: \((?P<commit>[0-9a-f]+)\))?")
 #: llama.cpp's number counts its commits, so a build from an archive or a shallow clone has one of these.
 NO_BUILD_NUMBER = ("0", "1")
-_HASHED_BYTES = 1 << 20
 
 
 def look_at_programs(cache: Cache, environment: Environment, packages: Packages) -> OwnPrograms:
@@ -146,14 +145,6 @@ def _libraries(server: Path) -> set[Path]:
 
 def _content_hash(cache: Cache, file: Path) -> str:
     """Returns a file's SHA-256. It is kept until the file changes, since a library for CUDA has a gigabyte."""
-
-    def read_and_hash() -> str:
-        content_hash = hashlib.sha256()
-        with file.open("rb") as stream:
-            while block := stream.read(_HASHED_BYTES):
-                content_hash.update(block)
-        return content_hash.hexdigest()
-
     status = file.stat()
     key = digest(str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return cache.remember("program-hashes", key, read_and_hash)
+    return cache.remember("program-hashes", key, lambda: file_digest(file))
