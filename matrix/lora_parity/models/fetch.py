@@ -1,7 +1,6 @@
 """Turns a location into a source: a digest at once, and files only when an engine needs them."""
 
 import functools
-import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
@@ -11,6 +10,7 @@ from typing import Any
 from lora_parity.core.cache import Cache, digest
 from lora_parity.core.errors import InputError
 from lora_parity.core.events import Listener
+from lora_parity.core.files import file_digest
 from lora_parity.core.resources import code_digest
 from lora_parity.models.file_lists import CONSOLIDATED, files_in, needed_files, weight_files
 from lora_parity.models.hub import HubListing, HubRepository, Withheld
@@ -169,9 +169,9 @@ class Sources:
     def _hash(self, file: Path) -> str:
         stat = file.stat()
         if stat.st_size < _LARGE_FILE_BYTES:
-            return _sha256(file)
+            return file_digest(file)
         state = digest(str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        return self._cache.remember("hashes", state, lambda: _sha256(file))
+        return self._cache.remember("hashes", state, lambda: file_digest(file))
 
     def _from_hub(self, location: Location, kind: str) -> Source:
         """Returns the source of a repository of the hub, whose digest is that of its commit."""
@@ -237,11 +237,3 @@ def _parameters_in(weight_bytes: int, config: Mapping[str, Any]) -> int:
     in_float32 = "float32" in (config.get("dtype"), config.get("torch_dtype"))
     bytes_each = 4 if in_float32 else 2
     return weight_bytes // bytes_each
-
-
-def _sha256(file: Path) -> str:
-    content = hashlib.sha256()
-    with file.open("rb") as stream:
-        while block := stream.read(_MIB):
-            content.update(block)
-    return content.hexdigest()
