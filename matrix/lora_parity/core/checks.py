@@ -25,7 +25,7 @@ class CheckType:
     #: Whether each side is compared with itself, and so needs nothing of the other.
     held_to_itself: bool = False
     #: What a spec must have for it to run by default.
-    default_with: Literal["anything", "adapters", "settings", "sampling", "answers"] = "anything"
+    default_with: Literal["anything", "images", "adapters", "settings", "sampling", "answers"] = "anything"
     #: Whether it runs on the CPU only if the spec asks for it.
     slow_on_cpu: bool = False
     #: Whether it takes so many requests that slow kernels need hours for them on a full-size model.
@@ -35,7 +35,7 @@ class CheckType:
     #: The key under which its record's items have text that is worth quoting.
     text_key: str | None = None
     #: What a `repro` script has the engine do. Without one, there are no scripts.
-    repro_action: Literal["tokenize", "score", "generate", "decode", "batch", "sample", "task"] | None = None
+    repro_action: Literal["tokenize", "image", "score", "generate", "decode", "batch", "sample", "task"] | None = None
 
     @property
     def can_see_adapter(self) -> bool:
@@ -53,19 +53,35 @@ CHECKS = {
         text_key="spell",
         repro_action="tokenize",
     ),
-    "base": CheckType(("base_scores",), "the base model, not the adapter", uses_adapter=False, repro_action="score"),
+    "image": CheckType(
+        ("prompt_ids", "images"),
+        "how images are prepared",
+        uses_adapter=False,
+        default_with="images",
+        by_case=False,
+        repro_action="image",
+    ),
+    "base": CheckType(
+        ("base_scores",),
+        "the base model, not the adapter",
+        follows=("image",),
+        uses_adapter=False,
+        repro_action="score",
+    ),
     "adapter": CheckType(
         ("base_scores", "adapter_scores"),
         "how the adapter is loaded or applied",
-        follows=("base",),
+        follows=("image", "base"),
         default_with="adapters",
         repro_action="score",
     ),
-    "greedy": CheckType(("greedy",), "decoding", follows=("base", "adapter"), text_key="text", repro_action="generate"),
+    "greedy": CheckType(
+        ("greedy",), "decoding", follows=("image", "base", "adapter"), text_key="text", repro_action="generate"
+    ),
     "generation": CheckType(
         ("generation",),
         "how the generation settings are applied",
-        follows=("base", "adapter", "greedy"),
+        follows=("image", "base", "adapter", "greedy"),
         default_with="settings",
         text_key="text",
         repro_action="generate",
@@ -82,7 +98,7 @@ CHECKS = {
     "sampling": CheckType(
         ("samples",),
         "how tokens are drawn",
-        follows=("base", "adapter"),
+        follows=("image", "base", "adapter"),
         default_with="sampling",
         slow_on_cpu=True,
         many_requests=True,
@@ -91,7 +107,7 @@ CHECKS = {
     ),
     "task": CheckType(
         ("answers",),
-        follows=("tokens", "base", "adapter", "greedy", "generation", "text"),
+        follows=("tokens", "image", "base", "adapter", "greedy", "generation", "text"),
         default_with="answers",
         many_requests=True,
         repro_action="task",
@@ -103,6 +119,8 @@ UNKNOWN_CHECK = CheckType(("",), by_case=False)
 STRESS = "stress/"
 #: The record of greedy output from a run's own prompt ids, for the cases where they are not the reference's.
 OWN_OUTPUT = "own_output"
+#: The record in which a run continues the first case that has images, with other images in their place.
+OTHER_IMAGES = "other_images"
 #: The record in which the reference scores some of the same tokens once more, at another length.
 AGAIN = "again"
 #: For each record of scores, the same for the built-in varied texts. They are taken where half precision is involved.

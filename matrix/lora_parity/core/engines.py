@@ -20,6 +20,12 @@ from lora_parity_harness.engines import (
     vllm_server,
 )
 from lora_parity_harness.engines.base import LoadedEngine
+from lora_parity_harness.images import hf as hf_with_images
+from lora_parity_harness.images import openai as openai_with_images
+from lora_parity_harness.images import sglang as sglang_with_images
+from lora_parity_harness.images import sglang_server as sglang_server_with_images
+from lora_parity_harness.images import vllm as vllm_with_images
+from lora_parity_harness.images import vllm_server as vllm_server_with_images
 from lora_parity_harness.protocol import Conversion, Setup
 
 _GIB = 2**30
@@ -42,6 +48,8 @@ class Engine:
     harness: EngineModule
     #: What it is installed as; or the name of the engine whose packages it shares.
     packages: Packages | str
+    #: The module that takes the place of `harness` where cases have images. Without one, it is given no such cases.
+    image_harness: EngineModule | None = None
     #: If it reads only a format of its own: the function of its module that writes a model or an adapter in that.
     convert: Callable[[Conversion], None] | None = None
     #: If it has a program of its own for `settings.quantization`: the function that runs it on the converted model.
@@ -67,6 +75,8 @@ class Engine:
     training_library: bool = False
     #: Whether it may give tokens without their logprobs.
     may_lack_logprobs: bool = False
+    #: The further packages that it needs for images.
+    image_packages: tuple[str, ...] = ()
     #: Whether it samples by the model's generation_config.json.
     reads_sampling_defaults: bool = True
     #: The top-k that it samples with where nothing sets one.
@@ -92,10 +102,10 @@ class Engine:
     #: The template of its script in a `repro` folder.
     repro_template: str | None = None
 
-    @property
-    def module(self) -> str:
-        """The name by which the harness imports the engine's module."""
-        return self.harness.__name__
+    def module(self, *, with_images: bool) -> str:
+        """Returns the name by which the harness imports the engine's module."""
+        harness = self.image_harness if with_images and self.image_harness else self.harness
+        return harness.__name__
 
     @property
     def converter(self) -> str | None:
@@ -113,6 +123,8 @@ _TOKENIZER = Packages("transformers", ("transformers>=4.31.0", "sentencepiece", 
 _TRANSFORMERS = Engine(
     hf,
     replace(_TOKENIZER, with_weights=("torch", "peft>=0.4.0", "accelerate")),
+    image_harness=hf_with_images,
+    image_packages=("pillow", "torchvision"),
     aliases=("transformers", "peft"),
     label="transformers",
     memory=2 * _GIB,
@@ -125,6 +137,7 @@ _TRANSFORMERS = Engine(
 _VLLM = Engine(
     vllm,
     Packages("vllm", ("vllm>=0.3.2",), cuda_wheels=("vllm",)),
+    image_harness=vllm_with_images,
     serving=True,
     interpretable=True,
     reads_sampling_defaults=False,
@@ -143,6 +156,7 @@ _VLLM = Engine(
 _SGLANG = Engine(
     sglang,
     Packages("sglang", ("sglang>=0.4.0",), cuda_wheels=("sgl-kernel", "sglang-kernel")),
+    image_harness=sglang_with_images,
     serving=True,
     interpretable=True,
     reads_sampling_defaults=False,
@@ -178,11 +192,12 @@ _GGUF_FEATURE_ERRORS = {
 }
 
 
-def _server_of(library: Engine, packages: str, harness: EngineModule) -> Engine:
+def _server_of(library: Engine, packages: str, harness: EngineModule, image_harness: EngineModule) -> Engine:
     """Returns the engine that runs a library as a server. Its warnings stay in that server's process."""
     return replace(
         library,
         harness=harness,
+        image_harness=image_harness,
         packages=packages,
         own_process=True,
         reads_sampling_defaults=True,
@@ -195,8 +210,8 @@ ENGINES = {
     "hf": _TRANSFORMERS,
     "vllm": _VLLM,
     "sglang": _SGLANG,
-    "vllm-server": _server_of(_VLLM, "vllm", vllm_server),
-    "sglang-server": _server_of(_SGLANG, "sglang", sglang_server),
+    "vllm-server": _server_of(_VLLM, "vllm", vllm_server, vllm_server_with_images),
+    "sglang-server": _server_of(_SGLANG, "sglang", sglang_server, sglang_server_with_images),
     "llama.cpp": Engine(
         llama_cpp,
         LLAMA_CPP,
@@ -220,7 +235,9 @@ ENGINES = {
         feature_errors=_GGUF_FEATURE_ERRORS,
     ),
     # It needs a tokenizer to spell the ids that a server gives.
-    "openai": Engine(openai, _TOKENIZER, memory=_GIB // 2, remote=True, may_lack_logprobs=True),
+    "openai": Engine(
+        openai, _TOKENIZER, image_harness=openai_with_images, memory=_GIB // 2, remote=True, may_lack_logprobs=True
+    ),
 }
 #: This stands for every engine that is a file of the user's. Such a file may run either serving engine.
 OWN_CODE = Engine(script, "hf", may_lack_logprobs=True, parallel_options=_SGLANG.parallel_options)

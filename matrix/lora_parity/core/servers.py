@@ -44,6 +44,12 @@ class ServerType:
     loading_variable: str = ""
     #: The switch without which it leaves out an adapter on the embeddings, and the releases that have it.
     embeddings_switch: tuple[str, str] | None = None
+    #: The switch without which it leaves out an adapter on the tower and the projector, and the releases that have it.
+    tower_switch: tuple[str, str] | None = None
+    #: The flag that takes settings for the image processor as JSON, and their key in that unless they are at its top.
+    processor_flag: tuple[str, str] = ("", "")
+    #: Whether it loads its image processor from where it loads its tokenizer.
+    processor_follows_tokenizer: bool = False
     #: The flag and its value that turn the model's generation_config.json off.
     own_sampling_defaults: tuple[str, str] = ("", "")
     #: The flag that takes a folder with another generation_config.json, and the one that takes single values as JSON.
@@ -145,6 +151,8 @@ VLLM_SERVER = ServerType(
     rank_limits=(1, 8, 16, 32, 64, 128, 256, 320, 512),
     loading_variable="VLLM_ALLOW_RUNTIME_LORA_UPDATING",
     embeddings_switch=("enable-lora-embedding-modules", ">=0.35"),
+    tower_switch=("enable-tower-connector-lora", ">=0.14"),
+    processor_flag=("mm-processor-kwargs", ""),
     own_sampling_defaults=("generation-config", "vllm"),
     generation_config_flag="generation-config",
     sampling_flag="override-generation-config",
@@ -178,6 +186,8 @@ SGLANG_SERVER = ServerType(
     gpu_flags=rf"{_GPU_FLAGS}|^(mem-fraction-static|context-length|max-total-tokens|max-running-requests|page-size"
     r"|(lora|sampling|grammar)-backend|enable-torch-compile|enable-dp-attention|ep(-size)?|base-gpu-id|gpu-id-step"
     r"|enable-p2p-check|enable-deterministic-inference|enable-memory-saver|torchao-config)$",
+    processor_flag=("mm-process-config", "image"),
+    processor_follows_tokenizer=True,
     own_sampling_defaults=("sampling-defaults", "openai"),
     stop_ids_flag="json-model-override-args",
     reads_template_exactly=False,

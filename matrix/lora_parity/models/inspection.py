@@ -9,6 +9,7 @@ from lora_parity.models.adapter_files import MLX_FILE, SAFETENSORS_FILE, Adapter
 from lora_parity.models.base_models import weights_in
 from lora_parity.models.completeness import linear_modules, missing_parts, shard_problems
 from lora_parity.models.conversions import CONVERSIONS, Inexact, PeftForm, in_peft_form, layout_of
+from lora_parity.models.image_modules import image_modules
 from lora_parity.models.inert_pickle import Unsupported
 from lora_parity.models.looks import Look
 from lora_parity.models.model_fit import problems_with_model
@@ -32,6 +33,8 @@ class Inspection(TypedDict):
     modules: list[str]
     #: These are the places in the model where an update acts on text.
     places: list[ModulePlace]
+    #: These are the modules with trained weights in the tower and in the projector, by the name of the part.
+    image_modules: dict[str, list[str]]
     #: Each is a `Diagnosis` as JSON.
     problems: list[dict[str, Any]]
     #: Each is a remark for the user on something that is no fault.
@@ -56,6 +59,7 @@ def inspect(adapter: Path, model: Path | None, config_of_model: Config | None = 
         config=files.config,
         modules=sorted({last_part(key.module) for key in keys if key.is_matrix}),
         places=[place for place in places if place],
+        image_modules=image_modules(files),
         problems=[problem.to_json() for problem in look.problems],
         notes=list(_vocabulary_notes(files, config_of_model)),
         looked_at=look.looked_at,

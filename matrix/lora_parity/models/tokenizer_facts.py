@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from lora_parity.spec.locations import CHAT_TEMPLATE
+from lora_parity_harness.images.prompts import shows_images
 from lora_parity_harness.model_files import json_in
 
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
@@ -58,6 +59,11 @@ class TokenizerFacts:
         processor_template = json_in(str(folder), "chat_template.json").get("chat_template")
         return cls(_template_in(folder, config), special_tokens, added_tokens, eos_id, processor_template)
 
+    @property
+    def has_image_template(self) -> bool:
+        """Whether its own template, or its processor's, places images."""
+        return places_images(self.template, self) or places_images(self.processor_template, self)
+
     def text_of(self, token: int) -> str:
         """Returns a token's text, or its id if it is none of the added ones."""
         return next((text for text, id_ in self.added_tokens.items() if id_ == token), f"id {token}")
@@ -77,7 +83,12 @@ def _template_in(folder: Path, config: Mapping[str, Any]) -> str | None:
     return template if isinstance(template, str) else None
 
 
-def rendered(template: str, chat: list[dict[str, str]], variables: Mapping[str, Any]) -> str | None:
+def places_images(template: str | None, tokenizer: TokenizerFacts) -> bool:
+    """Returns whether a chat template writes a mark for an image."""
+    return template is not None and shows_images(lambda chat: rendered(template, chat, tokenizer.special_tokens))
+
+
+def rendered(template: str, chat: list[dict[str, Any]], variables: Mapping[str, Any]) -> str | None:
     """Returns the text that a template makes of a chat, as transformers does, or None if it fails."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 

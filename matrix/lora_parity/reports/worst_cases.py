@@ -96,10 +96,16 @@ def worst_cases(
 
 
 def logprob_gaps(left: ItemJson, right: ItemJson) -> list[float]:
-    """Returns how far two answers' logprobs are apart at each position. A missing logprob is infinitely far off."""
+    """Returns how far two answers' logprobs are apart at each position.
+
+    A missing logprob is infinitely far off, unless it is one that the engine can't be asked for.
+    """
     gaps = []
-    for first, second in zip(left.get("logprobs", ()), right.get("logprobs", ()), strict=False):
-        if first is None or second is None:
+    unscored = {*left.get("unscored", ()), *right.get("unscored", ())}
+    for index, (first, second) in enumerate(zip(left.get("logprobs", ()), right.get("logprobs", ()), strict=False)):
+        if index in unscored:
+            gaps.append(0.0)
+        elif first is None or second is None:
             gaps.append(math.inf)
         else:
             gaps.append(abs(first - second))

@@ -3,6 +3,7 @@
 from lora_parity.results.cause_type import CauseType
 from lora_parity.results.file_causes import FILE_CAUSES
 from lora_parity.results.gguf_causes import GGUF_CAUSES
+from lora_parity.results.image_causes import IMAGE_CAUSES
 from lora_parity.results.quantised_causes import QUANTISED_CAUSES
 from lora_parity.results.server_causes import SERVER_CAUSES
 
@@ -263,6 +264,7 @@ CAUSES = {
     **FILE_CAUSES,
     **GGUF_CAUSES,
     **QUANTISED_CAUSES,
+    **IMAGE_CAUSES,
     "merge_missing": _export_cause(
         "the adapter was never merged into the export, which has the base model's weights",
         "save the model that merge_and_unload() returns",

@@ -34,6 +34,19 @@ SERVER_CAUSES = {
         "the server's flags leave out the adapter on {ignored}" + _BOTH_SIDES,
         "let the server adapt those modules too[, with `{flag}`]",
     ),
+    "tower_ignored": CauseType(
+        "{side} ignores the adapter's part in {ignored}, which only images pass through",
+        "[start it with `{flag}`, or ]merge the adapter and serve that",
+        mended_by=("merge",),
+    ),
+    "processor_unused": CauseType(
+        "the server doesn't prepare images with the settings that the adapter was trained with" + _BOTH_SIDES,
+        _FLAG_OR + "put the trainer's processor files into the served model's folder",
+    ),
+    "image_dropped": CauseType(
+        "the chat template of {side} leaves the image out, so the model never sees it",
+        "give the server the trainer's template[: `{flag} {value}`]",
+    ),
     "lora_off": CauseType(
         "the command lists the adapter, but doesn't turn LoRA on", "add `--enable-lora`", kind="modules_left_out"
     ),

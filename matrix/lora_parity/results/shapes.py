@@ -216,6 +216,7 @@ class PublicFigures(OpenKeys, total=False):
     slope_tokens: int
     cases: int
     cases_needed: int
+    sizes_compared: int
     places: int
     draws: int
     distinct_tokens: int
@@ -297,7 +298,9 @@ class PublicFields(OpenKeys, total=False):
     lost: int
     gained: int
     favours: str
-    #: Two dtypes, tokenizer classes, models, or starts of keys.
+    #: What a side does with an image, in words.
+    habit: str
+    #: Two dtypes, tokenizer classes, models, starts of keys, or sizes of images.
     actual: str
     expected: str
     #: `model` or `adapter`.

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from lora_parity.core.checks import needs_weights
-from lora_parity.core.engines import family, is_script
+from lora_parity.core.engines import engine_type, family, is_script
 from lora_parity.core.errors import RunFailure
 from lora_parity.core.events import Listener
 from lora_parity.envs.cuda import for_cuda
@@ -56,6 +56,8 @@ class LockFinder:
         pins = self._wheels.pins(variant.pins) | self.targets(variant)[0].wheel_pins
         with_weights = needs_weights(self._spec.checks) or any(is_script(engine) for engine in entry.engine)
         extras = _packages_for_settings(variant, families) if with_weights else ()
+        if self._spec.has_images:
+            extras += tuple(package for engine in entry.engine for package in engine_type(engine).image_packages)
         own = own_programs(variant, self._cache)
         return LockRequest(
             tuple(families), pins, tuple(entry.force), device, with_weights, extras=extras, own_programs=own

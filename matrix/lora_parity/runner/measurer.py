@@ -58,6 +58,8 @@ class RunOutcome:
     scope: Scope
     failure: RunFailure | None = None
     cells: dict[str | None, Records] = field(default_factory=dict)
+    #: The reference's scripts, which it has followed.
+    scripts: Scripts = field(default_factory=dict)
     #: Whether the store lacked any of its records.
     executed: bool = False
     log: Path | None = None
@@ -156,7 +158,7 @@ class Measurer:
 
         `against` is the reference's outcome, which is passed to `before_ending`.
         """
-        outcome = RunOutcome(run, scope, run.failure)
+        outcome = RunOutcome(run, scope, run.failure, scripts=self.scripts)
         if run.failure or run.lock is None:
             return outcome
 

@@ -205,6 +205,10 @@ class Plan:
             return ExistingRuntime(self.cache, lock.existing, self.local_runtime.running)
         return self.runtime
 
+    def module_of(self, run: Run) -> str:
+        """Returns the name of the harness's module that starts a run's engine."""
+        return run.variant.engine_row.module(with_images=self.spec.has_images)
+
     def start(self, lock: Lock, launch: Launch) -> AbstractContextManager[Poll]:
         """Starts a program in the lock's environment, on this machine. It runs until the block ends."""
         runtime = self.runtime_of(lock)

@@ -19,6 +19,7 @@ from lora_parity.runner.commands import servers_dtype, trimmed_command
 from lora_parity.runner.devices import check_gpu, check_runnable, default_dtype, gpus_needed
 from lora_parity.runner.existing import existing_locks, own_programs
 from lora_parity.runner.gpu_needs import check_needs, half_dtype, why_driver_is_too_old
+from lora_parity.runner.images import check_engine_takes_images, check_model_takes_images, image_tokens
 from lora_parity.runner.kernels.choice import KernelChooser
 from lora_parity.runner.locking import LockFinder
 from lora_parity.runner.neighbours import Neighbours
@@ -86,6 +87,7 @@ class Planner:
 
         # A wrong name of a model or an environment is told before any runtime is looked for.
         models = [sources.get(variant.loaded_entry.subject.model, "config") for variant in variants]
+        check_model_takes_images(spec, models[0])
         self._existing_locks = existing_locks(spec, variants, cache)
 
         named_pythons = {variant.axes["python"] for variant in variants if "python" in variant.axes}
@@ -99,7 +101,7 @@ class Planner:
         self._moved_to_cpu: set[str] = set()
         self.wheels = package_sources.wheels
         self.resolver = self._locks.resolver
-        context = _context_tokens(spec, variants)
+        context = _context_tokens(spec, variants, models[0])
         views = Views(sources, cache)
         self.plan = Plan(spec, cache, package_sources.index, runtime, device, context, False, views, runs=[])
 
@@ -186,6 +188,7 @@ class Planner:
         """Returns the variant's run. One that can't happen has its failure, and its lock if it got that far."""
         run = self._run_without_lock(variant, label)
         try:
+            check_engine_takes_images(self.plan.spec, variant)
             lock = find_lock() if find_lock else self._find_lock(run)
             if self._device(variant) != run.device:
                 # The driver is too old for it, so it is planned again for the CPU.
@@ -297,15 +300,20 @@ def _with_lacking_gpu(failure: RunFailure, variant: Variant, plan: Plan) -> RunF
     return failure
 
 
-def _context_tokens(spec: Spec, variants: list[Variant]) -> int:
+def _context_tokens(spec: Spec, variants: list[Variant], model: Source) -> int:
     """Returns the number of tokens that the engines must make room for.
 
     No token is shorter than a byte, so a case's bytes bound its tokens. Rounding up to a power of two keeps most
     changes to the cases from changing the result.
     """
     cases = [*(spec.task or spec).cases, *spec.stress.cases]
-    texts = [json.dumps([case.prompt, case.choices], ensure_ascii=False) for case in cases]
-    longest_case = max(len(text.encode()) for text in texts)
+    if spec.task:
+        # The built-in cases with images are no part of a task.
+        cases += [case for case in spec.cases if case.images]
+    longest_case = 0
+    for case in cases:
+        text = json.dumps([case.prompt, case.choices], ensure_ascii=False)
+        longest_case = max(longest_case, len(text.encode()) + image_tokens(case, model))
     most_new_tokens = max(variant.loaded_entry.subject.generation["max_new_tokens"] for variant in variants)
     tokens = longest_case + TEMPLATE_TOKENS + most_new_tokens
     if spec.stress.long:

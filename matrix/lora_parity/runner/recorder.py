@@ -36,7 +36,7 @@ class Measured:
 def run_key(plan: Plan, run: Run, lock: Lock) -> str:
     """Returns a digest of all that can change what a started engine answers. No name, path or tolerance is in it."""
     variant = run.variant
-    harness_modules = [SERVER, variant.engine_row.module]
+    harness_modules = [SERVER, plan.module_of(run)]
     if run.needs_kernels:
         harness_modules.append(KERNEL_BUILDER)
     engine = "script" if run.script else variant.engine
@@ -48,7 +48,7 @@ def run_key(plan: Plan, run: Run, lock: Lock) -> str:
         harness_digest(*harness_modules),
         [engine, run.device, run.dtype, plan.context, run.loads_weights, bool(run.adapters)],
         [run.options, run.env, run.shims, plan.spec.file.trust_remote_code],
-        [run.model.key, run.tokenizer.key],
+        [source.key for source in (run.model, run.tokenizer, run.subject.processor) if source],
         [run.settings, variant.axes.get("cuda"), run.url, variant.loaded_entry.entry.served_as],
         settings_key(plan, run) if variant.engine_row.gguf_served_by else command_key(run),
         [file_digest(file) for file in users_files],

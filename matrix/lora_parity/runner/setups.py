@@ -11,6 +11,7 @@ from lora_parity.runner.commands import with_command
 from lora_parity.runner.conversion import converted_files
 from lora_parity.runner.cpu_kernels import compiled_kernels
 from lora_parity.runner.gguf_settings import with_gguf_settings
+from lora_parity.runner.images import image_options
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.programs import build_environment
 from lora_parity_harness.protocol import KEY_VARIABLE, Setup
@@ -35,7 +36,7 @@ def prepare(plan: Plan, run: Run, lock: Lock, log: Path, listener: Listener) -> 
 
     setup = Setup(
         engine=run.variant.engine,
-        module=run.variant.engine_row.module,
+        module=plan.module_of(run),
         own_process=run.variant.engine_row.own_process,
         model=str(model),
         tokenizer=str(tokenizer),
@@ -44,7 +45,7 @@ def prepare(plan: Plan, run: Run, lock: Lock, log: Path, listener: Listener) -> 
         context=plan.context,
         weights=run.loads_weights,
         adapters=list(dict.fromkeys(adapter_folders.values())),
-        options=run.options | {name: str(path) for name, path in run.files.items()},
+        options=image_options(plan, run) | run.options | {name: str(path) for name, path in run.files.items()},
         settings=run.settings,
         trust_remote_code=plan.spec.file.trust_remote_code,
         shims=run.shims,
@@ -83,6 +84,8 @@ def readable_paths(run: Run, setup: Setup, variables: Mapping[str, str]) -> list
     in_setup = [setup.model, setup.tokenizer, *setup.adapters, *setup.converted.values(), setup.kernels]
     paths = [Path(path) for path in in_setup if path]
     paths += [*run.files.values(), *run.command_files.values()]
+    if run.subject.processor:
+        paths.append(run.subject.processor.folder())
     if deployment := run.variant.loaded_entry.gguf:
         paths += [file for export in deployment.exports for file in export.files]
     if run.script:

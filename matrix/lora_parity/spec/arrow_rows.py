@@ -1,9 +1,11 @@
 """Reads the rows of a Parquet or Arrow file, with the types that JSON has."""
 
+import base64
 import json
 from pathlib import Path
 from typing import Any
 
+from lora_parity.spec.image_parts import IMAGE_COLUMNS
 from lora_parity.spec.strict_json import parse_json
 
 #: Arrow's file format starts with this. Its stream format, which `datasets` saves, does not.
@@ -36,9 +38,20 @@ def _as_json_value(value: Any, arrow_type: Any) -> Any:
     if getattr(arrow_type, "extension_name", None) == "arrow.json":
         return parse_json(value)
     if pyarrow.types.is_struct(arrow_type):
-        return {field.name: _as_json_value(value[field.name], field.type) for field in arrow_type}
+        return {field.name: _field_value(value[field.name], field) for field in arrow_type}
     if pyarrow.types.is_map(arrow_type):
         return {key: _as_json_value(item, arrow_type.item_type) for key, item in value}
     if isinstance(value, list) and hasattr(arrow_type, "value_type"):
         return [_as_json_value(item, arrow_type.value_type) for item in value]
     return value
+
+
+def _field_value(value: Any, field: Any) -> Any:
+    """Returns the value of a struct's field. An image's bytes are given in base64, under the key `bytes`."""
+    if field.name == "bytes" and isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if field.name in IMAGE_COLUMNS:
+        images = value if isinstance(value, list) else [value]
+        if any(isinstance(image, bytes) for image in images):
+            return [{"bytes": base64.b64encode(image or b"").decode()} for image in images]
+    return _as_json_value(value, field.type)

@@ -16,10 +16,17 @@ from lora_parity.core.text import counted, some
 from lora_parity.spec.case_source import SPEC_ADVICE, Advice, CaseSource, Note
 from lora_parity.spec.cases import Case
 from lora_parity.spec.choices import lift_nested_choices, read_choices
+from lora_parity.spec.image_parts import IMAGE_COLUMNS, with_images_placed
+from lora_parity.spec.images import CaseImage
 from lora_parity.spec.prompts import PROMPT_COLUMNS, CasePrompt, Row, answer_text, is_empty, misspelt_roles, prompt_of
 from lora_parity.spec.rows import read_rows
 from lora_parity.spec.schema import CasesSection
-from lora_parity.spec.table_values import looks_like_a_list, parse_answer_values, parse_prompt_values
+from lora_parity.spec.table_values import (
+    looks_like_a_list,
+    parse_answer_values,
+    parse_image_values,
+    parse_prompt_values,
+)
 from lora_parity.spec.tables import TableRow, column_name
 
 #: Training data has the answer that it teaches in one of these columns.
@@ -57,7 +64,8 @@ def read_cases(
             if _has_an_empty_prompt(row, prompt_columns):
                 empty_row_places.append(where)
                 continue
-            cases.append(_make_case(row, section.template, f"case-{len(cases) + 1}", advice, targets=targets))
+            case = _make_case(row, section.template, f"case-{len(cases) + 1}", advice, targets=targets)
+            cases.append(_with_images(case, row, path.parent, where, reads_column=section.images != "none"))
         except ValueError as error:
             raise InputError(f"{where}: {error}") from error
         for doubt in _doubts(cases[-1], in_a_table=isinstance(raw_row, TableRow)):
@@ -166,6 +174,7 @@ def _as_row(
                 row[part] = value
     if isinstance(raw_row, TableRow):
         parse_answer_values(row)
+        parse_image_values(row)
         if not template:
             parse_prompt_values(row)
     lift_nested_choices(row)
@@ -203,6 +212,27 @@ def _make_case(row: Row, template: str | None, default_id: str, advice: Advice, 
     except UnicodeEncodeError as error:
         raise ValueError("this case holds half of a surrogate pair, which no tokenizer accepts.") from error
     return case
+
+
+def _with_images(case: Case, row: Row, folder: Path, where: str, *, reads_column: bool) -> Case:
+    """Returns the case with the images that its messages name, or that its row has in a column."""
+    in_column: list[object] = []
+    for column in IMAGE_COLUMNS if reads_column else ():
+        value = row.take(column)
+        given = value if isinstance(value, list) else [value]
+        in_column = in_column or [name for name in given if not _is_no_image(name)]
+    prompt, names = with_images_placed(case.prompt, in_column)
+    if not names:
+        return case
+    images = tuple(CaseImage.named(name, folder, where) for name in names)
+    return dataclasses.replace(case, prompt=prompt, images=images)
+
+
+def _is_no_image(value: object) -> bool:
+    """Returns whether a row has nothing in an image's place. Arrow may give it an object whose values are all null."""
+    if isinstance(value, dict):
+        return all(map(is_empty, value.values()))
+    return is_empty(value.strip() if isinstance(value, str) else value)
 
 
 def _stated_answer(row: Row) -> Any:

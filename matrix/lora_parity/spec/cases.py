@@ -7,8 +7,11 @@ from typing import Any, TypedDict
 
 import yaml
 
+from lora_parity.spec.images import CaseImage
 from lora_parity.spec.prompts import CasePrompt
+from lora_parity_harness.images.prompts import ImageChat
 from lora_parity_harness.model_files import longrope_length
+from lora_parity_harness.requests import Prompt
 
 #: This much room is left for the long text. No common tokenizer makes more tokens than this of its words.
 LONG_TEXT_TOKENS = 2000
@@ -29,6 +32,40 @@ class Case:
     prompt: CasePrompt
     expected: Any = None
     choices: list[str] | None = None
+    #: Its chat marks the place of each of these with a part of the type `image`.
+    images: tuple[CaseImage, ...] = ()
+
+    @property
+    def image_chat(self) -> ImageChat | None:
+        """Its chat together with its images, if it has any."""
+        if isinstance(self.prompt, str) or not self.images:
+            return None
+        return ImageChat(self.prompt, tuple(image.content.media for image in self.images))
+
+    @property
+    def sent(self) -> CasePrompt:
+        """Its prompt as an engine is sent it, which has the images in it."""
+        chat = self.image_chat
+        return chat.as_openai() if chat else self.prompt
+
+    def as_prompt(self, ids: list[int]) -> Prompt:
+        """Returns the prompt for the ids that some engine has made of this case."""
+        chat = self.image_chat
+        return chat.prompt(ids) if chat else Prompt(ids)
+
+    @property
+    def identity(self) -> object:
+        """All that tells its prompt from another, as JSON."""
+        if not self.images:
+            return self.prompt
+        return {"prompt": self.prompt, "images": [image.content.digest for image in self.images]}
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns the case as results hold it, where each image is named by its digest."""
+        document = {"id": self.id, "prompt": self.prompt, "expected": self.expected, "choices": self.choices}
+        if self.images:
+            document["images"] = [image.content.digest for image in self.images]
+        return document
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ from lora_parity.spec.schema import SpecFile
 
 
 def choose_checks(
-    document: Document, file: SpecFile, generations: list[dict[str, Any]], cases: list[Case]
+    document: Document, file: SpecFile, generations: list[dict[str, Any]], cases: list[Case], *, with_images: bool
 ) -> list[str]:
     """Returns the checks that the spec lists, or else all that apply to it, in the order in which they are made.
 
-    `generations` holds the generation settings of each entry, with the reference's first.
+    `generations` holds the generation settings of each entry, with the reference's first. `with_images` says whether
+    the cases that are compared have images. `image` is then made in any case, since the other checks rest on it.
     """
     any_entry_samples = any(generation.get("do_sample") for generation in generations)
     if "adapter" in file.checks and not file.adapters:
@@ -21,14 +22,18 @@ def choose_checks(
     if "generation" in file.checks and any_entry_samples:
         cause = "the `generation` check compares ids, so it can't be made with `do_sample`. Use `sampling`."
         raise document.error(("checks",), cause)
+    if "image" in file.checks and not with_images:
+        cause = "the `image` check needs cases with images. `cases: {path: ..., images: drawn}` adds built-in ones."
+        raise document.error(("checks",), cause)
     if file.checks:
-        return in_ladder_order(file.checks)
+        return in_ladder_order({*file.checks, "image"} if with_images else file.checks)
 
     greedy = greedy_settings(generations[0])
     any_entry_is_not_greedy = any(generation != greedy for generation in generations)
     any_case_has_answers = any(case.expected is not None or case.choices for case in cases)
     spec_has = {
         "anything": True,
+        "images": with_images,
         "adapters": bool(file.adapters),
         "settings": any_entry_is_not_greedy and not any_entry_samples,
         "sampling": any_entry_samples or bool(file.samples),

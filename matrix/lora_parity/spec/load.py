@@ -15,6 +15,7 @@ from lora_parity.core.engines import engine_type
 from lora_parity.core.errors import InputError, unknown
 from lora_parity.core.files import PathArgument, user_path
 from lora_parity.spec.case_file import read_cases, sample
+from lora_parity.spec.case_images import drawn_cases, have_images, read_images
 from lora_parity.spec.cases import Case, Stress, Task, stress_cases
 from lora_parity.spec.check_choice import choose_checks
 from lora_parity.spec.document import Document, KeyPath, read_yaml
@@ -119,7 +120,7 @@ class Spec:
     file: SpecFile
     document: Document
     subject: SubjectSpec
-    #: The case file's cases, or a sample of them if it has more than `max_cases`.
+    #: The case file's cases, or a sample of them if it has more than `max_cases`. Those with images are first.
     cases: list[Case]
     checks: list[str]
     #: The checks that would apply, but are too slow on the device or mean nothing on a miniature.
@@ -131,6 +132,11 @@ class Spec:
     stress: Stress
     #: These tell the user what was not taken quite as written.
     notes: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def has_images(self) -> bool:
+        """Whether any case that it measures has an image."""
+        return have_images(self.cases) or have_images(self.task.cases if self.task else ())
 
     @property
     def servers(self) -> list[str]:
@@ -218,9 +224,16 @@ def _load(document: Document, file: SpecFile) -> Spec:
     all_cases = read_cases(case_file, file.cases, targets=asks_for_task, note=notes.append)
 
     all_cases = with_template_options(all_cases, file.template_options)
+    # Those with images come first, since trials and slow engines take only the first cases.
+    cases = sorted(sample(all_cases, file.max_cases), key=lambda case: not case.images)
+    if file.cases.images == "drawn" and not have_images(cases):
+        cases = with_template_options(drawn_cases(), file.template_options) + cases
+    read_images(cases)
 
     generations = [entry_subject.generation for entry_subject in entry_subjects]
-    checks = choose_checks(document, file, generations or [subject.generation], all_cases)
+    checks = choose_checks(
+        document, file, generations or [subject.generation], all_cases, with_images=have_images(cases)
+    )
     left_out = []
     if file.miniature and "task" in checks:
         checks = [name for name in checks if name != "task"]
@@ -233,12 +246,13 @@ def _load(document: Document, file: SpecFile) -> Spec:
             task = make_task(file.task or TaskSection(), all_cases)
         except ValueError as error:
             raise InputError(f"{case_file}: {error}") from error
+        read_images(task.cases)
 
     return Spec(
         file=file,
         document=document,
         subject=subject,
-        cases=sample(all_cases, file.max_cases),
+        cases=cases,
         checks=checks,
         left_out=left_out,
         reference=reference,

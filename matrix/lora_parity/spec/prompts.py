@@ -12,6 +12,7 @@ from typing import Any
 from lora_parity.core.errors import nearest
 from lora_parity.core.text import some
 from lora_parity.spec.case_source import Advice
+from lora_parity.spec.image_parts import image_part
 from lora_parity.spec.strict_json import parse_json
 
 #: These columns can hold a prompt. The first that a row has filled counts, unless the row has a conversation.
@@ -129,8 +130,16 @@ def answer_text(value: Any) -> Any:
     """Returns the text of the last message, for an answer that is written as chat messages. Others stay as they are."""
     turns = value if isinstance(value, list) else [value]
     if is_a_chat(turns):
-        return _message(turns[-1]).get("content") or None
+        return _text_of(_message(turns[-1]))
     return value
+
+
+def _text_of(message: ChatMessage) -> Any:
+    """Returns a message's content without its images, or None if that is empty."""
+    content = message.get("content")
+    if isinstance(content, list):
+        content = "\n".join(part["text"] for part in content if part["type"] == "text")
+    return content or None
 
 
 def _has_a_speaker(turn: object) -> bool:
@@ -212,14 +221,14 @@ def _messages(column: str, turns: object) -> list[ChatMessage]:
 
 def _has_role_and_content(message: ChatMessage) -> bool:
     role = message.get("role")
-    return isinstance(role, str) and bool(role.strip()) and isinstance(message.get("content"), str)
+    return isinstance(role, str) and bool(role.strip()) and isinstance(message.get("content"), str | list)
 
 
 def _split_off_answer(messages: list[ChatMessage]) -> tuple[list[ChatMessage], str | None]:
     """Returns a conversation without the assistant's message that ends it, and that message's text if it has any."""
     *earlier, last = messages
     if earlier and last["role"] == "assistant":
-        return earlier, last["content"] or None
+        return earlier, _text_of(last)
     return messages, None
 
 
@@ -235,8 +244,16 @@ def _message(turn: object) -> ChatMessage:
         message["tool_calls"] = [_tool_call(call) for call in calls]
     content = message.get("content")
     if isinstance(content, list):
-        message["content"] = "\n".join(_part_text(part) for part in content)
+        message["content"] = _content_of_parts(content)
     return message
+
+
+def _content_of_parts(given_parts: list[object]) -> str | list[dict[str, Any]]:
+    """Returns a message's content as one text, or as parts if some of those are images."""
+    parts = [image_part(part) or {"type": "text", "text": _part_text(part)} for part in given_parts]
+    if all(part["type"] == "text" for part in parts):
+        return "\n".join(part["text"] for part in parts)
+    return parts
 
 
 def _from_sharegpt(turn: dict[str, Any]) -> ChatMessage:
@@ -258,7 +275,7 @@ def _part_text(part: object) -> str:
         text = part.get("text")
         part_type = part.get("type")
     if not isinstance(text, str):
-        raise ValueError(f"a message has a part of the type `{part_type}`, and this tool sends only text.")
+        raise ValueError(f"a message has a part of the type `{part_type}`, and this tool sends only text and images.")
     return text
 
 

@@ -55,6 +55,8 @@ GGUF_TYPES = (
 UNQUANTISED_TYPES = {"none": None, "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 BITSANDBYTES_TYPES = ("nf4", "fp4", "int8")
 QUANTIZATIONS = ("none", "awq", "gptq", "bitsandbytes", *BITSANDBYTES_TYPES, *GGUF_TYPES)
+#: The case file's own images; those, or else the built-in drawn ones; or none from a column of the file.
+IMAGE_CHOICES = ("file", "drawn", "none")
 STRESS_SETS = ("auto", "all", "short", "none")
 MATCHES = ("exact", "normalised", "regex", "last_number", "choice")
 
@@ -303,6 +305,7 @@ class Columns(Section):
     messages: Text | None = None
     expected: Text | None = None
     choices: Text | None = None
+    images: Text | None = None
 
 
 class CasesSection(Section):
@@ -313,6 +316,7 @@ class CasesSection(Section):
     encoding: Text | None = None
     template: Text | None = None
     columns: Columns = Field(default_factory=Columns)
+    images: Annotated[str, one_of("choice of images", IMAGE_CHOICES, {"false": "none", "off": "none"})] = "file"
 
     @model_validator(mode="after")
     def _has_one_source_of_prompts(self) -> CasesSection:

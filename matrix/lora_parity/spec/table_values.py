@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from lora_parity.spec.choices import ANSWER_COLUMNS, UntypedNumber, is_a_whole_number
+from lora_parity.spec.image_parts import IMAGE_COLUMNS
 from lora_parity.spec.prompts import Row, is_a_chat
 from lora_parity.spec.python_repr import parse_repr
 from lora_parity.spec.strict_json import parse_json
@@ -37,6 +38,14 @@ def parse_prompt_values(row: Row) -> None:
         _parse_column(row, column)
     for column in _PROMPT_COLUMNS:
         _parse_if_a_chat(row, column)
+
+
+def parse_image_values(row: Row) -> None:
+    """Parses a row's list of images in place. Anything else there is one image's name."""
+    for column in IMAGE_COLUMNS:
+        if row.get(column, "").lstrip().startswith(("[", "{")):
+            with contextlib.suppress(ValueError):
+                row[column] = _parse(row[column])
 
 
 def looks_like_a_list(value: object) -> bool:

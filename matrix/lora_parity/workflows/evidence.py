@@ -1,6 +1,5 @@
 """Chooses the files that go under evidence/ in a result folder."""
 
-import dataclasses
 import functools
 import json
 from collections.abc import Callable
@@ -17,7 +16,7 @@ EvidenceTexts = dict[str, str | Callable[[], str]]
 
 def case_files(spec: Spec) -> EvidenceTexts:
     """Returns the files that all cells share, which hold the spec's cases and its stress cases."""
-    cases = [dataclasses.asdict(case) for case in spec.cases]
+    cases = [case.to_json() for case in spec.cases]
     stress_prompts = {case.id: case.prompt for case in spec.stress.cases}
     return {CASES_FILE: json.dumps(cases, indent=1), STRESS_FILE: json.dumps(stress_prompts, indent=1)}
 

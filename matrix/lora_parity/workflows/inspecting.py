@@ -3,6 +3,7 @@
 import itertools
 from typing import Any
 
+from lora_parity.analysis.records.script import Script
 from lora_parity.analysis.records.sides import Side, SideRule
 from lora_parity.core.cache import digest
 from lora_parity.core.events import Listener, LogListener
@@ -18,6 +19,7 @@ from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.quantised import quantised_to, trained_format
 from lora_parity.spec.locations import Location
 from lora_parity.workflows.served_cells import server_rules
+from lora_parity_harness.images.prompts import KnownChats
 from lora_parity_harness.model_files import model_config
 from lora_parity_harness.module_places import ModulePlace
 
@@ -52,6 +54,7 @@ def side_of(plan: Plan, outcome: RunOutcome, adapter: str | None) -> Side:
     if adapter:
         digests["adapter"] = run.subject.adapter_source(adapter).digest
     records = {name: measured.record for name, measured in outcome.cells.get(adapter, {}).items()}
+    script = outcome.scripts.get(adapter)
     return Side(
         records=records,
         dtype=run.dtype,
@@ -64,6 +67,8 @@ def side_of(plan: Plan, outcome: RunOutcome, adapter: str | None) -> Side:
         most_cases=run.kernels.most_cases,
         # The cache gives each place back as a list.
         adapter_places=[ModulePlace(*place) for place in inspection["places"]],
+        image_modules=inspection["image_modules"],
+        chats=script.chats if isinstance(script, Script) else KnownChats(),
         applies_adapter=adapter not in run.subject.substitutes,
         compiled=run.compiled,
         rules=[
@@ -82,7 +87,15 @@ def _inspection(plan: Plan, run: Run, adapter: str | None, *, fetch: bool) -> In
     source = _source_to_look_at(run, adapter, fetch=fetch)
     if source is None:
         return Inspection(
-            config={}, modules=[], places=[], problems=[], notes=[], looked_at=[], not_looked_at=[], doubts=[]
+            config={},
+            modules=[],
+            places=[],
+            image_modules={},
+            problems=[],
+            notes=[],
+            looked_at=[],
+            not_looked_at=[],
+            doubts=[],
         )
     model = run.model
     with_model = fetch or model.local

@@ -1,6 +1,5 @@
 """Describes a cell from the plan alone: its subject, id, packages and settings, and what is arranged for its engine."""
 
-import dataclasses
 import re
 from pathlib import PurePath
 from typing import Any
@@ -137,12 +136,12 @@ def subject_of(plan: Plan) -> dict[str, Any]:
     model = reference.model
     task = None
     if spec.task:
-        task_digest = digest(dataclasses.asdict(spec.task))
+        task_digest = digest(vars(spec.task) | {"cases": [case.to_json() for case in spec.task.cases]})
         task = _TaskKeys(match=spec.task.match, count=len(spec.task.cases), digest=task_digest)
     subject = SubjectKeys(
         model=SourceKeys(name=model.name, revision=model.revision, digest=model.digest),
         tokenizer=SourceKeys(name=reference.tokenizer.name, digest=reference.tokenizer.digest),
-        cases=CaseSetKeys(count=len(spec.cases), digest=digest([case.prompt for case in spec.cases])),
+        cases=CaseSetKeys(count=len(spec.cases), digest=digest([case.identity for case in spec.cases])),
         task=task,
         settings=_SubjectSettings(generation=reference.generation, digest=digest(reference.generation)),
         adapters={name: source.digest for name, source in reference.adapters.items()},

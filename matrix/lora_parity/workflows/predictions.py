@@ -31,6 +31,7 @@ def prediction_for(plan: Plan, run: Run, adapter: str) -> Prediction:
         AdapterFiles.read(source.folder()) if source else None,
         named_tokenizer=trained.tokenizer,
         template_options=distinct_options(plan.spec.cases),
+        with_images=plan.spec.has_images,
     )
     return Prediction(plan.views, trainer, version_of(run))
 

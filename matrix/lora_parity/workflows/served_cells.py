@@ -9,6 +9,7 @@ from typing import Any
 from lora_parity.analysis.causes.deployment import HARD_TO_SEE, DeploymentRule
 from lora_parity.analysis.records.sides import SideRule
 from lora_parity.core.servers import SERVERS, VLLM_SERVER, ServerType
+from lora_parity.models.processors import image_settings
 from lora_parity.models.serving.prediction import OPTION, as_need
 from lora_parity.results.findings import Diagnosis
 from lora_parity.results.shapes import Fields, NeedKeys
@@ -78,6 +79,8 @@ def _arranged(plan: Plan, run: Run, adapter: str | None, server: ServerType) -> 
     not_arranged = {"sampling_default", "other_base_model"}
     if not _has_trainers_tokenizer(plan, run, adapter):
         not_arranged |= _OF_THE_TOKENIZER
+    if not (server.processor_follows_tokenizer and _has_trainers_processor(plan, run, adapter)):
+        not_arranged.add("processor_unused")
     for mismatch in prediction.mismatches(plain):
         stops = mismatch.cause.fields.get("stops")
         if stops and stops != [prediction.trainer.tokenizer.eos_id]:
@@ -91,6 +94,11 @@ def _has_trainers_tokenizer(plan: Plan, run: Run, adapter: str) -> bool:
         return False
     subject = run.variant.loaded_entry.subject
     return subject.tokenizer is not None or run.tokenizer.name != subject.model.text
+
+
+def _has_trainers_processor(plan: Plan, run: Run, adapter: str) -> bool:
+    """Returns whether the folder of the tokenizer that an engine is given holds the trainer's image processor too."""
+    return image_settings(run.tokenizer.folder()) == prediction_for(plan, run, adapter).trainer.image_settings
 
 
 def server_rules(plan: Plan, run: Run, adapter: str | None, records: Mapping[str, Record]) -> list[SideRule]:
@@ -112,6 +120,7 @@ def server_rules(plan: Plan, run: Run, adapter: str | None, records: Mapping[str
         return [DeploymentRule(suspects, certain, objecting=certain.intersection(HARD_TO_SEE))]
     # Where adapters don't share a tokenizer, the reference lacks this one's too, so the two agree on the wrong text.
     objecting = frozenset() if _has_trainers_tokenizer(plan, run, adapter) else certain & _OF_THE_TOKENIZER
+    objecting |= certain & {"processor_unused"}
     return [
         DeploymentRule(
             {code: suspects[code] for code in suspects.keys() & {*certain, "added_tokens"}}, certain, objecting

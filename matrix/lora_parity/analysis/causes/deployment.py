@@ -11,6 +11,7 @@ from lora_parity.analysis.scores.logprobs import Distance
 from lora_parity.core.checks import CHECKS
 from lora_parity.core.text import first_difference
 from lora_parity.results.findings import NO_VERDICT, Diagnosis, Finding
+from lora_parity.results.image_causes import IMAGE_CAUSES
 from lora_parity.results.wording import coded_cause, coded_finding
 
 #: For each cause that can make a server refuse something, a pattern for what it then says.
@@ -20,10 +21,15 @@ REFUSALS = {
     "added_tokens": r"(?i)vocab|add(ed)? tokens|embed|modules_to_save",
     "modules_left_out": r"(?i)target.modules",
     "template_unused": r"(?i)chat.template",
+    "image_dropped": r"(?i)placeholder|prompt replacement|image tokens",
     "base_model_asked": r"(?i)does not exist|no adapter named|never been loaded",
 }
 #: The files show these causes, and the checks may not: no case need have such a token, and none is sampled.
-HARD_TO_SEE = ("added_tokens", "stop_token_unknown", "sampling_default")
+HARD_TO_SEE = ("added_tokens", "stop_token_unknown", "sampling_default", "processor_unused")
+#: A processor's settings can be what lies behind each of these causes.
+OF_THE_PROCESSOR = ("image_resized", "image_resampled", "image_features", "image_ignored")
+#: A measurement names these causes, and the command tells only which flag mends them.
+MEASURED = ("tower_ignored", "image_dropped")
 #: These matter only for some prompts, so they are a risk even where the cases agree.
 RISKY = ("template_unused", "template_options", "other_base_model", *HARD_TO_SEE)
 #: Scores count as the base model's if they are nearer to those than this share of the adapter's effect.
@@ -61,6 +67,13 @@ class DeploymentRule(SideRule):
         if finding.status in NO_VERDICT:
             return self._refusal_cause(right, check) or cause
         if finding.status != "differs" or "stress_case" in finding.figures or (cause and cause.code == "follows"):
+            return cause
+        if cause and cause.code in MEASURED:
+            suspect = self.suspects.get(cause.code, cause)
+            return coded_cause(cause.code, **{**suspect.fields, **cause.fields})
+        if cause and cause.code in OF_THE_PROCESSOR and "processor_unused" in self.suspects:
+            return self.suspects["processor_unused"]
+        if check == "image" or (cause and cause.code in IMAGE_CAUSES):
             return cause
         if check == "tokens":
             return self._tokens_cause(left, right, cause) or cause

@@ -17,8 +17,9 @@ from lora_parity.analysis.statistics import Array
 from lora_parity.core.checks import NEXT_TOKENS
 from lora_parity.results.findings import Diagnosis
 from lora_parity.results.wording import coded_cause
+from lora_parity_harness.images.prompts import KnownChats
 from lora_parity_harness.protocol import Item, TopTokens
-from lora_parity_harness.requests import NextTokenRequest, text_prompts
+from lora_parity_harness.requests import NextTokenRequest
 
 #: Only this many prefixes are asked about, since each takes a request of its own.
 MOST_PREFIXES = 4
@@ -35,12 +36,13 @@ def questions(replay: Replay, scores: str, adapter: str | None, turn: Turn) -> A
     record = replay.records.get(scores)
     if not reference_items or not record or replay.calibrates:
         return
-    prefixes = _worst_prefixes(reference_items, record.items)
+    chats = replay.script.chats
+    prefixes = _worst_prefixes(reference_items, record.items, chats)
     if prefixes:
-        yield from replay.ask(NEXT_TOKENS[scores], NextTokenRequest(text_prompts(prefixes), adapter), turn)
+        yield from replay.ask(NEXT_TOKENS[scores], NextTokenRequest(chats.prompts(prefixes), adapter), turn)
 
 
-def _worst_prefixes(reference_items: Sequence[Item], items: Sequence[Item]) -> list[list[int]]:
+def _worst_prefixes(reference_items: Sequence[Item], items: Sequence[Item], chats: KnownChats) -> list[list[int]]:
     """Returns the prefixes after which the top tokens are furthest apart, or none if they are close after all."""
     expected, actual = with_common_rows(ScoreTable.of(reference_items), ScoreTable.of(items))
     rows = np.flatnonzero(expected.has_top & actual.has_top)
@@ -54,7 +56,7 @@ def _worst_prefixes(reference_items: Sequence[Item], items: Sequence[Item]) -> l
     prefixes: list[list[int]] = []
     for case, position in zip(expected.cases[worst_rows], expected.positions[worst_rows], strict=True):
         prefix = list(reference_items[case]["ids"][: position + 1])
-        if prefix not in prefixes:
+        if prefix not in prefixes and chats.can_be_continued(prefix):
             prefixes.append(prefix)
         if len(prefixes) == MOST_PREFIXES:
             break

@@ -19,6 +19,8 @@ from lora_parity.core.features import Config, Feature, features_of, has_scale, s
 from lora_parity.results.findings import NO_EFFECT, Diagnosis
 from lora_parity.results.shapes import Fields
 from lora_parity.results.wording import coded_cause
+from lora_parity_harness.images.parts import IMAGE_PARTS
+from lora_parity_harness.protocol import WITHOUT_TENSORS
 
 SCORES = "adapter_scores"
 #: The search for a scale makes at most this many trials, each with a factor below the largest.
@@ -49,6 +51,11 @@ def proved_cause(evidence: Evidence) -> Asking[Diagnosis | None]:
         return None
     trials = _Trials(evidence, _common_part(anchor, right))
     return (yield from trials.explain())
+
+
+def without_parts(parts: Iterable[str]) -> dict[str, Any]:
+    """Returns the changes that take an adapter's tensors out of the tower, the projector or both."""
+    return {WITHOUT_TENSORS + part: IMAGE_PARTS[part] for part in sorted(parts)}
 
 
 def _common_part(anchor: Side, cell: Side) -> Side:
@@ -105,7 +112,9 @@ class _Trials:
         return self.evidence.comparison.left.adapter_config
 
     def explain(self) -> Asking[Diagnosis | None]:
-        """Returns the first cause that holds: that one feature is ignored, or all of them, or that the scale is off."""
+        """Returns the first cause that holds: that a part or a feature is ignored, or that the scale is off."""
+        if cause := (yield from self._ignored_for_images()):
+            return cause
         features = features_of(self._config)
         groups = [[feature] for feature in features]
         if len(features) > 1:
@@ -137,6 +146,19 @@ class _Trials:
         move_of_cell = (cell, SCORES), (self.anchor, SCORES)
         moved = share(move_of_trial, move_of_cell)
         return left_over.mean_abs <= allowed and moved is not None and LEAST_MOVE <= moved.value <= MOST_MOVE
+
+    def _ignored_for_images(self) -> Asking[Diagnosis | None]:
+        """Returns a cause if the cell scores as the reference does without the adapter's tower, projector or both."""
+        left = self.evidence.comparison.left
+        groups = [[part] for part in left.image_modules] if left.chats else []
+        if len(groups) > 1:
+            groups.insert(0, list(left.image_modules))
+        for parts in groups:
+            trial = yield from self._trial(without_parts(parts))
+            if trial and self._matches(trial):
+                ignored = left.modules_for_images(parts)
+                return coded_cause("tower_ignored", side=self.evidence.names[RIGHT], ignored=ignored)
+        return None
 
     def _ignored_features(self, group: list[Feature]) -> Asking[Diagnosis | None]:
         """Returns a cause if a trial without these features shows that one of the sides ignores them."""

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from lora_parity.analysis.causes import images
 from lora_parity.analysis.causes.evidence import Evidence, other_settings
-from lora_parity.analysis.checks import adapter, base, batch, generation, greedy, sampling, task, text, tokens
+from lora_parity.analysis.checks import adapter, base, batch, generation, greedy, image, sampling, task, text, tokens
 from lora_parity.analysis.records.questions import Asking, in_turn
 from lora_parity.analysis.records.replay import Replay
 from lora_parity.analysis.scores.comparison import Comparison
@@ -34,7 +35,16 @@ class Check:
 
 LADDER = {
     "tokens": Check(tokens.questions, tokens.check, under_stress=tokens.check, cause=tokens.cause),
-    "base": Check(base.questions, base.check, under_stress=base.under_stress, cause=base.cause),
+    "image": Check(
+        image.questions,
+        image.check,
+        compare=image.compare,
+        cause=image.cause,
+        cause_if_inconclusive=image.cause_if_inconclusive,
+    ),
+    "base": Check(
+        base.questions, base.check, under_stress=base.under_stress, cause=base.cause, cause_by_trial=images.proved_cause
+    ),
     "adapter": Check(
         adapter.questions,
         adapter.check,

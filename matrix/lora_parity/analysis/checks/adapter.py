@@ -32,6 +32,7 @@ from lora_parity.core.features import features_of
 from lora_parity.results.findings import NO_EFFECT, Diagnosis, Finding
 from lora_parity.results.shapes import Fields
 from lora_parity.results.wording import coded_cause, coded_finding
+from lora_parity_harness.images.parts import is_for_images
 
 #: Two sides agree only if the slope's interval lies between these, and so rules out a scale of 0.8 or 1.25.
 LOWEST_SURE_SLOPE = 0.85
@@ -226,6 +227,8 @@ def _ignored_adapter(evidence: Evidence) -> Diagnosis | None:
     if not names:
         return None
     left = evidence.comparison.left
+    if left.image_modules and not left.adapter_places and not _is_idle(left):
+        return coded_cause("tower_ignored", side=names[-1], ignored=left.modules_for_images())
     if not (left.engine.training_library and _is_idle(left)):
         return coded_cause("adapter_ignored", side=names[-1])
     for feature in features_of(left.adapter_config):
@@ -249,6 +252,7 @@ def _admitted_in_warning(evidence: Evidence) -> Diagnosis | None:
     for pattern, code in cell.engine.known_warnings.items():
         for warning in cell.records["adapter_scores"].warnings:
             match = re.search(pattern, warning)
-            if match and match["key"] in cell.adapter_modules:
+            # A trial names the modules of a tower better.
+            if match and match["key"] in cell.adapter_modules and not is_for_images(match[0]):
                 return coded_cause(code, side=evidence.names[1], key=match["key"])
     return None

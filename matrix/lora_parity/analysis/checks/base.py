@@ -2,7 +2,7 @@
 
 from statistics import fmean, median
 
-from lora_parity.analysis.causes import next_tokens
+from lora_parity.analysis.causes import images, next_tokens
 from lora_parity.analysis.causes.evidence import Evidence, not_a_number, other_source, repeated_token, varies
 from lora_parity.analysis.records.questions import Asking
 from lora_parity.analysis.records.replay import Replay, Turn
@@ -13,7 +13,7 @@ from lora_parity.core.checks import AGAIN
 from lora_parity.results.findings import Diagnosis, Finding
 from lora_parity.results.shapes import Fields
 from lora_parity.results.wording import coded_cause, coded_finding
-from lora_parity_harness.requests import ScoreRequest, text_prompts
+from lora_parity_harness.requests import ScoreRequest
 
 #: The number of cases that the reference scores a second time, to show its noise.
 SCORED_AGAIN = 4
@@ -36,7 +36,7 @@ def questions(replay: Replay) -> Asking[None]:
     yield from next_tokens.questions(replay, "base_scores", None, Turn.BASE_MODEL)
     if replay.calibrates:
         shortened = [ids[: max(2, len(ids) - 3)] for ids in replay.script.sequences[:SCORED_AGAIN]]
-        yield from replay.ask(AGAIN, ScoreRequest(text_prompts(shortened)), Turn.BASE_MODEL)
+        yield from replay.ask(AGAIN, ScoreRequest(replay.script.chats.prompts(shortened)), Turn.BASE_MODEL)
     yield from replay.ask_stress_scores("base_scores", None, Turn.BASE_MODEL)
 
 
@@ -68,14 +68,15 @@ def cause(evidence: Evidence) -> Diagnosis | None:
     if dtypes:
         code = "default_dtype" if evidence.comparison.right.dtype == "auto" else "dtype"
         return coded_cause(code, **dtypes)
-    return (
+    unreliable = (
         next_tokens.only_prompt_logprobs(evidence, "base_scores")
         or not_a_number(evidence, "base")
         or varies(evidence, "base")
-        or _grows_with_position(evidence.comparison)
-        or other_source(evidence, "model")
-        or repeated_token(evidence)
     )
+    if unreliable or images.differs_only_after_images(evidence):
+        # Trials tell more of the second.
+        return unreliable
+    return _grows_with_position(evidence.comparison) or other_source(evidence, "model") or repeated_token(evidence)
 
 
 def _wrong_dtype(comparison: Comparison) -> Fields | None:

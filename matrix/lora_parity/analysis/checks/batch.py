@@ -20,7 +20,7 @@ from lora_parity.results.findings import Diagnosis, Finding
 from lora_parity.results.shapes import Fields
 from lora_parity.results.wording import coded_cause, coded_finding
 from lora_parity_harness.protocol import BatchWay
-from lora_parity_harness.requests import Batch, BatchRequest, Prompt, ScoreRequest, text_prompts
+from lora_parity_harness.requests import Batch, BatchRequest, ScoreRequest
 
 #: The ways in which a prompt can be sent. They start with the simplest, so the first that fails says the most.
 WAYS: tuple[BatchWay, ...] = ("repeated", "together", "crowded", "mixed", "cached", "reloaded")
@@ -56,15 +56,15 @@ def questions(replay: Replay) -> Asking[None]:
     script = replay.script
     size = BATCH_SIZES[replay.device]
     # A trained adapter is so sure of its own answers that they hide variation, which shows on the prompt.
-    longest = Prompt(max(script.sequences, key=len))
+    longest = script.chats.prompt(max(script.sequences, key=len))
     yield from replay.ask("scored_twice", ScoreRequest([longest, longest], replay.adapter), Turn.RISKY)
 
     new_tokens = min(size.new_tokens, replay.greedy["max_new_tokens"])
     first_record = next(iter(replay.records.values()))
     positions = first_record.loaded.get("positions")
     room = positions - new_tokens if positions else CACHED_TOKENS
-    prompts = text_prompts(script.prompts_of_all_lengths(size.prompts))
-    batch = Batch(prompts, Prompt(script.cacheable_prompt(room)), size.crowd)
+    prompts = script.chats.prompts(script.prompts_of_all_lengths(size.prompts))
+    batch = Batch(prompts, script.chats.prompt(script.cacheable_prompt(room)), size.crowd)
     yield from replay.ask("batch", BatchRequest([batch], replay.adapter, {"max_new_tokens": new_tokens}), Turn.RISKY)
 
 

@@ -12,7 +12,7 @@ from lora_parity.analysis.statistics import rounded, same_distribution
 from lora_parity.results.findings import Diagnosis, Finding
 from lora_parity.results.shapes import Fields
 from lora_parity.results.wording import coded_cause, coded_finding
-from lora_parity_harness.requests import Draws, Prompt, SampleRequest
+from lora_parity_harness.requests import Draws, SampleRequest
 
 #: With a p-value under this, the two sides draw from different distributions.
 SIGNIFICANT = 0.001
@@ -33,7 +33,7 @@ def questions(replay: Replay) -> Asking[None]:
     inputs = []
     for ids in replay.script.least_sure_prefixes():
         for part, size in enumerate(sizes):
-            inputs.append(Draws(Prompt(ids), size, part))
+            inputs.append(Draws(replay.script.chats.prompt(ids), size, part))
     yield from replay.ask("samples", SampleRequest(inputs, replay.adapter, _sampling_settings(replay)))
 
 

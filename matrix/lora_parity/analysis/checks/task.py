@@ -18,7 +18,7 @@ from lora_parity.results.findings import Finding
 from lora_parity.results.shapes import Fields
 from lora_parity.results.wording import coded_finding
 from lora_parity_harness.protocol import Item
-from lora_parity_harness.requests import Choices, ChooseRequest, GenerateRequest, TokenizeRequest, text_prompts
+from lora_parity_harness.requests import Choices, ChooseRequest, GenerateRequest, TokenizeRequest
 
 #: With a p-value under this, the accuracy has changed.
 SIGNIFICANT = 0.01
@@ -75,11 +75,11 @@ def questions(replay: Replay) -> Asking[None]:
     task = replay.spec.task
     assert task
     if task.match == "choice":
-        choices = [Choices(case.prompt, list(case.choices or ())) for case in task.cases]
+        choices = [Choices(case.sent, list(case.choices or ())) for case in task.cases]
         yield from replay.ask("answers", ChooseRequest(choices, replay.adapter))
         return
 
-    tokenizing = TokenizeRequest([case.prompt for case in task.cases])
+    tokenizing = TokenizeRequest([case.sent for case in task.cases])
     tokens = yield Question("ids of the task", tokenizing, Turn.ADAPTER, replay.run, aside=True)
     if not tokens.ok:
         # The same failure then stands for the answers.
@@ -91,7 +91,7 @@ def questions(replay: Replay) -> Asking[None]:
     settings = replay.generation
     if settings.get("do_sample"):
         settings = settings | {"do_sample": False}
-    prompts = text_prompts(item["ids"] for item in tokens.items)
+    prompts = [case.as_prompt(item["ids"]) for case, item in zip(task.cases, tokens.items, strict=True)]
     yield from replay.ask("answers", GenerateRequest(prompts, replay.adapter, settings))
 
 

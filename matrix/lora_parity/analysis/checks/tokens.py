@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from lora_parity.analysis.causes.evidence import Evidence, is_unlike_file, tokenizer_classes
+from lora_parity.analysis.checks import image
 from lora_parity.analysis.records.questions import Asking
 from lora_parity.analysis.records.replay import Replay, Turn
 from lora_parity.analysis.scores.comparison import Comparison
@@ -13,7 +14,8 @@ from lora_parity.core.text import first_difference, without_spaces
 from lora_parity.results.findings import Diagnosis, Finding
 from lora_parity.results.shapes import Fields
 from lora_parity.results.wording import coded_cause, coded_finding
-from lora_parity_harness.requests import GenerateRequest, TokenizeRequest, text_prompts
+from lora_parity_harness.images.prompts import IMAGE_TEXT, is_image
+from lora_parity_harness.requests import GenerateRequest, TokenizeRequest
 
 
 @dataclass(frozen=True)
@@ -31,14 +33,14 @@ def questions(replay: Replay) -> Asking[None]:
     """Asks for the ids of each case and each stress case, and for the output of ids that are not the script's."""
     spec = replay.spec
     script = replay.script
-    tokens = yield from replay.ask("prompt_ids", TokenizeRequest([case.prompt for case in spec.cases]), Turn.TOKENIZER)
+    tokens = yield from replay.ask_for_ids()
 
     unlike_script = []
-    for item, script_ids in zip(tokens.items, script.prompts, strict=False):
+    for case, item, script_ids in zip(spec.cases, tokens.items, script.prompts, strict=False):
         if item["ids"] != script_ids:
-            unlike_script.append(item["ids"])
+            unlike_script.append(case.as_prompt(item["ids"]))
     if unlike_script and needs_weights(spec.checks):
-        request = GenerateRequest(text_prompts(unlike_script), replay.adapter, replay.greedy)
+        request = GenerateRequest(unlike_script, replay.adapter, replay.greedy)
         yield from replay.ask(OWN_OUTPUT, request, Turn.RISKY)
 
     for case in spec.stress.cases:
@@ -66,8 +68,12 @@ def check(comparison: Comparison) -> Finding:
     case, left, right = differing[0]
     position = first_difference(left["ids"], right["ids"])
     quoted = slice(position, position + 3)
-    example = f"{case} has {right['ids'][quoted]} for {left['ids'][quoted]} from position {position}"
+    example = f"{case} has {_listed(right['ids'][quoted])} for {_listed(left['ids'][quoted])} from position {position}"
     return coded_finding("differs", "prompt_ids", figures, count=len(differing), total=len(paired), example=example)
+
+
+def _listed(ids: list[int]) -> str:
+    return "[" + ", ".join(IMAGE_TEXT if is_image(token) else str(token) for token in ids) + "]"
 
 
 def _with_other_ids(paired: list[Paired]) -> list[Paired]:
@@ -78,6 +84,11 @@ def _with_other_ids(paired: list[Paired]) -> list[Paired]:
 def cause(evidence: Evidence) -> Diagnosis:
     """Returns whether the ids differ because of the BOS token, the chat template, or else the tokenizer."""
     differing = _with_other_ids(evidence.comparison.paired("prompt_ids"))
+    if "image" in evidence.findings and evidence.findings["image"].status == "differs":
+        # A dropped image changes the ids too, and so does another number of tiles.
+        image_counts = [[sum(map(is_image, item["ids"])) for item in items] for _, *items in differing]
+        if any(left_count != right_count for left_count, right_count in image_counts):
+            return image.cause(evidence)
     return (
         _bos_cause(evidence, differing) or _template_cause(evidence, differing) or _tokenizer_cause(evidence, differing)
     )

@@ -22,6 +22,7 @@ from lora_parity.core.checks import CHECKS
 from lora_parity.results.findings import NO_EFFECT, Diagnosis, Finding
 from lora_parity.results.shapes import Fields, ModulesKeys
 from lora_parity.results.wording import coded_cause
+from lora_parity_harness.images.prompts import has_images
 from lora_parity_harness.module_places import ModulePlace
 from lora_parity_harness.protocol import Item, coarsest
 
@@ -64,6 +65,11 @@ class DifferingCase:
     position: int
     gap: float
 
+    @property
+    def can_be_traced(self) -> bool:
+        """Whether its positions are the model's, which they are not after an image."""
+        return not has_images(self.ids)
+
 
 def ask_ahead(left: Side, right: Side, adapter: str | None) -> Asking[None]:
     """Asks a run that plainly differs what `locate` will ask it first, so that its engine need not start again."""
@@ -85,13 +91,13 @@ def ask_ahead(left: Side, right: Side, adapter: str | None) -> Asking[None]:
             continue
 
         used_adapter = adapter if CHECKS[check].uses_adapter else None
-        if not right.compiled:
+        if not right.compiled and worst[0].can_be_traced:
             yield Question(TRACE, trace_request(used_adapter, worst[0].ids, worst[0].position))
         places = _adapter_places(left, right)
         if used_adapter and places:
-            sequences = [case.ids for case in worst]
+            prompts = left.chats.prompts(case.ids for case in worst)
             for part in parts.by_name(places):
-                yield Question(PART, part.request(used_adapter, sequences, places))
+                yield Question(PART, part.request(used_adapter, prompts, places))
         return
 
 
@@ -123,6 +129,8 @@ def locate(
     figures = {**finding.figures, **depth}
     cause = finding.cause
     if modules is not None:
+        if cause and cause.code == "tower_ignored":
+            modules["ignored"] += cause.fields["ignored"]
         figures["modules"] = modules
         cause = _revised_cause(cause, modules)
     located[check] = dataclasses.replace(finding, figures=figures, cause=cause)
@@ -147,6 +155,8 @@ def _worst_cases(left_items: Sequence[Item], right_items: Sequence[Item]) -> lis
     cases = []
     for left, right in zip(left_items, right_items, strict=False):
         gaps = list(map(_gap, left["logprobs"], right["logprobs"]))
+        for unscored in (*left.get("unscored", ()), *right.get("unscored", ())):
+            gaps[unscored] = 0
         if gaps:
             largest = max(gaps)
             cases.append(DifferingCase(left["ids"], gaps.index(largest), largest))
@@ -230,6 +240,8 @@ class _Locator:
     def _trace(self, run: CellRun | ReferenceRun, stage: Stage) -> Asking[Item | None]:
         """Returns that run's trace of the worst case, if it can make one."""
         case = self.worst[0]
+        if not case.can_be_traced:
+            return None
         record = yield Question(TRACE, trace_request(self.adapter, case.ids, case.position), stage, run)
         return record.items[0] if record.ok else None
 
@@ -238,10 +250,10 @@ class _Locator:
     ) -> Asking[ScoresByPart]:
         """Returns that run's scores of the worst cases with each part of the adapter that it takes."""
         places = _adapter_places(self.comparison.left, self.comparison.right)
-        sequences = [case.ids for case in self.worst]
+        prompts = self.comparison.left.chats.prompts(case.ids for case in self.worst)
         scores = {}
         for part in wanted:
-            record = yield Question(PART, part.request(str(self.adapter), sequences, places), stage, run)
+            record = yield Question(PART, part.request(str(self.adapter), prompts, places), stage, run)
             if record.ok:
                 scores[part] = record.items
         return scores

@@ -12,7 +12,7 @@ from lora_parity.results.findings import NO_EFFECT
 from lora_parity.results.shapes import ModulesKeys
 from lora_parity_harness.module_places import ModulePlace
 from lora_parity_harness.protocol import ONLY_PART, Item
-from lora_parity_harness.requests import ScoreRequest, text_prompts
+from lora_parity_harness.requests import Prompt, ScoreRequest
 
 #: A part is made stronger, up to this factor, so that it moves logprobs about as much as the whole adapter does.
 MOST_GAIN = 4
@@ -53,14 +53,14 @@ class AdapterPart:
         """Returns whether that module belongs to the part."""
         return self.name == place.name and self.layer in (None, place.layer) and self.expert in (None, place.expert)
 
-    def request(self, adapter: str, sequences: list[list[int]], places: Sequence[ModulePlace]) -> ScoreRequest:
-        """Returns the request to score the sequences with only this part. `places` are all the adapter's modules."""
+    def request(self, adapter: str, prompts: list[Prompt], places: Sequence[ModulePlace]) -> ScoreRequest:
+        """Returns the request to score the prompts with only this part. `places` are all the adapter's modules."""
         count = sum(self.holds(place) for place in places)
         gain = 0
         if count:
             gain = min(MOST_GAIN, round((len(places) / count) ** 0.5))
         selection = {key: value for key, value in dataclasses.asdict(self).items() if value is not None}
-        return ScoreRequest(text_prompts(sequences), adapter, changes={ONLY_PART: {**selection, "gain": gain}})
+        return ScoreRequest(prompts, adapter, changes={ONLY_PART: {**selection, "gain": gain}})
 
 
 #: The adapter with none of its low-rank updates. It keeps all else, such as saved modules.

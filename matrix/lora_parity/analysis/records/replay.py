@@ -11,7 +11,7 @@ from lora_parity.core.checks import VARIED, stressed
 from lora_parity.spec.cases import Case
 from lora_parity.spec.load import Spec
 from lora_parity_harness.protocol import Record
-from lora_parity_harness.requests import AnyRequest, Prompt, ScoreRequest, text_prompts
+from lora_parity_harness.requests import AnyRequest, Prompt, ScoreRequest, TokenizeRequest, text_prompts
 
 
 class Turn(enum.IntEnum):
@@ -65,12 +65,17 @@ class Replay:
         prompts = []
         for case, ids in zip(self.spec.cases, self.script.prompts, strict=True):
             chat = case.prompt if self.with_chats and not isinstance(case.prompt, str) else None
-            prompts.append(Prompt(ids, chat=chat))
+            prompts.append(self.script.chats.prompt(ids) if case.images else Prompt(ids, chat=chat))
         return prompts
+
+    def ask_for_ids(self) -> Asking[Record]:
+        """Returns the record of the ids that the run makes of each case."""
+        request = TokenizeRequest([case.sent for case in self.spec.cases])
+        return (yield from self.ask("prompt_ids", request, Turn.TOKENIZER))
 
     def ask_scores(self, name: str, adapter: str | None, turn: Turn, *, varied: bool) -> Asking[None]:
         """Asks for the scores of the script and, with `varied`, for those of the varied texts."""
-        yield from self.ask(name, ScoreRequest(text_prompts(self.script.sequences), adapter), turn)
+        yield from self.ask(name, ScoreRequest(self.script.chats.prompts(self.script.sequences), adapter), turn)
         if varied and self.script.varied:
             yield from self.ask(VARIED[name], ScoreRequest(text_prompts(self.script.varied), adapter), turn)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from lora_parity_harness.images.prompts import KnownChats, has_images
 from lora_parity_harness.protocol import Item
 
 #: The length of the prompt that tests a prefix cache. It is more than one block of any engine's cache.
@@ -27,10 +28,12 @@ class Script:
     stress: dict[str, list[int]] = field(default_factory=dict)
     #: The reference's scores of the script, by their record's name, once it has them.
     scores: Mapping[str, Sequence[Item]] = field(default_factory=dict)
+    #: It finds the images for any of these ids.
+    chats: KnownChats = field(default_factory=KnownChats)
 
     def first(self, count: int) -> "Script":
         """Returns the script with only so many of the cases and of the varied texts, and with no stress case."""
-        return Script(self.prompts[:count], self.outputs[:count], self.varied[:count], {}, self.scores)
+        return Script(self.prompts[:count], self.outputs[:count], self.varied[:count], {}, self.scores, self.chats)
 
     @cached_property
     def sequences(self) -> list[list[int]]:
@@ -49,7 +52,13 @@ class Script:
         return [by_length[index] for index in sorted(indices)]
 
     def cacheable_prompt(self, limit: int) -> list[int]:
-        """Returns the prompts joined and repeated until a prefix cache would hold them, but at most `limit` ids."""
+        """Returns the prompts joined and repeated until a prefix cache would hold them, but at most `limit` ids.
+
+        A prompt with images can't be joined or cut. It is taken as it is, since an image is many tokens.
+        """
+        with_images = [prompt for prompt in self.prompts if has_images(prompt)]
+        if with_images:
+            return max(with_images, key=len)
         endless_ids = itertools.cycle(itertools.chain(*self.prompts))
         return list(itertools.islice(endless_ids, min(CACHED_TOKENS, limit)))
 
@@ -59,6 +68,9 @@ class Script:
         for prompt, output in zip(self.prompts, self.outputs, strict=True):
             # An output without top tokens offers only its prompt.
             tops = output.get("top") or [[]]
+            if has_images(prompt):
+                # A server takes images only in a chat, which can't hold the start of an answer as ids.
+                tops = tops[:1]
             for position, top in enumerate(tops):
                 prefix = tuple(prompt + output["ids"][:position])
                 best_logprobs[prefix] = top[0][1] if top else 0

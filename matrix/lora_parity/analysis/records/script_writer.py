@@ -9,8 +9,9 @@ from lora_parity.analysis.records.script import Script
 from lora_parity.core.checks import needs_weights, stressed
 from lora_parity.spec.cases import Case, long_text, varied_texts
 from lora_parity.spec.load import Spec
+from lora_parity_harness.images.prompts import KnownChats
 from lora_parity_harness.protocol import Record
-from lora_parity_harness.requests import GenerateRequest, TokenizeRequest, text_prompts
+from lora_parity_harness.requests import GenerateRequest, TokenizeRequest
 
 #: An error names at most this many of the cases that are too long.
 MOST_NAMED = 5
@@ -35,7 +36,7 @@ class ScriptWriter:
 
     def write(self, adapter: str | None) -> Asking[Script | Record]:
         """Returns the script for this adapter, or the record that says why there can be none."""
-        tokens = yield Question("prompt_ids", TokenizeRequest([case.prompt for case in self.spec.cases]))
+        tokens = yield Question("prompt_ids", TokenizeRequest([case.sent for case in self.spec.cases]))
         if not tokens.ok:
             return tokens
         prompts = ids_in(tokens)
@@ -44,11 +45,13 @@ class ScriptWriter:
             return Script(prompts, stress=stress)
         self.check_lengths(self.spec.cases, tokens)
 
-        greedy = yield Question("greedy", GenerateRequest(text_prompts(prompts), adapter, self.greedy))
+        image_chats = [case.image_chat for case in self.spec.cases]
+        chats = KnownChats((ids, chat) for ids, chat in zip(prompts, image_chats, strict=True) if chat)
+        greedy = yield Question("greedy", GenerateRequest(chats.prompts(prompts), adapter, self.greedy))
         answers = greedy
         if adapter and not greedy.ok:
             # What the engines do with an adapter that the reference can't load is still worth knowing.
-            request = GenerateRequest(text_prompts(prompts), None, self.greedy)
+            request = GenerateRequest(chats.prompts(prompts), None, self.greedy)
             answers = yield Question("greedy without the adapter", request, aside=True)
         if not answers.ok:
             return greedy
@@ -57,7 +60,7 @@ class ScriptWriter:
         if self.with_varied_texts:
             varied_tokens = yield Question("ids of the varied texts", TokenizeRequest(varied_texts()), aside=True)
             varied = ids_in(varied_tokens)
-        return Script(prompts, answers.items, varied, stress)
+        return Script(prompts, answers.items, varied, stress, chats=chats)
 
     def check_lengths(self, cases: Sequence[Case], tokens: Record) -> None:
         """Raises InputError if a case is too long for the model. An engine would cut it, or answer nonsense."""

@@ -11,6 +11,7 @@ from lora_parity.analysis.records.score_table import ScoreTable
 from lora_parity.core.checks import CHECKS, STRESS, stressed
 from lora_parity.core.engines import ENGINES, Engine
 from lora_parity.results.findings import Diagnosis, Finding
+from lora_parity_harness.images.prompts import KnownChats
 from lora_parity_harness.module_places import ModulePlace
 from lora_parity_harness.protocol import Item, Record, coarsest
 
@@ -59,6 +60,10 @@ class Side:
     most_cases: int | None = None
     #: Each module that the adapter has a low-rank update for.
     adapter_places: Sequence[ModulePlace] = ()
+    #: The modules in which the adapter has trained weights, for the tower and for the projector if it has any there.
+    image_modules: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    #: It finds the images for the ids in its records.
+    chats: KnownChats = field(default_factory=KnownChats)
     #: Whether its engine is given the adapter to apply. If not, the weights that it loads hold the adapter already.
     applies_adapter: bool = True
     #: Whether its engine compiles the model, whose blocks are then not called one by one and can't be traced.
@@ -108,6 +113,10 @@ class Side:
         for rule in self.rules:
             problems += rule.risks()
         return problems
+
+    def modules_for_images(self, parts: Iterable[str] | None = None) -> list[str]:
+        """Returns the adapter's modules in these of the tower and the projector, or in both."""
+        return [name for part in parts or self.image_modules for name in self.image_modules[part]]
 
     def has(self, *names: str) -> bool:
         """Returns whether all of these records are there and `ok`."""

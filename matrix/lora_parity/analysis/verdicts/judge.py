@@ -25,6 +25,7 @@ from lora_parity.analysis.verdicts.file_faults import fault_of_both_sides, with_
 from lora_parity.analysis.verdicts.ladder import between, climb
 from lora_parity.analysis.verdicts.risks import risks
 from lora_parity.analysis.verdicts.status import status_of
+from lora_parity.analysis.verdicts.tower import unseen_tower
 from lora_parity.core.checks import CHECKS, TRIAL_CASES, VARIED, needs_weights
 from lora_parity.core.engines import Engine
 from lora_parity.results.findings import NO_EFFECT, Diagnosis, Finding, Risk
@@ -32,7 +33,7 @@ from lora_parity.results.model import Boundary
 from lora_parity.results.wording import coded_cause, coded_finding
 from lora_parity.spec.load import Spec
 from lora_parity_harness.protocol import BatchWay, Item, Record, bits_in
-from lora_parity_harness.requests import ScoreRequest, text_prompts
+from lora_parity_harness.requests import ScoreRequest
 
 HALF_DTYPES = ("float16", "bfloat16")
 
@@ -185,6 +186,10 @@ class Judge:
             return shared_fault
         if cause := reference_drops(comparison):
             return dataclasses.replace(coded_finding("inconclusive", "reference_incomplete"), cause=cause)
+        if comparison.left.image_modules:
+            evidence = yield from self._evidence(comparison, findings, adapter)
+            if unseen := (yield from unseen_tower(evidence)):
+                return unseen
         for check in adapter_checks:
             would_fail = yield from self._would_fail(comparison, findings[check], check, adapter)
             if would_fail:
@@ -271,7 +276,7 @@ class Judge:
         records = {}
         for name, sequences in texts.items():
             if sequences:
-                request = ScoreRequest(text_prompts(sequences), adapter, changes=changes)
+                request = ScoreRequest(script.chats.prompts(sequences), adapter, changes=changes)
                 records[name] = yield Question(title, request, run=run)
         return records
 

@@ -78,7 +78,7 @@ def rank_limit(trainer: TrainerView, server: ServerView) -> Mismatch | None:
     command = server.deployment.command
     given = command.value(RANK_FLAG)
     limit = int(given) if given and given.isdecimal() else command.server.default_rank_limit
-    if trainer.files is None or not _loads_adapter(trainer, server):
+    if trainer.files is None or not loads_adapter(trainer, server):
         return None
     rank = _highest_rank(trainer.files)
     if limit is None and trainer.name not in server.deployment.listed:
@@ -95,7 +95,7 @@ def rank_limit(trainer: TrainerView, server: ServerView) -> Mismatch | None:
 
 def modules_left_out(trainer: TrainerView, server: ServerView) -> Mismatch | None:
     """Returns a mismatch if a flag, or the lack of one, keeps the server from adapting some module."""
-    if trainer.files is None or not _loads_adapter(trainer, server):
+    if trainer.files is None or not loads_adapter(trainer, server):
         return None
     command = server.deployment.command
     modules = sorted({place[0] for key in trainer.files.shapes if (place := key.place)})
@@ -147,7 +147,8 @@ def sampling_default(trainer: TrainerView, server: ServerView) -> Mismatch | Non
     return Mismatch.of("sampling_default", changes, trained=_settings_text(trained), served=_settings_text(served))
 
 
-def _loads_adapter(trainer: TrainerView, server: ServerView) -> bool:
+def loads_adapter(trainer: TrainerView, server: ServerView) -> bool:
+    """Returns whether the server is given the adapter, in its command or while it runs."""
     deployment = server.deployment
     return trainer.name in deployment.listed or deployment.asked_name(trainer.name) is None
 

@@ -38,7 +38,12 @@ class Mismatch:
     @property
     def is_doubt(self) -> bool:
         """Whether it is worth telling before a measurement, although it is not certain."""
-        return not self.certain and self.cause.code in ("other_base_model", "modules_left_out")
+        return not self.certain and self.cause.code in (
+            "other_base_model",
+            "modules_left_out",
+            "tower_ignored",
+            "image_dropped",
+        )
 
     @classmethod
     def of(

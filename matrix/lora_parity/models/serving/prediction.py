@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from lora_parity.core.errors import InputError
-from lora_parity.models.serving import adapter_mismatches, text_mismatches
+from lora_parity.models.serving import adapter_mismatches, image_mismatches, text_mismatches
 from lora_parity.models.serving.mismatch import CommandChange, Mismatch
 from lora_parity.models.serving.views import ServerView, TrainerView, Views
 from lora_parity.results.shapes import NeedKeys
@@ -21,8 +21,11 @@ _FINDERS: tuple[Callable[[TrainerView, ServerView], Mismatch | None], ...] = (
     text_mismatches.stop_token,
     text_mismatches.template,
     text_mismatches.template_options,
+    image_mismatches.image_dropped,
+    image_mismatches.processor_unused,
     adapter_mismatches.rank_limit,
     adapter_mismatches.modules_left_out,
+    image_mismatches.tower_ignored,
     adapter_mismatches.sampling_default,
 )
 #: The kind of a need that mends no known cause.

@@ -38,7 +38,7 @@ def added_tokens(trainer: TrainerView, server: ServerView) -> Mismatch | None:
         return None
     size = server.vocabulary_size
     # No flag makes a model's embeddings larger.
-    changes = _tokenizer_changes(trainer, server) if not size or max(lacking.values()) < size else []
+    changes = tokenizer_changes(trainer, server) if not size or max(lacking.values()) < size else []
     served = f"a vocabulary of {size} tokens without them" if size else "a tokenizer without them"
     return Mismatch.of("added_tokens", changes, trained=some(list(lacking), _MOST_NAMED), served=served)
 
@@ -63,7 +63,7 @@ def stop_token(trainer: TrainerView, server: ServerView) -> Mismatch | None:
     command = server.deployment.command
     changes = []
     if unknown == {trainer.tokenizer.eos_id}:
-        changes += _tokenizer_changes(trainer, server)
+        changes += tokenizer_changes(trainer, server)
     if command.server.generation_config_flag and GENERATION_CONFIG in trainer.saved_files:
         changes.append(
             CommandChange.setting(command, command.server.generation_config_flag, _adapter_path(trainer, server))
@@ -81,23 +81,23 @@ def template(trainer: TrainerView, server: ServerView) -> Mismatch | None:
     trained_template = trainer.tokenizer.template
     if trained_template is None:
         return None
-    served_template = _served_template(server)
-    if (trained_template, trainer.tokenizer.special_tokens) == (served_template, server.tokenizer.special_tokens):
+    servers_template = served_template(server)
+    if (trained_template, trainer.tokenizer.special_tokens) == (servers_template, server.tokenizer.special_tokens):
         return None
-    changes = _template_changes(trainer, server)
+    changes = template_changes(trainer, server)
     options = next(iter(trainer.template_options), {})
-    names_template = served_template is None and server.deployment.command.has(TEMPLATE_FLAG)
+    names_template = servers_template is None and server.deployment.command.has(TEMPLATE_FLAG)
     for chat in () if names_template else _CHATS:
         trained = rendered(trained_template, chat, {**trainer.tokenizer.special_tokens, **options})
         served: str | None = _NO_TEMPLATE
-        if served_template is not None:
-            served = rendered(served_template, chat, {**server.tokenizer.special_tokens, **options})
+        if servers_template is not None:
+            served = rendered(servers_template, chat, {**server.tokenizer.special_tokens, **options})
         if trained is not None and served is not None and trained != served:
             return Mismatch.of("template_unused", changes, trained=trained, served=served)
-    if trained_template == served_template:
+    if trained_template == servers_template:
         return None
     # They may still differ on other chats, such as those with tools.
-    served_text = served_template or server.deployment.command.value(TEMPLATE_FLAG) or _NO_TEMPLATE
+    served_text = servers_template or server.deployment.command.value(TEMPLATE_FLAG) or _NO_TEMPLATE
     quote = slice(_LONGEST_TEMPLATE_QUOTE)
     return Mismatch.of(
         "template_unused", changes, certain=False, trained=trained_template[quote], served=served_text[quote]
@@ -133,7 +133,7 @@ def _texts_with_options(trainer: TrainerView, one: Mapping[str, Any], other: Map
     return []
 
 
-def _served_template(server: ServerView) -> str | None:
+def served_template(server: ServerView) -> str | None:
     """Returns the server's template. It is None if it has none, or one that the tool can't read, such as a name."""
     command = server.deployment.command
     given = command.value(TEMPLATE_FLAG)
@@ -146,7 +146,8 @@ def _served_template(server: ServerView) -> str | None:
     return text if command.server.reads_template_exactly else text.strip("\n").replace("\\n", "\n")
 
 
-def _template_changes(trainer: TrainerView, server: ServerView) -> list[CommandChange]:
+def template_changes(trainer: TrainerView, server: ServerView) -> list[CommandChange]:
+    """Returns the changes that may give the server the trainer's template."""
     command = server.deployment.command
     without_flag = command.without(TEMPLATE_FLAG)
     changes = []
@@ -157,14 +158,14 @@ def _template_changes(trainer: TrainerView, server: ServerView) -> list[CommandC
         path = f"{_adapter_path(trainer, server).rstrip('/')}/{CHAT_TEMPLATE}"
         by_file.append(CommandChange.setting(command, TEMPLATE_FLAG, path))
     by_tokenizer = []
-    for change in _tokenizer_changes(trainer, server):
+    for change in tokenizer_changes(trainer, server):
         by_tokenizer.append(CommandChange(change.command.without(TEMPLATE_FLAG), change.flag))
     if command.server.reads_template_exactly:
         return changes + by_file + by_tokenizer
     return changes + by_tokenizer + by_file
 
 
-def _tokenizer_changes(trainer: TrainerView, server: ServerView) -> list[CommandChange]:
+def tokenizer_changes(trainer: TrainerView, server: ServerView) -> list[CommandChange]:
     """Returns the change that gives the server the trainer's tokenizer, if a command can name that."""
     location = trainer.tokenizer_location
     command = server.deployment.command.without("tokenizer-revision")

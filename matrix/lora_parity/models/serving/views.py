@@ -8,6 +8,7 @@ from typing import Any
 from lora_parity.core.cache import Cache
 from lora_parity.models.adapter_files import AdapterFiles
 from lora_parity.models.fetch import Sources
+from lora_parity.models.processors import image_settings, with_settings
 from lora_parity.models.saved_tokenizers import saved_tokenizer
 from lora_parity.models.stop_tokens import GENERATION_CONFIG, stop_ids_in, token_ids, trainers_stop_ids
 from lora_parity.models.tokenizer_facts import TokenizerFacts
@@ -37,6 +38,9 @@ class TrainerView:
     stop_ids: frozenset[int]
     #: The distinct options that it gave the chat template, one mapping for each set of them among the cases.
     template_options: Sequence[Mapping[str, Any]]
+    #: Whether it is judged on cases with images, and the settings of its image processor.
+    with_images: bool
+    image_settings: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class ServerView:
     vocabulary_size: int | None
     #: Whether its model is the trainer's. It is None if they have different names, and that is all that is known.
     has_trainers_model: bool | None
+    image_settings: Mapping[str, Any]
 
 
 class Views:
@@ -74,6 +79,7 @@ class Views:
         *,
         named_tokenizer: Location | None = None,
         template_options: Sequence[Mapping[str, Any]] = (),
+        with_images: bool = False,
     ) -> TrainerView:
         """Returns the trainer's view. A `named_tokenizer` is the user's word for which one it had."""
         location = adapter if isinstance(adapter, Location) else None
@@ -100,6 +106,8 @@ class Views:
             generation=saved_generation or json_in(str(model_folder), GENERATION_CONFIG),
             stop_ids=trainers_stop_ids(saved_generation, model_folder, tokenizer),
             template_options=template_options,
+            with_images=with_images,
+            image_settings=(image_settings(companions) if companions else {}) or image_settings(model_folder),
         )
 
     def server(self, deployment: Deployment, version: str | None, trained_on: Location) -> ServerView:
@@ -124,7 +132,20 @@ class Views:
             stop_ids=stop_ids | token_ids(tokenizer.eos_id),
             vocabulary_size=model.config().get("vocab_size"),
             has_trainers_model=self._is_same_model(deployment.model, trained_on),
+            image_settings=self._served_image_settings(deployment),
         )
+
+    def _served_image_settings(self, deployment: Deployment) -> dict[str, Any]:
+        """Returns the settings of the image processor that a command's server loads, as its flag changes them."""
+        command = deployment.command
+        in_files = {}
+        if deployment.tokenizer and command.server.processor_follows_tokenizer:
+            in_files = image_settings(self._sources.get(deployment.tokenizer, "tokenizer").folder())
+        in_files = in_files or image_settings(self._sources.get(deployment.model, "config").folder())
+        flag, section = command.server.processor_flag
+        given = command.mapping(flag)
+        changes = given.get(section) if section else given
+        return with_settings(in_files, changes if isinstance(changes, dict) else {})
 
     def _is_same_model(self, one: Location, other: Location) -> bool | None:
         """Returns whether two models are the same, or None if only a measurement can tell."""

@@ -169,7 +169,7 @@ def _harness_setup(cell: Cell, context: object, *, trust_remote_code: bool) -> d
     settings = cell.settings.get("settings", {})
     return {
         "engine": cell.engine,
-        "module": engine.module,
+        "module": engine.module(with_images="image" in cell.checks),
         "own_process": engine.own_process,
         "context": context,
         "settings": {name: value for name, value in settings.items() if name != "kernels"},

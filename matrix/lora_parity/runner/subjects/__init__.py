@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from lora_parity.core.events import Listener
 from lora_parity.models.fetch import Source, Sources
+from lora_parity.models.processors import shared_processor
 from lora_parity.models.saved_tokenizers import shared_tokenizer
 from lora_parity.runner.plan import Plan
 from lora_parity.runner.subject import Subject
@@ -47,6 +48,7 @@ class Subjects:
             saved, notes = shared_tokenizer(spec.subject, sources, current_plan().cache)
             for note in notes:
                 current_plan().cache.memory.note(listener, note)
+        self._processor = shared_processor(spec.subject, sources) if spec.has_images else None
         self._subjects = {}
         for key, entry in self._entries.items():
             # A server with a command of the user's gets no tokenizer but the one that this names.
@@ -57,7 +59,10 @@ class Subjects:
 
     def of(self, variant: Variant) -> Subject:
         """Returns the subject of any variant of one of those entries."""
-        return self._subjects[id(variant.loaded_entry)]
+        subject = self._subjects[id(variant.loaded_entry)]
+        if self._processor and variant.engine_row.training_library:
+            return dataclasses.replace(subject, processor=self._processor)
+        return subject
 
 
 class _RealMaker:

@@ -44,7 +44,7 @@ class CaseOptions:
             except ValueError as error:
                 raise InputError(f"--encoding: {error}") from error
 
-    def read(self, note: Note) -> list[Case]:
+    def read(self, note: Note, images: str = "file") -> list[Case]:
         """Returns all of the file's cases, or raises InputError. `note` is called with what the user should know."""
         if os.path.isdir(self.path):
             raise InputError(f"--cases: `{self.path}` is a folder. Give the file in it that holds the cases.")
@@ -57,6 +57,7 @@ class CaseOptions:
             encoding=self.encoding,
             template=self.template,
             columns=Columns(**self._column_of_part()),
+            images=images,
         )
         return read_cases(self.path, section, note=note, advice=CHECK_ADVICE)
 

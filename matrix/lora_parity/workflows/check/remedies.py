@@ -35,6 +35,7 @@ SHOWN_BY = {
     "lora_off": "adapter",
     "rank_limit": "adapter",
     "modules_left_out": "adapter",
+    "tower_ignored": "adapter",
     "stop_token_unknown": "greedy",
 }
 #: A cell with one of these statuses says nothing of its command.

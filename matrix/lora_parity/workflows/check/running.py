@@ -15,6 +15,7 @@ from lora_parity.spec.load import load_spec
 from lora_parity.workflows.check.adapter import GivenAdapter
 from lora_parity.workflows.check.deployments import trained_model
 from lora_parity.workflows.check.gguf_entries import gguf_engines
+from lora_parity.workflows.check.image_choice import choose_images
 from lora_parity.workflows.check.options import CheckOptions
 from lora_parity.workflows.check.own_files import refuse_users_files, write_spec
 from lora_parity.workflows.check.quantised_base import quantised_base
@@ -38,14 +39,15 @@ def measure(options: CheckOptions, adapter: GivenAdapter, sources: Sources, cach
         model = quantised.model
     check_writable(options.out)
     refuse_users_files(options.out, writes_cases=not options.cases)
+    trainer = Views(sources, cache).trainer(adapter.name, model, adapter.location, None)
+    images = choose_images(options, sources.get(model, "config"), trainer.tokenizer, listener)
     cases = None
     if options.cases:
         # The spec reads them again, but its errors and notes would name its own keys, and not the flags.
-        options.cases.read(listener.note)
+        options.cases.read(listener.note, images)
     else:
-        trainer = Views(sources, cache).trainer(adapter.name, model, adapter.location, None)
         cases = built_in_cases(trainer.tokenizer, for_gguf=bool(gguf_engines(options)))
-    draft = draft_spec(options, adapter, model, quantised, command, cache, listener)
+    draft = draft_spec(options, adapter, model, quantised, command, images, cache, listener)
 
     def write_and_run(content: Mapping[str, object]) -> Matrix:
         spec = dataclasses.replace(load_spec(write_spec(options.out, content, cases)), notes=[])

@@ -5,6 +5,7 @@ from typing import Any, TypedDict
 from lora_parity.core.cache import Cache
 from lora_parity.core.servers import SERVERS
 from lora_parity.models.fetch import Sources
+from lora_parity.models.processors import takes_images
 from lora_parity.models.serving.prediction import Prediction
 from lora_parity.models.serving.views import Views
 from lora_parity.spec.locations import Location
@@ -41,7 +42,10 @@ def server_looks(
     """Returns a look at the user's command, or else at each engine's plain one. It goes by the newest releases."""
     views = Views(sources, cache)
     template_options = [options.server.template_options]
-    trainer = views.trainer(adapter.name, model, adapter.location, adapter.files, template_options=template_options)
+    with_images = takes_images(sources.get(model, "config").config())
+    trainer = views.trainer(
+        adapter.name, model, adapter.location, adapter.files, template_options=template_options, with_images=with_images
+    )
     prediction = Prediction(views, trainer, version=None)
     looks = []
     for judged in [command] if command else SERVERS:

@@ -35,15 +35,19 @@ def draft_spec(
     model: Location,
     quantised: QuantisedBase | None,
     command: ServerCommand | None,
+    images: str,
     cache: Cache,
     listener: Listener,
 ) -> dict[str, object]:
-    """Returns the spec's content, with its keys in the order in which they are written."""
+    """Returns the spec's content, with its keys in the order in which they are written. `images` is that of `cases`."""
+    cases = options.cases.spec_value if options.cases else CASES_NAME
+    if images != "file":
+        cases = {**(cases if isinstance(cases, dict) else {"path": cases}), "images": images}
     entries = _server_entries(options, adapter, model, command, cache, listener)
     spec: dict[str, object] = {
         "model": as_in_spec(model),
         "adapters": {adapter.name: as_in_spec(adapter.location)},
-        "cases": options.cases.spec_value if options.cases else CASES_NAME,
+        "cases": cases,
         "generation": {"max_new_tokens": NEW_TOKENS},
         "checks": ["tokens", "base", "adapter", "greedy"],
         "stress": "none",

@@ -1,0 +1,18 @@
+"""A server that is already running, with images."""
+
+from __future__ import annotations
+
+from lora_parity_harness.engines.base import LoadedEngine
+from lora_parity_harness.engines.openai import RunningServer
+from lora_parity_harness.images.client import ImageClient
+from lora_parity_harness.protocol import Setup
+
+
+def start(setup: Setup) -> LoadedEngine:
+    server = RunningServerWithImages(setup)
+    server.is_sglang = server.needs_base_in_name
+    return server
+
+
+class RunningServerWithImages(ImageClient, RunningServer):
+    """Asks the server as for text."""

@@ -1,0 +1,1 @@
+"""SGLang imports each module of this package after its own processors, if a variable names the package."""

@@ -1,0 +1,75 @@
+"""What planning must know where cases have images: who can take them, with which room and which options."""
+
+import math
+from typing import Any
+
+from lora_parity.core.errors import RunFailure
+from lora_parity.models.adapter_files import AdapterFiles
+from lora_parity.models.fetch import Source
+from lora_parity.models.image_modules import image_modules
+from lora_parity.models.processors import takes_images
+from lora_parity.runner.plan import Plan, Run
+from lora_parity.spec.cases import Case
+from lora_parity.spec.load import Spec
+from lora_parity.spec.serving.command import is_among
+from lora_parity.spec.variants import Variant
+from lora_parity_harness.images.prompts import PROCESSOR_OPTION
+
+#: An image is given room for at least this many tokens, since a processor may enlarge a small one.
+LEAST_TOKENS = 640
+#: A model that cuts an image into tiles is given room for this many, and no image for more than the other.
+TILED_TOKENS = 4096
+MOST_TOKENS = 16384
+#: Where the number of tokens follows an image's size, one token covers a square with at least this side, in pixels.
+TOKEN_SIDE = 28
+#: These towers see every image at one size, and make at most this many tokens of it unless it is cut into tiles.
+FIXED_SIZE_TOWERS = ("clip_vision_model", "siglip_vision_model")
+FIXED_SIZE_TOKENS = 768
+
+
+def check_model_takes_images(spec: Spec, model: Source) -> None:
+    """Raises InputError if the cases have images, and the model takes none."""
+    if spec.has_images and not model.problem and not takes_images(model.config()):
+        cause = (
+            f"the cases have images, and {model.name} takes none: its config.json has no `vision_config`. "
+            "To leave out a column of images, write `cases: {path: ..., images: none}`."
+        )
+        raise spec.document.error(("cases",), cause)
+
+
+def check_engine_takes_images(spec: Spec, variant: Variant) -> None:
+    """Raises RunFailure if the cases have images, and this tool can't give them to the engine."""
+    if spec.has_images and variant.engine_row.image_harness is None:
+        reason = "the cases have images, which this tool gives only to transformers, vLLM, SGLang and their servers"
+        raise RunFailure("skipped", reason)
+
+
+def image_tokens(case: Case, model: Source) -> int:
+    """Returns how many tokens to make room for, for a case's images. The reference stops if they take more."""
+    tokens = 0
+    for image in case.images:
+        config = model.config()
+        vision_config = config.get("vision_config") or {}
+        by_size = math.ceil(image.content.width / TOKEN_SIDE) * math.ceil(image.content.height / TOKEN_SIDE)
+        if "spatial_merge_size" in vision_config:
+            tokens += min(max(by_size, LEAST_TOKENS), MOST_TOKENS)
+        elif vision_config.get("model_type") in FIXED_SIZE_TOWERS and not config.get("image_grid_pinpoints"):
+            tokens += FIXED_SIZE_TOKENS
+        else:
+            tokens += TILED_TOKENS
+    return tokens
+
+
+def image_options(plan: Plan, run: Run) -> dict[str, Any]:
+    """Returns the options that the tool arranges for a run's engine. A command of the user's gets none."""
+    if run.subject.processor:
+        return {PROCESSOR_OPTION: str(run.subject.processor.folder())}
+    server = run.variant.engine_row.server
+    if not plan.spec.has_images or run.deployment or server is None or server.tower_switch is None:
+        return {}
+    assert run.lock
+    switch, releases = server.tower_switch
+    if not is_among(run.lock.pins[run.variant.package], releases):
+        return {}
+    has_tower = any(image_modules(AdapterFiles.read(source.folder())) for source in run.adapters.values())
+    return {switch.replace("-", "_"): True} if has_tower else {}
