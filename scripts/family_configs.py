@@ -109,6 +109,7 @@ class Processor:
 
 def qwen_processor(name, video_processor, patch_size):
     shared = {"processor_class": name, "patch_size": patch_size, "size": {"shortest_edge": 4096, "longest_edge": 65536}}
+    shared |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     files = {
         "preprocessor_config.json": shared | {"image_processor_type": "Qwen2VLImageProcessorFast"},
         "video_preprocessor_config.json": shared | {"video_processor_type": video_processor},

@@ -11,7 +11,7 @@ from lora_parity_harness.engines.base import Lacking, LoadedEngine, RoutedPrompt
 from lora_parity_harness.engines.hf import TOKENS_AT_ONCE, Transformers
 from lora_parity_harness.engines.spec_settings import context_limit
 from lora_parity_harness.images.base import ChatAndAnswer, ImageEngine
-from lora_parity_harness.images.prompts import PROCESSOR_CHANGES, PROCESSOR_OPTION, ImageChat
+from lora_parity_harness.images.prompts import CAUSAL_IMAGES, PROCESSOR_CHANGES, PROCESSOR_OPTION, ImageChat
 from lora_parity_harness.images.templates import lacks_bos
 from lora_parity_harness.protocol import Item, Setup
 from lora_parity_harness.requests import Prompt, TextOrChat
@@ -76,9 +76,13 @@ class TransformersWithImages(ImageEngine, Transformers):
 
         text = self.unexpanded_text(chat)
         images = [load_image(address) for address in chat.addresses]
-        changes = chat.chat.get(PROCESSOR_CHANGES, {}) if isinstance(chat.chat, dict) else {}
+        trial = chat.chat if isinstance(chat.chat, dict) else {}
+        processor = self._processor(trial.get(PROCESSOR_CHANGES, {}))
         keywords = {"add_special_tokens": lacks_bos(self.tokenizer, text), "return_tensors": "pt"}
-        return dict(self._processor(changes)(text=[text], images=[images], **keywords))
+        prepared = dict(processor(text=[text], images=[images], **keywords))
+        if trial.get(CAUSAL_IMAGES) and "token_type_ids" in prepared:
+            prepared["token_type_ids"].zero_()
+        return prepared
 
     def read(self, chat: ImageChat) -> list[int]:
         return list(self._prepare(chat)["input_ids"][0].tolist())

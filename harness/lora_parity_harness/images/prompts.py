@@ -23,6 +23,8 @@ IMAGE_TEXT = "<image>"
 PROCESSOR_OPTION = "saved_processor"
 #: Beside a chat's `messages`, this holds keywords with which the reference loads its image processor for a trial.
 PROCESSOR_CHANGES = "processor_changes"
+#: There too, this has the reference let an image's tokens attend only to earlier ones, as text does.
+CAUSAL_IMAGES = "causal_images"
 #: A stand-in has this many hexadecimal digits of its image's hash.
 _STAND_IN_DIGITS = 12
 

@@ -15,6 +15,7 @@ from lora_parity_harness.images import sglang_on_cpu
 from lora_parity_harness.images.base import ChatAndAnswer, ImageEngine
 from lora_parity_harness.images.prompts import ImageChat
 from lora_parity_harness.images.templates import lacks_bos
+from lora_parity_harness.model_files import stored_config
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
 from lora_parity_harness.requests import Prompt, TextOrChat
 
@@ -42,6 +43,9 @@ def prepare(setup: Setup) -> None:
         raise Unavailable(f"this tool gives images to SGLang from {FIRST_RELEASE} on")
     if setup.device == "cpu":
         os.environ.setdefault("SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE", sglang_on_cpu.__name__)
+        if stored_config(setup.model).get("model_type") == "llava":
+            # Its class looks up those of its parts, so no architecture can be left out to save time.
+            os.environ.setdefault("SGLANG_DISABLED_MODEL_ARCHS", "")
 
 
 def read_in(output: Mapping[str, Any], given_ids: list[int], image_token: int) -> tuple[list[int], Item]:
@@ -84,7 +88,7 @@ class SglangWithImages(ImageEngine, Sglang):
         for (prompt, adapter), chat in zip(prompts, chats):
             ids = self.unexpanded_ids(self.taken_apart(prompt, chat)) if chat else prompt.ids
             unexpanded.append(RoutedPrompt(Prompt(ids), adapter))
-        addresses = [chat.addresses if chat else None for chat in chats]
+        addresses: list[list[Any]] = [chat.addresses if chat else [None] for chat in chats]
         return super()._run(unexpanded, parameters, image_data=addresses, **keywords)
 
     def read_and_score(self, prompt: ChatAndAnswer) -> tuple[list[int], Item]:

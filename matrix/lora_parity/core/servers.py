@@ -44,6 +44,12 @@ class ServerType:
     loading_variable: str = ""
     #: The switch without which it leaves out an adapter on the embeddings, and the releases that have it.
     embeddings_switch: tuple[str, str] | None = None
+    #: The switch without which it takes no images for some types of model, and those types.
+    image_switch: str = ""
+    image_switch_for: tuple[str, ...] = ()
+    #: The switch that makes it take no images, and the flag whose JSON limits their number.
+    text_only_switch: str = ""
+    media_limit_flag: str = ""
     #: The switch without which it leaves out an adapter on the tower and the projector, and the releases that have it.
     tower_switch: tuple[str, str] | None = None
     #: The flag that takes settings for the image processor as JSON, and their key in that unless they are at its top.
@@ -151,6 +157,8 @@ VLLM_SERVER = ServerType(
     rank_limits=(1, 8, 16, 32, 64, 128, 256, 320, 512),
     loading_variable="VLLM_ALLOW_RUNTIME_LORA_UPDATING",
     embeddings_switch=("enable-lora-embedding-modules", ">=0.35"),
+    text_only_switch="language-model-only",
+    media_limit_flag="limit-mm-per-prompt",
     tower_switch=("enable-tower-connector-lora", ">=0.14"),
     processor_flag=("mm-processor-kwargs", ""),
     own_sampling_defaults=("generation-config", "vllm"),
@@ -186,6 +194,8 @@ SGLANG_SERVER = ServerType(
     gpu_flags=rf"{_GPU_FLAGS}|^(mem-fraction-static|context-length|max-total-tokens|max-running-requests|page-size"
     r"|(lora|sampling|grammar)-backend|enable-torch-compile|enable-dp-attention|ep(-size)?|base-gpu-id|gpu-id-step"
     r"|enable-p2p-check|enable-deterministic-inference|enable-memory-saver|torchao-config)$",
+    image_switch="enable-multimodal",
+    image_switch_for=("gemma3", "llama4", "step3_vl"),
     processor_flag=("mm-process-config", "image"),
     processor_follows_tokenizer=True,
     own_sampling_defaults=("sampling-defaults", "openai"),

@@ -1,6 +1,6 @@
 """Reads the facts about packages that their own metadata doesn't give.
 
-They are in quirks.yaml, interpreted.yaml and gpu.yaml, whose comments explain each field.
+They are in quirks.yaml, interpreted.yaml, gpu.yaml and images.yaml, whose comments explain each field.
 """
 
 import functools
@@ -39,6 +39,7 @@ class Rule:
     capability: str = ""
     one_adapter: bool = False
     plugin: str = ""
+    options: Mapping[str, Any] = field(default_factory=dict)
 
     def applies(self, versions: Mapping[str, str | None], device: str) -> bool:
         """Returns whether the rule holds for these packages on this device.
@@ -55,7 +56,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class Quirks:
-    """The content of the three files. The fields up to `rules` are the keys of quirks.yaml."""
+    """The content of the four files. The fields up to `rules` are the keys of quirks.yaml."""
 
     settings: Mapping[str, Mapping[str, Sequence[str]]]
     built_with_torch: Sequence[str]
@@ -72,8 +73,12 @@ class Quirks:
     interpreted: Sequence[Rule] = ()
     #: The rules of gpu.yaml.
     on_gpu: Sequence[Rule] = ()
+    #: The rules of images.yaml, for cases with images.
+    for_images: Sequence[Rule] = ()
 
-    def applying(self, versions: Mapping[str, str | None], device: str, interpreted: bool = False) -> list[Rule]:
+    def applying(
+        self, versions: Mapping[str, str | None], device: str, interpreted: bool = False, *, with_images: bool = False
+    ) -> list[Rule]:
         """Returns the rules that hold for these packages on this device. `interpreted` is for `kernels: triton`."""
         rules = list(self.rules)
         if interpreted:
@@ -81,12 +86,14 @@ class Quirks:
             rules = [rule for rule in rules if not rule.skip]
             rules += self.interpreted
         rules += self.on_gpu
+        if with_images:
+            rules += self.for_images
         return [rule for rule in rules if rule.applies(versions, device)]
 
 
 @functools.cache
 def quirks() -> Quirks:
-    """Returns the content of the three files, which are read once."""
+    """Returns the content of the four files, which are read once."""
     content = _read("quirks.yaml")
     rules = [Rule(**fields) for fields in content["rules"]]
     return Quirks(
@@ -94,6 +101,7 @@ def quirks() -> Quirks:
         digest=digest(content | {"engines": _engine_packages()}),
         interpreted=[Rule(**fields) for fields in _read("interpreted.yaml")],
         on_gpu=[Rule(**fields, device="cuda") for fields in _read("gpu.yaml")],
+        for_images=[Rule(**fields) for fields in _read("images.yaml")],
     )
 
 

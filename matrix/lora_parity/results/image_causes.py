@@ -6,6 +6,15 @@ _PROVED = "; the reference scores the same when it does so too"
 
 #: Each cause, by its code.
 IMAGE_CAUSES = {
+    "image_dropped": CauseType(
+        "{side} never gives its model the image",
+        "check that its chat template writes a mark for an image, and that it is started to take images",
+    ),
+    "image_attention": CauseType(
+        "in {side} an image's tokens attend only to earlier ones, where the model has them attend to each other"
+        + _PROVED,
+        "choose an attention backend that can do so, such as Triton's",
+    ),
     "image_resized": CauseType(
         "{side} resizes images in another way: it makes {actual} where the other side makes {expected}",
         "give the server's image processor the trainer's settings",
@@ -23,6 +32,11 @@ IMAGE_CAUSES = {
     "image_colours": CauseType(
         "{side} {habit}" + _PROVED,
         "send images in RGB, converted as they were for training; transformers uses Pillow's convert('RGB')",
+    ),
+    "image_unscaled": CauseType(
+        "{side} neither scales nor normalises an image's values" + _PROVED,
+        "write `image_mean` and `image_std` into the preprocessor_config.json that the server reads",
+        kind="image_colours",
     ),
     "image_ignored": CauseType(
         "the answer of {side} doesn't depend on the image",

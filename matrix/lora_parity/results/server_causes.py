@@ -43,9 +43,15 @@ SERVER_CAUSES = {
         "the server doesn't prepare images with the settings that the adapter was trained with" + _BOTH_SIDES,
         _FLAG_OR + "put the trainer's processor files into the served model's folder",
     ),
-    "image_dropped": CauseType(
-        "the chat template of {side} leaves the image out, so the model never sees it",
+    "template_drops_image": CauseType(
+        "the server's chat template leaves the image out, so the model never sees it",
         "give the server the trainer's template[: `{flag} {value}`]",
+        kind="image_dropped",
+    ),
+    "images_off": CauseType(
+        "the server's command doesn't let it take images",
+        "start it[ with `{flag}`][ without `{key}`]",
+        kind="image_dropped",
     ),
     "lora_off": CauseType(
         "the command lists the adapter, but doesn't turn LoRA on", "add `--enable-lora`", kind="modules_left_out"

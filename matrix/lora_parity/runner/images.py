@@ -14,6 +14,7 @@ from lora_parity.spec.load import Spec
 from lora_parity.spec.serving.command import is_among
 from lora_parity.spec.variants import Variant
 from lora_parity_harness.images.prompts import PROCESSOR_OPTION
+from lora_parity_harness.model_files import stored_config
 
 #: An image is given room for at least this many tokens, since a processor may enlarge a small one.
 LEAST_TOKENS = 640
@@ -61,15 +62,32 @@ def image_tokens(case: Case, model: Source) -> int:
 
 
 def image_options(plan: Plan, run: Run) -> dict[str, Any]:
-    """Returns the options that the tool arranges for a run's engine. A command of the user's gets none."""
+    """Returns the options that the tool gives a run's engine. A command of the user's gets only this machine's."""
+    options: dict[str, Any] = {}
     if run.subject.processor:
-        return {PROCESSOR_OPTION: str(run.subject.processor.folder())}
+        options[PROCESSOR_OPTION] = str(run.subject.processor.folder())
+    if "attention" not in run.settings:
+        for rule in run.rules:
+            options.update(rule.options)
+    server = run.variant.engine_row.server
+    if not plan.spec.has_images or run.deployment or server is None:
+        return options
+
+    switches = []
+    if stored_config(str(run.model.folder())).get("model_type") in server.image_switch_for:
+        switches.append(server.image_switch)
+    if server.tower_switch and adapters_with_tower_switch(plan, run):
+        switches.append(server.tower_switch[0])
+    return options | {switch.replace("-", "_"): True for switch in switches}
+
+
+def adapters_with_tower_switch(plan: Plan, run: Run) -> list[str]:
+    """Returns those of a run's adapters for which the tool turns on the engine's LoRA for the tower."""
     server = run.variant.engine_row.server
     if not plan.spec.has_images or run.deployment or server is None or server.tower_switch is None:
-        return {}
+        return []
     assert run.lock
-    switch, releases = server.tower_switch
+    _, releases = server.tower_switch
     if not is_among(run.lock.pins[run.variant.package], releases):
-        return {}
-    has_tower = any(image_modules(AdapterFiles.read(source.folder())) for source in run.adapters.values())
-    return {switch.replace("-", "_"): True} if has_tower else {}
+        return []
+    return [name for name, source in run.adapters.items() if image_modules(AdapterFiles.read(source.folder()))]

@@ -21,6 +21,7 @@ from lora_parity.core.cache import digest
 from lora_parity.core.checks import CHECKS, NEXT_TOKENS, greedy_settings, records_for
 from lora_parity.core.errors import JobError, RunFailure
 from lora_parity.core.events import Listener
+from lora_parity.runner.images import adapters_with_tower_switch
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.recorder import Measured, Recorder, run_key
 from lora_parity.runner.scheduler import ResourceRequest
@@ -130,13 +131,21 @@ class Measurer:
             return
 
         worker: Worker | WorkerForEachAdapter
-        if len(run.adapters) > 1 and any(rule.one_adapter for rule in run.rules):
+        if self._takes_one_adapter_at_a_time(run):
             worker = WorkerForEachAdapter(run, functools.partial(self._worker, log=log))
         else:
             worker = self._worker(run, log)
         with contextlib.ExitStack() as file_locks, contextlib.closing(worker):
             claim = functools.partial(self._claim, run, name, file_locks)
             yield Recorder(run, key, store, worker.ask, repeat, claim), log
+
+    def _takes_one_adapter_at_a_time(self, run: Run) -> bool:
+        """Returns whether the run's engine is started anew for each adapter."""
+        if len(run.adapters) < 2:
+            return False
+        # An engine's LoRA for the tower can fail with any adapter, so one that doesn't need it is measured without.
+        with_switch = adapters_with_tower_switch(self.plan, run)
+        return any(rule.one_adapter for rule in run.rules) or 0 < len(with_switch) < len(run.adapters)
 
     def _worker(self, run: Run, log: Path) -> Worker:
         process = self.executor.process(self.plan, run, log)

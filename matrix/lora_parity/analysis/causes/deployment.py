@@ -21,15 +21,16 @@ REFUSALS = {
     "added_tokens": r"(?i)vocab|add(ed)? tokens|embed|modules_to_save",
     "modules_left_out": r"(?i)target.modules",
     "template_unused": r"(?i)chat.template",
-    "image_dropped": r"(?i)placeholder|prompt replacement|image tokens",
+    "images_off": r"(?i)image|multi-?modal",
+    "template_drops_image": r"(?i)placeholder|prompt replacement|image tokens",
     "base_model_asked": r"(?i)does not exist|no adapter named|never been loaded",
 }
 #: The files show these causes, and the checks may not: no case need have such a token, and none is sampled.
 HARD_TO_SEE = ("added_tokens", "stop_token_unknown", "sampling_default", "processor_unused")
 #: A processor's settings can be what lies behind each of these causes.
 OF_THE_PROCESSOR = ("image_resized", "image_resampled", "image_features", "image_ignored")
-#: A measurement names these causes, and the command tells only which flag mends them.
-MEASURED = ("tower_ignored", "image_dropped")
+#: Each of these can be why an image is dropped.
+DROPPING_IMAGES = ("images_off", "template_drops_image")
 #: These matter only for some prompts, so they are a risk even where the cases agree.
 RISKY = ("template_unused", "template_options", "other_base_model", *HARD_TO_SEE)
 #: Scores count as the base model's if they are nearer to those than this share of the adapter's effect.
@@ -68,13 +69,8 @@ class DeploymentRule(SideRule):
             return self._refusal_cause(right, check) or cause
         if finding.status != "differs" or "stress_case" in finding.figures or (cause and cause.code == "follows"):
             return cause
-        if cause and cause.code in MEASURED:
-            suspect = self.suspects.get(cause.code, cause)
-            return coded_cause(cause.code, **{**suspect.fields, **cause.fields})
-        if cause and cause.code in OF_THE_PROCESSOR and "processor_unused" in self.suspects:
-            return self.suspects["processor_unused"]
-        if check == "image" or (cause and cause.code in IMAGE_CAUSES):
-            return cause
+        if cause and (cause.code in IMAGE_CAUSES or cause.code == "tower_ignored"):
+            return self._image_cause(cause)
         if check == "tokens":
             return self._tokens_cause(left, right, cause) or cause
         if check == "base":
@@ -95,6 +91,19 @@ class DeploymentRule(SideRule):
             if code in self.suspects and re.search(pattern, failure.reason):
                 return self.suspects[code]
         return None
+
+    def _image_cause(self, measured: Diagnosis) -> Diagnosis:
+        """Returns the suspect that lies behind what was measured with images, or that itself."""
+        if measured.code == "tower_ignored":
+            # The measurement tells which modules, and the command which flag.
+            suspect = self.suspects.get(measured.code, measured)
+            return coded_cause(measured.code, **{**suspect.fields, **measured.fields})
+        codes: tuple[str, ...] = ()
+        if measured.code in OF_THE_PROCESSOR:
+            codes = ("processor_unused",)
+        elif measured.code == "image_dropped":
+            codes = DROPPING_IMAGES
+        return next((self.suspects[code] for code in codes if code in self.suspects), measured)
 
     def _tokens_cause(self, left: Side, right: Side, cause: Diagnosis | None) -> Diagnosis | None:
         """Returns the suspect that fits the first prompt whose ids differ, with the text that each side made of it."""

@@ -13,7 +13,7 @@ from lora_parity.analysis.records.questions import Asking, Question, ReferenceRu
 from lora_parity.analysis.scores.logprobs import Distance
 from lora_parity.results.findings import Diagnosis
 from lora_parity.results.wording import coded_cause
-from lora_parity_harness.images.prompts import PROCESSOR_CHANGES, ImageChat, has_images, is_image
+from lora_parity_harness.images.prompts import CAUSAL_IMAGES, PROCESSOR_CHANGES, ImageChat, has_images, is_image
 from lora_parity_harness.protocol import Item
 from lora_parity_harness.requests import ScoreRequest
 
@@ -84,6 +84,9 @@ def _guesses(chat: ImageChat, side: str) -> Iterator[tuple[ImageChat, Diagnosis]
         if recoloured := _altered(chat, alteration):
             yield recoloured, coded_cause("image_colours", side=side, habit=habit)
     keys = chat.chat if isinstance(chat.chat, dict) else {"messages": chat.chat}
+    unscaled = {PROCESSOR_CHANGES: {"do_rescale": False, "do_normalize": False}}
+    yield ImageChat(keys | unscaled, chat.media), coded_cause("image_unscaled", side=side)
+    yield ImageChat(keys | {CAUSAL_IMAGES: True}, chat.media), coded_cause("image_attention", side=side)
     for habit, changes in RESIZING_HABITS.items():
         resized = ImageChat({**keys, PROCESSOR_CHANGES: changes}, chat.media)
         yield resized, coded_cause("image_resampled", side=side, habit=habit)

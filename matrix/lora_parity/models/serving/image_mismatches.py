@@ -17,6 +17,24 @@ from lora_parity.spec.serving.command import is_among
 _PIXEL_LIMITS = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
 
 
+def images_off(trainer: TrainerView, server: ServerView) -> Mismatch | None:
+    """Returns a mismatch if a flag, or the lack of one, keeps the server from taking images."""
+    if not trainer.with_images:
+        return None
+    command = server.deployment.command
+    facts = command.server
+    if server.model_type in facts.image_switch_for and not command.has(facts.image_switch):
+        return Mismatch.of("images_off", [CommandChange.setting(command, facts.image_switch)])
+    turning_off = [facts.text_only_switch] if command.has(facts.text_only_switch) else []
+    if command.mapping(facts.media_limit_flag).get("image") == 0:
+        turning_off.append(facts.media_limit_flag)
+    if not turning_off:
+        return None
+    for flag in turning_off:
+        command = command.without(flag)
+    return Mismatch.of("images_off", [CommandChange(command)], key=" and ".join(f"--{flag}" for flag in turning_off))
+
+
 def tower_ignored(trainer: TrainerView, server: ServerView) -> Mismatch | None:
     """Returns a mismatch if the adapter has weights in the tower or the projector, and no flag says to apply them."""
     if not trainer.with_images or trainer.files is None or not loads_adapter(trainer, server):
@@ -64,7 +82,7 @@ def _settings_text(settings: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={json.dumps(value)}" for name, value in _as_keywords(settings).items())
 
 
-def image_dropped(trainer: TrainerView, server: ServerView) -> Mismatch | None:
+def template_drops_image(trainer: TrainerView, server: ServerView) -> Mismatch | None:
     """Returns a mismatch if the server's template writes nothing for an image.
 
     It is never certain, since a server puts an image's mark into the text itself for a template that takes only text.
@@ -72,4 +90,4 @@ def image_dropped(trainer: TrainerView, server: ServerView) -> Mismatch | None:
     template = served_template(server)
     if not trainer.with_images or template is None or places_images(template, server.tokenizer):
         return None
-    return Mismatch.of("image_dropped", template_changes(trainer, server), certain=False, side="candidate")
+    return Mismatch.of("template_drops_image", template_changes(trainer, server), certain=False)

@@ -42,7 +42,7 @@ class Mismatch:
             "other_base_model",
             "modules_left_out",
             "tower_ignored",
-            "image_dropped",
+            "template_drops_image",
         )
 
     @classmethod

@@ -15,7 +15,7 @@ from lora_parity.models.tokenizer_facts import TokenizerFacts
 from lora_parity.spec.load import Synthetic
 from lora_parity.spec.locations import CHAT_TEMPLATE, Location
 from lora_parity.spec.serving.deployment import Deployment
-from lora_parity_harness.model_files import json_in
+from lora_parity_harness.model_files import json_in, stored_config
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ class ServerView:
     generation: Mapping[str, Any]
     stop_ids: frozenset[int]
     vocabulary_size: int | None
+    model_type: str | None
     #: Whether its model is the trainer's. It is None if they have different names, and that is all that is known.
     has_trainers_model: bool | None
     image_settings: Mapping[str, Any]
@@ -131,6 +132,7 @@ class Views:
             generation={**generation, **command.mapping(server.sampling_flag)},
             stop_ids=stop_ids | token_ids(tokenizer.eos_id),
             vocabulary_size=model.config().get("vocab_size"),
+            model_type=stored_config(str(model.folder())).get("model_type"),
             has_trainers_model=self._is_same_model(deployment.model, trained_on),
             image_settings=self._served_image_settings(deployment),
         )

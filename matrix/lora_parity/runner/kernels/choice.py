@@ -54,7 +54,7 @@ class KernelChooser:
             # The reference writes the script for all the others, so it takes every case.
             is_reference = variant.loaded_entry is self._spec.reference
             return InterpretedKernels(
-                rules=_rules(variant, version, subject, device, interpreted=True),
+                rules=self._rules(variant, version, subject, device, interpreted=True),
                 most_cases=None if is_reference else most_cases(self._spec, subject),
                 asked_for=_asks_for_interpreter(variant),
             )
@@ -63,8 +63,23 @@ class KernelChooser:
             obstacle = "`kernels: triton` runs on the CPU, and the entry asks for a CUDA"
         elif need:
             obstacle = f"{need} Without a GPU, it takes `kernels: triton`."
-        rules = _rules(variant, version, subject, device, interpreted=False)
+        rules = self._rules(variant, version, subject, device, interpreted=False)
         return Kernels(_native_name(variant), rules, obstacle=obstacle)
+
+    def _rules(self, variant: Variant, version: str, subject: Subject, device: str, *, interpreted: bool) -> list[Rule]:
+        """Returns the quirks that apply to this run."""
+        rules = []
+        for rule in quirks().applying(
+            {variant.package: version}, device, interpreted, with_images=self._spec.has_images
+        ):
+            if rule.model_has and not _config_has(subject, rule.model_has):
+                continue
+            if rule.subject and rule.subject != subject.kind:
+                continue
+            if rule.setting and not _has_setting(variant, rule.setting):
+                continue
+            rules.append(rule)
+        return rules
 
 
 def _native_name(variant: Variant) -> str | None:
@@ -86,20 +101,6 @@ def _why_interpreter_is_needed(variant: Variant, version: str | None, subject: S
     if unusual_model and (variant.loaded_entry.subject.adapters or needs_compiled_kernels):
         return "Its CPU code can't run a mixture-of-experts or hybrid model here."
     return next((rule.reason for rule in cpu_rules if rule.skip), None)
-
-
-def _rules(variant: Variant, version: str, subject: Subject, device: str, *, interpreted: bool) -> list[Rule]:
-    """Returns the quirks that apply to this run."""
-    rules = []
-    for rule in quirks().applying({variant.package: version}, device, interpreted):
-        if rule.model_has and not _config_has(subject, rule.model_has):
-            continue
-        if rule.subject and rule.subject != subject.kind:
-            continue
-        if rule.setting and not _has_setting(variant, rule.setting):
-            continue
-        rules.append(rule)
-    return rules
 
 
 def _config_has(subject: Subject, keys: Sequence[str]) -> bool:
