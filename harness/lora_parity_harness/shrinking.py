@@ -53,8 +53,9 @@ HEAD_PARTS = {
 #: These sizes shrink in proportion to the head size.
 LIKE_HEAD_SIZE = ("head_dim", "global_head_dim", "query_pre_attn_scalar", "rotary_dim")
 
-#: The sizes of a vision or audio encoder. Only text is run, so it just has to load.
-ENCODER_SIZES = {**dict.fromkeys(LAYERS, 2), **dict.fromkeys(HEADS, 2), **dict.fromkeys(MLP, 96), "head_dim": 32}
+#: The sizes of a vision or audio encoder. Its patches stay as they are, so the real model's processor fits it.
+FEWEST_ENCODER_LAYERS = 2
+ENCODER_SIZES = {**dict.fromkeys(HEADS, 2), **dict.fromkeys(MLP, 96), "head_dim": 32}
 ENCODER_WIDTH = 64
 #: These lists pick some of an encoder's layers, so they may name only layers that are left.
 ENCODER_LAYER_LISTS = {"fullatt_block_indexes": [1], "deepstack_visual_indexes": [1]}
@@ -70,6 +71,7 @@ class Needs:
     width: int = 1
     #: A GPU's attention kernels take only some head sizes, so there the heads stay as large as they are.
     real_head_size: bool = False
+    encoder_layers: int = FEWEST_ENCODER_LAYERS
 
 
 def size_of(config: Mapping[str, Any], names: tuple[str, ...]) -> int:
@@ -104,7 +106,7 @@ def shrunk(stored: Config, resolved: Config, needs: Needs) -> Config:
 
     for name in ("vision_config", "audio_config"):
         if isinstance(small.get(name), dict):
-            _shrink_encoder(small[name], resolved.get(name) or {}, text_sizes["hidden_size"])
+            _shrink_encoder(small[name], resolved.get(name) or {}, text_sizes["hidden_size"], needs.encoder_layers)
     return small
 
 
@@ -189,18 +191,18 @@ def _expert_sizes(real: Config, needs: Needs, width: int) -> dict[str, int]:
     return sizes
 
 
-def _shrink_encoder(section: Config, resolved: Config, text_width: int) -> None:
+def _shrink_encoder(section: Config, resolved: Config, text_width: int, layers: int) -> None:
     """Shrinks an encoder's section of a config in place, to go with a language model of this width."""
     real = _with_defaults(section, resolved)
-    sizes = dict(ENCODER_SIZES)
+    sizes = ENCODER_SIZES | dict.fromkeys(LAYERS, min(layers, size_of(real, LAYERS) or layers))
     sizes["embed_dim"] = ENCODER_WIDTH
     # Where there is an `embed_dim`, that is the encoder's own width, and `hidden_size` the one that it hands on.
     sizes["hidden_size"] = text_width if "embed_dim" in real else ENCODER_WIDTH
     sizes["out_hidden_size"] = text_width
     _resize(section, real, sizes)
-    for name, layers in ENCODER_LAYER_LISTS.items():
+    for name, chosen_layers in ENCODER_LAYER_LISTS.items():
         if real.get(name):
-            section[name] = layers
+            section[name] = chosen_layers
 
 
 def _resize(section: Config, real: Config, sizes: dict[str, int]) -> None:

@@ -32,7 +32,7 @@ class TransformersWithImages(ImageEngine, Transformers):
 
     def __init__(self, setup: Setup) -> None:
         options = dict(setup.options)
-        self._processor_folder = options.pop(PROCESSOR_OPTION, setup.model)
+        self._saved_settings = options.pop(PROCESSOR_OPTION, None)
         super().__init__(dataclasses.replace(setup, options=options))
         if "wrapper" not in self.calls:
             raise Unavailable("the cases have images, and this release of transformers loads the model for text alone")
@@ -62,9 +62,9 @@ class TransformersWithImages(ImageEngine, Transformers):
         if key not in self._processors:
             trust = {"trust_remote_code": self.setup.trust_remote_code}
             processor = transformers.AutoProcessor.from_pretrained(self.setup.model, **trust)
-            image_processor = transformers.AutoImageProcessor.from_pretrained(
-                self._processor_folder, **trust, **changes
-            )
+            image_processor = transformers.AutoImageProcessor.from_pretrained(self.setup.model, **trust, **changes)
+            if self._saved_settings:
+                image_processor = image_processor.from_dict({**self._saved_settings, **changes})
             processor.image_processor = image_processor
             processor.tokenizer = self.tokenizer
             self._processors[key] = processor

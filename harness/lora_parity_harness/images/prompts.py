@@ -19,7 +19,7 @@ from lora_parity_harness.requests import Chat, Media, Prompt, TextOrChat
 IMAGE_PART = {"type": "image"}
 #: How a stand-in is spelt.
 IMAGE_TEXT = "<image>"
-#: In an entry's options, this names the folder with the trainer's image processor.
+#: In an entry's options, this holds the settings that the trainer's image processor was saved with.
 PROCESSOR_OPTION = "saved_processor"
 #: Beside a chat's `messages`, this holds keywords with which the reference loads its image processor for a trial.
 PROCESSOR_CHANGES = "processor_changes"

@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Mapping
 from typing import Any
 
-from lora_parity_harness.engines.base import LoadedEngine, RoutedPrompt, Unavailable
+from lora_parity_harness.engines.base import LoadedEngine, RoutedPrompt
 from lora_parity_harness.engines.recording import scored
-from lora_parity_harness.engines.releases import at_least
 from lora_parity_harness.engines.sglang import LOGPROB, TOKEN_ID, Sglang
-from lora_parity_harness.images import sglang_on_cpu
 from lora_parity_harness.images.base import ChatAndAnswer, ImageEngine
 from lora_parity_harness.images.prompts import ImageChat
 from lora_parity_harness.images.templates import lacks_bos
-from lora_parity_harness.model_files import stored_config
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
 from lora_parity_harness.requests import Prompt, TextOrChat
 
-#: From this release on, its server says which ids it makes of a chat.
-FIRST_RELEASE = "0.5.20"
 #: With these, `Engine.generate` and the server's route /generate give the logprobs of a prompt.
 SCORING = {
     "sampling_params": {"temperature": 0, "max_new_tokens": 1},
@@ -31,21 +25,9 @@ SCORING = {
 
 
 def start(setup: Setup) -> LoadedEngine:
-    prepare(setup)
     engine = SglangWithImages(setup)
     engine.setup = setup
     return engine
-
-
-def prepare(setup: Setup) -> None:
-    """Sets the variables with which SGLang takes images on this machine. Raises Unavailable for an older release."""
-    if not at_least("sglang", FIRST_RELEASE):
-        raise Unavailable(f"this tool gives images to SGLang from {FIRST_RELEASE} on")
-    if setup.device == "cpu":
-        os.environ.setdefault("SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE", sglang_on_cpu.__name__)
-        if stored_config(setup.model).get("model_type") == "llava":
-            # Its class looks up those of its parts, so no architecture can be left out to save time.
-            os.environ.setdefault("SGLANG_DISABLED_MODEL_ARCHS", "")
 
 
 def read_in(output: Mapping[str, Any], given_ids: list[int], image_token: int) -> tuple[list[int], Item]:

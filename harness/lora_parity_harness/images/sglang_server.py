@@ -5,12 +5,10 @@ from __future__ import annotations
 from lora_parity_harness.engines.base import LoadedEngine
 from lora_parity_harness.engines.sglang_server import SglangServer
 from lora_parity_harness.images.client import ImageClient
-from lora_parity_harness.images.sglang import prepare
 from lora_parity_harness.protocol import Setup
 
 
 def start(setup: Setup) -> LoadedEngine:
-    prepare(setup)
     server = SglangServerWithImages(setup)
     server.setup = setup
     return server

@@ -2,36 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
-from lora_parity_harness.engines.base import Lacking, LoadedEngine, RoutedPrompt, Unavailable
+from lora_parity_harness.engines.base import Lacking, LoadedEngine, RoutedPrompt
 from lora_parity_harness.engines.chats import chat_parts, openai_messages
 from lora_parity_harness.engines.generation import uses_beams
 from lora_parity_harness.engines.recording import scored
-from lora_parity_harness.engines.releases import at_least
 from lora_parity_harness.engines.vllm import Vllm
 from lora_parity_harness.images.base import ChatAndAnswer, ImageEngine
 from lora_parity_harness.images.prompts import ImageChat
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
 from lora_parity_harness.requests import Prompt, TextOrChat
 
-#: From this release on, its server says which ids it makes of a chat.
-FIRST_RELEASE = "0.10.2"
-
 
 def start(setup: Setup) -> LoadedEngine:
-    return VllmWithImages(prepared(setup))
-
-
-def prepared(setup: Setup) -> Setup:
-    """Returns the setup with what vLLM needs for images on this machine. Raises Unavailable for an older release."""
-    if not at_least("vllm", FIRST_RELEASE):
-        raise Unavailable(f"this tool gives images to vLLM from {FIRST_RELEASE} on")
-    if setup.device != "cpu":
-        return setup
-    # The start-up trial would encode the largest image or video that the model takes.
-    return dataclasses.replace(setup, options={"skip_mm_profiling": True, **setup.options})
+    return VllmWithImages(setup)
 
 
 class VllmWithImages(ImageEngine, Vllm):

@@ -89,6 +89,8 @@ class Engine:
     known_errors: Mapping[str, str] = field(default_factory=dict)
     #: Patterns for its errors about a LoRA feature that don't name it, each with the keys of the features it can be.
     feature_errors: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    #: If it has no LoRA for a tower or a projector, this is a pattern for its errors about an adapter there.
+    tower_errors: str = ""
     #: Patterns for its warnings that it leaves out a module, each with its cause's code. The group `key` is the module.
     known_warnings: Mapping[str, str] = field(default_factory=dict)
     #: A pattern for the line of its log that names the attention backend which it really takes.
@@ -176,6 +178,7 @@ _SGLANG = Engine(
             "base_bias",
         ),
     },
+    tower_errors="string for target module|LoRA memory pool configuration|LoRA buffer shape",
     options_for_flags={("llama", "mlp_bias"): {"model_impl": "transformers"}},
     server=SGLANG_SERVER,
     repro_template="sglang.py",

@@ -1,15 +1,9 @@
-"""Reads how a model's processor prepares images, and finds the one that was saved with an adapter."""
+"""Reads how a model's processor prepares images."""
 
-import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lora_parity.core.cache import digest
-from lora_parity.core.errors import InputError
-from lora_parity.models.fetch import Source, Sources
-from lora_parity.spec.load import SubjectSpec
-from lora_parity.spec.locations import Location
 from lora_parity_harness.model_files import json_in
 
 #: An image processor's settings have a file of their own, or since transformers 5 a section in the processor's file.
@@ -28,10 +22,29 @@ def takes_images(config: Mapping[str, Any]) -> bool:
     return bool(config.get("vision_config"))
 
 
-def image_settings(folder: Path) -> dict[str, Any]:
-    """Returns the settings of the image processor that is saved in a folder. There are none if it has none."""
+def saved_settings(folder: Path) -> dict[str, Any]:
+    """Returns the settings of the image processor that is saved in a folder, as they are written. There may be none."""
     nested = json_in(str(folder), PROCESSOR_FILE).get("image_processor")
-    return with_settings({}, nested if isinstance(nested, dict) else json_in(str(folder), IMAGE_PROCESSOR_FILE))
+    return nested if isinstance(nested, dict) else json_in(str(folder), IMAGE_PROCESSOR_FILE)
+
+
+def image_settings(folder: Path) -> dict[str, Any]:
+    """Returns those of the saved settings that can change an image, with one spelling for each."""
+    return with_settings({}, saved_settings(folder))
+
+
+def trainers_processor_files(adapter: Path, model: Path) -> dict[str, dict[str, Any]]:
+    """Returns the content of each file that must replace the model's, for its processor to be the trainer's."""
+    settings = saved_settings(adapter)
+    if not settings:
+        return {}
+    files = {IMAGE_PROCESSOR_FILE: settings}
+    if processor := json_in(str(adapter), PROCESSOR_FILE) or json_in(str(model), PROCESSOR_FILE):
+        # Releases of transformers differ in which of the two places they read.
+        files[PROCESSOR_FILE] = (
+            processor | {"image_processor": settings} if "image_processor" in processor else processor
+        )
+    return files
 
 
 def with_settings(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -57,36 +70,3 @@ def differing_settings(trained: Mapping[str, Any], served: Mapping[str, Any]) ->
     """
     known = {**dict.fromkeys(_OFF_BY_DEFAULT, False), **served}
     return {name: value for name, value in trained.items() if known.get(name, value) != value}
-
-
-def saved_processor(adapter: Location, sources: Sources) -> Source | None:
-    """Returns the folder of the image processor that was saved with an adapter, if one was."""
-    companions = sources.get(adapter, "companions")
-    settings = {} if companions.problem else image_settings(companions.folder())
-    return dataclasses.replace(companions, digest=digest(settings)) if settings else None
-
-
-def shared_processor(subject: SubjectSpec, sources: Sources) -> Source | None:
-    """Returns the image processor that was saved with a spec's adapters, if it is not the model's own.
-
-    A run has one processor, so it is an error if the adapters were trained with different ones.
-    """
-    model = sources.get(subject.model, "config")
-    if model.problem:
-        return None
-    models_own = image_settings(model.folder())
-    shared = None
-    adapters_by_changes = {}
-    for adapter in filter(None, subject.real_adapters.values()):
-        processor = saved_processor(adapter, sources)
-        settings = image_settings(processor.folder()) if processor else models_own
-        adapters_by_changes[digest(differing_settings(settings, models_own))] = adapter
-        if settings != models_own:
-            shared = processor
-    if len(adapters_by_changes) > 1:
-        first, second, *_ = adapters_by_changes.values()
-        raise InputError(
-            f"{second.where}: {first.text} and {second.text} were saved with different settings for images, "
-            "and the reference has one processor. Give each a spec of its own."
-        )
-    return shared

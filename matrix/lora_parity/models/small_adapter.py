@@ -21,8 +21,9 @@ from lora_parity.models.names import EMBEDDING_NAMES, NUMBER_IN_NAME, bare_name
 from lora_parity.models.seeded import TensorRecipe
 from lora_parity.models.tensors import DegenerateValue
 from lora_parity.spec.locations import ADAPTER_CONFIG
+from lora_parity_harness.images.parts import part_of
 from lora_parity_harness.model_files import EXPERT_COUNTS
-from lora_parity_harness.shrinking import HEAD_SIZE, LAYERS, Needs, size_of
+from lora_parity_harness.shrinking import FEWEST_ENCODER_LAYERS, HEAD_SIZE, LAYERS, Needs, size_of
 
 #: It is the size of a module's update over that of its weights, where many modules have an update.
 STRENGTH = 0.15
@@ -103,7 +104,20 @@ def needs_of(outline: Mapping[str, Any], model: Config) -> Needs:
         layers=layer_count if config.get("layer_replication") else _count_to_reach_each_kind(layer_kinds),
         experts=max(experts_needed.values(), default=1),
         width=math.ceil(_least_weight_width(config) / HEAD_SIZE),
+        encoder_layers=_tower_layers_needed(outline),
     )
+
+
+def _tower_layers_needed(outline: Mapping[str, Any]) -> int:
+    """Returns how many of the tower's layers it takes for the first with trained weights to be run.
+
+    That is one more than reaches it, since LLaVA takes an image's features from the last layer but one.
+    """
+    trained_layers = []
+    for key, tensor in _tensors_of(outline).items():
+        if part_of(key.text) == "tower" and key.matrix == "B" and tensor.degenerate_value != "0":
+            trained_layers.append(key.layer or 0)
+    return min(trained_layers, default=0) + FEWEST_ENCODER_LAYERS
 
 
 def _module_patterns(config: Config) -> list[re.Pattern[str]]:

@@ -164,6 +164,11 @@ def risks(cell: Cell) -> str:
     return section("Latent risks", lines)
 
 
+def images(rows: Sequence[SideBySide]) -> str:
+    """Returns the table of what each side has made of some cases' images."""
+    return _side_by_side_table("images of", rows)
+
+
 def differences(
     settings: Sequence[SideBySide], packages: Sequence[SideBySide], warnings: Mapping[str, list[str]]
 ) -> list[str]:

@@ -7,9 +7,10 @@ from typing import Any, TypedDict
 from lora_parity.core.checks import STRESS, check_type, stressed
 from lora_parity.reports import verdict
 from lora_parity.reports.subjects import subject_keys
-from lora_parity.reports.worst_cases import RecordJson, WorstCase, worst_cases
+from lora_parity.reports.worst_cases import MOST_CASES, RecordJson, WorstCase, worst_cases
 from lora_parity.results.cells import Cell
 from lora_parity.results.folder import CASES_FILE, EVIDENCE, Results, pins_in
+from lora_parity.results.wording import images_text
 
 #: A cell's records, by their names.
 RecordsByName = Mapping[str, RecordJson]
@@ -38,6 +39,7 @@ def explanation(results: Results, name: str | None) -> dict[str, Any]:
             "reference": {"id": reference.id, "label": reference.label},
             **subject_keys(results.matrix.subject),
             "worst_cases": [dataclasses.asdict(case) for case in worst],
+            **_images(results, cell, reference_records, cell_records),
             "settings": _differences(_settings(reference), _settings(cell)),
             "lock": _differences(_pins(results, reference), _pins(results, cell)),
             "traceback": _first_traceback(cell_records),
@@ -107,6 +109,26 @@ def _worst_cases_of_cell(
             cases = [stress_case] if stress_case else case_ids
             worst += worst_cases(check, cell.checks[check].figures, left, right, cases)
     return worst
+
+
+def _images(
+    results: Results, cell: Cell, reference_records: RecordsByName, cell_records: RecordsByName
+) -> dict[str, list[SideBySide]]:
+    """Returns, under `images`, what each side has made of a few cases' images. Those that differ are first."""
+    if "images" not in reference_records or "images" not in cell_records:
+        return {}
+    # The cases with images come first.
+    cases = results.json(f"{EVIDENCE}/{CASES_FILE}")
+    rows = []
+    for case, left, right in zip(
+        cases, reference_records["images"]["items"], cell_records["images"]["items"], strict=False
+    ):
+        rows.append(
+            SideBySide(name=case["id"], reference=images_text(left["images"]), cell=images_text(right["images"]))
+        )
+    differing = cell.checks["image"].figures.get("differing", ())
+    rows.sort(key=lambda row: row["name"] not in differing)
+    return {"images": rows[:MOST_CASES]}
 
 
 def _settings(cell: Cell) -> dict[str, object]:

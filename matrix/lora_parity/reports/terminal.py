@@ -55,6 +55,7 @@ def explanation_text(explanation: Mapping[str, Any]) -> str:
     cell = Cell.from_json(explanation["cell"])
     opening = evidence_text.verdict_lines(cell, explanation["reference"]["label"]) + subject_notes(explanation)
     parts = [printable_lines(opening), evidence_text.server_command(cell), evidence_text.ladder(cell)]
+    parts.append(evidence_text.images(explanation.get("images", [])))
     parts += evidence_text.places(cell)
     traceback = explanation["traceback"] or ""
     parts.append(evidence_text.section("The crash", traceback.splitlines()))

@@ -53,10 +53,22 @@ class Output(StoredObject):
 
 
 @dataclass(frozen=True)
+class ShownImage(StoredObject):
+    """One of a case's images, made small."""
+
+    case: str
+    #: The size of the image itself, in pixels.
+    width: int
+    height: int
+    #: A `data:` address.
+    thumbnail: str
+
+
+@dataclass(frozen=True)
 class Cell(StoredObject):
     """One run with one adapter, and how it compares with the reference."""
 
-    OPTIONAL_KEYS: ClassVar[tuple[str, ...]] = ("remedy",)
+    OPTIONAL_KEYS: ClassVar[tuple[str, ...]] = ("remedy", "images")
 
     #: It is also used as a file's name.
     id: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.-]{1,100}$")]
@@ -93,6 +105,8 @@ class Cell(StoredObject):
     follows: dict[str, str] = field(default_factory=dict)
     profile: Profile | None = None
     outputs: list[Output] = field(default_factory=list)
+    #: The images of the few cases that it says most about.
+    images: list[ShownImage] = field(default_factory=list)
     #: The words of the server's command that its verdict holds for. transformers and a running server have none.
     command: list[str] = field(default_factory=list)
     #: What that command has beyond the engine's plain one.

@@ -29,9 +29,11 @@ MATRIX_FILE = "matrix.json"
 #: The folder of cases, locks, logs and records.
 EVIDENCE = "evidence"
 _EVIDENCE_FOLDERS = (EVIDENCE, f"{EVIDENCE}/locks", f"{EVIDENCE}/logs", f"{EVIDENCE}/records")
-#: These two files are under evidence/.
+#: These files are under evidence/. They belong to a whole matrix, and no cell names them.
 CASES_FILE = "cases.json"
 STRESS_FILE = "stress.json"
+IMAGES_FILE = "images.json"
+CASE_FILES = (CASES_FILE, STRESS_FILE, IMAGES_FILE)
 #: The folder of the results that could not be merged with the main ones.
 APART = "apart"
 #: What each format of report is called in the folder.
@@ -142,7 +144,7 @@ def _write_evidence(folder: Path, evidence: EvidenceFiles, scrubber: Scrubber) -
     for name, content in evidence.items():
         text = content if isinstance(content, str) else content()
         # Cases are the user's own, and must stay whole to be of use.
-        if name not in (CASES_FILE, STRESS_FILE):
+        if name not in CASE_FILES:
             text = scrubbed_evidence(scrubber, name, text)
         (folder / name).write_text(text, "utf-8", "backslashreplace")
 

@@ -52,6 +52,11 @@ IMAGE_CAUSES = {
         "resizing the image explains it, so it lies in the processor, the tower, or the attention to an image's tokens",
         "compare the two sides' settings for images, and bisect the engine",
     ),
+    "tower_refused": CauseType(
+        "the engine takes no adapter in a tower or a projector, and this one has weights in {ignored}",
+        "merge the adapter and serve that",
+        mended_by=("merge",),
+    ),
     "tower_unmeasured": CauseType(
         "the adapter has trained weights in {ignored}, which only images pass through, and no case has an image",
         "add cases with images, or built-in ones with `cases: {{path: ..., images: drawn}}`",

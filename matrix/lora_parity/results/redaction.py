@@ -1,4 +1,4 @@
-"""Takes prompts, outputs and token ids out of results, for `--redact`."""
+"""Takes prompts, images, outputs and token ids out of results, for `--redact`."""
 
 import contextlib
 import dataclasses
@@ -55,7 +55,7 @@ BEFORE_ANY_CASE = ("unresolvable", "skipped", "build_failed")
 
 
 def redacted(matrix: AnyMatrix) -> AnyMatrix:
-    """Returns the matrix without prompts, outputs and token ids.
+    """Returns the matrix without prompts, images, outputs and token ids.
 
     Of the parts that could hold any, only what is known to be safe is kept.
     """
@@ -133,6 +133,7 @@ def _redacted_cell(cell: Cell) -> Cell:
         cause=_redacted_cause(cell.cause),
         risks=[_redacted_risk(risk) for risk in cell.risks],
         outputs=[],
+        images=[],
         needs=_redacted_needs(cell.needs),
         remedy=_redacted_remedy(cell.remedy) if cell.remedy else None,
         also=[_redacted_cell(other) for other in cell.also],

@@ -15,12 +15,11 @@ from lora_parity.core.staging import Draft, staging
 from lora_parity.results.folder import (
     APART,
     APART_PATH,
-    CASES_FILE,
+    CASE_FILES,
     EVIDENCE,
     EVIDENCE_PATH,
     MATRIX_FILE,
     REPORTS,
-    STRESS_FILE,
     evidence_files,
     holds_results,
 )
@@ -83,7 +82,7 @@ def _result_folders(folder: Path) -> list[Path]:
 def _matrix_and_evidence(folder: Path) -> list[Path]:
     """Returns a result folder's matrix.json, and the evidence that belongs to it."""
     text = (folder / MATRIX_FILE).read_text("utf-8", "replace")
-    named = {f"{EVIDENCE}/{CASES_FILE}", f"{EVIDENCE}/{STRESS_FILE}", REPORT_DIGESTS}
+    named = {REPORT_DIGESTS, *(f"{EVIDENCE}/{name}" for name in CASE_FILES)}
     named.update(match[0] for match in EVIDENCE_PATH.finditer(text))
     return [folder / name for name in (MATRIX_FILE, *named & evidence_files(folder))]
 

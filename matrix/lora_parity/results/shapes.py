@@ -115,6 +115,8 @@ class SetupKeys(OpenKeys, total=False):
     variables: dict[str, str]
     head_sizes: list[int]
     most_cases: int
+    #: The options that it gave the engine for images.
+    options: dict[str, Any]
 
 
 class NeedKeys(OpenKeys):

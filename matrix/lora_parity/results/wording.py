@@ -6,15 +6,16 @@ left out unless all of its fields are there.
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from typing_extensions import Unpack
 
-from lora_parity.core.text import some
+from lora_parity.core.text import counted, some
 from lora_parity.results.causes import CAUSES
 from lora_parity.results.findings import CheckStatus, Diagnosis, Finding
 from lora_parity.results.shapes import Fields
+from lora_parity_harness.images.prompts import ReadImage
 
 #: This stands for a whole text if a field that the text needs has been left out.
 LEFT_OUT = "the details are redacted"
@@ -174,6 +175,17 @@ def _filled_in(template: str, fields: Mapping[str, Any]) -> str:
             if not is_optional:
                 return LEFT_OUT
     return text
+
+
+def images_text(images: Sequence[ReadImage]) -> str:
+    """Returns words such as `88 tokens at 308x224` for what an engine has made of each of a case's images."""
+    phrases = []
+    for image in images:
+        phrase = counted(image["tokens"], "token")
+        if size := image["size"]:
+            phrase += f" at {size[0]}x{size[1]}"
+        phrases.append(phrase)
+    return " and ".join(phrases) or "no image"
 
 
 def reason_text(code: str, fields: Mapping[str, Any]) -> str:

@@ -61,14 +61,21 @@ def image_tokens(case: Case, model: Source) -> int:
     return tokens
 
 
-def image_options(plan: Plan, run: Run) -> dict[str, Any]:
-    """Returns the options that the tool gives a run's engine. A command of the user's gets only this machine's."""
+def planned_image_options(run: Run) -> dict[str, Any]:
+    """Returns the options that a run's engine gets for the trainer's processor, and for images on this machine."""
     options: dict[str, Any] = {}
     if run.subject.processor:
-        options[PROCESSOR_OPTION] = str(run.subject.processor.folder())
-    if "attention" not in run.settings:
-        for rule in run.rules:
-            options.update(rule.options)
+        options[PROCESSOR_OPTION] = dict(run.subject.processor)
+    for rule in run.rules:
+        options.update(rule.options)
+    if "attention" in run.settings:
+        options.pop("attention_backend", None)
+    return options
+
+
+def image_options(plan: Plan, run: Run) -> dict[str, Any]:
+    """Returns those options, with the switches that the files call for. A command of the user's gets no switch."""
+    options = planned_image_options(run)
     server = run.variant.engine_row.server
     if not plan.spec.has_images or run.deployment or server is None:
         return options

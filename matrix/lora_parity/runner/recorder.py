@@ -12,6 +12,7 @@ from lora_parity.core.resources import KERNEL_BUILDER, SERVER, harness_digest
 from lora_parity.envs.lock import Lock
 from lora_parity.runner.commands import command_key
 from lora_parity.runner.gguf_settings import settings_key
+from lora_parity.runner.images import planned_image_options
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.store import Store, UnparsedRecord, parse_items
 from lora_parity.runner.subject import Substitute
@@ -39,6 +40,9 @@ def run_key(plan: Plan, run: Run, lock: Lock) -> str:
     harness_modules = [SERVER, plan.module_of(run)]
     if run.needs_kernels:
         harness_modules.append(KERNEL_BUILDER)
+    if plan.spec.has_images:
+        # An engine imports some of the harness's modules by itself, where an option names them.
+        harness_modules = []
     engine = "script" if run.script else variant.engine
     users_files = [*run.files.values(), *run.command_files.values(), *run.code]
     return digest(
@@ -47,8 +51,8 @@ def run_key(plan: Plan, run: Run, lock: Lock) -> str:
         plan.runtime.machine.hardware(plan.device),
         harness_digest(*harness_modules),
         [engine, run.device, run.dtype, plan.context, run.loads_weights, bool(run.adapters)],
-        [run.options, run.env, run.shims, plan.spec.file.trust_remote_code],
-        [source.key for source in (run.model, run.tokenizer, run.subject.processor) if source],
+        [planned_image_options(run) | run.options, run.env, run.shims, plan.spec.file.trust_remote_code],
+        [run.model.key, run.tokenizer.key],
         [run.settings, variant.axes.get("cuda"), run.url, variant.loaded_entry.entry.served_as],
         settings_key(plan, run) if variant.engine_row.gguf_served_by else command_key(run),
         [file_digest(file) for file in users_files],

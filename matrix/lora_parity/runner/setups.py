@@ -84,8 +84,6 @@ def readable_paths(run: Run, setup: Setup, variables: Mapping[str, str]) -> list
     in_setup = [setup.model, setup.tokenizer, *setup.adapters, *setup.converted.values(), setup.kernels]
     paths = [Path(path) for path in in_setup if path]
     paths += [*run.files.values(), *run.command_files.values()]
-    if run.subject.processor:
-        paths.append(run.subject.processor.folder())
     if deployment := run.variant.loaded_entry.gguf:
         paths += [file for export in deployment.exports for file in export.files]
     if run.script:

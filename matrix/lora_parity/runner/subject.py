@@ -20,8 +20,8 @@ class Subject:
     model: Source
     tokenizer: Source
     adapters: Mapping[str, Source]
-    #: The image processor that was saved with the adapters. Only the trainer's library gets it, for images.
-    processor: Source | None = None
+    #: The settings of the image processor that was saved with the adapters. Only the trainer's library gets them.
+    processor: Mapping[str, Any] = field(default_factory=dict)
     #: For each of the spec's adapters that is not among `adapters`, the model that is to answer as it does.
     substitutes: Mapping[str, Substitute] = field(default_factory=dict)
     #: The user's own copies in the engine's format: of adapters by their names, and of the model under None.
@@ -57,8 +57,6 @@ class Subject:
     def sources(self, adapter: str | None) -> dict[str, Source]:
         """Returns the files that one cell was measured on, by their role."""
         sources = {"model": self.model, "tokenizer": self.tokenizer}
-        if self.processor:
-            sources["processor"] = self.processor
         if None in self.exports:
             sources["exported_model"] = self.exports[None]
         if adapter is None:

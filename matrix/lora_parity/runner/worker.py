@@ -219,13 +219,8 @@ class WorkerForEachAdapter:
         """Returns the answer of the engine that has the request's adapter alone."""
         adapter = request.adapter
         if adapter not in self._workers:
-            self._workers[adapter] = self._make_worker(self._run_with_only(adapter))
+            self._workers[adapter] = self._make_worker(self._run.with_only(adapter))
         for other_adapter, worker in self._workers.items():
             if other_adapter != adapter:
                 worker.close()
         return self._workers[adapter].ask(request, title)
-
-    def _run_with_only(self, adapter: str | None) -> Run:
-        adapters = {adapter: self._run.adapters[adapter]} if adapter else {}
-        subject = dataclasses.replace(self._run.subject, adapters=adapters)
-        return dataclasses.replace(self._run, subject=subject)

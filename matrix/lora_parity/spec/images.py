@@ -11,11 +11,14 @@ from pathlib import Path
 from urllib.parse import unquote, urlparse
 
 from lora_parity.core.errors import InputError
+from lora_parity_harness.images.prompts import data_address
 from lora_parity_harness.requests import Media
 
 #: The limits for one image.
 MOST_PIXELS = 50_000_000
 MOST_BYTES = 30_000_000
+#: A report shows an image with at most this many pixels on its longer side.
+THUMBNAIL_SIDE = 96
 #: These formats are read, under Pillow's names. Many cameras write MPO, which is JPEG with further pictures after it.
 _MIME_TYPES = {
     "PNG": "image/png",
@@ -83,6 +86,19 @@ class CaseImage:
             return _decoded(self._bytes())
         except ValueError as error:
             raise InputError(f"{self.where}: {title} {error}") from error
+
+    @cached_property
+    def thumbnail(self) -> str:
+        """The `data:` address of a small copy, which has none of the file's tags."""
+        from PIL import Image, ImageOps
+
+        with Image.open(io.BytesIO(base64.b64decode(self.content.media.base64))) as image:
+            small = ImageOps.exif_transpose(image).convert("RGB")
+        small.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+        small.info = {}
+        content = io.BytesIO()
+        small.save(content, "JPEG", quality=70, optimize=True)
+        return data_address(Media("image/jpeg", base64.b64encode(content.getvalue()).decode()))
 
     def _bytes(self) -> bytes:
         too_large = ValueError(f"has more than {MOST_BYTES // 10**6} MB, which is the limit. Make it smaller.")

@@ -18,6 +18,7 @@ from lora_parity.workflows.fix_advice import with_fix_command
 from lora_parity.workflows.judging import Judging
 from lora_parity.workflows.planned_cells import planned_cell, releases_before, setup_of
 from lora_parity.workflows.served_cells import served_cell
+from lora_parity.workflows.shown_images import shown_images
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,8 @@ def judged_cell(judging: Judging, compared: ComparedCell, verdict: Verdict, cell
 
     served = served_cell(plan, run, adapter, side.records)
 
+    quoted = outputs(compared.comparison, findings)
+
     return Cell(
         **planned_cell(plan, run, adapter, cell_id),
         hardware=plan.runtime.machine.hardware(plan.device if run.url else run.device),
@@ -101,10 +104,11 @@ def judged_cell(judging: Judging, compared: ComparedCell, verdict: Verdict, cell
         risks=[] if compared.outcome.failure else verdict.risks,
         calibrated=not any(_has_default_tolerance(finding) for finding in findings.values()),
         sources={role: source.to_json() for role, source in run.subject.sources(adapter).items()},
-        setup=dict(setup_of(run, started=bool(side.records))),
+        setup=dict(setup_of(plan, run, adapter, started=bool(side.records))),
         follows=releases_before(plan, run),
         profile=profile(compared.comparison, findings),
-        outputs=outputs(compared.comparison, findings),
+        outputs=quoted,
+        images=shown_images(plan.spec.cases, findings, quoted) if side.records else [],
         command=served.command,
         needs=served.needs,
     )

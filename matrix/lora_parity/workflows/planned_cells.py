@@ -10,6 +10,7 @@ from lora_parity.core.cache import digest
 from lora_parity.core.engines import main_packages
 from lora_parity.results.shapes import CaseSetKeys, DigestKeys, SetupKeys, SourceKeys, SubjectKeys
 from lora_parity.runner.cpu_kernels import head_sizes
+from lora_parity.runner.images import image_options
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.spec.versions import short_label
 
@@ -90,7 +91,7 @@ def _settings_of(plan: Plan, run: Run) -> _CellSettings:
     return settings
 
 
-def setup_of(run: Run, *, started: bool) -> SetupKeys:
+def setup_of(plan: Plan, run: Run, adapter: str | None, *, started: bool) -> SetupKeys:
     """Returns what the tool arranges for a run's engine. Only if that was `started` are the model's files read."""
     variables: dict[str, str] = {}
     for rule in run.rules:
@@ -100,6 +101,9 @@ def setup_of(run: Run, *, started: bool) -> SetupKeys:
         setup["head_sizes"] = head_sizes(run.model.folder())
     if run.kernels.most_cases:
         setup["most_cases"] = run.kernels.most_cases
+    if started and plan.spec.has_images:
+        # Where adapters need different options, each has had an engine of its own.
+        setup["options"] = image_options(plan, run.with_only(adapter))
     return setup
 
 

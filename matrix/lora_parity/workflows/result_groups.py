@@ -12,13 +12,10 @@ from lora_parity.analysis.boundaries import with_boundaries
 from lora_parity.core.cache import digest
 from lora_parity.core.events import Listener
 from lora_parity.results.cells import Cell
-from lora_parity.results.folder import CASES_FILE, EVIDENCE, STRESS_FILE, Results, pins_in
+from lora_parity.results.folder import CASE_FILES, EVIDENCE, Results, pins_in
 from lora_parity.results.merging import merge_cells, unshared
 from lora_parity.results.model import Matrix
 from lora_parity.results.searches import SearchResult
-
-#: These files of evidence hold the cases. They belong to a whole matrix, and no cell names them.
-_CASE_PATHS = (f"{EVIDENCE}/{CASES_FILE}", f"{EVIDENCE}/{STRESS_FILE}")
 
 
 @dataclass
@@ -41,7 +38,7 @@ class MergeGroup:
         """Adds a folder's matrix and its evidence. Files that the folder lacks are dropped from its cells."""
         named_paths = evidence_paths(results.matrix)
         new_paths = {path: self._add_file(path, results.folder / path) for path in named_paths if results.has(path)}
-        for path in _CASE_PATHS:
+        for path in (f"{EVIDENCE}/{name}" for name in CASE_FILES):
             if results.has(path):
                 self.files.setdefault(path, results.folder / path)
 

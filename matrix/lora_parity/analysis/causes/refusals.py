@@ -26,7 +26,7 @@ def refusal_cause(side: Side, check: str) -> Diagnosis | None:
     # A lack of memory, of disk or of time says nothing about the adapter.
     if failure.code not in (None, "", "killed") or failure.outcome == "timeout":
         return None
-    for find_cause in (_problem_in_files, _known_error, _refused_feature, _unknown_config_key):
+    for find_cause in (_problem_in_files, _refused_tower, _known_error, _refused_feature, _unknown_config_key):
         cause = find_cause(side, failure.reason)
         if cause:
             return cause
@@ -38,6 +38,13 @@ def _problem_in_files(side: Side, message: str) -> Diagnosis | None:
     for problem in side.adapter_problems:
         if problem.kind in COMPLAINTS and re.search(COMPLAINTS[problem.kind], message):
             return problem
+    return None
+
+
+def _refused_tower(side: Side, message: str) -> Diagnosis | None:
+    """Returns a cause if the adapter has weights that only images pass through, and the engine fails on such."""
+    if side.image_modules and side.engine.tower_errors and re.search(side.engine.tower_errors, message):
+        return coded_cause("tower_refused", ignored=side.modules_for_images())
     return None
 
 

@@ -12,10 +12,9 @@ from lora_parity.analysis.records.sides import Side
 from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.statistics import rounded
 from lora_parity.core.checks import OTHER_IMAGES
-from lora_parity.core.text import counted
 from lora_parity.results.findings import NO_EFFECT, Diagnosis, Finding
 from lora_parity.results.shapes import Fields
-from lora_parity.results.wording import coded_cause, coded_finding
+from lora_parity.results.wording import coded_cause, coded_finding, images_text
 from lora_parity_harness.images.prompts import ImageItem, ReadImage
 from lora_parity_harness.requests import GenerateRequest, Prompt
 
@@ -84,7 +83,7 @@ def compare(comparison: Comparison) -> Finding:
     if differing:
         first = differing[0]
         words = Fields(
-            count=len(differing), total=len(cases), actual=_described(first.right), expected=_described(first.left)
+            count=len(differing), total=len(cases), actual=images_text(first.right), expected=images_text(first.left)
         )
         return coded_finding("differs", "image_tokens", figures, **words)
 
@@ -105,17 +104,6 @@ def _read_cases(comparison: Comparison) -> list[_ReadCase]:
     left, right = (cast(list[ImageItem], side.items("images")) for side in (comparison.left, comparison.right))
     triples = zip(comparison.cases, left, right, strict=False)
     return [_ReadCase(case, left_item["images"], right_item["images"]) for case, left_item, right_item in triples]
-
-
-def _described(images: list[ReadImage]) -> str:
-    """Returns words such as `88 tokens at 308x224` for each of a case's images."""
-    phrases = []
-    for image in images:
-        phrase = counted(image["tokens"], "token")
-        if size := image["size"]:
-            phrase += f" at {size[0]}x{size[1]}"
-        phrases.append(phrase)
-    return " and ".join(phrases) or "no image"
 
 
 def _image_effect(side: Side) -> float | None:
@@ -147,7 +135,7 @@ def cause(evidence: Evidence) -> Diagnosis:
     lies_on_its_side = any(left_size == right_size[::-1] != right_size for left_size, right_size in case.known_sizes)
     if lies_on_its_side and any(map(altered_images.is_turned, media)):
         return coded_cause("image_unturned", side=side)
-    return coded_cause("image_resized", side=side, actual=_described(case.right), expected=_described(case.left))
+    return coded_cause("image_resized", side=side, actual=images_text(case.right), expected=images_text(case.left))
 
 
 def cause_if_inconclusive(_evidence: Evidence) -> Diagnosis:

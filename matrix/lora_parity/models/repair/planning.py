@@ -15,6 +15,7 @@ from lora_parity.models.adapter_files import AdapterFiles
 from lora_parity.models.base_models import weights_in
 from lora_parity.models.file_lists import companion_files
 from lora_parity.models.inspection import inspect
+from lora_parity.models.processors import trainers_processor_files
 from lora_parity.models.repair.adapter import RepairChange, Unrepairable, read_adapter
 from lora_parity.models.repair.merging import MergedModel
 from lora_parity.models.repair.outline import ModelOutline
@@ -77,19 +78,19 @@ def merge(folder: Path, model: Path, tokenizer: Path) -> Repair:
     model_files = [file for file in companion_files(model) if file.name not in TOKENIZER_FILES]
     code_files = list(model.glob("*.py"))
     tokenizer_files = [file for file in companion_files(tokenizer) if file.name != GENERATION_CONFIG]
-    generation = _trainers_generation_config(folder, model, tokenizer)
-    if generation:
-        model_files = [file for file in model_files if file.name != GENERATION_CONFIG]
+    trainers_files = trainers_processor_files(folder, model)
+    if generation := _trainers_generation_config(folder, model, tokenizer):
+        trainers_files[GENERATION_CONFIG] = generation
 
     def write(target: Path) -> None:
         merged.write(target)
-        if generation:
-            (target / GENERATION_CONFIG).write_text(json.dumps(generation, indent=2) + "\n", "utf-8")
+        for name, content in trainers_files.items():
+            (target / name).write_text(json.dumps(content, indent=2) + "\n", "utf-8")
 
     return Repair(
         changes=[*adapter.changes, RepairChange(kind="merge", untied=merged.untied)],
         write_weights=write,
-        files=model_files + code_files + tokenizer_files,
+        files=[file for file in model_files + code_files + tokenizer_files if file.name not in trainers_files],
         options=_engine_options(merged.config),
     )
 

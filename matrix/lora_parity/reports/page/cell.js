@@ -61,6 +61,15 @@ function sideBySide({ check, case: name, reference, cell }) {
   return make("div", { class: "sides" }, hint(`${name}, ${check}: the reference`), hint("this run"), sides);
 }
 
+// Results may be a stranger's, so nothing but a picture in the address itself is shown.
+function thumbnails(images) {
+  const figures = images.filter(({ thumbnail }) => /^data:image\/jpeg;base64,[\w+/=]+$/.test(thumbnail)).map((image) =>
+    make("figure", {}, make("img", { src: image.thumbnail, alt: `An image of ${image.case}` }),
+      make("figcaption", { class: "hint" }, `${image.case}, ${image.width} × ${image.height}`)),
+  );
+  return figures.length > 0 && section("Images", make("div", { class: "images" }, figures));
+}
+
 function lockDifference(cell, own) {
   const reference = CELLS.find((other) => other.reference && valueOf(other, "adapter") === valueOf(cell, "adapter"));
   if (!reference || cell.reference) return [];
@@ -107,6 +116,7 @@ function cellView(cell) {
         hint("Solid: the mean over the cases. Dashed: the largest. Shaded: noise, up to the dotted tolerances of the two."),
       ),
     Object.values(own.checks).map(places),
+    thumbnails(own.images),
     own.outputs.length > 0 && section("Outputs", own.outputs.map(sideBySide)),
     own.risks.length > 0 && section("Latent risks", make("ul", {}, own.risks.map((risk) => make("li", {}, risk)))),
     lockDifference(cell, own),

@@ -75,6 +75,7 @@ class PageDetails(TypedDict):
     checks: dict[str, dict[str, Any]]
     profile: dict[str, Any] | None
     outputs: list[dict[str, Any]]
+    images: list[dict[str, Any]]
     risks: list[str]
     #: The device, dtype, shims and date.
     facts: list[str]
@@ -168,6 +169,7 @@ def details(matrix: Matrix, evidence: FolderEvidence) -> Iterator[PageDetails]:
             "checks": {check: _check_details(finding) for check, finding in cell.checks.items()},
             "profile": cell.profile.to_json() if cell.profile else None,
             "outputs": [output.to_json() for output in cell.outputs],
+            "images": [image.to_json() for image in cell.images],
             "risks": [f"{risk.case or 'The adapter'}: {risk.reason}" for risk in cell.risks],
             "facts": [device_of(cell), dtype_of(cell), ", ".join(cell.shims) or NO_VALUE, cell.date or NO_VALUE],
             "lock": evidence.path(cell, "lock") or cell.packages,

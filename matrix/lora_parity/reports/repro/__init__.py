@@ -11,6 +11,7 @@ from lora_parity.core.resources import HARNESS
 from lora_parity.reports.locks import FolderEvidence
 from lora_parity.reports.repro.command import why_command_has_no_script
 from lora_parity.reports.repro.fault import CallsJson, Fault, find_fault
+from lora_parity.reports.repro.images import with_image_files
 from lora_parity.reports.repro.sides import ReproSide, describe_side, engine_of, is_replayed
 from lora_parity.reports.repro.subject import SubjectFiles, files_for_subject, subject_recipe
 from lora_parity.reports.repro.texts import TEMPLATES, repro_texts
@@ -55,15 +56,16 @@ def write_repro(
         copies.update(_harness_copies(sides, fault))
     with results.checked():
         subject = subject_recipe(matrix, copies.get(f"{candidate.folder}/{ADAPTER_CONFIG}"))
+        fault, images = with_image_files(fault, results)
         texts = repro_texts(matrix, fault, sides, subject, limit)
-    _write_files(out, texts, copies)
+    _write_files(out, texts, copies, images)
     return {
         "folder": str(out),
         "cell": cell.id,
         "check": fault.check,
         "cases": [case["id"] for case in fault.cases],
         "limit": limit,
-        "files": sorted(texts.keys() | copies.keys()),
+        "files": sorted({*texts, *copies, *images}),
     }
 
 
@@ -96,7 +98,7 @@ def _why_no_scripts(fault: Fault, reference: Cell, candidate: Cell) -> str | Non
 def _can_be_started(cell: Cell, calls: CallsJson, fault: Fault) -> bool:
     """Tells whether the cell's record says enough for a script to start its engine."""
     needs_only_tokenizer = fault.action in ("tokenize", "decode") and not engine_of(cell).serving
-    if needs_only_tokenizer:
+    if needs_only_tokenizer and not fault.with_images:
         return True
     return ("asked" if is_replayed(cell, fault) else "start") in calls
 
@@ -128,7 +130,7 @@ def _harness_copies(sides: list[ReproSide], fault: Fault) -> dict[str, Path]:
     return copies
 
 
-def _write_files(out: Path, texts: dict[str, str], copies: dict[str, Path]) -> None:
+def _write_files(out: Path, texts: dict[str, str], copies: dict[str, Path], images: dict[str, bytes]) -> None:
     """Writes the folder whole or not at all."""
     with atomically(out.resolve()) as draft:
         draft.mkdir()
@@ -137,5 +139,8 @@ def _write_files(out: Path, texts: dict[str, str], copies: dict[str, Path]) -> N
         for path, file in copies.items():
             (draft / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, draft / path)
+        for path, content in images.items():
+            (draft / path).parent.mkdir(exist_ok=True)
+            (draft / path).write_bytes(content)
         # Making an adapter or a model may have taken a while, and the draft replaces whatever has come since.
         _refuse_taken(out)

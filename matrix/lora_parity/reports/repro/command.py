@@ -30,7 +30,9 @@ def why_command_has_no_script(cell: Cell) -> str | None:
     """Returns why a script can't show the fault under the cell's command, or None if it can."""
     if SERVE not in cell.axes:
         return None
-    if cell.cause and cell.cause.code in SERVER_CAUSES:
+    # Where no flag would have the tower's part applied, it is the engine that leaves it out.
+    is_the_engines = cell.cause and cell.cause.code == "tower_ignored" and "flag" not in cell.cause.fields
+    if cell.cause and cell.cause.code in SERVER_CAUSES and not is_the_engines:
         return "the cause lies in the command, and not in the engine"
     command = _command_of(cell)
     for flag in command.server.path_flags:

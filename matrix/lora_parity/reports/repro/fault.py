@@ -36,6 +36,8 @@ class Fault:
     tolerance: dict[str, float]
     #: This is False if the fault shows only in a statistic over all cases, which the scripts don't compute.
     shows: bool
+    #: Whether the engines were started for cases with images.
+    with_images: bool = False
 
     @property
     def action(self) -> str | None:
@@ -85,13 +87,21 @@ def find_fault(results: Results, reference: Cell, cell: Cell) -> Fault:
         # Any case shows that a run gives no answer, or that its adapter does nothing.
         if chosen is None and (not right["items"] or finding.adapter_is_idle):
             chosen = cases[:1]
-    return Fault(check, chosen or cases, left.get("calls", {}), right.get("calls", {}), tolerance, chosen is not None)
+    if chosen and kind.repro_action in ("batch", "sample") and "image" in cell.checks:
+        # These have only ids, by which a script finds their images among the cases'.
+        chosen[0]["chats"] = [case for case in cases if "images" in case]
+    calls = left.get("calls", {}), right.get("calls", {})
+    return Fault(
+        check, chosen or cases, *calls, tolerance, shows=chosen is not None, with_images="image" in cell.checks
+    )
 
 
 def _failing_check(cell: Cell) -> str:
     """Returns the lowest check that differs, or else the lowest that a crash, a hang or a refusal kept from running."""
-    if cell.failed_checks:
-        return cell.failed_checks[0]
+    for check in cell.failed_checks:
+        # A script shows an answer that doesn't depend on the image by the scores, on the next rung.
+        if cell.checks[check].code != "image_effect" or check == cell.failed_checks[-1]:
+            return check
     if cell.status in ("crashed", "timeout", "unsupported"):
         for check, finding in cell.checks.items():
             if finding.status in ("not_run", "unsupported"):
@@ -106,11 +116,11 @@ def _prompts(results: Results, figures: Mapping[str, Any]) -> list[CaseJson]:
         prompt = results.json(f"{EVIDENCE}/{STRESS_FILE}").get(stress_case)
         cases.append({"id": stress_case, "prompt": prompt})
     else:
-        keys = ["id", "prompt"]
+        keys = ["id", "prompt", "images"]
         if figures.get("match") == "choice":
             keys.append("choices")
         for stored in results.json(f"{EVIDENCE}/{CASES_FILE}"):
-            cases.append({key: stored[key] for key in keys})
+            cases.append({key: stored[key] for key in keys if key in stored})
     for case in cases:
         prompt = case["prompt"]
         if isinstance(prompt, dict):

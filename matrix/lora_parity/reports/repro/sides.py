@@ -76,7 +76,7 @@ def engine_of(cell: Cell) -> Engine:
 
 def is_replayed(cell: Cell, fault: Fault) -> bool:
     """Tells whether the cell's script goes through a copy of the harness, instead of calling the engine itself."""
-    return engine_of(cell).own_process or fault.action in REPLAYED_ACTIONS
+    return engine_of(cell).own_process or fault.action in REPLAYED_ACTIONS or fault.with_images
 
 
 def describe_side(
@@ -116,7 +116,7 @@ def describe_side(
         generate=calls.get("generate") or {},
         settings=settings,
         generation=asked.get("generation", {}),
-        harness_setup=_harness_setup(cell, asked.get("context"), trust_remote_code=trust_remote_code),
+        harness_setup=_harness_setup(cell, asked.get("context"), fault, trust_remote_code=trust_remote_code),
         command=repro_command(cell, with_adapter=bool(adapter) and check_type(fault.check).uses_adapter),
     )
 
@@ -163,13 +163,13 @@ def _tokenizer_keywords(settings: Mapping[str, Any], *, trust_remote_code: bool)
     return keywords
 
 
-def _harness_setup(cell: Cell, context: object, *, trust_remote_code: bool) -> dict[str, object]:
+def _harness_setup(cell: Cell, context: object, fault: Fault, *, trust_remote_code: bool) -> dict[str, object]:
     """Returns the keywords with which a copy of the harness starts the cell's engine as the run did."""
     engine = engine_of(cell)
     settings = cell.settings.get("settings", {})
     return {
         "engine": cell.engine,
-        "module": engine.module(with_images="image" in cell.checks),
+        "module": engine.module(with_images=fault.with_images),
         "own_process": engine.own_process,
         "context": context,
         "settings": {name: value for name, value in settings.items() if name != "kernels"},
@@ -178,5 +178,5 @@ def _harness_setup(cell: Cell, context: object, *, trust_remote_code: bool) -> d
         "trust_remote_code": trust_remote_code,
         "device": cell.settings["device"],
         "dtype": cell.settings["dtype"],
-        "options": cell.settings["options"],
+        "options": cell.setup.get("options", {}) | cell.settings["options"],
     }

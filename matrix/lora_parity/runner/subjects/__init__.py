@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from lora_parity.core.events import Listener
 from lora_parity.models.fetch import Source, Sources
-from lora_parity.models.processors import shared_processor
+from lora_parity.models.saved_processors import shared_processor
 from lora_parity.models.saved_tokenizers import shared_tokenizer
 from lora_parity.runner.plan import Plan
 from lora_parity.runner.subject import Subject
@@ -48,7 +48,7 @@ class Subjects:
             saved, notes = shared_tokenizer(spec.subject, sources, current_plan().cache)
             for note in notes:
                 current_plan().cache.memory.note(listener, note)
-        self._processor = shared_processor(spec.subject, sources) if spec.has_images else None
+        self._processor = shared_processor(spec.subject, sources) if spec.has_images else {}
         self._subjects = {}
         for key, entry in self._entries.items():
             # A server with a command of the user's gets no tokenizer but the one that this names.

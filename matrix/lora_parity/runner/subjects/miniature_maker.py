@@ -24,7 +24,7 @@ from lora_parity.spec.load import LoadedEntry, Spec, SubjectSpec, Synthetic
 from lora_parity.spec.locations import Location
 from lora_parity.spec.variants import Variant
 from lora_parity_harness.model_files import flattened
-from lora_parity_harness.shrinking import HEAD_COUNT, Needs
+from lora_parity_harness.shrinking import FEWEST_ENCODER_LAYERS, HEAD_COUNT, Needs
 
 #: Results say this of each of a miniature's files.
 LABELS = {"miniature": True}
@@ -56,7 +56,11 @@ class MiniatureMaker:
             return
 
         needs = self._needs(variants, current_plan().device)
-        recipe = digest(self._real_model.digest, dataclasses.asdict(needs), reference.engine, reference.pins)
+        sizes = dataclasses.asdict(needs)
+        if needs.encoder_layers == FEWEST_ENCODER_LAYERS:
+            # Results name a miniature by its recipe, which stays the same for one that needs no larger tower.
+            del sizes["encoder_layers"]
+        recipe = digest(self._real_model.digest, sizes, reference.engine, reference.pins)
         key = generated_key(recipe)
         where = self._reference_subject.model.where
         self._layout = LayoutFinder(self._real_model, where, needs, key, current_plan, listener)
@@ -91,6 +95,7 @@ class MiniatureMaker:
             experts=max(needs.experts for needs in all_needs),
             width=max(needs.width for needs in all_needs),
             real_head_size=device == "cuda",
+            encoder_layers=max(needs.encoder_layers for needs in all_needs),
         )
 
     def _real_adapters(self, subject: SubjectSpec) -> list[Location | Synthetic]:
