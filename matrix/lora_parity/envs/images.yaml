@@ -1,13 +1,14 @@
 # The rules that cases with images add, in the form of those in interpreted.yaml. None may change a lock.
 #   options   the engine is given these, unless the entry sets them
+#   too_old   its runs are skipped, with the rule's reason
 - package: vllm
   versions: "<0.10.2"
-  skip: true
+  too_old: true
   reason: This tool gives images to vLLM from 0.10.2 on, where its server says which ids it makes of a chat.
 
 - package: sglang
   versions: "<0.5.20"
-  skip: true
+  too_old: true
   reason: This tool gives images to SGLang from 0.5.20 on, where its server says which ids it makes of a chat.
 
 - package: vllm

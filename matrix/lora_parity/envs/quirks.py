@@ -39,6 +39,7 @@ class Rule:
     capability: str = ""
     one_adapter: bool = False
     plugin: str = ""
+    too_old: bool = False
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def applies(self, versions: Mapping[str, str | None], device: str) -> bool:

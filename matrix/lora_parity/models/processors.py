@@ -63,6 +63,15 @@ def with_settings(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> di
     return changed
 
 
+def as_keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns an image processor's settings as the keywords of a call, with the spelling that wins."""
+    keywords = dict(settings)
+    if isinstance(keywords.get("size"), dict) and set(keywords["size"]) == set(_PIXEL_LIMITS.values()):
+        size = keywords.pop("size")
+        keywords.update({name: size[edge] for name, edge in _PIXEL_LIMITS.items()})
+    return keywords
+
+
 def differing_settings(trained: Mapping[str, Any], served: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the trainer's settings that the other side has another value for.
 

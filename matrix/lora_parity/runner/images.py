@@ -7,7 +7,7 @@ from lora_parity.core.errors import RunFailure
 from lora_parity.models.adapter_files import AdapterFiles
 from lora_parity.models.fetch import Source
 from lora_parity.models.image_modules import image_modules
-from lora_parity.models.processors import takes_images
+from lora_parity.models.processors import as_keywords, takes_images
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.spec.cases import Case
 from lora_parity.spec.load import Spec
@@ -63,14 +63,30 @@ def image_tokens(case: Case, model: Source) -> int:
 
 def planned_image_options(run: Run) -> dict[str, Any]:
     """Returns the options that a run's engine gets for the trainer's processor, and for images on this machine."""
-    options: dict[str, Any] = {}
-    if run.subject.processor:
-        options[PROCESSOR_OPTION] = dict(run.subject.processor)
+    options = _processor_options(run)
     for rule in run.rules:
         options.update(rule.options)
     if "attention" in run.settings:
         options.pop("attention_backend", None)
     return options
+
+
+def _processor_options(run: Run) -> dict[str, Any]:
+    """Returns the options that give an engine the trainer's image processor, if it is to have that.
+
+    A server is judged with its own. But beside a merged checkpoint, the base model is only what that is held against.
+    """
+    processor = run.subject.processor
+    engine = run.variant.engine_row
+    if processor is None:
+        return {}
+    if engine.training_library:
+        return {PROCESSOR_OPTION: processor.saved}
+    if engine.server is None or run.adapters or not (run.subject.substitutes and processor.changes):
+        return {}
+    flag, section = engine.server.processor_flag
+    keywords = as_keywords(processor.changes)
+    return {flag.replace("-", "_"): {section: keywords} if section else keywords}
 
 
 def image_options(plan: Plan, run: Run) -> dict[str, Any]:

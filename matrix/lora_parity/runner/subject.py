@@ -10,6 +10,7 @@ from lora_parity.analysis.records.sides import SideRule
 from lora_parity.core.cache import Cache
 from lora_parity.core.errors import RunFailure
 from lora_parity.models.fetch import Source
+from lora_parity.models.saved_processors import SavedProcessor
 from lora_parity.spec.variants import Variant
 
 
@@ -20,8 +21,8 @@ class Subject:
     model: Source
     tokenizer: Source
     adapters: Mapping[str, Source]
-    #: The settings of the image processor that was saved with the adapters. Only the trainer's library gets them.
-    processor: Mapping[str, Any] = field(default_factory=dict)
+    #: The image processor that was saved with the adapters, if the cases have images and it is not the model's.
+    processor: SavedProcessor | None = None
     #: For each of the spec's adapters that is not among `adapters`, the model that is to answer as it does.
     substitutes: Mapping[str, Substitute] = field(default_factory=dict)
     #: The user's own copies in the engine's format: of adapters by their names, and of the model under None.

@@ -5,16 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from lora_parity.models.image_modules import image_modules
-from lora_parity.models.processors import differing_settings
+from lora_parity.models.processors import as_keywords, differing_settings
 from lora_parity.models.serving.adapter_mismatches import loads_adapter
 from lora_parity.models.serving.mismatch import CommandChange, Mismatch
 from lora_parity.models.serving.text_mismatches import served_template, template_changes, tokenizer_changes
 from lora_parity.models.serving.views import ServerView, TrainerView
 from lora_parity.models.tokenizer_facts import places_images
 from lora_parity.spec.serving.command import is_among
-
-#: Where a size has these two keys, Qwen's processor takes them under other names too, and those win.
-_PIXEL_LIMITS = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
 
 
 def images_off(trainer: TrainerView, server: ServerView) -> Mismatch | None:
@@ -59,7 +56,7 @@ def processor_unused(trainer: TrainerView, server: ServerView) -> Mismatch | Non
     command = server.deployment.command
     flag, section = command.server.processor_flag
     given = command.mapping(flag)
-    keywords = {**(given.get(section, {}) if section else given), **_as_keywords(trained)}
+    keywords = {**(given.get(section, {}) if section else given), **as_keywords(trained)}
     changes = [CommandChange.setting(command, flag, json.dumps({**given, section: keywords} if section else keywords))]
     if given:
         changes.insert(0, CommandChange(command.without(flag)))
@@ -69,17 +66,8 @@ def processor_unused(trainer: TrainerView, server: ServerView) -> Mismatch | Non
     return Mismatch.of("processor_unused", changes, trained=_settings_text(trained), served=_settings_text(served))
 
 
-def _as_keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns an image processor's settings as the keywords of a call."""
-    keywords = dict(settings)
-    if isinstance(keywords.get("size"), dict) and keywords["size"].keys() == _PIXEL_LIMITS.keys():
-        for edge, pixels in keywords.pop("size").items():
-            keywords[_PIXEL_LIMITS[edge]] = pixels
-    return keywords
-
-
 def _settings_text(settings: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={json.dumps(value)}" for name, value in _as_keywords(settings).items())
+    return ", ".join(f"{name}={json.dumps(value)}" for name, value in as_keywords(settings).items())
 
 
 def template_drops_image(trainer: TrainerView, server: ServerView) -> Mismatch | None:

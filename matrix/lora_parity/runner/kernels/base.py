@@ -40,6 +40,8 @@ class Kernels:
         if self.obstacle:
             raise RunFailure("skipped", self.obstacle)
         for rule in self.rules:
+            if rule.too_old:
+                raise RunFailure("skipped", rule.reason)
             if rule.skip and "settings.attention" not in variant.axes:
                 raise RunFailure("skipped", f"this tool can't run it without a GPU. {rule.reason}")
             if rule.dtypes and dtype not in rule.dtypes:

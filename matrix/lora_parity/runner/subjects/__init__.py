@@ -48,21 +48,18 @@ class Subjects:
             saved, notes = shared_tokenizer(spec.subject, sources, current_plan().cache)
             for note in notes:
                 current_plan().cache.memory.note(listener, note)
-        self._processor = shared_processor(spec.subject, sources) if spec.has_images else {}
+        processor = shared_processor(spec.subject, sources) if spec.has_images else None
         self._subjects = {}
         for key, entry in self._entries.items():
             # A server with a command of the user's gets no tokenizer but the one that this names.
             tokenizer = entry.subject.tokenizer or (None if entry.deployment else saved) or entry.subject.model
             subject = make(entry, sources.get(tokenizer, "tokenizer"))
-            subject = with_merged_exports(subject, entry, sources)
+            subject = with_merged_exports(dataclasses.replace(subject, processor=processor), entry, sources)
             self._subjects[key] = with_gguf_exports(subject, entry, sources, spec)
 
     def of(self, variant: Variant) -> Subject:
         """Returns the subject of any variant of one of those entries."""
-        subject = self._subjects[id(variant.loaded_entry)]
-        if self._processor and variant.engine_row.training_library:
-            return dataclasses.replace(subject, processor=self._processor)
-        return subject
+        return self._subjects[id(variant.loaded_entry)]
 
 
 class _RealMaker:
