@@ -52,8 +52,9 @@ too where the model has experts. `./nox -s tables` makes it anew. Each family's 
 WITH_IMAGES = """\
 ## With images
 
-These rows are judged on [the built-in images](../../docs/images.md) and one text. The adapter is on the `language` model, the
-vision `tower` or the `projector`, as peft saves it today. vLLM has `--enable-tower-connector-lora` for the last two.
+These rows are judged on [the built-in images](../../docs/images.md) and one text. The adapter is on the
+`language` model, the vision `tower` or the `projector`, as peft saves it today. vLLM has
+`--enable-tower-connector-lora` for the last two.
 """
 
 

@@ -76,6 +76,9 @@ def gathered():
     architectures = set()
     for file in sorted(RESULTS.glob("architectures/**/matrix.json")):
         matrix = api.read_results(file)
+        if "image" in matrix.subject["checks"]:
+            # Those rows stand for no kind of adapter that `check --quick` looks up.
+            continue
         architectures.add(architecture := matrix.subject["miniature"]["architecture"])
         faults += faults_in(matrix, architecture)
         kinds.update(matrix.subject["adapters"])

@@ -26,7 +26,8 @@ def test_the_readme_counts_the_published_families_that_agree():
     plain = [cell for found in results for cell in found["cells"] if cell["adapter"] == "plain"]
     agree = Counter(cell["label"] for cell in plain if cell["status"] == "agree")
     readme = (ROOT / "README.md").read_text("utf-8")
-    assert f"Miniatures of {len(results)} families" in readme
+    on_text = [found for found in results if "image" not in found["subject"]["checks"]]
+    assert f"Miniatures of {len(on_text)} families" in readme
     assert re.search(rf"agrees in {agree['vllm 0.36.0']};.*\| agrees in {agree['sglang 1.0.1']};", readme)
 
 

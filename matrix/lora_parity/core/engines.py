@@ -104,10 +104,15 @@ class Engine:
     #: The template of its script in a `repro` folder.
     repro_template: str | None = None
 
-    def module(self, *, with_images: bool) -> str:
-        """Returns the name by which the harness imports the engine's module."""
-        harness = self.image_harness if with_images and self.image_harness else self.harness
-        return harness.__name__
+    @property
+    def module(self) -> str:
+        """The name by which the harness imports the engine's module."""
+        return self.harness.__name__
+
+    @property
+    def module_for_images(self) -> str:
+        """The same where cases have images. The module of an engine that takes none refuses them."""
+        return (self.image_harness or self.harness).__name__
 
     @property
     def converter(self) -> str | None:

@@ -77,9 +77,7 @@ class Quirks:
     #: The rules of images.yaml, for cases with images.
     for_images: Sequence[Rule] = ()
 
-    def applying(
-        self, versions: Mapping[str, str | None], device: str, interpreted: bool = False, *, with_images: bool = False
-    ) -> list[Rule]:
+    def applying(self, versions: Mapping[str, str | None], device: str, interpreted: bool = False) -> list[Rule]:
         """Returns the rules that hold for these packages on this device. `interpreted` is for `kernels: triton`."""
         rules = list(self.rules)
         if interpreted:
@@ -87,9 +85,11 @@ class Quirks:
             rules = [rule for rule in rules if not rule.skip]
             rules += self.interpreted
         rules += self.on_gpu
-        if with_images:
-            rules += self.for_images
         return [rule for rule in rules if rule.applies(versions, device)]
+
+    def applying_to_images(self, versions: Mapping[str, str | None], device: str) -> list[Rule]:
+        """Returns the further rules that hold for these packages on this device, where cases have images."""
+        return [rule for rule in self.for_images if rule.applies(versions, device)]
 
 
 @functools.cache

@@ -74,7 +74,8 @@ def planned_image_options(run: Run) -> dict[str, Any]:
 def _processor_options(run: Run) -> dict[str, Any]:
     """Returns the options that give an engine the trainer's image processor, if it is to have that.
 
-    A server is judged with its own. But beside a merged checkpoint, the base model is only what that is held against.
+    A server is judged with its own. But where another model answers for the adapter, the base model is only held
+    against that.
     """
     processor = run.subject.processor
     engine = run.variant.engine_row

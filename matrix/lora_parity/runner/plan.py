@@ -212,7 +212,8 @@ class Plan:
 
     def module_of(self, run: Run) -> str:
         """Returns the name of the harness's module that starts a run's engine."""
-        return run.variant.engine_row.module(with_images=self.spec.has_images)
+        engine = run.variant.engine_row
+        return engine.module_for_images if self.spec.has_images else engine.module
 
     def start(self, lock: Lock, launch: Launch) -> AbstractContextManager[Poll]:
         """Starts a program in the lock's environment, on this machine. It runs until the block ends."""

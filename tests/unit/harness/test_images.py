@@ -25,7 +25,7 @@ def scores_by_position(length):
 
 def test_a_text_run_depends_on_no_code_for_images():
     for engine in ENGINES.values():
-        files = resources._imported_by(resources.SERVER) | resources._imported_by(engine.module(with_images=False))
+        files = resources._imported_by(resources.SERVER) | resources._imported_by(engine.module)
         assert not [file for file in files if "images" in file.relative_to(resources.HARNESS).parts]
 
 

@@ -13,7 +13,7 @@ from lora_parity.analysis.records.questions import Asking, Question, ReferenceRu
 from lora_parity.analysis.scores.logprobs import Distance
 from lora_parity.results.findings import Diagnosis
 from lora_parity.results.wording import coded_cause
-from lora_parity_harness.images.prompts import CAUSAL_IMAGES, PROCESSOR_CHANGES, ImageChat, has_images, is_image
+from lora_parity_harness.images.prompts import CAUSAL_IMAGES, PROCESSOR_CHANGES, ImageChat, is_image
 from lora_parity_harness.protocol import Item
 from lora_parity_harness.requests import ScoreRequest
 
@@ -39,9 +39,9 @@ RESIZING_HABITS: dict[str, dict[str, Any]] = {
 
 def differs_only_after_images(evidence: Evidence) -> bool:
     """Returns whether some case has an image, and the logprobs agree on all the text that follows none."""
-    left, right = (side.items(SCORES) for side in evidence.sides)
-    if not any(has_images(item["ids"]) for item in left):
+    if not evidence.comparison.left.chats:
         return False
+    left, right = (side.items(SCORES) for side in evidence.sides)
     distance = Distance.between([*map(_before_images, left)], [*map(_before_images, right)])
     return not distance.exceeds(evidence.comparison.tolerance(SCORES))
 

@@ -169,7 +169,7 @@ def _harness_setup(cell: Cell, context: object, fault: Fault, *, trust_remote_co
     settings = cell.settings.get("settings", {})
     return {
         "engine": cell.engine,
-        "module": engine.module(with_images=fault.with_images),
+        "module": engine.module_for_images if fault.with_images else engine.module,
         "own_process": engine.own_process,
         "context": context,
         "settings": {name: value for name, value in settings.items() if name != "kernels"},

@@ -69,9 +69,10 @@ class KernelChooser:
     def _rules(self, variant: Variant, version: str, subject: Subject, device: str, *, interpreted: bool) -> list[Rule]:
         """Returns the quirks that apply to this run."""
         rules = []
-        for rule in quirks().applying(
-            {variant.package: version}, device, interpreted, with_images=self._spec.has_images
-        ):
+        candidates = quirks().applying({variant.package: version}, device, interpreted)
+        if self._spec.has_images:
+            candidates += quirks().applying_to_images({variant.package: version}, device)
+        for rule in candidates:
             if rule.model_has and not _config_has(subject, rule.model_has):
                 continue
             if rule.subject and rule.subject != subject.kind:
