@@ -5,9 +5,11 @@ from playwright.sync_api import expect
 
 from lora_parity.core.text import printable
 from lora_parity.reports import write_reports
+from lora_parity.results.cells import ShownImage
 from lora_parity.results.folder import Results
 from lora_parity.results.model import Group
 from support.browser import chromium
+from support.images import address, picture, saved
 from support.matrices import HOSTILE, RANK, cell, hostile, matrix, served, written
 
 MATRIX = matrix(
@@ -140,3 +142,12 @@ def test_a_cell_that_needs_flags_is_marked_and_shows_its_command(opened):
     page.get_by_role("link", name="vllm-server 0.3, adapter: differs").click()
     expect(dialog).to_contain_text("The remedy is proved")
     expect(dialog.locator("pre").nth(1)).to_have_text("vllm serve --tokenizer ./adapter")
+
+
+def test_a_cell_shows_its_images_small_and_no_address_that_is_not_one(opened):
+    thumbnail = address(saved(picture((96, 64)), "JPEG"), "image/jpeg")
+    images = [ShownImage(HOSTILE, 960, 640, thumbnail), ShownImage("other", 1, 1, "https://example.org/a.jpg")]
+    shown = cell("1.0", 0.5, images=images)
+    page = opened(matrix(shown), f"#cell={shown.id}")
+    expect(page.locator("dialog img")).to_have_js_property("naturalWidth", 96)
+    expect(page.locator("dialog figcaption")).to_have_text(f"{printable(HOSTILE)}, 960 × 640")

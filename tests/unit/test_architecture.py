@@ -19,6 +19,7 @@ from lora_parity.core.runtimes import RUNTIMES
 from lora_parity.envs.runtimes.table import RUNTIME_CLASSES
 from lora_parity.results.causes import CAUSES
 from lora_parity.results.gguf_causes import GGUF_CAUSES
+from lora_parity.results.image_causes import IMAGE_CAUSES
 from lora_parity.results.server_causes import SERVER_CAUSES
 from lora_parity.results.shapes import Fields
 from lora_parity.results.wording import REASONS
@@ -26,7 +27,7 @@ from lora_parity.results.wording import REASONS
 ROOT = Path(__file__).resolve().parents[2]
 SOURCE = [*ROOT.glob("matrix/lora_parity/**/*.py"), *ROOT.glob("harness/**/*.py")]
 #: These causes are explained on pages of their own.
-ELSEWHERE = SERVER_CAUSES | GGUF_CAUSES
+ELSEWHERE = SERVER_CAUSES | GGUF_CAUSES | IMAGE_CAUSES
 
 
 def nodes(kind):
@@ -74,6 +75,8 @@ KNOWING = {
     "triton|interpreted|interpretable": (
         *("runner/kernels/*", "core/engines.py", "envs/quirks.py", "engines/*", "cpu/*", "protocol.py", "serve.py"),
         *("analysis/verdicts/kernels.py", "results/wording.py", "reports/kernels.py"),
+        # Triton's attention is the one that can run Gemma's images.
+        *("images/vllm_on_cpu.py", "results/image_causes.py"),
         # These speak of the package triton, which torch needs on a GPU.
         *("envs/runtimes/docker.py", "envs/runtimes/venv.py", "envs/index.py"),
     ),
@@ -108,6 +111,7 @@ def test_every_field_of_a_reason_or_cause_has_a_type():
     [
         ("checks.md", [*CHECKS, *(row.kind or code for code, row in CAUSES.items() if code not in ELSEWHERE)]),
         ("gguf.md", GGUF_CAUSES),
+        ("images.md", [row.kind or code for code, row in IMAGE_CAUSES.items()]),
         ("check.md", [row.kind or code for code, row in SERVER_CAUSES.items()]),
         ("engines.md", [*ENGINES, *RUNTIMES]),
         ("spec.md", SYNTHETIC),

@@ -9,10 +9,12 @@ from lora_parity_harness.protocol import Setup
 
 
 def start(setup: Setup) -> LoadedEngine:
-    server = RunningServerWithImages(setup)
-    server.is_sglang = server.needs_base_in_name
-    return server
+    return RunningServerWithImages(setup)
 
 
 class RunningServerWithImages(ImageClient, RunningServer):
     """Asks the server as for text."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.is_sglang = self.needs_base_in_name

@@ -9,12 +9,14 @@ from lora_parity_harness.protocol import Setup
 
 
 def start(setup: Setup) -> LoadedEngine:
-    server = SglangServerWithImages(setup)
-    server.setup = setup
-    return server
+    return SglangServerWithImages(setup)
 
 
 class SglangServerWithImages(ImageClient, SglangServer):
     """Starts the server as for text."""
 
     is_sglang = True
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.setup = setup

@@ -16,6 +16,7 @@ from lora_parity.models.model_fit import problems_with_model
 from lora_parity.models.names import (
     last_part,
 )
+from lora_parity.models.processors import takes_images
 from lora_parity.models.tensors import Tensor
 from lora_parity.results.findings import Diagnosis
 from lora_parity.results.wording import coded_cause
@@ -59,7 +60,7 @@ def inspect(adapter: Path, model: Path | None, config_of_model: Config | None = 
         config=files.config,
         modules=sorted({last_part(key.module) for key in keys if key.is_matrix}),
         places=[place for place in places if place],
-        image_modules=image_modules(files),
+        image_modules=image_modules(files) if takes_images(config_of_model) else {},
         problems=[problem.to_json() for problem in look.problems],
         notes=list(_vocabulary_notes(files, config_of_model)),
         looked_at=look.looked_at,

@@ -66,8 +66,12 @@ class RunOutcome:
     log: Path | None = None
 
 
+class ReferenceFailed(JobError):
+    """The reference can't be run, so there is nothing to compare with."""
+
+
 def require_scripts(reference: RunOutcome, scripts: Scripts, who: str) -> None:
-    """Raises JobError if the reference failed or wrote no script at all. The message starts with `who`."""
+    """Raises ReferenceFailed if the reference failed or wrote no script at all. The message starts with `who`."""
     failed = [script for script in scripts.values() if isinstance(script, Record)]
     if reference.failure:
         problem = f"({reference.failure.status}): {reference.failure}"
@@ -78,7 +82,7 @@ def require_scripts(reference: RunOutcome, scripts: Scripts, who: str) -> None:
     message = f"{who}, {reference.run.label}, can't run {problem}"
     if reference.log and reference.log.exists():
         message += f"\nIts log is {reference.log}"
-    raise JobError(message)
+    raise ReferenceFailed(message)
 
 
 def _skip(_request: AnyRequest, _title: str) -> Record:

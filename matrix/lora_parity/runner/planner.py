@@ -14,6 +14,7 @@ from lora_parity.envs.lock import Lock, Target
 from lora_parity.envs.resolve import LockRequest
 from lora_parity.envs.wheels import PackageSources
 from lora_parity.models.fetch import Source, Sources
+from lora_parity.models.processors import takes_images
 from lora_parity.models.serving.views import Views
 from lora_parity.runner.commands import servers_dtype, trimmed_command
 from lora_parity.runner.devices import check_gpu, check_runnable, default_dtype, gpus_needed
@@ -284,6 +285,8 @@ class Planner:
 def _settled_for_device(spec: Spec, device: str, reference_model: Source) -> Spec:
     """Returns the spec that all runs follow: with the checks for this device, and long cases that suit the model."""
     spec = spec.on_device(device)
+    if "image" not in spec.checks and needs_weights(spec.checks) and takes_images(reference_model.config()):
+        spec = dataclasses.replace(spec, left_out=[*spec.left_out, "image"])
     if spec.stress.long and needs_weights(spec.checks):
         stress = past_the_models_limits(spec.stress, reference_model.config())
         return dataclasses.replace(spec, stress=stress)

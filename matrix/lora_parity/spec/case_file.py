@@ -44,10 +44,12 @@ def read_cases(
     targets: bool = False,
     note: Note = str,
     advice: Advice = SPEC_ADVICE,
+    on_unused: Note = str,
 ) -> list[Case]:
     """Returns all of a file's cases, or raises InputError. `note` is called with what the user should know.
 
-    With `targets`, what a row was to train the model on counts as its expected answer.
+    With `targets`, what a row was to train the model on counts as its expected answer. `on_unused` is called with the
+    name of each column that holds something and is not used.
     """
     section = section or CasesSection(path=str(path))
     column_of_part = {part: column_name(name) for part, name in section.columns if name}
@@ -82,6 +84,8 @@ def read_cases(
         note(f"{empty_row_places[0]}: the prompt is empty. Skipped {counted(len(empty_row_places), 'such row')}.")
     for doubt, where in first_place_by_doubt.items():
         note(f"{where}: {doubt}")
+    for name in unused_columns:
+        on_unused(name)
     if unused_columns:
         names = some([f"`{name}`" for name in unused_columns], 8)
         note(f"{path}: no use is made of {names}. {advice.template} can put a column into the prompt.")

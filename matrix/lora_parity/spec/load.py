@@ -123,7 +123,7 @@ class Spec:
     #: The case file's cases, or a sample of them if it has more than `max_cases`. Those with images are first.
     cases: list[Case]
     checks: list[str]
-    #: The checks that would apply, but are too slow on the device or mean nothing on a miniature.
+    #: The checks that would apply, but are too slow on the device, mean nothing on a miniature, or lack images.
     left_out: list[str]
     reference: LoadedEntry | None
     matrix: list[LoadedEntry]

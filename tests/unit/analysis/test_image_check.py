@@ -5,7 +5,7 @@ import dataclasses
 
 import pytest
 
-from lora_parity.analysis.causes import altered_images
+from lora_parity.analysis.causes import altered_images, images
 from lora_parity.analysis.causes.evidence import Evidence
 from lora_parity.analysis.records.questions import answered
 from lora_parity.analysis.records.score_table import ScoreTable
@@ -39,11 +39,11 @@ def scored(media, before=-1.0, after=-2.0):
 
 def side(media=PLAIN, *, tokens=24, size=(168, 112), effect=0.5, dropped=False, **scores):
     ids = [1, 2, 3, 4] if dropped else scored(media)["ids"]
-    images = [] if dropped else [{"tokens": tokens, "size": size and list(size)}]
+    read = [] if dropped else [{"tokens": tokens, "size": size and list(size)}]
     items = {
         "prompt_ids": [{"ids": ids, "spell": str(ids)}],
-        "images": [{"ids": [5], "top": [[[5, -1.0]]], "images": images}],
-        "other_images": [{"ids": [5], "top": [[[5, -1.0 - effect]]], "images": images}],
+        "images": [{"ids": [5], "top": [[[5, -1.0]]], "images": read}],
+        "other_images": [{"ids": [5], "top": [[[5, -1.0 - effect]]], "images": read}],
         "base_scores": [scored(media, **scores)],
         "adapter_scores": [scored(media, after=-3.0)],
     }
@@ -115,11 +115,16 @@ def trial_keys(prompt):
         (PLAIN, lambda prompt: prompt.media == (altered_images.in_bgr(PLAIN),), "as BGR"),
         (PLAIN, lambda prompt: trial_keys(prompt).get(PROCESSOR_CHANGES) == {"resample": 0}, "the nearest pixel"),
         (PLAIN, lambda prompt: CAUSAL_IMAGES in trial_keys(prompt), "attend only to earlier ones"),
-        (PLAIN, lambda _: False, "no known way"),
     ],
 )
 def test_a_habit_is_named_only_if_its_trial_scores_like_the_cell(media, is_the_cells_way, words):
     assert words in base_cause(media, is_the_cells_way).text
+
+
+def test_images_are_blamed_without_a_proof_only_if_enough_text_agrees(monkeypatch):
+    assert base_cause(PLAIN, lambda _: False).code == "unknown"
+    monkeypatch.setattr(images, "LEAST_TEXT_TOKENS", 1)
+    assert base_cause(PLAIN, lambda _: False).code == "image_features"
 
 
 def test_images_are_not_blamed_where_the_text_before_them_differs_too():

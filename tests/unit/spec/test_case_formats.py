@@ -110,7 +110,7 @@ def test_the_spec_names_columns_and_a_template(project):
         ("a.xlsx", b"PK", {}, "not a valid xlsx file"),
         ("a.parquet", b"PAR1", {}, "not a valid parquet file"),
         ("a.xls", b"", {}, "Save it as CSV, JSONL"),
-        ("a.json", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', {}, "this tool sends only text"),
+        ("a.json", '{"messages": [{"role": "user", "content": [{"type": "audio"}]}]}', {}, "this tool sends only text"),
         ("a.dat", "hello", {}, "doesn't tell its format"),
     ],
     ids=lambda value: str(value)[:20],

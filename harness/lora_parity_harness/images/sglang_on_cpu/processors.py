@@ -6,6 +6,7 @@ only it would call. So those kernels are given names that fail when they are cal
 
 from __future__ import annotations
 
+import functools
 import re
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,11 +16,11 @@ import torch
 from sglang.srt.managers.multimodal_processor import import_processors
 
 
-def _absent(*_args: Any, **_kwargs: Any) -> NoReturn:
-    raise NotImplementedError("SGLang's CPU kernel for_hybrid_models is not installed")
+def _absent(name: str, *_args: Any, **_kwargs: Any) -> NoReturn:
+    raise NotImplementedError(f"SGLang's CPU kernel {name} is not installed")
 
 
 _source = Path(sglang.__file__).with_name("srt").joinpath("models/qwen3_5.py").read_text("utf-8")
 for _name in re.findall(r"torch\.ops\.sgl_kernel\.(\w+_cpu)\b", _source):
-    setattr(torch.ops.sgl_kernel, _name, _absent)
+    setattr(torch.ops.sgl_kernel, _name, functools.partial(_absent, _name))
 import_processors("sglang.srt.multimodal.processors")

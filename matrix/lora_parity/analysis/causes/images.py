@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lora_parity.analysis.causes import altered_images
-from lora_parity.analysis.causes.evidence import RIGHT, Evidence
+from lora_parity.analysis.causes.evidence import RIGHT, Evidence, other_source
 from lora_parity.analysis.records.questions import Asking, Question, ReferenceRun
 from lora_parity.analysis.scores.logprobs import Distance
 from lora_parity.results.findings import Diagnosis
@@ -20,6 +20,8 @@ from lora_parity_harness.requests import ScoreRequest
 SCORES = "base_scores"
 #: A trial must also explain all but this share of the difference, since in half precision the tolerance is wide.
 UNEXPLAINED = 0.34
+#: Fewer tokens than this before an image, or in cases without one, don't show that text is scored rightly.
+LEAST_TEXT_TOKENS = 16
 #: The ways in which an image's colours can be read, by what a cause calls them.
 COLOUR_HABITS: dict[str, altered_images.Alteration] = {
     "lays a transparent image on white": altered_images.on_background("white"),
@@ -41,9 +43,12 @@ def differs_only_after_images(evidence: Evidence) -> bool:
     """Returns whether some case has an image, and the logprobs agree on all the text that follows none."""
     if not evidence.comparison.left.chats:
         return False
-    left, right = (side.items(SCORES) for side in evidence.sides)
-    distance = Distance.between([*map(_before_images, left)], [*map(_before_images, right)])
-    return not distance.exceeds(evidence.comparison.tolerance(SCORES))
+    return not _distance_before_images(evidence).exceeds(evidence.comparison.tolerance(SCORES))
+
+
+def _distance_before_images(evidence: Evidence) -> Distance:
+    left, right = ([_before_images(item) for item in side.items(SCORES)] for side in evidence.sides)
+    return Distance.between(left, right)
 
 
 def _before_images(item: Item) -> Item:
@@ -73,6 +78,8 @@ def proved_cause(evidence: Evidence) -> Asking[Diagnosis | None]:
             is_noise = not left_over.exceeds(comparison.tolerance(SCORES))
             if is_noise and left_over.mean_abs <= UNEXPLAINED * distance.mean_abs:
                 return cause
+    if _distance_before_images(evidence).tokens < LEAST_TEXT_TOKENS:
+        return other_source(evidence, "model")
     return coded_cause("image_features", side=side)
 
 

@@ -63,7 +63,7 @@ function sideBySide({ check, case: name, reference, cell }) {
 
 // Results may be a stranger's, so nothing but a picture in the address itself is shown.
 function thumbnails(images) {
-  const figures = images.filter(({ thumbnail }) => /^data:image\/jpeg;base64,[\w+/=]+$/.test(thumbnail)).map((image) =>
+  const figures = images.filter(({ thumbnail }) => /^data:image[/]jpeg;base64,[\w+/=]+$/.test(thumbnail)).map((image) =>
     make("figure", {}, make("img", { src: image.thumbnail, alt: `An image of ${image.case}` }),
       make("figcaption", { class: "hint" }, `${image.case}, ${image.width} × ${image.height}`)),
   );

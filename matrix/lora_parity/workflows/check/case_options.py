@@ -9,6 +9,7 @@ from lora_parity.spec.case_file import read_cases
 from lora_parity.spec.case_source import Advice, Note
 from lora_parity.spec.cases import Case
 from lora_parity.spec.field_types import text_encoding
+from lora_parity.spec.image_parts import IMAGE_COLUMNS
 from lora_parity.spec.locations import not_found
 from lora_parity.spec.schema import CasesSection, Columns
 
@@ -44,7 +45,7 @@ class CaseOptions:
             except ValueError as error:
                 raise InputError(f"--encoding: {error}") from error
 
-    def read(self, note: Note, images: str = "file") -> list[Case]:
+    def read(self, note: Note, images: str = "file", on_unused: Note = str) -> list[Case]:
         """Returns all of the file's cases, or raises InputError. `note` is called with what the user should know."""
         if os.path.isdir(self.path):
             raise InputError(f"--cases: `{self.path}` is a folder. Give the file in it that holds the cases.")
@@ -59,7 +60,13 @@ class CaseOptions:
             columns=Columns(**self._column_of_part()),
             images=images,
         )
-        return read_cases(self.path, section, note=note, advice=CHECK_ADVICE)
+        return read_cases(self.path, section, note=note, advice=CHECK_ADVICE, on_unused=on_unused)
+
+    def has_unread_images(self, note: Note) -> bool:
+        """Reads the cases without their column of images, and returns whether they have one."""
+        unused_columns: list[str] = []
+        self.read(note, "none", unused_columns.append)
+        return any(column in IMAGE_COLUMNS for column in unused_columns)
 
     @property
     def spec_value(self) -> str | dict[str, object]:

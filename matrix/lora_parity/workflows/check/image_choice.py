@@ -1,19 +1,25 @@
 """Decides which images `check` measures on."""
 
-from lora_parity.core.errors import InputError
 from lora_parity.core.events import Listener
 from lora_parity.models.fetch import Source
 from lora_parity.models.processors import image_settings, takes_images
 from lora_parity.models.tokenizer_facts import TokenizerFacts
+from lora_parity.results.model import Matrix
 from lora_parity.spec.case_images import have_images
 from lora_parity.workflows.check.gguf_entries import gguf_engines
 from lora_parity.workflows.check.options import CheckOptions
 
 
 def choose_images(options: CheckOptions, model: Source, tokenizer: TokenizerFacts, listener: Listener) -> str:
-    """Returns the value for `images` in the spec's `cases`. A model that takes images gets some wherever it can."""
+    """Returns the value for `images` in the spec's `cases`. A model that takes images gets some wherever it can.
+
+    It reads the user's cases. The spec does so again, but its errors and notes would name its own keys, and not flags.
+    """
     if not takes_images(model.config()):
-        return "none" if _has_column_of_images(options) else "file"
+        # The trainer of such a model has read no column of images either.
+        return "none" if options.cases and options.cases.has_unread_images(listener.note) else "file"
+    if options.cases and have_images(options.cases.read(listener.note)):
+        return "file"
     if gguf_engines(options):
         obstacle = "this tool gives none to llama.cpp or Ollama"
     elif not image_settings(model.folder()):
@@ -26,12 +32,10 @@ def choose_images(options: CheckOptions, model: Source, tokenizer: TokenizerFact
     return "file"
 
 
-def _has_column_of_images(options: CheckOptions) -> bool:
-    """Returns whether the user's cases are other ones if their images are read. A text model's trainer read none."""
-    if options.cases is None:
-        return False
-    without_column = options.cases.read(str, "none")
-    try:
-        return have_images(options.cases.read(str)) and not have_images(without_column)
-    except InputError:
-        return True
+def why_images_failed(matrix: Matrix) -> str | None:
+    """Returns why this tool could not give some server the images, which is no verdict on that server."""
+    for cell in matrix.cells:
+        finding = cell.checks["image"]
+        if cell.status == "skipped" or finding.figures.get("lacking"):
+            return finding.reason or cell.reason
+    return None

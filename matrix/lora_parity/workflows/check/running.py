@@ -10,17 +10,18 @@ from lora_parity.models.serving.views import Views
 from lora_parity.results.folder import check_writable
 from lora_parity.results.model import Matrix
 from lora_parity.runner import open_executor
+from lora_parity.runner.measurer import ReferenceFailed
 from lora_parity.runner.planner import make_plan
 from lora_parity.spec.load import load_spec
 from lora_parity.workflows.check.adapter import GivenAdapter
 from lora_parity.workflows.check.deployments import trained_model
 from lora_parity.workflows.check.gguf_entries import gguf_engines
-from lora_parity.workflows.check.image_choice import choose_images
+from lora_parity.workflows.check.image_choice import choose_images, why_images_failed
 from lora_parity.workflows.check.options import CheckOptions
 from lora_parity.workflows.check.own_files import refuse_users_files, write_spec
 from lora_parity.workflows.check.quantised_base import quantised_base
 from lora_parity.workflows.check.remedies import RemedySearch
-from lora_parity.workflows.check.spec_writing import built_in_cases, draft_spec
+from lora_parity.workflows.check.spec_writing import built_in_cases, draft_spec, with_images
 from lora_parity.workflows.check.subject_choice import run_or_fall_back
 from lora_parity.workflows.result_writing import write_results
 from lora_parity.workflows.run import measure_plan
@@ -41,28 +42,35 @@ def measure(options: CheckOptions, adapter: GivenAdapter, sources: Sources, cach
     refuse_users_files(options.out, writes_cases=not options.cases)
     trainer = Views(sources, cache).trainer(adapter.name, model, adapter.location, None)
     images = choose_images(options, sources.get(model, "config"), trainer.tokenizer, listener)
-    cases = None
-    if options.cases:
-        # The spec reads them again, but its errors and notes would name its own keys, and not the flags.
-        options.cases.read(listener.note, images)
-    else:
-        cases = built_in_cases(trainer.tokenizer, for_gguf=bool(gguf_engines(options)))
-    draft = draft_spec(options, adapter, model, quantised, command, images, cache, listener)
+    cases = None if options.cases else built_in_cases(trainer.tokenizer, for_gguf=bool(gguf_engines(options)))
+    draft = draft_spec(options, adapter, model, quantised, command, cache, listener)
+
+    def on_text_alone(content: Mapping[str, object], reason: str) -> Matrix:
+        listener.note(f"The built-in images can't be used here, so only text is judged: {reason}")
+        return write_and_run({**content, "cases": draft["cases"]})
 
     def write_and_run(content: Mapping[str, object]) -> Matrix:
         spec = dataclasses.replace(load_spec(write_spec(options.out, content, cases)), notes=[])
-        with open_executor(spec.file, cache, listener) as executor:
-            plan = make_plan(spec, cache, executor, listener)
-            is_slow = any(run.kernels.most_cases for run in plan.runs)
-            if is_slow and content["generation"] != FEW_NEW_TOKENS["generation"]:
-                measured = None
-            else:
-                measured = measure_plan(plan, executor, listener)
+        has_drawn_images = spec.file.cases.images == "drawn"
+        try:
+            with open_executor(spec.file, cache, listener) as executor:
+                plan = make_plan(spec, cache, executor, listener)
+                is_slow = any(run.kernels.most_cases for run in plan.runs)
+                if is_slow and content["generation"] != FEW_NEW_TOKENS["generation"]:
+                    measured = None
+                else:
+                    measured = measure_plan(plan, executor, listener)
+        except ReferenceFailed as error:
+            if not has_drawn_images:
+                raise
+            return on_text_alone(content, str(error))
         if measured is None:
             listener.note("This engine is slow without a GPU, so answers are cut after 8 tokens.")
             return write_and_run({**content, **FEW_NEW_TOKENS})
 
         matrix, evidence = measured
+        if has_drawn_images and (reason := why_images_failed(matrix)):
+            return on_text_alone(content, reason)
         # The verdict is kept even if the search for a remedy is stopped.
         written = write_results(options.out, matrix, evidence, listener)
         cells = list(matrix.cells)
@@ -74,4 +82,4 @@ def measure(options: CheckOptions, adapter: GivenAdapter, sources: Sources, cach
             return written
         return write_results(options.out, dataclasses.replace(matrix, cells=cells), evidence, listener)
 
-    return run_or_fall_back(write_and_run, draft, model, listener)
+    return run_or_fall_back(write_and_run, with_images(draft, images), model, listener)

@@ -1,6 +1,7 @@
 """Drafts the spec and the cases that `check` runs."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 from lora_parity.core.cache import Cache
@@ -35,19 +36,15 @@ def draft_spec(
     model: Location,
     quantised: QuantisedBase | None,
     command: ServerCommand | None,
-    images: str,
     cache: Cache,
     listener: Listener,
 ) -> dict[str, object]:
-    """Returns the spec's content, with its keys in the order in which they are written. `images` is that of `cases`."""
-    cases = options.cases.spec_value if options.cases else CASES_NAME
-    if images != "file":
-        cases = {**(cases if isinstance(cases, dict) else {"path": cases}), "images": images}
+    """Returns the spec's content, with its keys in the order in which they are written."""
     entries = _server_entries(options, adapter, model, command, cache, listener)
     spec: dict[str, object] = {
         "model": as_in_spec(model),
         "adapters": {adapter.name: as_in_spec(adapter.location)},
-        "cases": cases,
+        "cases": options.cases.spec_value if options.cases else CASES_NAME,
         "generation": {"max_new_tokens": NEW_TOKENS},
         "checks": ["tokens", "base", "adapter", "greedy"],
         "stress": "none",
@@ -64,6 +61,14 @@ def draft_spec(
     spec["reference"] = quantised.reference(reference) if quantised else reference
     spec["matrix"] = entries
     return spec
+
+
+def with_images(spec: Mapping[str, object], images: str) -> dict[str, object]:
+    """Returns a spec's content with this value for `images` in its `cases`. The default is not written."""
+    cases = spec["cases"]
+    if images != "file":
+        cases = {**(cases if isinstance(cases, dict) else {"path": cases}), "images": images}
+    return {**spec, "cases": cases}
 
 
 def _server_entries(
