@@ -107,9 +107,13 @@ class Processor:
     files: dict
 
 
+#: Published processors write these out. Without them vLLM would not normalise an image.
+NORMALISED = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+
+
 def qwen_processor(name, video_processor, patch_size):
     shared = {"processor_class": name, "patch_size": patch_size, "size": {"shortest_edge": 4096, "longest_edge": 65536}}
-    shared |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    shared |= NORMALISED
     files = {
         "preprocessor_config.json": shared | {"image_processor_type": "Qwen2VLImageProcessorFast"},
         "video_preprocessor_config.json": shared | {"video_processor_type": video_processor},
@@ -130,6 +134,7 @@ PROCESSORS = {
                 "image_processor_type": "Gemma3ImageProcessor",
                 "processor_class": "Gemma3Processor",
                 "size": {"height": 224, "width": 224},
+                **NORMALISED,
             },
             "processor_config.json": {"processor_class": "Gemma3Processor", "image_seq_length": 16},
         },
@@ -143,6 +148,7 @@ PROCESSORS = {
                 "processor_class": "LlavaProcessor",
                 "size": {"shortest_edge": 84},
                 "crop_size": {"height": 84, "width": 84},
+                **NORMALISED,
             },
             "processor_config.json": {
                 "processor_class": "LlavaProcessor",

@@ -26,7 +26,7 @@ from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.recorder import Measured, Recorder, run_key
 from lora_parity.runner.scheduler import ResourceRequest
 from lora_parity.runner.store import Store
-from lora_parity.runner.worker import Executor, Worker, WorkerForEachAdapter
+from lora_parity.runner.worker import Executor, Worker, WorkerForEachGroup
 from lora_parity.spec.serving.template_options import without_template_options
 from lora_parity_harness.protocol import Record
 from lora_parity_harness.requests import AnyRequest
@@ -134,22 +134,25 @@ class Measurer:
             yield Recorder(run, key, store, _skip, repeat, claim=lambda: None), log
             return
 
-        worker: Worker | WorkerForEachAdapter
-        if self._takes_one_adapter_at_a_time(run):
-            worker = WorkerForEachAdapter(run, functools.partial(self._worker, log=log))
+        worker: Worker | WorkerForEachGroup
+        if groups := self._groups_to_keep_apart(run):
+            worker = WorkerForEachGroup(run, groups, functools.partial(self._worker, log=log))
         else:
             worker = self._worker(run, log)
         with contextlib.ExitStack() as file_locks, contextlib.closing(worker):
             claim = functools.partial(self._claim, run, name, file_locks)
             yield Recorder(run, key, store, worker.ask, repeat, claim), log
 
-    def _takes_one_adapter_at_a_time(self, run: Run) -> bool:
-        """Returns whether the run's engine is started anew for each adapter."""
+    def _groups_to_keep_apart(self, run: Run) -> Sequence[Sequence[str | None]]:
+        """Returns the groups of adapters for each of which the engine is started anew, or none if it takes them all."""
         if len(run.adapters) < 2:
-            return False
-        # An engine's LoRA for the tower can fail with any adapter, so one that doesn't need it is measured without.
+            return []
+        if any(rule.one_adapter for rule in run.rules):
+            return [[adapter] for adapter in (None, *run.adapters)]
+        # An engine's LoRA for the tower can fail with any adapter, so those that don't need it are measured without.
         with_switch = adapters_with_tower_switch(self.plan, run)
-        return any(rule.one_adapter for rule in run.rules) or 0 < len(with_switch) < len(run.adapters)
+        others = [adapter for adapter in run.adapters if adapter not in with_switch]
+        return [others, with_switch] if others and with_switch else []
 
     def _worker(self, run: Run, log: Path) -> Worker:
         process = self.executor.process(self.plan, run, log)

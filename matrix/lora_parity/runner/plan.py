@@ -54,9 +54,9 @@ class Run:
         substitute = self.subject.substitutes[adapter]
         return replace(self, label=f"{self.label}, on {substitute.title}", subject=substitute)
 
-    def with_only(self, adapter: str | None) -> "Run":
+    def with_only(self, names: Sequence[str | None]) -> "Run":
         """Returns the same run without its other adapters."""
-        adapters = {name: source for name, source in self.adapters.items() if name == adapter}
+        adapters = {name: source for name, source in self.adapters.items() if name in names}
         return replace(self, subject=replace(self.subject, adapters=adapters))
 
     def with_setting(self, name: str, value: object) -> "Run":

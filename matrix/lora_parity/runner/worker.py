@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -199,16 +199,20 @@ class Worker:
         return record
 
 
-class WorkerForEachAdapter:
-    """Gives each adapter an engine of its own, for an engine in which one adapter can fail the others.
+class WorkerForEachGroup:
+    """Gives each group of adapters an engine of its own, where one adapter can fail the others.
 
-    Only one of those engines is alive at a time.
+    Only one of those engines is alive at a time. A group that has None is the one to answer for the base model.
+    Without such a group, the engine that was asked last does.
     """
 
-    def __init__(self, run: Run, make_worker: Callable[[Run], Worker]) -> None:
+    def __init__(self, run: Run, groups: Sequence[Sequence[str | None]], make_worker: Callable[[Run], Worker]) -> None:
         self._run = run
+        self._groups = groups
         self._make_worker = make_worker
-        self._workers: dict[str | None, Worker] = {}
+        #: The workers, by the number of their group.
+        self._workers: dict[int, Worker] = {}
+        self._last_asked = 0
 
     def close(self) -> None:
         """Ends the engine that is alive."""
@@ -216,11 +220,12 @@ class WorkerForEachAdapter:
             worker.close()
 
     def ask(self, request: AnyRequest, title: str) -> Record:
-        """Returns the answer of the engine that has the request's adapter alone."""
-        adapter = request.adapter
-        if adapter not in self._workers:
-            self._workers[adapter] = self._make_worker(self._run.with_only(adapter))
-        for other_adapter, worker in self._workers.items():
-            if other_adapter != adapter:
+        """Returns the answer of the engine that has the request's adapter."""
+        numbers = [number for number, group in enumerate(self._groups) if request.adapter in group]
+        asked = self._last_asked = numbers[0] if numbers else self._last_asked
+        if asked not in self._workers:
+            self._workers[asked] = self._make_worker(self._run.with_only(self._groups[asked]))
+        for number, worker in self._workers.items():
+            if number != asked:
                 worker.close()
-        return self._workers[adapter].ask(request, title)
+        return self._workers[asked].ask(request, title)

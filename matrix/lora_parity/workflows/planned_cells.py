@@ -102,8 +102,8 @@ def setup_of(plan: Plan, run: Run, adapter: str | None, *, started: bool) -> Set
     if run.kernels.most_cases:
         setup["most_cases"] = run.kernels.most_cases
     if started and plan.spec.has_images:
-        # Where adapters need different options, each has had an engine of its own.
-        setup["options"] = image_options(plan, run.with_only(adapter))
+        # Adapters that need different options have had different engines.
+        setup["options"] = image_options(plan, run.with_only([adapter]))
     return setup
 
 
