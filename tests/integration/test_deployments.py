@@ -13,6 +13,7 @@ from integration.tool import ON_THE_CPU, SPECS
 from support import adapters
 
 VLLM, SGLANG = "vllm==0.32.0", "sglang==0.5.20"
+EITHER = [VLLM, pytest.param(SGLANG, marks=pytest.mark.extra)]
 NEWEST = {"vllm": "0.36.0", "sglang": "1.0.1"}
 MODEL = SPECS / "embedded/model"
 CHATS = "".join(json.dumps({"messages": [{"role": "user", "content": text}]}) + "\n" for text in ("Hello", "Why?"))
@@ -54,7 +55,7 @@ def test_an_adapter_from_trl_does_not_agree_under_the_plain_commands(trained):
     assert [need["flag"] for need in sglang["remedy"]["added"]] == ["--tokenizer-path"]
 
 
-@pytest.mark.parametrize("release", [VLLM, SGLANG])
+@pytest.mark.parametrize("release", EITHER)
 def test_the_printed_command_started_by_hand_answers_and_stops_as_the_trainer_does(tool, trained, release):
     folder, remedy = trained["folder"], trained["cells"][release]["remedy"]
     assert remedy["proved"]
@@ -99,9 +100,6 @@ def entry(release, flags="", model=MODEL):
 
 def edit_json(file, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
-
-
-EITHER = [VLLM, pytest.param(SGLANG, marks=pytest.mark.extra)]
 
 
 @pytest.mark.parametrize("release", EITHER)
@@ -150,6 +148,7 @@ def test_added_tokens_are_named_and_no_server_is_sent_an_id_that_it_lacks(job, w
     assert causes["added_tokens"]["fields"]["trained"] == "<plan> and </plan>"
 
 
+@pytest.mark.extra
 def test_the_newest_servers_agree_on_a_healthy_adapter_under_the_plain_commands(job, tmp_path):
     shutil.copytree(adapters.SOURCE, tmp_path / "adapter")
     entries = [entry(f"{package}=={version}") for package, version in NEWEST.items()]

@@ -130,6 +130,7 @@ def test_a_repro_folder_shows_vllms_fault_on_its_own(vllm_repro):
     assert vllm_repro["ending"] == (1, "The fault shows.")
 
 
+@pytest.mark.extra
 def test_a_repro_folder_shows_transformers_fault_on_its_own(tool, history, specs, tmp_path):
     tool.call("repro", history["out"], "hf-4.32.1", "--out", tmp_path / "repro")
     assert tool.run_repro(tmp_path / "repro", MODEL=specs / "embedded/model") == (1, "The fault shows.")

@@ -106,13 +106,14 @@ def test_a_healthy_adapter_agrees_and_quantising_is_only_a_cost(work, job):
     assert "the smallest file that keeps the fine-tune" in result["markdown"]
 
 
-def test_no_healthy_adapter_differs_through_quantising_however_weak_it_is(work, job):
+@pytest.mark.parametrize("seeds", [2, pytest.param(10, marks=pytest.mark.extra)])
+def test_no_healthy_adapter_differs_through_quantising_however_weak_it_is(work, job, seeds):
     """These move the logprobs only a few times as far as Q8_0 does, and about as far as Q4_K_M."""
-    adapters = {f"seed-{seed}": {"synthetic": "plain", "seed": seed} for seed in range(10)}
+    adapters = {f"seed-{seed}": {"synthetic": "plain", "seed": seed} for seed in range(seeds)}
     checks = ["base", "adapter", "greedy"]
     spec = write_spec(work / "seeds.yaml", both_engines("q8_0", "q4_k_m"), adapters=adapters, checks=checks)
     cells = [cell for cell in job("run", spec)["cells"] if not cell["reference"]]
-    assert len(cells) == 40 and all("retained" in cell["checks"]["adapter"] for cell in cells)
+    assert len(cells) == 4 * seeds and all("retained" in cell["checks"]["adapter"] for cell in cells)
     assert {cell["status"] for cell in cells} <= {"agree", "inconclusive"}
 
 
@@ -217,6 +218,7 @@ def test_a_merged_file_is_judged_in_a_type_that_ollama_cannot_make_a_base_model_
     assert (cell["status"], cell["loaded"]["gguf"]["type"]) == ("agree", "q5_k_m")
 
 
+@pytest.mark.extra
 def test_fix_merges_where_ollama_takes_no_adapter(tmp_path, work, tool):
     """Ollama runs a Qwen3 in an engine of its own, which has no LoRA."""
 

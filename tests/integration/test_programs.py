@@ -25,7 +25,7 @@ def both(specs):
 
 
 @pytest.mark.usefixtures("job")  # It removes the images afterwards.
-@pytest.mark.parametrize("runtime", ["venv", "docker"])
+@pytest.mark.parametrize("runtime", ["venv", pytest.param("docker", marks=pytest.mark.extra)])
 def test_both_servers_and_the_converters_start(runtime, tool, both):
     _, *runs = tool.json("build", both, "--device=cpu", f"--runtime={runtime}")["runs"]
     assert [(run["status"], run["reason"]) for run in runs] == [("built", "")] * 2

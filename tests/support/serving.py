@@ -9,6 +9,16 @@ from lora_parity import api
 
 BASE_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 OWN_TEMPLATE = "{% for m in messages %}### {{ m.content }}\n{% endfor %}###"
+IMAGE_TEMPLATE = (
+    "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{{ part.text if part.type == 'text' else '<img>' }}{% endfor %}{% endif %}{% endfor %}"
+)
+IMAGE_SETTINGS = {
+    "image_processor_type": "Qwen2VLImageProcessor",
+    "min_pixels": 100,
+    "max_pixels": 9000,
+    "patch_size": 14,
+}
 TOKENS = ["<end>", "<done>", "<pad>"]
 WIDTH = 8
 VLLM = "vllm serve ./model --enable-lora --lora-modules a=./adapter"
@@ -32,6 +42,15 @@ def write_model(folder):
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps({"vocab_size": 4, "eos_token_id": 0}))
     write_tokenizer(folder)
+
+
+def write_vision_model(folder):
+    folder.mkdir()
+    (folder / "config.json").write_text(
+        json.dumps({"vocab_size": 4, "eos_token_id": 0, "vision_config": {"depth": 32}})
+    )
+    (folder / "preprocessor_config.json").write_text(json.dumps(IMAGE_SETTINGS))
+    write_tokenizer(folder, IMAGE_TEMPLATE)
 
 
 def write_adapter(folder, rank=8, modules=("q_proj", "k_proj", "v_proj", "o_proj"), model="model"):

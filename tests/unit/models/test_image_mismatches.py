@@ -13,13 +13,7 @@ from lora_parity.models.image_modules import image_modules
 from lora_parity.models.processors import image_settings, trainers_processor_files
 from lora_parity.models.small_adapter import needs_of, outline_of
 from support import serving
-from support.serving import SGLANG, VLLM, WIDTH, look
-
-TEMPLATE = (
-    "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
-    "{{ part.text if part.type == 'text' else '<img>' }}{% endfor %}{% endif %}{% endfor %}"
-)
-SETTINGS = {"image_processor_type": "Qwen2VLImageProcessor", "min_pixels": 100, "max_pixels": 9000, "patch_size": 14}
+from support.serving import IMAGE_SETTINGS, IMAGE_TEMPLATE, SGLANG, VLLM, WIDTH, look
 
 
 def write(path, content):
@@ -35,10 +29,7 @@ def add_module(adapter, module, b_value=1):
 
 @pytest.fixture
 def model(tmp_path):
-    serving.write_model(tmp_path / "model")
-    serving.write_tokenizer(tmp_path / "model", TEMPLATE)
-    write(tmp_path / "model/config.json", {"vocab_size": 4, "eos_token_id": 0, "vision_config": {"depth": 32}})
-    write(tmp_path / "model/preprocessor_config.json", SETTINGS)
+    serving.write_vision_model(tmp_path / "model")
     return tmp_path / "model"
 
 
@@ -106,14 +97,14 @@ def test_sglang_must_be_told_to_give_gemma_images(model):
 
 
 def test_a_template_without_a_place_for_images_is_a_doubt(tmp_path):
-    (tmp_path / "text.jinja").write_text(TEMPLATE.replace("<img>", ""))
+    (tmp_path / "text.jinja").write_text(IMAGE_TEMPLATE.replace("<img>", ""))
     (server,) = api.check("./adapter", quick=True, serve=f"{VLLM} --chat-template text.jinja")["servers"]
     assert [doubt["code"] for doubt in server["doubts"]] == ["template_drops_image"]
 
 
 def test_a_merge_gets_the_trainers_processor_in_both_places_that_are_read(adapter, model):
-    write(model / "processor_config.json", {"image_processor": SETTINGS, "video_processor": {"fps": 2}})
-    write(adapter / "preprocessor_config.json", SETTINGS | {"max_pixels": 500})
+    write(model / "processor_config.json", {"image_processor": IMAGE_SETTINGS, "video_processor": {"fps": 2}})
+    write(adapter / "preprocessor_config.json", IMAGE_SETTINGS | {"max_pixels": 500})
     files = trainers_processor_files(adapter, model)
     assert files["processor_config.json"]["video_processor"] == {"fps": 2}
     for name, content in files.items():
