@@ -3,7 +3,9 @@
 import base64
 import hashlib
 import io
+import os
 import re
+import unicodedata
 import warnings
 from dataclasses import dataclass
 from functools import cached_property
@@ -127,7 +129,10 @@ def _path_of(text: str, folder: Path) -> Path:
     if "\0" in text:
         raise ValueError("an image's path holds a NUL character.")
     path = Path(text.replace("\\", "/"))
-    return path.expanduser() if path.parts[:1] == ("~",) else folder / path
+    path = path.expanduser() if path.parts[:1] == ("~",) else folder / path
+    # macOS takes é as one character or as two in a name, so a dataset from there may have one in a row and one on disk.
+    spellings = [path, *(Path(unicodedata.normalize(form, str(path))) for form in ("NFC", "NFD"))]
+    return next(filter(os.path.exists, spellings), path)
 
 
 def _decoded(content: bytes) -> ImageContent:

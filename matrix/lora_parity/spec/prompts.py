@@ -12,7 +12,7 @@ from typing import Any
 from lora_parity.core.errors import nearest
 from lora_parity.core.text import some
 from lora_parity.spec.case_source import Advice
-from lora_parity.spec.image_parts import image_part
+from lora_parity.spec.image_parts import IMAGE_COLUMNS, image_part
 from lora_parity.spec.strict_json import parse_json
 
 #: These columns can hold a prompt. The first that a row has filled counts, unless the row has a conversation.
@@ -164,7 +164,7 @@ def _prompt_column(row: Row, advice: Advice) -> str:
 def _advice_for_no_prompt(row: Row, advice: Advice) -> str:
     how = f"Name the prompt's column with {advice.column_example}, or join several with {advice.template}."
     for column in row:
-        if meant := nearest(column, ("prompt", "messages")):
+        if column not in IMAGE_COLUMNS and (meant := nearest(column, ("prompt", "messages"))):
             return f"Did you mean `{meant}` for `{column}`? {how}"
     names = [f"`{column}`" for column in row]
     return f"This one has {some(names, 8) if names else 'no column'}. {how}"

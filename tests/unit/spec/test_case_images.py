@@ -219,3 +219,15 @@ def test_only_the_images_of_the_cases_that_are_used_are_opened(load):
     assert len(load(rows, max_cases=1).cases) == 1
     with pytest.raises(InputError, match="is not there"):
         load(rows)
+
+
+@pytest.mark.parametrize(("on_disk", "in_row"), [("caf\xe9", "cafe\u0301"), ("cafe\u0301", "caf\xe9")])
+def test_an_accent_in_a_files_name_may_be_spelled_either_way(read, tmp_path, on_disk, in_row):
+    (tmp_path / f"{on_disk}.png").write_bytes(RED)
+    (case,) = read({"prompt": "What?", "image": f"{in_row}.png"})
+    assert contents(case) == [RED]
+
+
+def test_a_column_of_images_is_not_taken_for_a_misspelled_prompt(read):
+    with pytest.raises(InputError, match="This one has `image`"):
+        read({"image": "blue.png"})
