@@ -109,12 +109,16 @@ def tables(session: nox.Session) -> None:
         lora_parity(session, "report", scratch, "--out", str(ROOT / "results" / name), "--keep=locks", *formats)
     session.run("python", "scripts/repair_table.py")
     session.run("python", "scripts/architecture_table.py")
+    session.run("python", "scripts/architecture_table.py", "--images")
     session.run("python", "scripts/known_faults.py")
 
 
 @nox.session
 def architectures(session: nox.Session) -> None:
-    """Remake only results/architectures: nox -s architectures [-- --family qwen3.5 --release vllm==0.29.0]."""
+    """Remake only results/architectures: nox -s architectures [-- --family qwen3.5 --release vllm==0.29.0].
+
+    With --images, it remakes the rows that are judged on images.
+    """
     install(session)
     session.run("python", "scripts/architecture_table.py", *session.posargs)
     session.run("python", "scripts/known_faults.py")

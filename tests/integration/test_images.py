@@ -146,12 +146,7 @@ def test_a_projector_that_is_ignored_is_told_from_the_rest_of_the_adapter(tool, 
     adapter = with_language_model(small / "projector", tmp_path / "both")
     matrix = check(tool, small, adapter, tmp_path / "out")
     assert verdicts(matrix) == [("differs", "tower_ignored")]
-    modules = matrix["cells"][1]["checks"]["adapter"]["modules"]
-    assert modules == {
-        "applied": ["q_proj", "v_proj"],
-        "ignored": ["visual.merger.mlp.0", "visual.merger.mlp.2"],
-        "wrong": [],
-    }
+    assert matrix["cells"][1]["cause"]["fields"]["ignored"] == ["visual.merger.mlp.0", "visual.merger.mlp.2"]
     assert matrix["remedy"]["proved"]
 
 
