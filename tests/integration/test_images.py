@@ -9,6 +9,7 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 import awkward
+from integration import by_hand
 from integration.tool import ON_THE_CPU
 from lora_parity.core.cache import Cache
 from lora_parity.models.fetch import generated_folder
@@ -148,6 +149,20 @@ def test_a_projector_that_is_ignored_is_told_from_the_rest_of_the_adapter(tool, 
     assert verdicts(matrix) == [("differs", "tower_ignored")]
     assert matrix["cells"][1]["cause"]["fields"]["ignored"] == ["visual.merger.mlp.0", "visual.merger.mlp.2"]
     assert matrix["remedy"]["proved"]
+
+
+@pytest.mark.extra
+def test_a_running_server_is_asked_with_images(tool, small, tmp_path):
+    spec = write_spec(tmp_path, small / "model", [small / "language"], [VLLM | {"engine": "vllm-server"}])
+    tool.call("build", spec, *ON_THE_CPU)
+    command = ["vllm", "serve", small / "model", "--enable-lora", "--lora-modules"]
+    command += [f"{name}={small / name}" for name in ("language", "tower")]
+    with by_hand.started(tool, spec, "vllm==0.32.0", command, tmp_path) as url:
+        for name, verdict in {"language": ("agree", None), "tower": ("differs", "tower_ignored")}.items():
+            options = [f"--model={small / 'model'}", f"--url={url}", f"--served-as={name}", f"--out={tmp_path / name}"]
+            matrix = tool.json("check", small / name, *options, *ON_THE_CPU)
+            assert verdicts(matrix) == [verdict]
+            assert matrix["cells"][1]["checks"]["image"]["status"] == "agree"
 
 
 def test_an_adapter_on_the_tower_is_not_agree_on_text_alone(job, small, tmp_path):
