@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from lora_parity import api
 from lora_parity.results.cells import FAILURES
-from lora_parity.results.known import KNOWN_FILE
+from lora_parity.results.known import KNOWN_FILE, WITH_IMAGES
 
 RESULTS = Path(__file__).resolve().parent.parent / "results"
 BENCHMARK = RESULTS.with_name("benchmarks") / "verdicts"
@@ -28,6 +28,11 @@ BENCHMARK_KINDS = {
 ONLY_WITH_TIED_WEIGHTS = {("llama.cpp", "embeddings"), ("ollama", "embeddings")}
 
 
+def kind_of(adapter):
+    """The rows with images have a plain adapter under the name `language`."""
+    return WITH_IMAGES if adapter == "language" else adapter
+
+
 def release_of(cell):
     package = cell.engine if cell.engine in cell.packages else "peft"
     return package, cell.packages[package]
@@ -41,7 +46,7 @@ def faults_in(matrix, architecture):
         if cell.status in FAILURES and (engine, cell.adapter) not in ONLY_WITH_TIED_WEIGHTS:
             yield {
                 "architecture": architecture,
-                "feature": cell.adapter,
+                "feature": kind_of(cell.adapter),
                 "engine": engine,
                 "version": version,
                 "status": cell.status,
@@ -76,12 +81,9 @@ def gathered():
     architectures = set()
     for file in sorted(RESULTS.glob("architectures/**/matrix.json")):
         matrix = api.read_results(file)
-        if "image" in matrix.subject["checks"]:
-            # Those rows stand for no kind of adapter that `check --quick` looks up.
-            continue
         architectures.add(architecture := matrix.subject["miniature"]["architecture"])
         faults += faults_in(matrix, architecture)
-        kinds.update(matrix.subject["adapters"])
+        kinds.update(map(kind_of, matrix.subject["adapters"]))
     return {"architectures": sorted(architectures), "kinds": sorted(kinds), "faults": faults}
 
 

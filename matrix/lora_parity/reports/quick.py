@@ -21,6 +21,9 @@ KINDS = {
     "alora_invocation_tokens": "aLoRA (alora_invocation_tokens)",
     "q_without_v": "q_proj without v_proj",
     "targets_pattern": "a pattern as target_modules",
+    "images": "cases with images",
+    "tower": "weights in the vision tower",
+    "projector": "weights in the projector",
 }
 
 

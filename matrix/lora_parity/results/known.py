@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import TypedDict
 
 KNOWN_FILE = Path(__file__).with_name("known.json")
+#: A fault of this kind shows with any adapter, once a case has an image.
+WITH_IMAGES = "images"
 #: Of these features, which no table has, this much is plain from an engine's source.
 READ_IN_SOURCE = {"base_bias": "vLLM refuses any `bias` other than none"}
 

@@ -111,3 +111,16 @@ def test_a_merge_gets_the_trainers_processor_in_both_places_that_are_read(adapte
         write(model / name, content)
     assert image_settings(model) == image_settings(adapter)
     assert files["preprocessor_config.json"]["max_pixels"] == 500
+
+
+def test_the_tables_faults_with_images_are_known_for_the_architecture(adapter, model):
+    config = json.loads((model / "config.json").read_text())
+    write(model / "config.json", config | {"architectures": ["LlavaForConditionalGeneration"]})
+
+    def known():
+        return {(fault["feature"], fault["engine"]) for fault in api.check("./adapter", quick=True)["known"]}
+
+    assert known() >= {("images", "sglang")}
+    assert ("tower", "vllm") not in known()
+    add_module(adapter, "vision_tower.encoder.layers.0.self_attn.q_proj")
+    assert ("tower", "vllm") in known()

@@ -12,10 +12,11 @@ from lora_parity.models.adapter_kinds import kinds_of, unknown_keys
 from lora_parity.models.base_models import GivenModel
 from lora_parity.models.conversions import layout_of
 from lora_parity.models.fetch import Sources
+from lora_parity.models.image_modules import image_modules
 from lora_parity.models.inspection import inspect
 from lora_parity.models.looks import Look
 from lora_parity.models.surroundings import look_around
-from lora_parity.results.known import READ_IN_SOURCE, PublishedFault, known_faults, measured_kinds
+from lora_parity.results.known import READ_IN_SOURCE, WITH_IMAGES, PublishedFault, known_faults, measured_kinds
 from lora_parity.results.model import FORMAT
 from lora_parity.results.wording import coded_cause
 from lora_parity.workflows.check.adapter import GivenAdapter
@@ -102,9 +103,9 @@ def quick_look(
         )
     if not adapter.location.folder:
         around.not_looked_at.append("weights in its repository that are not in .safetensors, .bin or .pt files")
-    kinds = kinds_of(files, model_config) if files.is_lora else []
+    kinds = [*kinds_of(files, model_config), *image_modules(files)] if files.is_lora else []
     features = _look_at_features(files, kinds)
-    architecture_in_tables, faults = known_faults(architecture, kinds)
+    architecture_in_tables, faults = known_faults(architecture, [*kinds, WITH_IMAGES])
     servers = []
     if command:
         faults = [fault for fault in faults if fault["engine"] == command.server.package]
