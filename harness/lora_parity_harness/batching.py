@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import json
+import math
 from typing import Any
 
+from lora_parity_harness.decoys import decoy
 from lora_parity_harness.engines.base import LoadedEngine, RoutedPrompt, ServingEngine
-from lora_parity_harness.protocol import Item, ItemPairs
+from lora_parity_harness.protocol import Item, ItemPairs, TopTokens
 from lora_parity_harness.requests import Batch, Prompt
-from lora_parity_harness.variations import decoy
 
 #: The prompts that only keep the engine busy are cut to this many tokens.
 FILLER_TOKENS = 2
+#: There is a decoy for each slot, within these limits. The first has another rank, and the second other targets.
+LEAST_DECOYS = 2
 MOST_DECOYS = 16
+#: So many of the prompts are sent to every adapter at once.
+MIXED_PROMPTS = 2
 
 
 class _Sender:
@@ -21,6 +27,8 @@ class _Sender:
         self._engine = engine
         self._adapter = adapter
         self._settings = settings
+        #: What each prompt gave alone, by its ids and its adapter.
+        self._first_outputs: dict[tuple[tuple[int, ...], str | None], Item] = {}
 
     def _forget_prefixes(self) -> None:
         if isinstance(self._engine, ServingEngine):
@@ -35,42 +43,42 @@ class _Sender:
         self._forget_prefixes()
         return self.send(prompt, self._adapter)
 
-    def among(self, prompts: list[Prompt], fillers: list[RoutedPrompt]) -> list[Item]:
-        """Continues the prompts in one call. The fillers are spread between them, so that some wait in the queue."""
+    def first_alone(self, routed: RoutedPrompt) -> Item:
+        """Returns what a prompt gives alone with any adapter. The engine is asked only once for each."""
+        key = tuple(routed.prompt.ids), routed.adapter
+        if key not in self._first_outputs:
+            self._forget_prefixes()
+            self._first_outputs[key] = self.send(*routed)
+        return self._first_outputs[key]
+
+    def paired(self, queue: list[RoutedPrompt]) -> ItemPairs:
+        """Continues the prompts in one call, and returns for each its output alone and its output there."""
+        alone = [self.first_alone(routed) for routed in queue]
         self._forget_prefixes()
-        queue: list[RoutedPrompt] = []
-        places = []
-        for index, prompt in enumerate(prompts):
-            places.append(len(queue))
-            queue.append(RoutedPrompt(prompt, self._adapter))
-            queue += fillers[index :: len(prompts)]
-        outputs = self._engine.generate_together(queue, self._settings)
-        return [outputs[place] for place in places]
+        return list(zip(alone, self._engine.generate_together(queue, self._settings)))
 
 
 def try_each_way(engine: LoadedEngine, adapter: str | None, settings: dict[str, Any], batch: Batch) -> Item:
     """Returns an item with a key for each way that the engine has. It pairs the outputs alone with that way's."""
     sender = _Sender(engine, adapter, settings)
     prompts = batch.prompts
-    alone = [sender.alone(prompt) for prompt in prompts]
-
-    def paired_among(fillers: list[RoutedPrompt]) -> ItemPairs:
-        return list(zip(alone, sender.among(prompts, fillers)))
+    own = [RoutedPrompt(prompt, adapter) for prompt in prompts]
+    first_output = sender.first_alone(own[0])
 
     item: Item = {}
-    item["repeated"] = [(alone[0], sender.alone(prompts[0]))]
-    item["together"] = paired_among([])
+    item["repeated"] = [(first_output, sender.alone(prompts[0]))]
+    item["together"] = sender.paired(own)
     if not isinstance(engine, ServingEngine):
         return item
 
-    item["crowded"] = paired_among(_fillers(prompts, [adapter] * batch.crowd))
+    item["crowded"] = _distinct(sender.paired(_in_a_crowd(own, batch.crowd)))
     decoys: list[str] = []
     if engine.slots and adapter:
-        decoys = [decoy(adapter, number) for number in range(min(engine.slots, MOST_DECOYS))]
-        item["mixed"] = paired_among(_fillers(prompts, [*decoys, None]))
+        decoys = [decoy(adapter, number) for number in range(min(max(engine.slots, LEAST_DECOYS), MOST_DECOYS))]
+        item.update(_among_other_adapters(sender, prompts[:MIXED_PROMPTS], [adapter, *decoys]))
 
     prompt = prompts[0]
-    expected = alone[0]
+    expected = first_output
     if engine.caches_prefixes:
         prompt = batch.long
         expected = sender.alone(prompt)
@@ -80,13 +88,40 @@ def try_each_way(engine: LoadedEngine, adapter: str | None, settings: dict[str, 
     return item
 
 
-def _fillers(prompts: list[Prompt], adapters: list[str | None]) -> list[RoutedPrompt]:
-    """Returns a short prompt for each of the adapters. They are the ends of the prompts in turn, without any media."""
-    fillers = []
-    for index, adapter in enumerate(adapters):
-        ids = prompts[index % len(prompts)].ids
-        fillers.append(RoutedPrompt(Prompt(ids[-FILLER_TOKENS:]), adapter))
-    return fillers
+def _in_a_crowd(own: list[RoutedPrompt], crowd: int) -> list[RoutedPrompt]:
+    """Returns the prompts with about `crowd` short ones between them, so that some have to wait in the queue."""
+    queue = []
+    for prompt, adapter in own:
+        # A negative id stands for an image.
+        text_ids = [token for token in prompt.ids if token >= 0]
+        filler = RoutedPrompt(Prompt(text_ids[:FILLER_TOKENS]), adapter)
+        queue += [RoutedPrompt(prompt, adapter)] + [filler] * math.ceil(crowd / len(own))
+    return queue
+
+
+def _distinct(pairs: ItemPairs) -> ItemPairs:
+    """Returns the pairs without those that repeat an earlier one."""
+    return list({json.dumps(pair): pair for pair in pairs}.values())
+
+
+def _among_other_adapters(sender: _Sender, prompts: list[Prompt], adapters: list[str]) -> Item:
+    """Sends each prompt to each of the adapters in one call, with requests for the base model between them."""
+    queue = []
+    for prompt in prompts:
+        for adapter in adapters:
+            queue += [RoutedPrompt(prompt, adapter), RoutedPrompt(prompt, None)]
+
+    item: Item = {"mixed": [], "unadapted": [], "neighbours": []}
+    for routed, pair in zip(queue, sender.paired(queue)):
+        if routed.adapter:
+            item["mixed"].append(pair)
+            continue
+        item["unadapted"].append(pair)
+        first_tokens: list[TopTokens] = []
+        for adapter in adapters:
+            first_tokens += sender.first_alone(RoutedPrompt(routed.prompt, adapter)).get("top", [])[:1]
+        item["neighbours"].append(first_tokens)
+    return item
 
 
 def _from_cached_prefixes(engine: ServingEngine, sender: _Sender, prompt: Prompt, adapter: str | None) -> list[Item]:

@@ -17,9 +17,10 @@ from lora_parity_harness.engines.base import Lacking, LoadedEngine, Refusal, Rou
 from lora_parity_harness.engines.generation import uses_beams
 from lora_parity_harness.engines.recording import DECIMALS
 from lora_parity_harness.model_files import file_ids, model_config
-from lora_parity_harness.protocol import ONLY_PART, Item, Setup
+from lora_parity_harness.protocol import ONLY_PART, Item, Mailbox, Setup
 from lora_parity_harness.requests import AnyRequest, Choices, Draws, Prompt, TextOrChat, TracedPrompt
 from lora_parity_harness.shimmed import SETUP_VARIABLE
+from lora_parity_harness.swapping import answers_of_trainer, try_each_swap
 from lora_parity_harness.tracing import trace
 from lora_parity_harness.variations import changed, only_part
 
@@ -73,6 +74,8 @@ def _prompts_in(request: AnyRequest) -> Iterator[Prompt]:
         elif isinstance(value, requests.Batch):
             yield from value.prompts
             yield value.long
+        elif isinstance(value, requests.Swap):
+            yield from value.prompts
 
 
 def _measure_part(engine: LoadedEngine, setup: Setup, request: AnyRequest) -> Iterator[Item]:
@@ -99,6 +102,8 @@ def _items(engine: LoadedEngine, setup: Setup, request: AnyRequest) -> Iterator[
         return _generate_all(engine, request, setup.settings.get("batch_size", 1))
     if isinstance(request, requests.BatchRequest):
         return (try_each_way(engine, request.adapter, request.generation, batch) for batch in request.inputs)
+    if isinstance(request, requests.SwapRequest):
+        return (_swap(engine, request.adapter, swap.prompts) for swap in request.inputs)
     if isinstance(request, requests.SampleRequest):
         return (_sample(engine, draws, request.generation) for draws in request.inputs)
     if isinstance(request, requests.ChooseRequest):
@@ -172,9 +177,20 @@ def _sample(engine: LoadedEngine, draws: Draws, settings: dict[str, Any]) -> Ite
     return {"ids": draws.prompt.ids, "counts": counts.most_common()}
 
 
+def _swap(engine: LoadedEngine, adapter: str | None, prompts: list[Prompt]) -> Item:
+    if adapter is None:
+        raise Lacking("there is no adapter to replace")
+    if engine.keeps_prefixes_by_hand:
+        return {"swap": answers_of_trainer(engine, adapter, prompts)}
+    return {"swap": try_each_swap(engine, adapter, prompts, _mailbox())}
+
+
 def _trace(engine: LoadedEngine, traced: TracedPrompt) -> Item:
-    mailbox_folder = Path(os.environ[SETUP_VARIABLE]).parent
-    return trace(mailbox_folder, engine.score, traced.prompt, traced.positions)
+    return trace(_mailbox().folder, engine.score, traced.prompt, traced.positions)
+
+
+def _mailbox() -> Mailbox:
+    return Mailbox(Path(os.environ[SETUP_VARIABLE]).parent)
 
 
 def choose(engine: LoadedEngine, task: Choices) -> Item:

@@ -52,13 +52,51 @@ KEY_VARIABLE = "LORA_PARITY_API_KEY"
 Outcome = Literal["ok", "unsupported", "skipped", "crashed", "timeout"]
 FailureCode = Literal["", "out_of_memory", "killed", "full_disk", "cpu_limit"]
 #: The ways in which a prompt can reach an engine, other than alone.
-BatchWay = Literal["repeated", "together", "crowded", "mixed", "cached", "reloaded"]
+BatchWay = Literal["repeated", "together", "crowded", "mixed", "unadapted", "cached", "reloaded"]
+#: The ways in which an adapter's weights can be replaced while an engine runs. docs/swaps.md explains each.
+SwapWay = Literal[
+    "in_place_same_folder",
+    "in_place_new_folder",
+    "reload_same_folder",
+    "reload_new_folder",
+    "new_id_same_folder",
+    "new_id_new_folder",
+    "from_tensors",
+    "new_name",
+    "same_id",
+    "overwritten",
+]
 #: The likeliest tokens at one position, each with its logprob. The likeliest is first.
 TopTokens = list[tuple[int, float]]
 #: Pairs of `Item`s. They are not typed as such, because mypy crashes on a TypedDict that holds itself.
 ItemPairs = list[tuple[Any, Any]]
 #: A layer, a kind of block, a norm's name, and a short projection of the block's output at each traced position.
 TracePoint = tuple[Optional[int], str, str, list[list[Optional[float]]]]
+
+
+class WayAnswers(TypedDict, total=False):
+    """The likeliest next tokens after each prompt, once the adapter has been replaced in one way."""
+
+    #: If the engine doesn't take that way, it has only this, with the engine's words.
+    refused: str
+    answers: list[TopTokens]
+    #: The same once more with no cached prefix, and then with no cached features of an image either.
+    without_prefixes: list[TopTokens]
+    without_images: list[TopTokens]
+
+
+class SwapAnswers(TypedDict, total=False):
+    """The likeliest next tokens after each prompt, before an adapter is replaced and after."""
+
+    #: What the new and the old weights answer when nothing has come before them.
+    new: list[TopTokens]
+    old: list[TopTokens]
+    #: The trainer's library has this, for the prompts without images. The new weights compute only the last token.
+    stale: list[TopTokens]
+    #: A serving engine has the rest. `Swapper.cache_block` explains the last.
+    ways: dict[SwapWay, WayAnswers]
+    prompts: list[list[int]]
+    cache_block: int | None
 
 
 class Item(TypedDict, total=False):
@@ -90,8 +128,12 @@ class Item(TypedDict, total=False):
     together: ItemPairs
     crowded: ItemPairs
     mixed: ItemPairs
+    unadapted: ItemPairs
     cached: ItemPairs
     reloaded: ItemPairs
+    #: For each pair in `unadapted`, the likeliest first tokens for that prompt with each adapter of its batch.
+    neighbours: list[list[TopTokens]]
+    swap: SwapAnswers
 
 
 @dataclass(frozen=True)
@@ -263,6 +305,16 @@ class Mailbox:
     def heartbeat(self) -> Path:
         """The orchestrator touches this file for as long as it is alive."""
         return self.folder / "heartbeat"
+
+    @property
+    def must_clean_up(self) -> Path:
+        """This file is there while the harness may have adapters loaded in a server that outlives it."""
+        return self.folder / "must-clean-up"
+
+    @property
+    def stop(self) -> Path:
+        """With this file, the orchestrator asks the harness to unload those adapters at once."""
+        return self.folder / "stop"
 
     def request(self, number: int) -> Path:
         return self.folder / f"request-{number}.json"

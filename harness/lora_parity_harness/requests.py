@@ -57,6 +57,13 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class Swap:
+    """The prompts that are asked before an adapter is replaced, and after. Those with images are last."""
+
+    prompts: list[Prompt]
+
+
+@dataclass(frozen=True)
 class Draws:
     """A number of times to draw the token that follows a prompt."""
 
@@ -165,6 +172,16 @@ class BatchRequest(Request[Batch]):
         return Batch(prompts, Prompt.from_json(data["long"]), data["crowd"])
 
 
+class SwapRequest(Request[Swap]):
+    """Each item has the answers of the `swap`, in which the adapter takes the place of other weights."""
+
+    measurement = "swap"
+
+    @staticmethod
+    def input_from_json(data: dict[str, Any]) -> Swap:
+        return Swap([Prompt.from_json(prompt) for prompt in data["prompts"]])
+
+
 class SampleRequest(Request[Draws]):
     """Each item has the prompt's `ids`, and the `counts` of the tokens that were drawn."""
 
@@ -204,6 +221,7 @@ _KINDS: tuple[type[AnyRequest], ...] = (
     NextTokenRequest,
     GenerateRequest,
     BatchRequest,
+    SwapRequest,
     SampleRequest,
     ChooseRequest,
     TraceRequest,

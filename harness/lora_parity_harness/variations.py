@@ -17,16 +17,10 @@ from lora_parity_harness.protocol import WITHOUT_TENSORS
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 PICKLED_WEIGHTS = "adapter_model.bin"
-#: peft's `lora_alpha`, where a config has none.
-DEFAULT_ALPHA = 8
 #: A safetensors file starts with this many bytes that give the length of its JSON header. The tensors follow that.
 LENGTH_BYTES = 8
 #: No more than this is read as a header, whatever length a file gives.
 MOST_HEADER_BYTES = 1 << 27
-#: The size of one value of each floating-point dtype of safetensors.
-FLOAT_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
-#: A table for `bytes.translate` that flips the highest bit, which in a float's last byte is the sign.
-OTHER_SIGN = bytes(value ^ 0x80 for value in range(256))
 
 
 def config_of(adapter: str) -> dict[str, Any]:
@@ -39,7 +33,8 @@ def _write_config(folder: Path, config: dict[str, Any]) -> None:
     (folder / CONFIG).write_text(json.dumps(config), "utf-8")
 
 
-def _load_tensors(adapter: str) -> dict[str, Any]:
+def load_tensors(adapter: str) -> dict[str, Any]:
+    """Returns an adapter's tensors, by their keys."""
     import torch
     from safetensors.torch import load_file
 
@@ -53,7 +48,7 @@ def tensor_shapes(adapter: str) -> dict[str, Any]:
     """Returns the shape of each of an adapter's tensors. Of a safetensors file it reads only the header."""
     weights = Path(adapter, WEIGHTS)
     if not weights.exists():
-        return {key: tensor.shape for key, tensor in _load_tensors(adapter).items()}
+        return {key: tensor.shape for key, tensor in load_tensors(adapter).items()}
     with weights.open("rb") as file:
         header_length = int.from_bytes(file.read(LENGTH_BYTES), "little")
         header = json.loads(file.read(min(header_length, MOST_HEADER_BYTES)))
@@ -91,7 +86,7 @@ def _save_without(adapter: str, pattern: str, folder: Path) -> None:
     """Saves an adapter's tensors in `folder`, but for those whose keys the pattern finds."""
     from safetensors.torch import save_file
 
-    tensors = _load_tensors(adapter)
+    tensors = load_tensors(adapter)
     kept = {key: tensor.clone() for key, tensor in tensors.items() if not re.search(pattern, key)}
     save_file(kept, folder / WEIGHTS)
 
@@ -105,7 +100,7 @@ def only_part(adapter: str, gain: float, **wanted: Any) -> Iterator[str]:
     """
     from safetensors.torch import save_file
 
-    tensors = _load_tensors(adapter)
+    tensors = load_tensors(adapter)
     for key in tensors:
         if re.search(r"\.lora_(embedding_)?B", key):
             factor = gain if _is_in_part(key, wanted) else 0
@@ -121,41 +116,3 @@ def _is_in_part(key: str, wanted: dict[str, Any]) -> bool:
     if place is None:
         return False
     return all(getattr(place, field) == value for field, value in wanted.items())
-
-
-def decoy(adapter: str, number: int) -> str:
-    """Returns another adapter of the same shape, which any engine that takes this one takes too.
-
-    Its update has the other sign, and another strength for each `number`.
-    """
-    negated = _negated_copy(adapter)
-    alpha = config_of(adapter).get("lora_alpha", DEFAULT_ALPHA)
-    return changed(negated, {"lora_alpha": (number + 2) * alpha})
-
-
-@functools.cache
-def _negated_copy(adapter: str) -> str:
-    """Returns a copy of an adapter with the other sign on every matrix B, or the adapter itself if it is pickled."""
-    weights = Path(adapter, WEIGHTS)
-    if not weights.exists():
-        return adapter
-    content = bytearray(weights.read_bytes())
-    _negate_b_matrices(content)
-    folder = Path(tempfile.mkdtemp(prefix="adapter-"))
-    _write_config(folder, config_of(adapter))
-    (folder / WEIGHTS).write_bytes(content)
-    return str(folder)
-
-
-def _negate_b_matrices(content: bytearray) -> None:
-    """Flips the sign of each value of each matrix B in the bytes of a safetensors file. This needs no torch."""
-    header_length = int.from_bytes(content[:LENGTH_BYTES], "little")
-    data_start = LENGTH_BYTES + header_length
-    header = json.loads(content[LENGTH_BYTES:data_start])
-    for key, entry in header.items():
-        if "lora_B" not in key or entry["dtype"] not in FLOAT_BYTES:
-            continue
-        value_size = FLOAT_BYTES[entry["dtype"]]
-        start, end = entry["data_offsets"]
-        last_bytes = slice(data_start + start + value_size - 1, data_start + end, value_size)
-        content[last_bytes] = content[last_bytes].translate(OTHER_SIGN)

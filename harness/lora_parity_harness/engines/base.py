@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from lora_parity_harness.protocol import Item
+from lora_parity_harness.protocol import Item, TopTokens
 from lora_parity_harness.requests import AnyRequest, Prompt, TextOrChat
 
 
@@ -34,6 +35,41 @@ class RoutedPrompt(NamedTuple):
     adapter: str | None
 
 
+#: What an engine is told when an adapter has new weights. With `same_id`, it is told to load what it has already.
+SwapMethod = Literal["in_place", "reload", "new_id", "from_tensors", "new_name", "same_id"]
+
+
+class Swapper(ABC):
+    """Loads and replaces adapters under given names. Its engine takes such a name in the place of a folder."""
+
+    #: The methods that are worth trying on this engine.
+    methods: tuple[SwapMethod, ...]
+
+    @abstractmethod
+    def load(self, name: str, folder: str) -> None:
+        """Loads an adapter under a new name."""
+
+    @abstractmethod
+    def replace(self, name: str, folder: str, method: SwapMethod) -> None:
+        """Gives a loaded name the weights in a folder. Raises Refusal if the engine doesn't take that method."""
+
+    @abstractmethod
+    def unload(self, name: str) -> None:
+        """Unloads the adapter of that name, if there is one."""
+
+    @abstractmethod
+    def cache_block(self) -> int | None:
+        """Returns the fewest tokens that the prefix cache holds. That is 0 if it is off, and None if it is unknown."""
+
+    @abstractmethod
+    def without_cached_prefixes(self) -> AbstractContextManager[None]:
+        """Returns a context in which no request is continued from a prefix that was cached before it."""
+
+    def forget_images(self) -> bool:
+        """Empties the cache of images' features, and returns whether it could."""
+        return False
+
+
 class LoadedEngine(ABC):
     """An engine that has loaded its model. Each engine's module has a `start(setup)` that returns one.
 
@@ -46,6 +82,8 @@ class LoadedEngine(ABC):
     batches_beams = False
     #: Whether `score_together` is faster than scoring one prompt after another, and gives the same result.
     scores_together = False
+    #: Whether it has `next_tokens_on_prefix`, and so can show what a stale prefix cache would answer.
+    keeps_prefixes_by_hand = False
     #: The kinds of request that it can't answer, each with the reason.
     lacks: Mapping[type[AnyRequest], str] = MappingProxyType({})
 
@@ -98,6 +136,14 @@ class LoadedEngine(ABC):
     @abstractmethod
     def sample(self, prompt: Prompt, settings: dict[str, Any], draws: int) -> list[int]:
         """Draws the token that follows a prompt, `draws` times."""
+
+    def swapper(self) -> Swapper:
+        """Returns what replaces its adapters while it runs. Raises Lacking if that can't be done."""
+        raise Lacking("this engine can't be given an adapter's new weights while it runs")
+
+    def next_tokens_on_prefix(self, prompts: list[Prompt], adapter: str) -> list[TopTokens]:
+        """Returns the likeliest next tokens if the chosen adapter reads all but the last token, and `adapter` that."""
+        raise NotImplementedError
 
 
 class ServingEngine(LoadedEngine):

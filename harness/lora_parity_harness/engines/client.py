@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import math
-from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from types import MappingProxyType
@@ -12,10 +9,11 @@ from typing import Any
 
 from lora_parity_harness.engines.base import EngineWithTokenizer, Failure, Lacking, Refusal, RoutedPrompt
 from lora_parity_harness.engines.chats import chat_parts, openai_messages, require_template
+from lora_parity_harness.engines.choices import ChoiceReader
 from lora_parity_harness.engines.generation import IDLE_WHEN_GREEDY, sampling_settings, translate, uses_beams
 from lora_parity_harness.engines.hf import load_tokenizer
 from lora_parity_harness.engines.http_api import Api, Rejected
-from lora_parity_harness.engines.recording import ScoredPosition, description, scored
+from lora_parity_harness.engines.recording import description
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
 from lora_parity_harness.requests import DecodeRequest, Prompt, TextOrChat
 
@@ -29,8 +27,6 @@ GENERATION_NAMES = {
 }
 #: These fields ask for ids and not only text. A server that rejects them is asked without.
 FIELDS_FOR_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
-#: With `return_tokens_as_token_ids`, a token is written as this and its id.
-ID_PREFIX = "token_id:"
 
 
 class Client(EngineWithTokenizer):
@@ -48,6 +44,9 @@ class Client(EngineWithTokenizer):
         self.model_name = model_name
         self.adapter_names = dict(adapter_names)
         self.tokenizer = load_tokenizer(setup)
+        self.choices = ChoiceReader(self.tokenizer)
+        #: These fields are added to each request for a completion.
+        self.further_fields: dict[str, Any] = {}
         self.adapter: str | None = None
         self.fields_for_ids = FIELDS_FOR_IDS
         #: Text is tokenized under this adapter's name, since older servers use the tokenizer that was saved with it.
@@ -61,6 +60,10 @@ class Client(EngineWithTokenizer):
         self.adapter_fields(folder)
         self.adapter = folder
 
+    def note_loaded(self, name: str) -> None:
+        """Lets an adapter that the harness has just loaded be chosen by its name, in the place of a folder."""
+        self.adapter_names[name] = name
+
     def adapter_fields(self, folder: str | None) -> dict[str, Any]:
         """Returns the fields of a request that choose an adapter. It refuses one that the server can't have."""
         if folder is None:
@@ -71,6 +74,7 @@ class Client(EngineWithTokenizer):
 
     def _ask(self, route: str, body: dict[str, Any], optional_fields: Mapping[str, Any]) -> Any:
         """Returns a route's completion. If the server rejects the optional fields, it is asked again without them."""
+        body = {**body, **self.further_fields}
         if optional_fields:
             try:
                 return _checked_completion(self.api.call(route, {**body, **optional_fields}))
@@ -147,40 +151,6 @@ class Client(EngineWithTokenizer):
             body["tool_choice"] = self.tool_choice
         return "/v1/chat/completions", body
 
-    @functools.cached_property
-    def _ids_by_text(self) -> dict[str, int]:
-        """The id of each token's text, without the texts that several ids have, such as parts of a character."""
-        texts = [self.spell([token]) for token in range(len(self.tokenizer))]
-        counts = Counter(texts)
-        return {text: token for token, text in enumerate(texts) if counts[text] == 1}
-
-    def _id_of(self, text: str) -> int | None:
-        """Returns the id of a token as the server wrote it, or None if that can't be told."""
-        if text.startswith(ID_PREFIX):
-            return int(text.removeprefix(ID_PREFIX))
-        return self._ids_by_text.get(text)
-
-    def _scored(self, logprobs: Mapping[str, Any], wanted: slice) -> Item:
-        """Returns the item for the wanted positions of a choice's `logprobs`."""
-        token_logprobs = logprobs["token_logprobs"]
-        top_logprobs = logprobs.get("top_logprobs") or [None] * len(token_logprobs)
-        positions: list[ScoredPosition] = []
-        for logprob, top in zip(token_logprobs[wanted], top_logprobs[wanted]):
-            candidates = [(self._id_of(text), value) for text, value in (top or {}).items()]
-            known_candidates = [(token, value) for token, value in candidates if token is not None]
-            positions.append((math.nan if logprob is None else logprob, known_candidates))
-        return scored(positions)
-
-    def new_ids(self, choice: Mapping[str, Any]) -> list[int]:
-        """Returns the ids that the server generated for a choice."""
-        ids = choice.get("token_ids")
-        if not ids:
-            logprobs = choice.get("logprobs") or {}
-            ids = [self._id_of(text) for text in logprobs.get("tokens", ())]
-        if None in ids or (choice["text"] and not ids):
-            raise Lacking("the server doesn't say which tokens it generates")
-        return list(ids)
-
     def score(self, prompt: Prompt) -> Item:
         routed = RoutedPrompt(prompt, self.adapter)
         try:
@@ -191,7 +161,7 @@ class Client(EngineWithTokenizer):
             raise Lacking(f"the server can't score a prompt ({error})") from error
         if _logprob_count(choice) < len(prompt.ids):
             raise Lacking("the server gives no logprobs for a prompt")
-        return self._scored(choice["logprobs"], slice(1, len(prompt.ids)))
+        return self.choices.scores(choice["logprobs"], slice(1, len(prompt.ids)))
 
     def generate(self, prompt: Prompt, settings: dict[str, Any]) -> Item:
         if uses_beams(settings):
@@ -206,18 +176,18 @@ class Client(EngineWithTokenizer):
     def _generated_item(self, choice: Mapping[str, Any]) -> Item:
         """Returns as much as the server tells of what it generated: its text, its ids, or those and their logprobs."""
         try:
-            ids = self.new_ids(choice)
+            ids = self.choices.new_ids(choice)
         except Lacking:
             return {"ids": self.encode(choice["text"]), "text": choice["text"], "from_text": True}
         if not ids or _logprob_count(choice) != len(ids):
             return {"ids": ids}
-        return {"ids": ids, **self._scored(choice["logprobs"], slice(None))}
+        return {"ids": ids, **self.choices.scores(choice["logprobs"], slice(None))}
 
     def sample(self, prompt: Prompt, settings: dict[str, Any], draws: int) -> list[int]:
         translated = sampling_settings(settings, GENERATION_NAMES, "the API")
         tokens = []
         for choice in self._complete_all([RoutedPrompt(prompt, self.adapter)] * draws, logprobs=1, **translated):
-            ids = self.new_ids(choice)
+            ids = self.choices.new_ids(choice)
             tokens.append(ids[0] if ids else self.tokenizer.eos_token_id)
         return tokens
 

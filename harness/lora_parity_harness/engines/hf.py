@@ -18,7 +18,7 @@ from lora_parity_harness.engines.hf_rounding import round_to_bits
 from lora_parity_harness.engines.recording import ScoredPosition, description, portable, scored
 from lora_parity_harness.engines.spec_settings import check_tokenizer, checked_settings
 from lora_parity_harness.model_files import model_config, token_count
-from lora_parity_harness.protocol import ROUNDED_TO_BITS, TOP_TOKENS, Item, Setup
+from lora_parity_harness.protocol import ROUNDED_TO_BITS, TOP_TOKENS, Item, Setup, TopTokens
 from lora_parity_harness.requests import Prompt, TextOrChat
 from lora_parity_harness.variations import tensor_shapes
 
@@ -61,6 +61,7 @@ class Transformers(EngineWithTokenizer):
     """Runs a model in this process, with one adapter at a time."""
 
     batches_beams = True
+    keeps_prefixes_by_hand = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__()
@@ -243,6 +244,24 @@ class Transformers(EngineWithTokenizer):
             outputs = self._continue([prompt.ids] * rows, for_one_token)
             tokens += [new_ids[0] for new_ids in outputs]
         return tokens
+
+    def next_tokens_on_prefix(self, prompts: list[Prompt], adapter: str) -> list[TopTokens]:
+        """Returns none at all for a model whose cache can't be handed on, as that is no fault of its scores."""
+        import torch
+
+        rows = [torch.tensor([prompt.ids], device=self.base.device) for prompt in prompts]
+        try:
+            with self._inferring():
+                caches = [self.model(input_ids=row[:, :-1], use_cache=True).past_key_values for row in rows]
+            self.use_adapter(adapter)
+            answers = []
+            for row, cache in zip(rows, caches):
+                with self._inferring():
+                    logits = self.model(input_ids=row[:, -1:], past_key_values=cache, use_cache=True).logits
+                answers += _scored(logits[0], [0])["top"]
+        except (AttributeError, IndexError, TypeError, ValueError):
+            return []
+        return answers
 
     def _continue(self, sequences: list[list[int]], settings: dict[str, Any]) -> list[list[int]]:
         """Calls the model's `generate`, and returns the new ids of each sequence."""

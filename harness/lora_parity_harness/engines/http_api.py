@@ -45,9 +45,10 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 class Api:
     """The routes of one server. Its `url` may end in `/v1`."""
 
-    def __init__(self, url: str, key: str = "") -> None:
+    def __init__(self, url: str, key: str = "", timeout: float = TIMEOUT) -> None:
         self.root = url.rstrip("/").removesuffix("/v1")
         self._key = key
+        self._timeout = timeout
         self._opener = urllib.request.build_opener(_NoRedirects)
 
     def call(self, route: str, body: dict[str, Any] | None = None, *, patient: bool = True) -> Any:
@@ -73,7 +74,7 @@ class Api:
 
     def _send(self, request: urllib.request.Request) -> Any:
         try:
-            with self._opener.open(request, timeout=TIMEOUT) as response:
+            with self._opener.open(request, timeout=self._timeout) as response:
                 return _json_or_text(response.read())
         except urllib.error.HTTPError as error:
             raise self._meaning_of(error) from None

@@ -1,13 +1,14 @@
-"""A server that is already running. It is sent only requests that change nothing there."""
+"""A server that is already running. Only `swap` changes anything there, and it undoes that."""
 
 from __future__ import annotations
 
 import os
 from typing import Any
 
-from lora_parity_harness.engines.base import Lacking, LoadedEngine, Refusal
+from lora_parity_harness.engines.base import Lacking, LoadedEngine, Refusal, Swapper
 from lora_parity_harness.engines.client import Client, base_names, listed_models, sglang_fields
 from lora_parity_harness.engines.http_api import Api
+from lora_parity_harness.engines.server_swaps import SglangServerSwapper, VllmServerSwapper
 from lora_parity_harness.engines.spec_settings import checked_settings
 from lora_parity_harness.protocol import KEY_VARIABLE, Item, Setup
 from lora_parity_harness.requests import Prompt
@@ -98,6 +99,14 @@ class RunningServer(Client):
             advice = "Give its name with `--served-as`, or in a spec with `served_as`"
             raise Refusal(f"there is no adapter named {name}: {self._listing()}. {advice}")
         return sglang_fields(name) if self.needs_base_in_name else {"model": name}
+
+    def swapper(self) -> Swapper:
+        return SglangServerSwapper(self) if self.needs_base_in_name else VllmServerSwapper(self)
+
+    def note_loaded(self, name: str) -> None:
+        if self.listed:
+            self.listed[name] = {"parent": self.model_name}
+        self.adapter_names[name] = f"{self.model_name}:{name}" if self.needs_base_in_name else name
 
     def score(self, prompt: Prompt) -> Item:
         if self.adapter is None and not self.listed_adapters and self.model_name in self.adapter_names.values():

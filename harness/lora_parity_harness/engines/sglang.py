@@ -14,6 +14,7 @@ from lora_parity_harness.engines.base import (
     Refusal,
     RoutedPrompt,
     ServingEngine,
+    Swapper,
 )
 from lora_parity_harness.engines.chats import chat_ids
 from lora_parity_harness.engines.generation import (
@@ -25,7 +26,14 @@ from lora_parity_harness.engines.generation import (
 )
 from lora_parity_harness.engines.recording import ScoredPosition, description, portable, scored
 from lora_parity_harness.engines.releases import at_least
-from lora_parity_harness.engines.sglang_arguments import adapter_slots, arguments, flags_for_settings, given_at_start
+from lora_parity_harness.engines.sglang_arguments import (
+    adapter_slots,
+    arguments,
+    flags_for_settings,
+    given_at_start,
+    require_usual_cache,
+)
+from lora_parity_harness.engines.sglang_swaps import SglangSwapper
 from lora_parity_harness.engines.spec_settings import check_tokenizer
 from lora_parity_harness.model_files import model_config
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
@@ -62,6 +70,7 @@ class Sglang(EngineWithTokenizer, ServingEngine):
         import sglang
 
         super().__init__()
+        self.setup = setup
         keywords = arguments(setup)
         self.calls["start"] = portable(keywords, setup)
         self.calls["flags"] = flags_for_settings(setup)
@@ -94,6 +103,12 @@ class Sglang(EngineWithTokenizer, ServingEngine):
         name = self.adapter_names[old]
         self.unload(old)
         self._load(new, name)
+
+    def swapper(self) -> Swapper:
+        if not self.loads_later:
+            return super().swapper()
+        require_usual_cache(self.setup)
+        return SglangSwapper(self.engine, self.adapter_names)
 
     def forget_prefixes(self) -> None:
         if self.caches_prefixes:

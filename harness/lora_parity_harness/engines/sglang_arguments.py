@@ -6,13 +6,16 @@ import contextlib
 import importlib.util
 import json
 import os
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from lora_parity_harness.engines import spec_settings
+from lora_parity_harness.engines.base import Lacking
 from lora_parity_harness.engines.command_line import flags
 from lora_parity_harness.engines.releases import at_least, require
+from lora_parity_harness.model_files import model_config, stored_config
 from lora_parity_harness.protocol import Setup
 from lora_parity_harness.variations import config_of, tensor_shapes
 
@@ -50,6 +53,8 @@ SUPPORTED_SETTINGS = (
 )
 #: SGLang takes the values of these settings as they are, under these names.
 RENAMED_SETTINGS = {"tensor_parallel": "tp_size", "eager": "disable_cuda_graph", "lora_backend": "lora_backend"}
+#: A model has images, or layers with a state in the place of keys and values, if a key of its config starts like this.
+UNUSUAL_CACHE_KEYS = r"vision_config|audio_config|linear_|mamba|ssm_|conv_|hybrid_"
 CPU_ARGUMENTS = {
     "device": "cpu",
     "attention_backend": "torch_native",
@@ -57,7 +62,6 @@ CPU_ARGUMENTS = {
     "sampling_backend": "pytorch",
     "grammar_backend": "none",
     "disable_cuda_graph": True,
-    "disable_radix_cache": True,
     "disable_overlap_schedule": True,
     # Otherwise sliding-window layers get only a share of the small cache, which may be less than one window.
     "disable_hybrid_swa_memory": True,
@@ -90,11 +94,26 @@ def arguments_beside_a_command(setup: Setup) -> dict[str, Any]:
         require("sglang", "0.5.0", "running on the CPU")
         keywords.update(CPU_ARGUMENTS, max_total_tokens=4 * setup.context)
         keywords["context_length"] = spec_settings.context_limit(setup)
+        if _runs_without_cache(setup):
+            keywords["disable_radix_cache"] = True
         if setup.interpreted:
             del keywords["lora_backend"]
         if "model_impl" not in setup.options and "--model-impl" not in (setup.server_flags or ()):
             os.environ.setdefault("SGLANG_DISABLED_MODEL_ARCHS", ",".join(_other_architectures(setup.model)))
     return {**keywords, **_setting_arguments(setup), **setup.options}
+
+
+def _runs_without_cache(setup: Setup) -> bool:
+    """Returns whether the harness turns the prefix cache off. On the CPU it is on only for text and plain attention."""
+    if setup.device != "cpu" or "prefix_caching" in setup.settings or "disable_radix_cache" in setup.options:
+        return False
+    return any(re.match(UNUSUAL_CACHE_KEYS, key) for key in {**stored_config(setup.model), **model_config(setup.model)})
+
+
+def require_usual_cache(setup: Setup) -> None:
+    """Raises Lacking if the harness has turned off a prefix cache that the user's engine would have."""
+    if _runs_without_cache(setup) and "--disable-radix-cache" not in (setup.server_flags or ()):
+        raise Lacking("without a GPU, this tool turns SGLang's prefix cache off for such a model")
 
 
 def server_flags(keywords: dict[str, Any]) -> list[str]:

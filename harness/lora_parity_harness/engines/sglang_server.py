@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from lora_parity_harness.engines import servers
-from lora_parity_harness.engines.base import LoadedEngine
+from lora_parity_harness.engines.base import LoadedEngine, Swapper
 from lora_parity_harness.engines.client import sglang_fields
 from lora_parity_harness.engines.releases import at_least
+from lora_parity_harness.engines.server_swaps import SglangServerSwapper
 from lora_parity_harness.engines.sglang import adapter_error
 from lora_parity_harness.engines.sglang_arguments import (
     LOADS_LATER,
@@ -16,6 +17,7 @@ from lora_parity_harness.engines.sglang_arguments import (
     arguments_beside_a_command,
     flags_for_settings,
     given_at_start,
+    require_usual_cache,
     server_flags,
 )
 from lora_parity_harness.protocol import Setup
@@ -29,6 +31,7 @@ class SglangServer(servers.StartedServer):
     """Runs SGLang's server: with the user's command, or else with the arguments that the offline engine would get."""
 
     def __init__(self, setup: Setup) -> None:
+        self.setup = setup
         if setup.server_flags is None:
             keywords = {**arguments(setup), "served_model_name": servers.MODEL_NAME}
             del keywords["host"]
@@ -46,6 +49,12 @@ class SglangServer(servers.StartedServer):
 
     def adapter_route(self, action: servers.AdapterAction) -> str:
         return f"/{action}_lora_adapter"
+
+    def swapper(self) -> Swapper:
+        if not self.loads_later:
+            return super().swapper()
+        require_usual_cache(self.setup)
+        return SglangServerSwapper(self)
 
     def load_error(self, error: Exception) -> Exception:
         return adapter_error(str(error))

@@ -14,6 +14,7 @@ from lora_parity_harness.engines.base import (
     Refusal,
     RoutedPrompt,
     ServingEngine,
+    Swapper,
 )
 from lora_parity_harness.engines.chats import chat_ids, chat_parts, openai_messages, require_template
 from lora_parity_harness.engines.generation import (
@@ -27,6 +28,7 @@ from lora_parity_harness.engines.recording import ScoredPosition, description, p
 from lora_parity_harness.engines.releases import at_least, require
 from lora_parity_harness.engines.spec_settings import check_tokenizer
 from lora_parity_harness.engines.vllm_arguments import ATTENTION_VARIABLE, arguments, expert_layout, flags_for_settings
+from lora_parity_harness.engines.vllm_swaps import VllmSwapper, cache_config
 from lora_parity_harness.protocol import TOP_TOKENS, Item, Setup
 from lora_parity_harness.requests import Prompt, TextOrChat
 
@@ -67,9 +69,7 @@ class Vllm(EngineWithTokenizer, ServingEngine):
 
         # One call takes an adapter for each prompt from 0.5.0, and the cache can be emptied from 0.7.0.
         self.slots = keywords.get("max_loras", 0) if at_least("vllm", "0.5") else 0
-        engine = self.llm.llm_engine
-        cache_config = getattr(engine, "cache_config", None) or engine.vllm_config.cache_config
-        self.prefix_caching_is_on = bool(getattr(cache_config, "enable_prefix_caching", False))
+        self.prefix_caching_is_on = bool(getattr(cache_config(self.llm), "enable_prefix_caching", False))
         self.caches_prefixes = self.prefix_caching_is_on and at_least("vllm", "0.7")
 
         self.adapter_numbers = itertools.count(1)
@@ -96,6 +96,9 @@ class Vllm(EngineWithTokenizer, ServingEngine):
         number = self.lora_requests[old].lora_int_id
         self.unload(old)
         self._load(new, number)
+
+    def swapper(self) -> Swapper:
+        return VllmSwapper(self.setup, self.llm, self.lora_requests, self.adapter_numbers)
 
     def forget_prefixes(self) -> None:
         if self.caches_prefixes:

@@ -7,10 +7,11 @@ import re
 from typing import Any
 
 from lora_parity_harness.engines import servers
-from lora_parity_harness.engines.base import LoadedEngine, Refusal, RoutedPrompt
+from lora_parity_harness.engines.base import LoadedEngine, Refusal, RoutedPrompt, Swapper
 from lora_parity_harness.engines.generation import IDLE_WITHOUT_SAMPLING, translate, uses_beams
 from lora_parity_harness.engines.http_api import Api
 from lora_parity_harness.engines.releases import at_least, require
+from lora_parity_harness.engines.server_swaps import VllmServerSwapper
 from lora_parity_harness.engines.spec_settings import numbered_names
 from lora_parity_harness.engines.vllm_arguments import (
     arguments,
@@ -66,6 +67,9 @@ class VllmServer(servers.StartedServer):
     def load_fields(self, folder: str) -> dict[str, bool]:
         return expert_layout(self.setup, folder)
 
+    def swapper(self) -> Swapper:
+        return VllmServerSwapper(self, self.load_fields) if self.loads_later else super().swapper()
+
     def load_error(self, error: Exception) -> Exception:
         if "memory" in str(error).lower():
             return MemoryError(error)
@@ -77,7 +81,7 @@ class VllmServer(servers.StartedServer):
         require("vllm", "0.10.2", "getting the ids of a beam from the server")
         translated = translate(settings, BEAM_NAMES, IDLE_WITHOUT_SAMPLING, "vLLM's beam search")
         choice = self.complete(RoutedPrompt(prompt, self.adapter), temperature=0, use_beam_search=True, **translated)
-        return {"ids": self.new_ids(choice)}
+        return {"ids": self.choices.new_ids(choice)}
 
 
 def _launch(setup: Setup, keywords: dict[str, Any]) -> Api:

@@ -49,10 +49,6 @@ def read_in(output: Mapping[str, Any], given_ids: list[int], image_token: int) -
 class SglangWithImages(ImageEngine, Sglang):
     """Has SGLang decode each image from its bytes, as its server does."""
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self.setup = setup
-
     def read(self, chat: ImageChat) -> list[int]:
         # The offline engine takes no chats, so its text is made as a processor makes it.
         text = self.unexpanded_text(chat)

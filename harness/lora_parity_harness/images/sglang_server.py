@@ -16,7 +16,3 @@ class SglangServerWithImages(ImageClient, SglangServer):
     """Starts the server as for text."""
 
     is_sglang = True
-
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self.setup = setup

@@ -35,6 +35,9 @@ def check(
     send_template_options: Annotated[
         bool, typer.Option("--send-template-options", help="Your requests carry the chat_template_kwargs.")
     ] = False,
+    swap: Annotated[
+        bool, typer.Option("--swap", help="Also replace a copy of the adapter while the server runs, even with --url.")
+    ] = False,
     engine: Annotated[
         list[str] | None, typer.Option(help="Such as vllm==0.32.0 or ollama. It can be given several times.")
     ] = None,
@@ -90,6 +93,7 @@ def check(
         api_key_variable=api_key_variable,
         template_options=options.parse_mapping("--template-options", template_options),
         send_template_options=send_template_options,
+        swap=swap,
         engines=engine or (),
         pythons=python or (),
         images=image or (),

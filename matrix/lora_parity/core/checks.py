@@ -25,7 +25,7 @@ class CheckType:
     #: Whether each side is compared with itself, and so needs nothing of the other.
     held_to_itself: bool = False
     #: What a spec must have for it to run by default.
-    default_with: Literal["anything", "images", "adapters", "settings", "sampling", "answers"] = "anything"
+    default_with: Literal["anything", "images", "adapters", "settings", "sampling", "answers", "never"] = "anything"
     #: Whether it runs on the CPU only if the spec asks for it.
     slow_on_cpu: bool = False
     #: Whether it takes so many requests that slow kernels need hours for them on a full-size model.
@@ -95,6 +95,7 @@ CHECKS = {
         repro_action="decode",
     ),
     "batch": CheckType(("scored_twice", "batch"), held_to_itself=True, many_requests=True, repro_action="batch"),
+    "swap": CheckType(("swap",), held_to_itself=True, default_with="never", many_requests=True, by_case=False),
     "sampling": CheckType(
         ("samples",),
         "how tokens are drawn",

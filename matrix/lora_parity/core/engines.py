@@ -66,6 +66,8 @@ class Engine:
     serving: bool = False
     #: Whether its GPU kernels can run on the CPU, in Triton's interpreter. It then takes the setting `kernels`.
     interpretable: bool = False
+    #: Whether its code for the CPU, unlike that for a GPU, is known to give a request with no adapter its neighbour's.
+    lends_adapters_on_cpu: bool = False
     #: Whether the harness starts it as a program, which then gets the CPU shims in the harness's place.
     own_process: bool = False
     #: Whether it is a server that already runs. Then it needs a `url`, and no GPU or weights here.
@@ -147,6 +149,7 @@ _VLLM = Engine(
     image_harness=vllm_with_images,
     serving=True,
     interpretable=True,
+    lends_adapters_on_cpu=True,
     reads_sampling_defaults=False,
     parallel_options=("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
     known_errors={"contains fused 3D MoE weights": "fused_experts"},

@@ -42,6 +42,8 @@ class ServerType:
     rank_limits: tuple[int, ...] = ()
     #: The variable that must be set for adapters to be loaded while it runs, if `--enable-lora` is not enough.
     loading_variable: str = ""
+    #: The switch that turns its prefix cache off.
+    no_cache_switch: str = ""
     #: The switch without which it leaves out an adapter on the embeddings, and the releases that have it.
     embeddings_switch: tuple[str, str] | None = None
     #: The switch without which it takes no images for some types of model, and those types.
@@ -156,6 +158,7 @@ VLLM_SERVER = ServerType(
     default_rank_limit=16,
     rank_limits=(1, 8, 16, 32, 64, 128, 256, 320, 512),
     loading_variable="VLLM_ALLOW_RUNTIME_LORA_UPDATING",
+    no_cache_switch="no-enable-prefix-caching",
     embeddings_switch=("enable-lora-embedding-modules", ">=0.35"),
     text_only_switch="language-model-only",
     media_limit_flag="limit-mm-per-prompt",
@@ -194,6 +197,7 @@ SGLANG_SERVER = ServerType(
     gpu_flags=rf"{_GPU_FLAGS}|^(mem-fraction-static|context-length|max-total-tokens|max-running-requests|page-size"
     r"|(lora|sampling|grammar)-backend|enable-torch-compile|enable-dp-attention|ep(-size)?|base-gpu-id|gpu-id-step"
     r"|enable-p2p-check|enable-deterministic-inference|enable-memory-saver|torchao-config)$",
+    no_cache_switch="disable-radix-cache",
     image_switch="enable-multimodal",
     image_switch_for=("gemma3", "llama4", "step3_vl"),
     processor_flag=("mm-process-config", "image"),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lora_parity.core.engines import ENGINES
 from lora_parity.core.text import counted, listed
-from lora_parity.reports import quantisation, verdict
+from lora_parity.reports import quantisation, swaps, verdict
 from lora_parity.reports.both_bases import cost_lines, engine_lines, faults_behind, is_trained_quantised
 from lora_parity.reports.commands import flag_text, shell_text
 from lora_parity.reports.needs import unmeasured_text
@@ -20,6 +20,7 @@ from lora_parity.results.command_values import unmeasured_checks
 from lora_parity.results.findings import Diagnosis
 from lora_parity.results.model import Matrix
 from lora_parity.results.shapes import RemedyKeys
+from lora_parity.results.swap_causes import ADVISED_WAYS, SWAP_CAUSES
 
 #: The spec that `check` writes into its result folder.
 SPEC_NAME = "check.yaml"
@@ -41,7 +42,8 @@ def check_text(matrix: Matrix, out: Path) -> str:
     paragraphs = []
     for cell in servers:
         who = "Your server" if len(servers) == 1 else f"Your server, with {cell.label},"
-        paragraphs.append([*_answer(matrix, cell, who), *_what_to_do(matrix, cell), *_what_was_judged(cell)])
+        answer = [*_answer(matrix, cell, who), *swaps.way_lines(cell)]
+        paragraphs.append([*answer, *_what_to_do(matrix, cell), *_what_was_judged(cell)])
     if len(servers) > 1:
         for table in quantisation.cost_tables(servers):
             paragraphs.append([*table.splitlines(), *quantisation.smallest_sentences(servers)])
@@ -111,7 +113,8 @@ def _other_causes(cell: Cell) -> list[str]:
     for cause in _causes_beside(cell):
         if cause.code not in told and verdict.known_cause(cause):
             told.add(cause.code)
-            lines += [f"{opening} {without_sides(cause)}.", *both_sides(cause), *cost_lines(cause)]
+            start = "Take care:" if cause.code in SWAP_CAUSES else opening
+            lines += [f"{start} {without_sides(cause)}.", *both_sides(cause), *cost_lines(cause)]
     return lines
 
 
@@ -122,7 +125,10 @@ def _what_to_do(matrix: Matrix, cell: Cell) -> list[str]:
         ending = ":" if remedy["command"] else "."
         outcome = "only the cost of quantising is left" if quantisation.is_quantised(cell) else _all_agree(matrix)
         lines = [f"{_changes(remedy, cell)}. With that, {outcome}{ending}"]
-        return lines + _command_lines(remedy["command"])
+        lines += _command_lines(remedy["command"])
+        if cell.cause and "safe_way" in cell.cause.fields and "safe_way" not in remedy:
+            lines.append(f"Or keep your command and its prefix cache, and {cell.cause.advice}.")
+        return lines
     if remedy and remedy["command"] != cell.command:
         opening = ["No remedy is proved. The last command that was tried is:", *_command_lines(remedy["command"])]
         return [*opening, remedy.get("reason", "")]
@@ -157,6 +163,8 @@ def _changes(remedy: RemedyKeys, cell: Cell) -> str:
         steps.append("serve the model that it was trained on")
     if "served_as" in remedy and ("base_model_asked" in codes or "merge" in remedy.get("repairs", [])):
         steps.append(f"have requests give `{remedy['served_as']}` as their `model`")
+    if "safe_way" in remedy:
+        steps.append(ADVISED_WAYS.get(remedy["safe_way"], remedy["safe_way"]))
     text = listed(steps) if steps else "change the command"
     return text[0].upper() + text[1:]
 

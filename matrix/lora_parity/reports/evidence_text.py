@@ -6,7 +6,7 @@ from typing import Any
 
 from lora_parity.core.checks import check_type
 from lora_parity.core.text import printable, some
-from lora_parity.reports import verdict
+from lora_parity.reports import swaps, verdict
 from lora_parity.reports.explanation import SideBySide
 from lora_parity.reports.needs import notes_on_cell
 from lora_parity.reports.places import depth_lines, module_lines, place_sentence
@@ -91,7 +91,9 @@ def _figure_lines(figures: Mapping[str, Any]) -> list[str]:
         slope = _estimate(figures, "slope", ".2f")
         healthy = " to ".join(f"{end:.2f}" for end in figures["slope_band"])
         lines.append(f"slope {slope}, healthy from {healthy}; effect {figures['effect']:.2g}")
-    if "ways" in figures:
+    if "swaps" in figures:
+        lines += swaps.figure_lines(figures)
+    elif figures.get("ways"):
         ways = [way.upper() if way in figures["failed_ways"] else way for way in figures["ways"]]
         lines.append(", ".join(ways))
     if "draws" in figures:

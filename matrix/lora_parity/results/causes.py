@@ -6,8 +6,11 @@ from lora_parity.results.gguf_causes import GGUF_CAUSES
 from lora_parity.results.image_causes import IMAGE_CAUSES
 from lora_parity.results.quantised_causes import QUANTISED_CAUSES
 from lora_parity.results.server_causes import SERVER_CAUSES
+from lora_parity.results.swap_causes import SWAP_CAUSES
 
 # Several causes share these pieces of text, and these lists of repairs.
+_NEIGHBOURS = "{side} answers a request that names no adapter with the adapter of another request in its batch"
+_APART = "send requests for the base model to a server that has no adapter"
 _SEND_IDS = "send token ids instead of text"
 _ONE_TOKENIZER = (
     "use the transformers and tokenizers releases, and the tokenizer files, that the adapter was trained with"
@@ -255,12 +258,22 @@ CAUSES = {
         "give the engine a slot for every adapter, or serve one alone",
         kind="batch",
     ),
+    "batch_unadapted": CauseType(
+        "the answer of {side} to a request with no adapter depends on the adapters in its batch", _APART, kind="batch"
+    ),
+    "neighbours_adapter": CauseType(_NEIGHBOURS, _APART),
+    "neighbours_adapter_on_cpu": CauseType(
+        _NEIGHBOURS + "; that lies in the engine's code for the CPU, and its GPU kernels, interpreted, don't do it",
+        "if you serve on a GPU, judge those kernels with `settings: {{kernels: triton}}`; on a CPU, " + _APART,
+        kind="neighbours_adapter",
+    ),
     "batch_cached": CauseType(_ANSWER_DEPENDS_ON + "the prefix cache", "turn prefix caching off", kind="batch"),
     "batch_reloaded": CauseType(
         _ANSWER_DEPENDS_ON + "the weights that its name had before",
         "give each version of an adapter a new name and id",
         kind="batch",
     ),
+    **SWAP_CAUSES,
     **FILE_CAUSES,
     **GGUF_CAUSES,
     **QUANTISED_CAUSES,

@@ -142,6 +142,8 @@ class RemedyKeys(OpenKeys):
     removed: NotRequired[list[str]]
     #: The name that requests must give as their `model`.
     served_as: NotRequired[str]
+    #: The way in which adapters must be replaced while the server runs.
+    safe_way: NotRequired[str]
     #: If flags were not enough: the folder with the new files that the command serves, and the kinds of change in them.
     folder: NotRequired[str]
     repairs: NotRequired[list[str]]
@@ -185,6 +187,16 @@ class UnquantisedKeys(OpenKeys):
     status: str
     mean_abs: NotRequired[float]
     max_abs: NotRequired[float]
+
+
+class SwapKeys(OpenKeys):
+    """What answered after an adapter was replaced in one way."""
+
+    outcome: str
+    #: The largest difference from the reference with the new weights, the old, and the new on the old ones' prefix.
+    from_new: NotRequired[float]
+    from_old: NotRequired[float]
+    from_stale: NotRequired[float]
 
 
 class PublicFigures(OpenKeys, total=False):
@@ -242,6 +254,7 @@ class PublicFigures(OpenKeys, total=False):
     unlike_tokenizer_file: list[str]
     ways: list[str]
     failed_ways: list[str]
+    safe_ways: list[str]
     stress_case: str
     match: str
     worst_case: str | None
@@ -253,6 +266,7 @@ class PublicFigures(OpenKeys, total=False):
     first_divergence: BlockKeys
     depth: list[DepthKeys]
     unquantised: UnquantisedKeys
+    swaps: dict[str, SwapKeys]
 
 
 class Figures(PublicFigures, total=False):
@@ -270,6 +284,7 @@ class PublicFields(OpenKeys, total=False):
     check: str
     stress_case: str
     way: str
+    safe_way: str
     scores: str
     outcome: str
     count: int

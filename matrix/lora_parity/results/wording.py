@@ -15,6 +15,7 @@ from lora_parity.core.text import counted, some
 from lora_parity.results.causes import CAUSES
 from lora_parity.results.findings import CheckStatus, Diagnosis, Finding
 from lora_parity.results.shapes import Fields
+from lora_parity.results.swap_causes import ADVISED_WAYS, SWAP_WAYS
 from lora_parity_harness.images.prompts import ReadImage
 
 #: This stands for a whole text if a field that the text needs has been left out.
@@ -64,6 +65,8 @@ REASONS = {
     "answers": _CHANGED + "[: {longer} grow and {shorter} shrink]",
     "answers_unsure": _CHANGED + ", which rounding in half precision can also cause",
     "repeat_varies": "the same ids, scored twice, differ by {mean:.2g} on average, which is no more than rounding can",
+    "swapped": "logprobs are up to {after:.2g} from those of the new weights, and {before:.2g} from those of the old",
+    "swap_unseen": "the answers pass for those of the new weights, but a stale one might have passed too",
     "other_draws": "other tokens are drawn: {share:.0%} of the probability moves, and {count} distinct tokens come up "
     "against {total} (p < {p_value})",
     "too_few_draws": "{count} draws are too few; `samples: {needed}` would do",
@@ -99,6 +102,8 @@ _WAYS = {
     "mixed": "among requests for other adapters",
     "cached": "from a cached prefix",
     "reloaded": "after the adapter's name was loaded with other weights first",
+    "unadapted": "for the base model among requests for adapters",
+    **{way: f"after {what_is_done}" for way, what_is_done in SWAP_WAYS.items()},
 }
 _SLIPS = {
     "rslora": "as if use_rslora were set",
@@ -146,6 +151,7 @@ _PHRASES: dict[str, Callable[[Any], str]] = {
     "sides": lambda sides: " and ".join(_side_phrase(side) for side in sides),
     "scores": lambda scores: _SCORES.get(scores, "logprobs"),
     "way": lambda way: _WAYS.get(way, way),
+    "safe_way": lambda way: ADVISED_WAYS.get(way, way),
     "slips": lambda slips: " or ".join(_SLIPS.get(slip, slip) for slip in slips),
     "features": " and ".join,
     "factors": _scales_phrase,

@@ -19,7 +19,9 @@ _WRONG_ARGUMENT = re.compile(r"^\S.*: error: (.+)$", re.MULTILINE)
 #: A traceback has one of these lines if the server failed while it loaded the adapters of its command.
 _LOADING_ADAPTERS = re.compile(r"line \d+, in (init_static_loras|init_lora_(adapters|shapes))$", re.MULTILINE)
 #: A run on the CPU has been tried with these flags, and a crash under them says as much as one under none.
-_TRIED_ON_CPU = re.compile(r"lora|served-model-name|chat-template|generation-config|trust-remote-code|enforce-eager")
+_TRIED_ON_CPU = re.compile(
+    r"lora|served-model-name|chat-template|generation-config|trust-remote-code|enforce-eager|prefix-caching|radix-cache"
+)
 
 
 def servers_dtype(deployment: Deployment, model: Source, machine: Machine, device: str) -> str:

@@ -14,6 +14,7 @@ from lora_parity_harness.protocol import Mailbox, Record, cpu_limit, fields_in, 
 from lora_parity_harness.requests import AnyRequest
 
 HEARTBEAT_SECONDS = 5
+CLEAN_UP_SECONDS = 45
 #: The pause between two looks for an answer starts short, so that a quick answer is seen at once, and then grows.
 FIRST_PAUSE_SECONDS = 0.001
 LONGEST_PAUSE_SECONDS = 0.02
@@ -37,6 +38,14 @@ def heartbeat(mailbox: Mailbox) -> Iterator[None]:
         yield
     finally:
         ended.set()
+
+
+def let_clean_up(mailbox: Mailbox) -> None:
+    """Asks the harness to stop, and waits while it unloads what it has loaded into a server that will outlive it."""
+    mailbox.stop.touch()
+    deadline = time.monotonic() + CLEAN_UP_SECONDS
+    while mailbox.must_clean_up.exists() and time.monotonic() < deadline:
+        time.sleep(LONGEST_PAUSE_SECONDS)
 
 
 class Conversation:

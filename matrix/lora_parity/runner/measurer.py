@@ -268,6 +268,7 @@ class Measurer:
         """Adds the records of these checks to one of the outcome's cells."""
         records = outcome.cells[adapter]
         left_out = outcome.run.kernels.checks_left_out(self.plan.spec, checks)
+        left_out |= {check: reason for check, reason in outcome.run.needless_checks.items() if check in checks}
         for check, reason in left_out.items():
             lacking = Measured(digest(reason), Record("unsupported", reason=reason, lacking=True))
             records.update(dict.fromkeys(CHECKS[check].records, lacking))

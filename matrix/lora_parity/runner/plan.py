@@ -110,6 +110,13 @@ class Run:
         return self.variant.loaded_entry.deployment
 
     @property
+    def needless_checks(self) -> dict[str, str]:
+        """The checks that test what its entry's command rules out, each with the reason."""
+        if self.deployment and not self.deployment.can_swap:
+            return {"swap": "its command doesn't let adapters be loaded while it runs"}
+        return {}
+
+    @property
     def command_files(self) -> dict[str, Path]:
         """The file that the server reads for each flag of `serve` that names a path."""
         flags = self.deployment.files if self.deployment else ()

@@ -12,7 +12,7 @@ from lora_parity.core.resources import SERVER
 from lora_parity.envs.runtimes.base import Gpu
 from lora_parity.envs.runtimes.ledger import in_use, trim
 from lora_parity.runner.commands import command_caveat, refused_start
-from lora_parity.runner.conversation import Conversation, heartbeat
+from lora_parity.runner.conversation import Conversation, heartbeat, let_clean_up
 from lora_parity.runner.crashes import LONG_TAIL_BYTES, log_tail
 from lora_parity.runner.gpu_allotment import allotted
 from lora_parity.runner.plan import Plan, Run
@@ -118,6 +118,8 @@ class LocalProcess:
         program = dataclasses.replace(program, gpu=bool(gpus), gpus=gpus, network=bool(run.url))
         self._resources.enter_context(heartbeat(mailbox))
         poll = self._resources.enter_context(plan.start(self._lock, program))
+        if run.url:
+            self._resources.callback(let_clean_up, mailbox)
         return Conversation(mailbox, poll, self._log, plan.spec.file.timeout, on_cpu=run.device == "cpu")
 
     def _read_attention_backend(self) -> None:

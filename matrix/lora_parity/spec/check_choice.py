@@ -17,8 +17,9 @@ def choose_checks(
     the cases that are compared have images. `image` is then made in any case, since the other checks rest on it.
     """
     any_entry_samples = any(generation.get("do_sample") for generation in generations)
-    if "adapter" in file.checks and not file.adapters:
-        raise document.error(("checks",), "the `adapter` check needs at least one adapter under `adapters`.")
+    for check in ("adapter", "swap"):
+        if check in file.checks and not file.adapters:
+            raise document.error(("checks",), f"the `{check}` check needs at least one adapter under `adapters`.")
     if "generation" in file.checks and any_entry_samples:
         cause = "the `generation` check compares ids, so it can't be made with `do_sample`. Use `sampling`."
         raise document.error(("checks",), cause)
@@ -38,5 +39,6 @@ def choose_checks(
         "settings": any_entry_is_not_greedy and not any_entry_samples,
         "sampling": any_entry_samples or bool(file.samples),
         "answers": bool(file.task) or any_case_has_answers,
+        "never": False,
     }
     return [name for name, check in CHECKS.items() if spec_has[check.default_with]]

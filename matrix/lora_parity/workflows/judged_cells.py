@@ -81,6 +81,7 @@ def judged_cell(judging: Judging, compared: ComparedCell, verdict: Verdict, cell
     status = _status(judging, compared, verdict, advised)
     findings = {check: advised.get(check, Finding("not_run")) for check in plan.spec.checks}
     unmeasured = [check for check, finding in findings.items() if finding.status in NO_VERDICT]
+    unmeasured = [check for check in unmeasured if check not in run.needless_checks]
     loaded = dict(side.loaded)
     for rule in side.rules:
         loaded |= rule.loaded(side)

@@ -5,12 +5,24 @@ from dataclasses import dataclass
 
 from lora_parity.analysis.causes import images
 from lora_parity.analysis.causes.evidence import Evidence, other_settings
-from lora_parity.analysis.checks import adapter, base, batch, generation, greedy, image, sampling, task, text, tokens
+from lora_parity.analysis.checks import (
+    adapter,
+    base,
+    batch,
+    generation,
+    greedy,
+    image,
+    sampling,
+    swap,
+    task,
+    text,
+    tokens,
+)
 from lora_parity.analysis.records.questions import Asking, in_turn
 from lora_parity.analysis.records.replay import Replay
 from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.core.checks import CHECKS, records_for
-from lora_parity.results.findings import Diagnosis, Finding
+from lora_parity.results.findings import Diagnosis, Finding, Risk
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,8 @@ class Check:
     cause_by_trial: Callable[[Evidence], Asking[Diagnosis | None]] | None = None
     #: Returns why it is inconclusive, for a check where rounding or too few cases would not be the cause.
     cause_if_inconclusive: Callable[[Evidence], Diagnosis | None] | None = None
+    #: Returns the latent risks that only this check can show.
+    risks: Callable[[Evidence], list[Risk]] | None = None
 
 
 LADDER = {
@@ -57,6 +71,14 @@ LADDER = {
     "generation": Check(generation.questions, generation.check, cause=generation.cause),
     "text": Check(text.questions, text.check, under_stress=text.check, cause=text.cause),
     "batch": Check(batch.questions, batch.check, compare=batch.compare, cause=batch.cause),
+    "swap": Check(
+        swap.questions,
+        swap.check,
+        compare=swap.compare,
+        cause=swap.cause,
+        cause_if_inconclusive=swap.cause_if_inconclusive,
+        risks=swap.risks,
+    ),
     "sampling": Check(sampling.questions, sampling.check, cause=sampling.cause),
     "task": Check(task.questions, task.check, cause=other_settings, cause_if_inconclusive=other_settings),
 }

@@ -3,10 +3,10 @@
 Each side is compared with itself, and not with the other side.
 """
 
-import dataclasses
 from dataclasses import dataclass
 
 from lora_parity.analysis.causes.evidence import Evidence, distance_from_itself, not_a_number
+from lora_parity.analysis.checks.ways import compare_ways
 from lora_parity.analysis.records.questions import Asking
 from lora_parity.analysis.records.replay import Replay, Turn
 from lora_parity.analysis.records.script import CACHED_TOKENS
@@ -15,6 +15,7 @@ from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.scores.flips import Flips
 from lora_parity.analysis.scores.logprobs import Distance, Tolerance
 from lora_parity.analysis.scores.near_ties import TieRule
+from lora_parity.analysis.scores.top_tokens import top_distance
 from lora_parity.analysis.statistics import rounded
 from lora_parity.results.findings import Diagnosis, Finding
 from lora_parity.results.shapes import Fields
@@ -23,7 +24,8 @@ from lora_parity_harness.protocol import BatchWay
 from lora_parity_harness.requests import Batch, BatchRequest, ScoreRequest
 
 #: The ways in which a prompt can be sent. They start with the simplest, so the first that fails says the most.
-WAYS: tuple[BatchWay, ...] = ("repeated", "together", "crowded", "mixed", "cached", "reloaded")
+#: The one that concerns only requests without the adapter is last, so that it hides no other.
+WAYS: tuple[BatchWay, ...] = ("repeated", "together", "crowded", "mixed", "cached", "reloaded", "unadapted")
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ def questions(replay: Replay) -> Asking[None]:
 def check(comparison: Comparison) -> Finding:
     """Returns whether the right side continues a prompt alike in every way of sending it."""
     side = comparison.right
-    tolerance = comparison.calibration.tolerance("adapter_scores", [side.precision, side.precision])
+    tolerance = _tolerance(comparison)
     outcomes = _outcomes(side, tolerance)
 
     failed = []
@@ -98,6 +100,12 @@ def check(comparison: Comparison) -> Finding:
     if unsure:
         return coded_finding("inconclusive", "answers_unsure", figures, **_changed_answers(unsure[0]))
     return Finding("agree", figures=figures)
+
+
+def _tolerance(comparison: Comparison) -> Tolerance:
+    """Returns how far the right side may lie from itself."""
+    precision = comparison.right.precision
+    return comparison.calibration.tolerance("adapter_scores", [precision, precision])
 
 
 def _outcomes(side: Side, tolerance: Tolerance) -> list[_WayOutcome]:
@@ -128,13 +136,7 @@ def _changed_answers(outcome: _WayOutcome) -> Fields:
 
 def compare(comparison: Comparison) -> Finding:
     """Returns whether two runs differ, which is so if one fails in a way in which the other passes."""
-    right = check(comparison)
-    left = check(dataclasses.replace(comparison, right=comparison.left))
-    for finding, other in ((right, left), (left, right)):
-        passed_by_other = set(other.figures["ways"]) - set(other.figures["failed_ways"])
-        if passed_by_other.intersection(finding.figures["failed_ways"]):
-            return finding
-    return Finding("agree", figures=right.figures)
+    return compare_ways(check, comparison)
 
 
 def cause(evidence: Evidence) -> Diagnosis | None:
@@ -148,7 +150,23 @@ def cause(evidence: Evidence) -> Diagnosis | None:
         return coded_cause("varies", side=name)
     if way == "together" and _pads_on_the_right(evidence.comparison.right):
         return coded_cause("right_padding", side=name)
+    if way == "unadapted" and _answers_as_a_neighbour(evidence.comparison):
+        return coded_cause("neighbours_adapter", side=name)
     return coded_cause(f"batch_{way}", side=name)
+
+
+def _answers_as_a_neighbour(comparison: Comparison) -> bool:
+    """Returns whether a request with no adapter starts wrongly, and just as one of its batch's adapters does alone."""
+    side = comparison.right
+    tolerance = _tolerance(comparison)
+    (item,) = side.items("batch")
+    for (alone, sent), neighbours in zip(item.get("unadapted", ()), item.get("neighbours", ()), strict=True):
+        first = sent.get("top", [])[:1]
+        if not first or not top_distance(first, alone["top"][:1]).exceeds(tolerance):
+            continue
+        if any(not top_distance(first, [neighbour]).exceeds(tolerance) for neighbour in neighbours):
+            return True
+    return False
 
 
 def _pads_on_the_right(side: Side) -> bool:

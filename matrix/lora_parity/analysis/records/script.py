@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from lora_parity_harness.images.prompts import KnownChats, has_images
@@ -30,10 +30,14 @@ class Script:
     scores: Mapping[str, Sequence[Item]] = field(default_factory=dict)
     #: It finds the images for any of these ids.
     chats: KnownChats = field(default_factory=KnownChats)
+    #: The prompts under which an adapter is replaced.
+    swapped: list[list[int]] = field(default_factory=list)
 
     def first(self, count: int) -> "Script":
         """Returns the script with only so many of the cases and of the varied texts, and with no stress case."""
-        return Script(self.prompts[:count], self.outputs[:count], self.varied[:count], {}, self.scores, self.chats)
+        return replace(
+            self, prompts=self.prompts[:count], outputs=self.outputs[:count], varied=self.varied[:count], stress={}
+        )
 
     @cached_property
     def sequences(self) -> list[list[int]]:

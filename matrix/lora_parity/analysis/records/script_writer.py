@@ -1,5 +1,6 @@
 """How the reference writes the script that every other run replays."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +10,17 @@ from lora_parity.analysis.records.script import Script
 from lora_parity.core.checks import needs_weights, stressed
 from lora_parity.spec.cases import Case, long_text, varied_texts
 from lora_parity.spec.load import Spec
-from lora_parity_harness.images.prompts import KnownChats
-from lora_parity_harness.protocol import Record
+from lora_parity_harness.images.prompts import KnownChats, has_images
+from lora_parity_harness.protocol import Item, Record
 from lora_parity_harness.requests import GenerateRequest, TokenizeRequest
 
 #: An error names at most this many of the cases that are too long.
 MOST_NAMED = 5
+#: The length of the prompts under which an adapter is replaced. A prefix cache whose blocks are any power of two up to
+#: 128 tokens holds all of such a prompt but its last token, so the reference need not know the engine's.
+SWAPPED_TOKENS = 129
+#: Where each of those prompts starts in the cases' joined ids.
+SWAPPED_STARTS = (0, 11, 22)
 
 
 def ids_in(record: Record) -> list[list[int]]:
@@ -60,7 +66,8 @@ class ScriptWriter:
         if self.with_varied_texts:
             varied_tokens = yield Question("ids of the varied texts", TokenizeRequest(varied_texts()), aside=True)
             varied = ids_in(varied_tokens)
-        return Script(prompts, answers.items, varied, stress, chats=chats)
+        swapped = _prompts_to_swap_under(prompts, answers.items, tokens.loaded.get("positions"))
+        return Script(prompts, answers.items, varied, stress, chats=chats, swapped=swapped)
 
     def check_lengths(self, cases: Sequence[Case], tokens: Record) -> None:
         """Raises InputError if a case is too long for the model. An engine would cut it, or answer nonsense."""
@@ -98,3 +105,19 @@ class ScriptWriter:
                 for name, length in lengths.items():
                     stress_ids[name] = tokens.items[0]["ids"][:length]
         return stress_ids
+
+
+def _prompts_to_swap_under(prompts: list[list[int]], outputs: Sequence[Item], positions: int | None) -> list[list[int]]:
+    """Returns a few texts that are cut from the prompts joined, and then the longest prompt that has images."""
+    length = min(SWAPPED_TOKENS, positions - 1) if positions else SWAPPED_TOKENS
+    with_images = [prompt for prompt in prompts if has_images(prompt)]
+    texts = [prompt for prompt in prompts if not has_images(prompt)] or [output["ids"] for output in outputs]
+    swapped = []
+    for start in SWAPPED_STARTS:
+        endless_ids = itertools.cycle(itertools.chain(*texts))
+        ids = list(itertools.islice(endless_ids, start, start + length))
+        if ids not in swapped:
+            swapped.append(ids)
+    if with_images:
+        swapped.append(max(with_images, key=len))
+    return swapped

@@ -1,12 +1,15 @@
 """Figures that compare the likeliest tokens of two sides, position by position."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from lora_parity.analysis import statistics
 from lora_parity.analysis.records.score_table import ScoreTable, with_common_rows
+from lora_parity.analysis.scores.logprobs import Distance
 from lora_parity.analysis.statistics import Array
+from lora_parity_harness.protocol import Item, TopTokens
 
 #: Logprobs are kept to seven places, so a smaller probability than this is not known.
 LEAST_KNOWN = 1e-7
@@ -46,3 +49,24 @@ def _distributions(logprobs: Array, kept: Array) -> Array:
     probabilities = np.where(kept, np.exp(logprobs), 0)
     rest = 1 - probabilities.sum(axis=1)
     return np.column_stack([probabilities, rest])
+
+
+def top_distance(answers: Sequence[TopTokens], expected: Sequence[TopTokens]) -> Distance:
+    """Returns the distance between the likeliest tokens at some positions, and those that are expected there.
+
+    A token that is not among the expected ones can be no likelier than the last of those, and is taken to be just so.
+    """
+    given: list[float | None] = []
+    wanted: list[float | None] = []
+    for answer, expected_top in zip(answers, expected, strict=True):
+        if not answer or not expected_top:
+            # Logprobs that are not finite have been left out.
+            given.append(None)
+            wanted.append(None)
+            continue
+        expected_logprobs = dict(expected_top)
+        least = min(expected_logprobs.values())
+        for token, logprob in answer:
+            given.append(logprob)
+            wanted.append(expected_logprobs.get(token, min(logprob, least)))
+    return Distance.between([Item(logprobs=given)], [Item(logprobs=wanted)])

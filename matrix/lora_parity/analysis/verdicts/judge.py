@@ -38,7 +38,20 @@ from lora_parity_harness.requests import ScoreRequest
 HALF_DTYPES = ("float16", "bfloat16")
 
 _ItemKey = Literal[
-    "ids", "text", "spell", "file_ids", "from_text", "logprobs", "unscored", "top", "next", "counts", "points", BatchWay
+    "ids",
+    "text",
+    "spell",
+    "file_ids",
+    "from_text",
+    "logprobs",
+    "unscored",
+    "top",
+    "next",
+    "counts",
+    "points",
+    BatchWay,
+    "neighbours",
+    "swap",
 ]
 #: Every key that an `Item` can have. mypy lets a key be removed from one only if it knows the key by name.
 ITEM_KEYS: tuple[_ItemKey, ...] = get_args(_ItemKey)

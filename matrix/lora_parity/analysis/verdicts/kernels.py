@@ -1,11 +1,11 @@
-"""Holds what a verdict needs where an engine's GPU kernels ran in Triton's interpreter."""
+"""Holds what a verdict needs where an engine ran without a GPU: on its CPU code, or in Triton's interpreter."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from lora_parity.analysis.records.sides import Side, SideRule
-from lora_parity.results.findings import Finding
-from lora_parity.results.wording import coded_finding
+from lora_parity.results.findings import Diagnosis, Finding
+from lora_parity.results.wording import coded_cause, coded_finding
 
 
 @dataclass(frozen=True)
@@ -34,3 +34,14 @@ def _launched(side: Side) -> list[str]:
     for record in side.records.values():
         names.update(record.loaded.get("kernels", ()))
     return sorted(names)
+
+
+class CpuCodeRule(SideRule):
+    """For an engine whose code for the CPU, and not that for a GPU, is known to apply an adapter to other requests."""
+
+    def revised_cause(
+        self, left: Side, right: Side, check: str, finding: Finding, cause: Diagnosis | None
+    ) -> Diagnosis | None:
+        if cause and cause.code == "neighbours_adapter":
+            return coded_cause("neighbours_adapter_on_cpu", **cause.fields)
+        return cause

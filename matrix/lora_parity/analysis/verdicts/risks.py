@@ -1,6 +1,7 @@
 """Lists a cell's latent risks: faults that the spec's own cases don't show, or that the reference may share."""
 
 from lora_parity.analysis.causes.evidence import RIGHT, Evidence, distance_from_itself, is_unlike_file
+from lora_parity.analysis.checks import LADDER
 from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.scores.logprobs import DEFAULTS
 from lora_parity.analysis.verdicts.diagnosis import stress_cause
@@ -23,6 +24,9 @@ def risks(evidence: Evidence, unearned: Finding | None = None) -> list[Risk]:
         *_variation(evidence),
         *_doubled_bos(evidence),
     ]
+    for check in evidence.findings:
+        if risks_of_check := LADDER[check].risks:
+            listed += risks_of_check(evidence)
     cases_with_token_risk = {risk.case for risk in listed if risk.check == "tokens"}
     for risk in _unlike_tokenizer_file(evidence):
         if risk.case not in cases_with_token_risk:

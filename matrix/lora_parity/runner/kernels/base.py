@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lora_parity.analysis.records.sides import SideRule
+from lora_parity.analysis.verdicts.kernels import CpuCodeRule
 from lora_parity.core.errors import RunFailure
 from lora_parity.core.text import listed
 from lora_parity.envs.quirks import Rule
@@ -34,6 +35,8 @@ class Kernels:
     description: str = ""
     #: Why they can't do this run at all, if they can't.
     obstacle: str = ""
+    #: Whether they are known to give a request with no adapter its neighbour's, where the engine's for a GPU don't.
+    lend_adapters: bool = False
 
     def check(self, variant: Variant, dtype: str) -> None:
         """Raises RunFailure if they can't do this run."""
@@ -62,4 +65,4 @@ class Kernels:
 
     def side_rules(self) -> list[SideRule]:
         """Returns how they bear on a verdict."""
-        return []
+        return [CpuCodeRule()] if self.lend_adapters else []

@@ -64,7 +64,8 @@ class KernelChooser:
         elif need:
             obstacle = f"{need} Without a GPU, it takes `kernels: triton`."
         rules = self._rules(variant, version, subject, device, interpreted=False)
-        return Kernels(_native_name(variant), rules, obstacle=obstacle)
+        lend_adapters = device == "cpu" and variant.engine_row.lends_adapters_on_cpu
+        return Kernels(_native_name(variant), rules, obstacle=obstacle, lend_adapters=lend_adapters)
 
     def _rules(self, variant: Variant, version: str, subject: Subject, device: str, *, interpreted: bool) -> list[Rule]:
         """Returns the quirks that apply to this run."""

@@ -26,7 +26,7 @@ START_SECONDS = 40
 LAYER_SECONDS = 0.14
 WIDTH_SECONDS = 0.00045
 #: About how many passes each of these checks takes, beside those through the cases.
-PASSES = {"adapter": 4, "batch": 45, "sampling": 100}
+PASSES = {"adapter": 4, "batch": 70, "swap": 80, "sampling": 100}
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,11 @@ class Deployment:
         is_allowed = not variable or self.command.source.variables.get(variable, "").lower() in ("1", "true")
         return is_allowed and self.command.has("enable-lora")
 
+    @property
+    def can_swap(self) -> bool:
+        """Whether an adapter's weights can be replaced while the server runs. Listing an adapter may be enough."""
+        return self.loads_later or (self.command.server.adapters_enable_lora and bool(self.command.adapters))
+
     def right_name(self, adapter: str) -> str | None:
         """Returns the name with which a request gets the adapter, or None if the command doesn't list it."""
         return self.command.request_name(self.listed[adapter].name) if adapter in self.listed else None

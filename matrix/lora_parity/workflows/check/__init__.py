@@ -32,6 +32,7 @@ class CheckKeywords(TypedDict, total=False):
     api_key_variable: str | None
     template_options: Mapping[str, Any] | None
     send_template_options: bool
+    swap: bool
     engines: Sequence[str]
     pythons: Sequence[PathArgument]
     images: Sequence[str]
@@ -73,6 +74,7 @@ def check(
     api_key_variable: str | None = None,
     template_options: Mapping[str, Any] | None = None,
     send_template_options: bool = False,
+    swap: bool = False,
     engines: Sequence[str] = (),
     pythons: Sequence[PathArgument] = (),
     images: Sequence[str] = (),
@@ -101,7 +103,9 @@ def check(
         quick=quick,
         model=os.fspath(model) if model else None,
         trained_on=None if trained_on is None else TrainedOn.parse(trained_on),
-        server=ServerOptions(serve, url, api_key_variable, served_as, template_options or {}, send_template_options),
+        server=ServerOptions(
+            serve, url, api_key_variable, served_as, template_options or {}, send_template_options, swap
+        ),
         engines=tuple(engines),
         pythons=tuple(os.fspath(path) for path in pythons),
         images=tuple(images),

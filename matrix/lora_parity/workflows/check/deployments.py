@@ -47,6 +47,10 @@ def deployment_to_judge(
             export = locate(Path.cwd() / SPEC_NAME, str(options.export), "--export", "model", in_spec=False)
             subject = SubjectSpec(model, None, {}, {}, merged={adapter.name: export})
         command = plain_command(command, subject, adapter.name, Path.cwd(), version)
+        if options.server.swap and (variable := command.server.loading_variable):
+            command = dataclasses.replace(
+                command, source=dataclasses.replace(command.source, variables={variable: "1"})
+            )
     served_as = {adapter.name: options.server.served_as} if options.server.served_as else {}
     deployment = find_deployment(command, "--serve", model, {adapter.name: adapter.location}, served_as)
     return dataclasses.replace(deployment, sends_template_options=options.server.send_template_options)

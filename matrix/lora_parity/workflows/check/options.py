@@ -75,6 +75,8 @@ class ServerOptions:
     #: The options that the trainer gave the chat template, and whether requests carry them too.
     template_options: Mapping[str, Any] = field(default_factory=dict)
     send_template_options: bool = False
+    #: Whether the user asks for the check `swap`, and so lets adapters be loaded into a running server.
+    swap: bool = False
 
     def __post_init__(self) -> None:
         for flag, text in (("--serve", self.serve), ("--url", self.url), ("--served-as", self.served_as)):
@@ -142,7 +144,7 @@ class CheckOptions:
         where_it_runs |= self.subject.flags
         if self.quick:
             for_measuring: dict[str, object] = {"--url": server.url, "--cases": self.cases, "--out": self.given_out}
-            for_measuring |= {"--device": self.device, "--runtime": self.runtime}
+            for_measuring |= {"--device": self.device, "--runtime": self.runtime, "--swap": server.swap}
             refuse_unused("--quick measures nothing", {**where_it_runs, **for_measuring})
         if server.url:
             refuse_unused("--url names a server that runs already", {"--serve": server.serve, **where_it_runs})

@@ -18,7 +18,7 @@ from lora_parity.results.shapes import RemedyKeys
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.quantised import can_dequantise, quantised_to, trained_format
 from lora_parity.spec.load import LoadedEntry, Spec
-from lora_parity.spec.serving.command import ServerCommand
+from lora_parity.spec.serving.command import Flag, ServerCommand
 from lora_parity.spec.serving.deployment import Deployment
 from lora_parity.workflows.fix import fix
 from lora_parity.workflows.predictions import beyond_plain, prediction_for
@@ -88,6 +88,8 @@ class RemedySearch:
 
     def _for_running_server(self, cell: Cell) -> RemedyKeys:
         """Tries the adapter's right name, which is all that can be changed without starting the server again."""
+        if safe_way := _safe_way(cell):
+            return RemedyKeys(command=[], proved=True, safe_way=safe_way)
         cause = cell.cause
         name = cause.fields.get("value") if cause and cause.code == "base_model_asked" else None
         if name is None:
@@ -114,6 +116,8 @@ class RemedySearch:
                 # The trainer's own checkpoint may be a quantised one, which is no remedy that can be proved here.
                 harmless.append("other_base_model")
             mended = prediction.mended(deployment, also=named, but=harmless)
+            if "stale_cache" in named:
+                mended = _without_prefix_cache(mended)
             left = {mismatch.cause.code for mismatch in prediction.mismatches(mended) if mismatch.certain}
             for mismatch in prediction.mismatches(deployment):
                 if mismatch.certain and mismatch.cause.code not in left:
@@ -137,7 +141,10 @@ class RemedySearch:
         remedy = self._remedy(original, deployment.command, cell)
         if asked := deployment.asked_name(self._adapter):
             remedy["served_as"] = asked
-        if deployment == original:
+        if safe_way := _safe_way(cell):
+            remedy |= {"proved": True, "safe_way": safe_way}
+            del remedy["reason"]
+        elif deployment == original:
             remedy["reason"] = "No flag and no repair that this tool knows would mend it."
         return remedy
 
@@ -205,6 +212,19 @@ def _causes_of(cell: Cell) -> dict[str, Diagnosis]:
     return {
         cause.code: cause for cause in causes if cause and verdict.known_cause(cause) and verdict.stands_alone(cause)
     }
+
+
+def _safe_way(cell: Cell) -> str | None:
+    """Returns a way of replacing adapters that was safe in the cell's run, if other ways are all that it fails in."""
+    others_agree = all(finding.status == "agree" for check, finding in cell.checks.items() if check != "swap")
+    if cell.failed_checks != ["swap"] or not others_agree or cell.cause is None:
+        return None
+    return cell.cause.fields.get("safe_way")
+
+
+def _without_prefix_cache(deployment: Deployment) -> Deployment:
+    command = deployment.command.without("enable-prefix-caching")
+    return deployment.with_command(command.with_flag(Flag(command.server.no_cache_switch)))
 
 
 def _repair_commands(cell: Cell) -> list[str]:

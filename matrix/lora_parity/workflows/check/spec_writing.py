@@ -40,13 +40,18 @@ def draft_spec(
     listener: Listener,
 ) -> dict[str, object]:
     """Returns the spec's content, with its keys in the order in which they are written."""
-    entries = _server_entries(options, adapter, model, command, cache, listener)
+    entries, can_swap = _server_entries(options, adapter, model, command, cache, listener)
+    checks = ["tokens", "base", "adapter", "greedy"]
+    if can_swap:
+        checks.append("swap")
+    else:
+        refuse_unused(_why_no_swap(command), {"--swap": options.server.swap})
     spec: dict[str, object] = {
         "model": as_in_spec(model),
         "adapters": {adapter.name: as_in_spec(adapter.location)},
         "cases": options.cases.spec_value if options.cases else CASES_NAME,
         "generation": {"max_new_tokens": NEW_TOKENS},
-        "checks": ["tokens", "base", "adapter", "greedy"],
+        "checks": checks,
         "stress": "none",
     }
     optional_keys = {
@@ -61,6 +66,15 @@ def draft_spec(
     spec["reference"] = quantised.reference(reference) if quantised else reference
     spec["matrix"] = entries
     return spec
+
+
+def _why_no_swap(command: ServerCommand | None) -> str:
+    if command is None:
+        return "this server can't be given an adapter while it runs"
+    needed = "--enable-lora"
+    if variable := command.server.loading_variable:
+        needed += f" and {variable}=1"
+    return f"the command lets adapters be loaded while it runs only with {needed}"
 
 
 def with_images(spec: Mapping[str, object], images: str) -> dict[str, object]:
@@ -78,8 +92,11 @@ def _server_entries(
     command: ServerCommand | None,
     cache: Cache,
     listener: Listener,
-) -> list[dict[str, object]]:
-    """Returns the entry of the running server, or one for each place in which a command is to be started."""
+) -> tuple[list[dict[str, object]], bool]:
+    """Returns the entry of the running server, or one for each place in which a command is to be started.
+
+    With them it returns whether an adapter may be replaced in any of those servers.
+    """
     server = options.server
     asking: dict[str, object] = {}
     if server.served_as:
@@ -88,7 +105,7 @@ def _server_entries(
         asking["send_template_options"] = True
     if server.url:
         key = {"api_key_variable": server.api_key_variable} if server.api_key_variable else {}
-        return [{"engine": "openai", "url": server.url, **key, **asking}]
+        return [{"engine": "openai", "url": server.url, **key, **asking}], server.swap
 
     if command:
         # A mistake in it is told before any environment is looked into, and in terms of the flag.
@@ -98,7 +115,7 @@ def _server_entries(
         refuse_unused("these servers apply an adapter under any name", {"--served-as": server.served_as})
         entries = [{**keys, **asking} for keys in gguf_entries(options, adapter.name, cache, listener)]
         if is_only_for_gguf(options):
-            return entries
+            return entries, False
     if not entries:
         for_gguf = {"--programs": options.programs, "--quantization": options.quantizations}
         refuse_unused("the engine is neither llama.cpp nor Ollama", for_gguf)
@@ -106,10 +123,12 @@ def _server_entries(
         raise InputError("--export: only llama.cpp and Ollama are judged on a GGUF file. Name no other engine.")
     environments = [environment_at("python", path, Path(), "--python") for path in options.pythons]
     environments += [environment_at("image", name, Path(), "--image") for name in options.images]
+    can_swap = False
     for place in server_places(options.asked_engines(), environments, command, cache, listener):
         deployment = deployment_to_judge(options, adapter, model, command or place.server, place.version)
         entries.append({"serve": command_text(deployment.command.written), **place.keys, **asking})
-    return entries
+        can_swap |= deployment.can_swap
+    return entries, can_swap
 
 
 def built_in_cases(tokenizer: TokenizerFacts, *, for_gguf: bool) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lora_parity.core.checks import in_ladder_order
+from lora_parity.core.checks import CHECKS, in_ladder_order
 from lora_parity.models.adapter_files import AdapterFiles
 from lora_parity.results.model import Matrix
 from lora_parity.runner.plan import Plan, Run
@@ -66,7 +66,8 @@ def with_only_adapter(spec: Spec, name: str) -> Spec:
         subject=dataclasses.replace(spec.subject, adapters={name: original}),
         reference=_with_adapter(spec.reference, name, original) if spec.reference else None,
         matrix=[_with_adapter(loaded_entry, name, original) for loaded_entry in spec.matrix],
-        checks=in_ladder_order({*spec.checks, "base", "adapter"}),
+        # A check that holds an engine against itself finds nothing that other files could mend.
+        checks=in_ladder_order({"base", "adapter", *(name for name in spec.checks if not CHECKS[name].held_to_itself)}),
     )
 
 
