@@ -18,7 +18,7 @@ DEFAULT_SPEC = "matrix/specs/default.yaml"
 EMBEDDED_SPEC = "matrix/specs/embedded.yaml"
 BISECT_SPEC = "matrix/specs/beam-search.yaml"
 BISECT_ENDS = ["--package", "transformers", "--good", "4.33.0", "--bad", "4.40.1"]
-TABLES = ("lora-features", "transformers-releases")
+TABLES = ("lora-features", "transformers-releases", "swaps")
 #: A file's tests stay in one process, so that the fixtures they share are made once.
 IN_PARALLEL = ("--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile")
 
@@ -107,6 +107,7 @@ def tables(session: nox.Session) -> None:
         lora_parity(session, "run", str(spec), "--device=cpu", "--runtime=venv", "--out", scratch, *session.posargs)
         formats = [f"--format={kind}" for kind in ("markdown", "table", "csv", "badge")]
         lora_parity(session, "report", scratch, "--out", str(ROOT / "results" / name), "--keep=locks", *formats)
+    session.run("python", "scripts/swap_table.py")
     session.run("python", "scripts/repair_table.py")
     session.run("python", "scripts/architecture_table.py")
     session.run("python", "scripts/architecture_table.py", "--images")

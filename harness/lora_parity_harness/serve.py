@@ -22,7 +22,7 @@ from lora_parity_harness.engines.base import Failure, Lacking, Refusal, Unavaila
 from lora_parity_harness.measurements import measure, pieces
 from lora_parity_harness.model_files import model_facts
 from lora_parity_harness.protocol import Item, Mailbox, Record, Setup
-from lora_parity_harness.requests import AnyRequest, BatchRequest, read_request
+from lora_parity_harness.requests import AnyRequest, BatchRequest, SwapRequest, read_request
 from lora_parity_harness.shimmed import SETUP_VARIABLE, imported_packages, prepare_worker
 
 #: The harness ends when the orchestrator has given no sign of life for this long.
@@ -118,6 +118,8 @@ def _to_ask_again(setup: Setup, request: AnyRequest) -> dict[str, Any]:
         for batch in request.inputs:
             prompts = [prompt.ids for prompt in batch.prompts]
             inputs.append({"prompts": prompts, "long": batch.long.ids, "crowd": batch.crowd})
+    if isinstance(request, SwapRequest):
+        inputs = [{"prompts": [prompt.ids for prompt in swap.prompts]} for swap in request.inputs]
     return {"context": setup.context, "generation": request.generation, "inputs": inputs}
 
 

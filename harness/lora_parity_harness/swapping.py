@@ -41,7 +41,7 @@ STEPS: dict[SwapWay, SwapSteps] = {
     "new_id_new_folder": SwapSteps("new_id", same_folder=False),
     "from_tensors": SwapSteps("from_tensors", same_folder=True),
     "new_name": SwapSteps("new_name", same_folder=True),
-    "same_id": SwapSteps("same_id", same_folder=False),
+    "same_id": SwapSteps("same_id", same_folder=True),
     "overwritten": SwapSteps("in_place", same_folder=False, overwrites_afterwards=True),
 }
 
@@ -62,11 +62,8 @@ def try_each_swap(engine: LoadedEngine, adapter: str, prompts: list[Prompt], mai
     # The folders are beside the mailbox, where a server of the user's can see them from outside any container.
     with _not_to_be_killed(mailbox), tempfile.TemporaryDirectory(dir=mailbox.folder) as folder:
         trials = _SwapTrials(engine, swapper, prompts, mailbox, Path(folder))
-        try:
-            answers: SwapAnswers = {"new": trials.first_answers(adapter), "ways": {}}
-            answers["old"] = trials.first_answers(opposite(adapter))
-        except Refusal as error:
-            raise Lacking(str(error)) from error
+        answers: SwapAnswers = {"new": trials.first_answers(adapter), "ways": {}}
+        answers["old"] = trials.first_answers(opposite(adapter))
         for way, steps in STEPS.items():
             if steps.method in swapper.methods:
                 answers["ways"][way] = trials.after_swap(opposite(adapter), adapter, steps)
@@ -124,13 +121,13 @@ class _SwapTrials:
                 _copy_adapter(new, folder)
             else:
                 folder = stack.enter_context(self._copy_of(new))
-            try:
-                if steps.method == "new_name":
-                    name = stack.enter_context(self._loaded(folder))
-                else:
+            if steps.method == "new_name":
+                name = stack.enter_context(self._loaded(folder))
+            else:
+                try:
                     self._swapper.replace(name, str(folder), steps.method)
-            except Refusal as error:
-                return {"refused": str(error)[:300]}
+                except Refusal as error:
+                    return {"refused": str(error)[:300]}
             if steps.overwrites_afterwards:
                 _copy_adapter(old, folder)
             return self._answers_with_and_without_caches(name)

@@ -34,7 +34,7 @@ SERVERS = {
         ["python3", "-m", "sglang.launch_server"],
         "sglang.launch_server",
         "--device=cpu --attention-backend=torch_native --lora-backend=torch_native --sampling-backend=pytorch "
-        "--grammar-backend=none --disable-cuda-graph --disable-radix-cache --disable-overlap-schedule "
+        "--grammar-backend=none --disable-cuda-graph --disable-overlap-schedule "
         "--mem-fraction-static=0.8 --max-total-tokens=4096",
     ),
 }
@@ -70,12 +70,12 @@ def _variables_for_cpu(tool, spec_path, package, version):
 
 
 @contextlib.contextmanager
-def started(tool, spec_path, release, command, folder):
+def started(tool, spec_path, release, command, folder, variables=None):
     """Yields the address of the server that `command` starts in `folder`. The spec has a run of that `release`."""
     package, version = release.split("==")
     program, module, cpu_flags = SERVERS[package]
     assert command[: len(program)] == program
-    env = _variables_for_cpu(tool, spec_path, package, version)
+    env = _variables_for_cpu(tool, spec_path, package, version) | (variables or {})
     installed = next(tool.cache.glob(f"venvs/*/lib/*/site-packages/{package}-{version}.dist-info"))
     python = installed.parents[3] / "bin/python"
     port = _free_port()

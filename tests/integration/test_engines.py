@@ -47,7 +47,7 @@ def test_idle_and_refused_adapters_and_clashing_pins_in_docker(in_docker):
     assert "dora" in sglang[0]["reason"].lower() and "no effect" in reference[1]["reason"]
     assert [cell["cause"]["kind"] for cell in sglang[:2]] == ["feature_refused", "adapter_keys"]
     assert "ignores rsLoRA (use_rslora), and so scales the adapter by about 0.35" in sglang[3]["cause"]["text"]
-    assert [len(cell["checks"]["batch"]["ways"]) for cell in (reference[2], sglang[2])] == [2, 5]
+    assert [len(cell["checks"]["batch"]["ways"]) for cell in (reference[2], sglang[2])] == [2, 7]
 
 
 def test_the_engines_images_share_one_torch_layer(in_docker, client):
@@ -163,7 +163,7 @@ def test_vllms_beams_side_with_the_older_transformers(smollm2, job, specs):
     ]
     assert matrix["cells"][2]["checks"]["generation"]["differing"] == ["ticket-11", "ticket-12"]
     assert matrix["cells"][2]["cause"]["kind"] == "beam_scoring"
-    assert len(matrix["cells"][0]["checks"]["batch"]["ways"]) == 6
+    assert len(matrix["cells"][0]["checks"]["batch"]["ways"]) == 7
 
 
 @pytest.mark.extra

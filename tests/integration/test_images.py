@@ -129,9 +129,23 @@ def test_the_whole_ladder_runs_offline_and_through_both_servers(job, small, tmp_
     engines = [VLLM, SGLANG, VLLM | {"engine": "vllm-server"}, SGLANG | {"engine": "sglang-server"}]
     spec = write_spec(tmp_path, small / "model", [small / "language"], engines, cases="cases.jsonl", checks=everything)
     matrix = job("run", spec)
-    assert verdicts(matrix) == [("agree", None)] * 4
+    assert verdicts(matrix) == [("differs", "neighbours_adapter_on_cpu"), ("agree", None)] * 2
     for cell in matrix["cells"]:
-        assert {cell["checks"][name]["status"] for name in ("image", "adapter", "batch", "task")} == {"agree"}
+        assert {cell["checks"][name]["status"] for name in ("image", "adapter", "task")} == {"agree"}
+        assert set(cell["checks"]["batch"]["failed_ways"]) <= {"unadapted"}
+
+
+@pytest.mark.extra
+def test_vllm_keeps_the_old_towers_features_of_an_image_unless_the_name_is_new(job, small, tmp_path):
+    engines = [VLLM, VLLM | {"engine": "vllm-server"}]
+    adapters = [small / "tower", small / "language"]
+    matrix = job("run", write_spec(tmp_path, small / "model", adapters, engines, checks=["adapter", "swap"]))
+    for tower, language in (matrix["cells"][2:4], matrix["cells"][4:]):
+        assert (tower["cause"]["code"], tower["checks"]["swap"]["safe_ways"]) == ("stale_images", ["new_name"])
+        assert (language["cause"]["code"], language["cause"]["fields"]["safe_way"]) == (
+            "stale_cache",
+            "reload_new_folder",
+        )
 
 
 def test_an_adapter_on_the_tower_differs_under_the_plain_command_and_the_remedy_agrees(tool, small, tmp_path):

@@ -22,12 +22,13 @@ from lora_parity.results.gguf_causes import GGUF_CAUSES
 from lora_parity.results.image_causes import IMAGE_CAUSES
 from lora_parity.results.server_causes import SERVER_CAUSES
 from lora_parity.results.shapes import Fields
+from lora_parity.results.swap_causes import SWAP_CAUSES, SWAP_WAYS
 from lora_parity.results.wording import REASONS
 
 ROOT = Path(__file__).resolve().parents[2]
 SOURCE = [*ROOT.glob("matrix/lora_parity/**/*.py"), *ROOT.glob("harness/**/*.py")]
 #: These causes are explained on pages of their own.
-ELSEWHERE = SERVER_CAUSES | GGUF_CAUSES | IMAGE_CAUSES
+ELSEWHERE = SERVER_CAUSES | GGUF_CAUSES | IMAGE_CAUSES | SWAP_CAUSES
 
 
 def nodes(kind):
@@ -110,6 +111,7 @@ def test_every_field_of_a_reason_or_cause_has_a_type():
     ("page", "names"),
     [
         ("checks.md", [*CHECKS, *(row.kind or code for code, row in CAUSES.items() if code not in ELSEWHERE)]),
+        ("swaps.md", [*SWAP_WAYS, *(row.kind or code for code, row in SWAP_CAUSES.items())]),
         ("gguf.md", GGUF_CAUSES),
         ("images.md", [row.kind or code for code, row in IMAGE_CAUSES.items()]),
         ("check.md", [row.kind or code for code, row in SERVER_CAUSES.items()]),

@@ -34,3 +34,8 @@ def test_the_readme_counts_the_published_families_that_agree():
 def test_the_faults_that_ship_with_the_tool_are_those_of_the_published_tables():
     gathered = runpy.run_path(ROOT / "scripts/known_faults.py")["gathered"]()
     assert json.loads(KNOWN_FILE.read_bytes()) == gathered
+
+
+def test_the_table_of_swaps_is_that_of_its_results():
+    page = runpy.run_path(ROOT / "scripts/swap_table.py")["page"]()
+    assert (ROOT / "results/swaps/README.md").read_text("utf-8") == page

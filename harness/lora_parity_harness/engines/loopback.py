@@ -20,9 +20,9 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def api_when_ready(process: subprocess.Popen[bytes], port: int, route: str) -> Api | None:
+def api_when_ready(process: subprocess.Popen[bytes], port: int, route: str, key: str = "") -> Api | None:
     """Returns the routes of a server once `route` answers, or None if its process ends first."""
-    api = Api(f"http://{HOST}:{port}")
+    api = Api(f"http://{HOST}:{port}", key)
     pause = FIRST_PAUSE
     while process.poll() is None:
         try:

@@ -13,6 +13,7 @@ from lora_parity_harness.engines.client import Client
 from lora_parity_harness.engines.http_api import Rejected
 
 NO_ROUTE = "the server doesn't let adapters be loaded while it runs; vLLM needs VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+NO_KEY = "the server wants another key before it loads an adapter; from 1.0, SGLang wants its --admin-api-key"
 NOT_LOADED = (
     "the server doesn't load a copy of the adapter from {folder}, which it must be able to read; "
     "set LORA_PARITY_CACHE to a folder that it can ({error})"
@@ -33,6 +34,8 @@ class ServerSwapper(Swapper):
     def load(self, name: str, folder: str) -> None:
         try:
             self._load(name, folder)
+        except PermissionError as error:
+            raise Lacking(NO_KEY) from error
         except (Rejected, ConnectionError) as error:
             has_no_route = isinstance(error, Rejected) and error.status in (404, 405) and name not in str(error)
             raise Lacking(NO_ROUTE if has_no_route else NOT_LOADED.format(folder=folder, error=error)) from error
@@ -53,8 +56,8 @@ class ServerSwapper(Swapper):
         self._client.api.call(f"{self.route_start}load_lora_adapter", body, patient=False)
 
     def unload(self, name: str) -> None:
-        # A server rejects a name that it doesn't have.
-        with contextlib.suppress(Rejected):
+        # A server rejects a name that it doesn't have, and one that wants another key has loaded none.
+        with contextlib.suppress(Rejected, PermissionError):
             self._client.api.call(f"{self.route_start}unload_lora_adapter", {"lora_name": name})
 
     @contextlib.contextmanager

@@ -21,13 +21,13 @@ MODEL_NAME = "base"
 AdapterAction = Literal["load", "unload"]
 
 
-def launch(module: str, arguments: Sequence[str]) -> Api:
+def launch(module: str, arguments: Sequence[str], key: str = "") -> Api:
     """Runs a server's module, and returns once it answers. It is in the harness's process group, so it ends with it."""
     port = free_port()
     address_flags = flags({"host": HOST, "port": port})
     command = [sys.executable, "-m", "lora_parity_harness.shimmed", module, *arguments, *address_flags]
     process = subprocess.Popen(command)
-    api = api_when_ready(process, port, "/health")
+    api = api_when_ready(process, port, "/health", key)
     if api is None:
         # Leaving like this has the orchestrator read the reason from the server's output.
         sys.exit(_failing_exit_code(process.returncode))
@@ -83,6 +83,8 @@ class StartedServer(Client, ServingEngine):
         try:
             body = {"lora_name": name, "lora_path": folder, **self.load_fields(folder)}
             self.api.call(self.adapter_route("load"), body, patient=False)
+        except PermissionError as error:
+            raise Lacking("this server wants a key before it loads an adapter while it runs") from error
         except (Rejected, ConnectionError) as error:
             # A bad adapter can be answered with a server error, so the server's health tells the two apart.
             self.api.call("/health")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from typing import Any
 
 from lora_parity_harness.engines import servers
@@ -42,7 +43,11 @@ class SglangServer(servers.StartedServer):
             names = {}
             has_lora = bool({"--enable-lora", "--lora-paths"}.intersection(setup.server_flags))
             slots = int(has_lora and at_least("sglang", LOADS_LATER))
-        api = servers.launch("sglang.launch_server", [*(setup.server_flags or ()), *server_flags(keywords)])
+        key = ""
+        if slots and at_least("sglang", "1"):
+            # Only with this key does it load adapters while it runs. No answer depends on it.
+            key = keywords["admin_api_key"] = secrets.token_hex(16)
+        api = servers.launch("sglang.launch_server", [*(setup.server_flags or ()), *server_flags(keywords)], key)
         super().__init__(setup, api, names, slots)
         self.calls["flags"] = flags_for_settings(setup)
         self.fields_for_ids = {"return_token_ids": True} if at_least("sglang", "0.5.20") else {}

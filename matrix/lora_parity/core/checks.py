@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+ReproAction = Literal["tokenize", "image", "score", "generate", "decode", "batch", "swap", "sample", "task"]
+
 
 @dataclass(frozen=True)
 class CheckType:
@@ -35,7 +37,7 @@ class CheckType:
     #: The key under which its record's items have text that is worth quoting.
     text_key: str | None = None
     #: What a `repro` script has the engine do. Without one, there are no scripts.
-    repro_action: Literal["tokenize", "image", "score", "generate", "decode", "batch", "sample", "task"] | None = None
+    repro_action: ReproAction | None = None
 
     @property
     def can_see_adapter(self) -> bool:
@@ -95,7 +97,9 @@ CHECKS = {
         repro_action="decode",
     ),
     "batch": CheckType(("scored_twice", "batch"), held_to_itself=True, many_requests=True, repro_action="batch"),
-    "swap": CheckType(("swap",), held_to_itself=True, default_with="never", many_requests=True, by_case=False),
+    "swap": CheckType(
+        ("swap",), held_to_itself=True, default_with="never", many_requests=True, by_case=False, repro_action="swap"
+    ),
     "sampling": CheckType(
         ("samples",),
         "how tokens are drawn",

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import save_file
 
 from lora_parity.core.checks import TRIAL_CASES
 from lora_parity_harness import requests
@@ -19,7 +19,7 @@ from lora_parity_harness.measurements import SCORED_AT_ONCE, choose, measure, sc
 from lora_parity_harness.model_files import model_config
 from lora_parity_harness.protocol import Setup
 from lora_parity_harness.requests import Batch, Choices, Draws, Media, Prompt, TracedPrompt, text_prompts
-from lora_parity_harness.variations import config_of, decoy
+from lora_parity_harness.variations import config_of
 
 
 @pytest.fixture
@@ -30,14 +30,6 @@ def adapter(tmp_path, monkeypatch):
     tensors = {"a.lora_A": np.float32(values), "a.lora_B": np.float32(values)}
     save_file(tensors | {"b.lora_B": values.astype(ml_dtypes.bfloat16)}, tmp_path / "adapter_model.safetensors")
     return str(tmp_path)
-
-
-def test_a_decoy_has_other_weights_and_leaves_the_adapter_alone(adapter):
-    decoys = [decoy(adapter, number) for number in range(2)]
-    assert [config_of(folder)["lora_alpha"] for folder in (adapter, *decoys)] == [4, 8, 12]
-    for folder, b in ((adapter, [1.5, -2]), (decoys[1], [-1.5, 2])):
-        found = {key: values.tolist() for key, values in load_file(f"{folder}/adapter_model.safetensors").items()}
-        assert found == {"a.lora_A": [1.5, -2], "a.lora_B": b, "b.lora_B": b}
 
 
 class Unable(LoadedEngine):
@@ -60,8 +52,12 @@ class Server(Unable, ServingEngine):
 
     def generate_together(self, prompts, settings):
         prompts = [(prompt.ids, folder) for prompt, folder in prompts]
+        if self.fault == "unadapted":
+            prompts = [(ids, folder or prompts[0][1]) for ids, folder in prompts]
         evicts = self.fault == "mixed" and len({folder for _, folder in prompts} - {None}) > self.slots
-        used = [(ids, prompts[1][1] if evicts else self.stale.get(folder, folder)) for ids, folder in prompts]
+        used = [
+            (ids, prompts[0][1] if evicts and folder else self.stale.get(folder, folder)) for ids, folder in prompts
+        ]
         if self.fault == "cached" and len(used[0][0]) > 4:
             used = [(ids, self.cache.setdefault(tuple(ids), folder)) for ids, folder in used]
         return [{"ids": ids[self.fault == "crowded" and at > 8 :], "by": by} for at, (ids, by) in enumerate(used)]
@@ -76,10 +72,11 @@ class Server(Unable, ServingEngine):
         self.stale = {new: old} if self.fault == "reloaded" else {}
 
 
-@pytest.mark.parametrize("fault", [None, "crowded", "mixed", "cached", "reloaded"])
+@pytest.mark.parametrize("fault", [None, "crowded", "mixed", "unadapted", "cached", "reloaded"])
 def test_each_way_of_sending_shows_its_own_fault(adapter, fault):
     server = Server(fault)
     item = try_each_way(server, adapter, {}, Batch(text_prompts([[1, 2], [3, 4, 5]]), Prompt([6] * 9), crowd=20))
+    assert len(item.pop("neighbours")) == len(item["unadapted"]) == len(item["mixed"]) == 6
     failed = [way for way, pairs in item.items() if any(alone != sent for alone, sent in pairs)]
     assert failed[:1] == [fault] * bool(fault)
     assert not server.stale

@@ -32,6 +32,7 @@ RANDOM_INPUTS = {
     requests.NextTokenRequest: prompt,
     requests.GenerateRequest: prompt,
     requests.BatchRequest: lambda rng: Batch([prompt(rng), prompt(rng)], prompt(rng), rng.randrange(9)),
+    requests.SwapRequest: lambda rng: requests.Swap([prompt(rng), prompt(rng)]),
     requests.SampleRequest: lambda rng: Draws(prompt(rng), rng.randrange(99), rng.randrange(3)),
     requests.ChooseRequest: lambda rng: Choices(text_or_chat(rng), [text(rng), text(rng)]),
     requests.TraceRequest: lambda rng: TracedPrompt(prompt(rng), ids(rng)),

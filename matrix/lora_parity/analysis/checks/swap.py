@@ -10,6 +10,7 @@ from lora_parity.analysis.records.questions import Asking
 from lora_parity.analysis.records.replay import Replay, Turn
 from lora_parity.analysis.scores.comparison import Comparison
 from lora_parity.analysis.scores.swaps import SwapJudge
+from lora_parity.analysis.statistics import rounded
 from lora_parity.results.findings import Diagnosis, Finding, Risk
 from lora_parity.results.shapes import Fields, SwapKeys
 from lora_parity.results.swap_causes import ADVISED_WAYS
@@ -39,7 +40,9 @@ def check(comparison: Comparison) -> Finding:
     documented = [way for way in swaps if way not in MISTAKES and swaps[way]["outcome"] != "refused"]
     failed = [way for way in documented if swaps[way]["outcome"] in FAULTS]
     safe = [way for way in documented if swaps[way]["outcome"] == "safe"]
-    figures = {"ways": documented, "failed_ways": failed, "safe_ways": safe, "swaps": swaps}
+    figures: dict[str, Any] = {"ways": documented, "failed_ways": failed, "safe_ways": safe, "swaps": swaps}
+    figures["tolerance"] = {"max_abs": rounded(judge.from_itself.max_abs), "source": judge.from_itself.source}
+    figures["max_abs"] = rounded(max(judge.from_own_new(judge.engine["ways"][way]) for way in documented))
     if failed:
         return coded_finding("differs", "swapped", figures, **_distances(failed[0], swaps))
     if safe != documented:

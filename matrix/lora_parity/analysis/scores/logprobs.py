@@ -12,6 +12,7 @@ import numpy as np
 from lora_parity.analysis import statistics
 from lora_parity.analysis.records.score_table import ScoreTable, with_common_rows
 from lora_parity.analysis.statistics import Array, rounded
+from lora_parity.core.tolerances import DEFAULT_LIMITS
 from lora_parity.results.findings import Finding
 from lora_parity.results.shapes import Fields, ScoreKind
 from lora_parity.results.wording import coded_finding
@@ -47,11 +48,7 @@ class Tolerance:
 
 #: The tolerance of each dtype where none is measured, from the finest dtype on. That of float32 is also the least of
 #: all measured tolerances, since other libraries and hardware round in ways that the reference can't show.
-DEFAULTS = {
-    "float32": Tolerance(mean_abs=0.0005, max_abs=0.005),
-    "float16": Tolerance(mean_abs=0.02, max_abs=0.25),
-    "bfloat16": Tolerance(mean_abs=0.15, max_abs=2.0),
-}
+DEFAULTS = {dtype: Tolerance(limits.mean_abs, limits.max_abs) for dtype, limits in DEFAULT_LIMITS.items()}
 
 
 def default_tolerance(precision: str) -> Tolerance:

@@ -15,6 +15,8 @@ from lora_parity_harness.protocol import SwapAnswers, TopTokens, WayAnswers
 SwapOutcome = Literal["safe", "refused", "unsure", "stale_cache", "stale_images", "stale_adapter", "swap_wrong"]
 #: An engine that computes the same thing twice stays within this in any dtype, unless it varies between runs.
 SAME = DEFAULTS["float32"]
+#: Within the tolerance, answers count as stale only if they are this many times nearer to the stale reference's.
+TIMES_NEARER = 4
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,10 @@ class SwapJudge:
             figures["from_stale"] = rounded(from_stale.max_abs)
         return figures
 
+    def from_own_new(self, way: WayAnswers) -> float:
+        """Returns the largest difference between a way's answers and those of the new weights under a fresh name."""
+        return top_distance(way["answers"], self.engine["new"]).max_abs
+
     def _is_like_stale_reference(self, way: WayAnswers) -> bool:
         """Returns whether the way answers as the reference does on the old weights' prefix."""
         from_stale = self._from_stale(way)
@@ -64,7 +70,7 @@ class SwapJudge:
         if "refused" in way:
             return "refused"
         if self._is_new(way["answers"]):
-            return "safe" if self._would_show(way["answers"]) else "unsure"
+            return self._within_rounding(way)
         if self._is_new(way["without_prefixes"]):
             return "stale_cache"
         if self._only_images_are_stale(way):
@@ -74,6 +80,22 @@ class SwapJudge:
         # An older server can't be asked to pass its cache by.
         return "stale_cache" if self._is_like_stale_reference(way) else "swap_wrong"
 
+    def _within_rounding(self, way: WayAnswers) -> SwapOutcome:
+        """Returns the outcome of answers that are near the new weights'. After a small update, stale ones are too.
+
+        An engine that repeats itself exactly still gives those away, however wide its dtype's tolerance is.
+        """
+        answers, new = way["answers"], self.engine["new"]
+        if not _is_same(answers, new):
+            if _is_same(way["without_prefixes"], self.engine["old"]):
+                return "stale_adapter"
+            from_stale = self._from_stale(way)
+            if from_stale and _is_same(way["without_prefixes"], new):
+                from_new = top_distance(answers, self.reference["new"])
+                if TIMES_NEARER * from_stale.mean_abs < from_new.mean_abs:
+                    return "stale_cache"
+        return "safe" if self._would_show(answers) else "unsure"
+
     def _is_new(self, answers: Sequence[TopTokens]) -> bool:
         """Returns whether these are the new weights' answers to as many of the prompts, up to rounding."""
         return not top_distance(answers, self.engine["new"][: len(answers)]).exceeds(self.from_itself)
@@ -82,7 +104,7 @@ class SwapJudge:
         """Returns whether answers that pass for the new weights' could not have come from the old, or their prefix."""
         if self.misses_cache:
             return False
-        is_exact = not top_distance(answers, self.engine["new"]).exceeds(SAME)
+        is_exact = _is_same(answers, self.engine["new"])
         tolerance = SAME if is_exact else self.from_itself
         if not top_distance(self.engine["old"], self.engine["new"]).exceeds(tolerance):
             return False
@@ -98,3 +120,7 @@ class SwapJudge:
         text_prompts = sum(not has_images(ids) for ids in self.engine["prompts"])
         has_both = 0 < text_prompts < len(self.engine["prompts"])
         return self.adapts_images and has_both and self._is_new(way["without_prefixes"][:text_prompts])
+
+
+def _is_same(answers: Sequence[TopTokens], expected: Sequence[TopTokens]) -> bool:
+    return not top_distance(answers, expected).exceeds(SAME)

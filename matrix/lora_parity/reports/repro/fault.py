@@ -12,7 +12,7 @@ from lora_parity.results.cells import Cell
 from lora_parity.results.folder import CASES_FILE, EVIDENCE, STRESS_FILE, Results
 
 #: The actions that take more than a short script, and so go through a copy of the harness.
-REPLAYED_ACTIONS = ("batch", "sample", "task")
+REPLAYED_ACTIONS = ("batch", "swap", "sample", "task")
 
 #: What a chat may have beside its messages.
 CHAT_KEYS = ("tools", "chat_template_kwargs")
@@ -87,7 +87,7 @@ def find_fault(results: Results, reference: Cell, cell: Cell) -> Fault:
         # Any case shows that a run gives no answer, or that its adapter does nothing.
         if chosen is None and (not right["items"] or finding.adapter_is_idle):
             chosen = cases[:1]
-    if chosen and kind.repro_action in ("batch", "sample") and "image" in cell.checks:
+    if chosen and kind.repro_action in ("batch", "swap", "sample") and "image" in cell.checks:
         # These have only ids, by which a script finds their images among the cases'.
         chosen[0]["chats"] = [case for case in cases if "images" in case]
     calls = left.get("calls", {}), right.get("calls", {})
@@ -190,6 +190,8 @@ def _replayed_cases(
         return _differing_cases(cases, figures)[:1] or None
     if action == "batch":
         return [_batch_case(asked["inputs"][0], figures, cases)]
+    if action == "swap":
+        return [{"id": "swap", "prompt": None, **asked["inputs"][0], "ways": figures.get("failed_ways", [])}]
     return _sampling_cases(record)
 
 
