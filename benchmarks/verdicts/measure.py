@@ -61,7 +61,19 @@ def _cells(spec, out):
         cells = json.loads(subprocess.check_output([*command, "--device=cpu", "--runtime=venv"], stderr=log))["cells"]
     if missed := [f"{cell['label']}: {cell['reason']}" for cell in cells if cell["status"] == "not_run"]:
         sys.exit("\n".join(["These were not measured, so no count would be right. Run it again.", *missed]))
-    return cells
+    return [_without_vllms_own_fault(cell) for cell in cells]
+
+
+def _without_vllms_own_fault(cell):
+    """vLLM's CPU code really fails one way of `batch`. That is neither an injected fault caught nor a false alarm."""
+    if (cell["cause"] or {}).get("code") != "neighbours_adapter_on_cpu":
+        return cell
+    others = [finding for check, finding in cell["checks"].items() if check != "batch"]
+    for status in ("differs", "inconclusive"):
+        for finding in others:
+            if finding["status"] == status:
+                return cell | {"status": status, "reason": finding["reason"], "cause": finding.get("cause")}
+    return cell | {"status": "agree", "cause": None}
 
 
 def measure_awkward(folder):

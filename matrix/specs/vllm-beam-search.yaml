@@ -4,6 +4,7 @@ adapters:
   ticket-router: ./ticket-router/adapter
 cases: ./ticket-router/cases.jsonl
 generation: {max_new_tokens: 8, num_beams: 4}
+checks: [tokens, base, adapter, greedy, generation]
 # On a GPU, vLLM applies LoRA only in half precision, where rounding alone can reorder beams.
 device: cpu
 

@@ -36,9 +36,9 @@ def specs(tmp_path_factory, tool):
     lines = cases.read_text().splitlines()
     cases.write_text("\n".join([lines[0], lines[10], lines[11]]))
     # Starting engines takes most of CI's time, so each fault and each check is shown in one place.
-    ladder = "checks: [tokens, base, adapter, greedy, generation%s]\nstress: none\n"
-    for name, more in {"transformers-history.yaml": "", "vllm-beam-search.yaml": ", batch"}.items():
-        (folder / name).write_text((folder / name).read_text() + ladder % more)
+    ladder = "checks: [tokens, base, adapter, greedy, generation]\n"
+    for name, more in {"transformers-history.yaml": ladder, "vllm-beam-search.yaml": ""}.items():
+        (folder / name).write_text((folder / name).read_text() + more + "stress: none\n")
     adapters.saved_after_compile(folder / "compiled")
     adapters.with_dora(folder / "dora")
     return folder

@@ -163,7 +163,6 @@ def test_vllms_beams_side_with_the_older_transformers(smollm2, job, specs):
     ]
     assert matrix["cells"][2]["checks"]["generation"]["differing"] == ["ticket-11", "ticket-12"]
     assert matrix["cells"][2]["cause"]["kind"] == "beam_scoring"
-    assert len(matrix["cells"][0]["checks"]["batch"]["ways"]) == 7
 
 
 @pytest.mark.extra

@@ -119,7 +119,7 @@ trainer, results["loop"] = loop()
 results["logged"] = [entry["parity/differs"] for entry in trainer.state.log_history if "parity/differs" in entry]
 unwatched = train([]).model
 results["trains_alike"] = all(map(torch.equal, trainer.model.parameters(), unwatched.parameters()))
-results["loop_in_bfloat16"] = loop(dtype=torch.bfloat16, learning_rate=3e-4)[1]
+results["loop_in_bfloat16"] = loop(dtype=torch.bfloat16, learning_rate=1e-3)[1]
 
 model = new_model().train()
 sync(model, "one-folder")

@@ -75,7 +75,7 @@ KNOWING = {
     ),
     "triton|interpreted|interpretable": (
         *("runner/kernels/*", "core/engines.py", "envs/quirks.py", "engines/*", "cpu/*", "protocol.py", "serve.py"),
-        *("analysis/verdicts/kernels.py", "results/wording.py", "reports/kernels.py"),
+        *("analysis/verdicts/kernels.py", "results/wording.py", "results/causes.py", "reports/kernels.py"),
         # Triton's attention is the one that can run Gemma's images.
         *("images/vllm_on_cpu.py", "results/image_causes.py"),
         # These speak of the package triton, which torch needs on a GPU.

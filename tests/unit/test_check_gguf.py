@@ -29,7 +29,7 @@ def drafted(tmp_path, monkeypatch, cache):
     (tmp_path / "merged/Modelfile").write_text("FROM q8.gguf")
 
     def draft(options, adapter, *_):
-        return _server_entries(options, adapter, adapter.base_model(None), None, Cache.default(), LogListener())
+        return _server_entries(options, adapter, adapter.base_model(None), None, Cache.default(), LogListener())[0]
 
     monkeypatch.setattr(check_package, "measure", draft)
 

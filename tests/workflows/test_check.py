@@ -217,3 +217,23 @@ def test_bisect_goes_on_from_the_spec_of_a_command(check, command):
     (boundary,) = search["boundaries"]
     assert (boundary["from"], boundary["to"], boundary["check"]) == ("1.0.0", "1.1.0", "adapter")
     assert search["cells"][-1]["command"][-2:] == ["--seed", "3"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "swaps"),
+    [
+        ([], False),
+        (["--swap"], True),
+        ([f"--serve={VLLM}"], False),
+        ([f"--serve=VLLM_ALLOW_RUNTIME_LORA_UPDATING=True {VLLM}"], True),
+    ],
+)
+def test_swap_is_made_where_the_command_lets_adapters_be_loaded(check, arguments, swaps):
+    assert ("swap" in check(*arguments)["subject"]["checks"]) == swaps
+
+
+def test_swap_is_refused_where_it_could_not_be_made(command):
+    code, _, errors = command("check", "./adapter", *MEASURED, f"--serve={VLLM}", "--swap")
+    assert (code, "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1" in errors) == (2, True)
+    code, _, errors = command("check", "./adapter", "--quick", "--swap")
+    assert (code, "--swap would have no effect" in errors) == (2, True)

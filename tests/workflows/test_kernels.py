@@ -45,7 +45,7 @@ def test_what_is_asked_for_is_never_replaced(spec):
         ("triton", "float16", "planned"),
     ]
     assert "runs in float16, not bfloat16" in found["cells"][-1]["reason"]
-    assert "GPU kernels, interpreted, for roughly 1 minute." in plan_text(found)
+    assert "GPU kernels, interpreted, for roughly 2 minutes." in plan_text(found)
 
 
 def test_it_agrees_only_if_a_lora_kernel_ran_and_the_interpreters_failure_is_no_crash(spec, tmp_path):

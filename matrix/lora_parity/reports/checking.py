@@ -127,7 +127,7 @@ def _what_to_do(matrix: Matrix, cell: Cell) -> list[str]:
         lines = [f"{_changes(remedy, cell)}. With that, {outcome}{ending}"]
         lines += _command_lines(remedy["command"])
         if cell.cause and "safe_way" in cell.cause.fields and "safe_way" not in remedy:
-            lines.append(f"Or keep your command and its prefix cache, and {cell.cause.advice}.")
+            lines.append(f"Or keep your command as it is: {cell.cause.advice}.")
         return lines
     if remedy and remedy["command"] != cell.command:
         opening = ["No remedy is proved. The last command that was tried is:", *_command_lines(remedy["command"])]

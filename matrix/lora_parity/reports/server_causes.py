@@ -3,6 +3,7 @@
 from lora_parity.core.text import printable
 from lora_parity.results.causes import CAUSES
 from lora_parity.results.findings import Diagnosis
+from lora_parity.results.swap_causes import SWAP_CAUSES
 from lora_parity.results.wording import coded_cause
 
 _LABELS = {"trained": "trained on", "served": "served"}
@@ -11,7 +12,9 @@ _LONGEST_QUOTE = 300
 
 
 def without_sides(cause: Diagnosis) -> str:
-    """Returns what is wrong, without the two texts that `both_sides` shows."""
+    """Returns what is wrong, without the two texts that `both_sides` shows. A swap's cause speaks of the server."""
+    if cause.code in SWAP_CAUSES:
+        return coded_cause(cause.code, **{**cause.fields, "side": "the server"}).text
     if cause.code not in CAUSES or not both_sides(cause):
         return cause.text
     fields = {name: value for name, value in cause.fields.items() if name not in _LABELS}

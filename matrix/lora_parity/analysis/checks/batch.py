@@ -6,7 +6,7 @@ Each side is compared with itself, and not with the other side.
 from dataclasses import dataclass
 
 from lora_parity.analysis.causes.evidence import Evidence, distance_from_itself, not_a_number
-from lora_parity.analysis.checks.ways import compare_ways
+from lora_parity.analysis.checks.ways import changed_way
 from lora_parity.analysis.records.questions import Asking
 from lora_parity.analysis.records.replay import Replay, Turn
 from lora_parity.analysis.records.script import CACHED_TOKENS
@@ -136,7 +136,8 @@ def _changed_answers(outcome: _WayOutcome) -> Fields:
 
 def compare(comparison: Comparison) -> Finding:
     """Returns whether two runs differ, which is so if one fails in a way in which the other passes."""
-    return compare_ways(check, comparison)
+    finding, _ = changed_way(check, comparison)
+    return finding
 
 
 def cause(evidence: Evidence) -> Diagnosis | None:

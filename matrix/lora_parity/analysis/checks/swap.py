@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, get_args
 
 from lora_parity.analysis.causes.evidence import RIGHT, Evidence
-from lora_parity.analysis.checks.ways import compare_ways
+from lora_parity.analysis.checks.ways import changed_way
 from lora_parity.analysis.records.questions import Asking
 from lora_parity.analysis.records.replay import Replay, Turn
 from lora_parity.analysis.scores.comparison import Comparison
@@ -36,8 +36,10 @@ def check(comparison: Comparison) -> Finding:
     if "ways" not in judge.engine:
         return _on_trainers_library(comparison)
 
-    swaps = {way: judge.figures(judge.engine["ways"][way]) for way in WAYS if way in judge.engine["ways"]}
-    documented = [way for way in swaps if way not in MISTAKES and swaps[way]["outcome"] != "refused"]
+    swaps: dict[str, SwapKeys] = {
+        way: judge.figures(judge.engine["ways"][way]) for way in WAYS if way in judge.engine["ways"]
+    }
+    documented = [way for way in WAYS if way in swaps and way not in MISTAKES and swaps[way]["outcome"] != "refused"]
     failed = [way for way in documented if swaps[way]["outcome"] in FAULTS]
     safe = [way for way in documented if swaps[way]["outcome"] == "safe"]
     figures: dict[str, Any] = {"ways": documented, "failed_ways": failed, "safe_ways": safe, "swaps": swaps}
@@ -70,13 +72,16 @@ def _on_trainers_library(comparison: Comparison) -> Finding:
     return coded_finding("unsupported", "unmeasured", figures | {"lacking": True}, message=reason)
 
 
-def _distances(way: SwapWay, swaps: Mapping[SwapWay, SwapKeys]) -> Fields:
+def _distances(way: str, swaps: Mapping[str, SwapKeys]) -> Fields:
     return {"way": way, "after": swaps[way]["from_new"], "before": swaps[way]["from_old"]}
 
 
 def compare(comparison: Comparison) -> Finding:
     """Returns whether a way is safe in one of two runs, and not in the other."""
-    return compare_ways(check, comparison)
+    finding, way = changed_way(check, comparison)
+    if way is None:
+        return finding
+    return coded_finding("differs", "swapped", finding.figures, **_distances(way, finding.figures["swaps"]))
 
 
 def cause(evidence: Evidence) -> Diagnosis:
@@ -118,6 +123,6 @@ def risks(evidence: Evidence) -> list[Risk]:
     return listed
 
 
-def _risk(way: SwapWay, swaps: Mapping[SwapWay, SwapKeys], risk_cause: Diagnosis) -> Risk:
+def _risk(way: SwapWay, swaps: Mapping[str, SwapKeys], risk_cause: Diagnosis) -> Risk:
     finding = coded_finding("agree", "swapped", **_distances(way, swaps))
     return Risk(way, "swap", finding.reason, risk_cause, **finding.coding)
