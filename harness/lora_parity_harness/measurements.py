@@ -9,7 +9,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from lora_parity_harness import requests
 from lora_parity_harness.batching import try_each_way
@@ -17,7 +17,7 @@ from lora_parity_harness.engines.base import Lacking, LoadedEngine, Refusal, Rou
 from lora_parity_harness.engines.generation import uses_beams
 from lora_parity_harness.engines.recording import DECIMALS
 from lora_parity_harness.model_files import file_ids, model_config
-from lora_parity_harness.protocol import ONLY_PART, Item, Mailbox, Setup
+from lora_parity_harness.protocol import ONLY_PART, BatchWay, Item, Mailbox, Setup
 from lora_parity_harness.requests import AnyRequest, Choices, Draws, Prompt, TextOrChat, TracedPrompt
 from lora_parity_harness.shimmed import SETUP_VARIABLE
 from lora_parity_harness.swapping import answers_of_trainer, try_each_swap
@@ -242,7 +242,7 @@ def _total(logprobs: list[float | None]) -> float | None:
 def pieces(engine: LoadedEngine, items: list[Item]) -> dict[str, str]:
     """Returns the text of each token id in the items, for `Record.pieces`."""
     ids: set[int] = set()
-    for item in items:
+    for item in _with_their_pairs(items):
         ids.update(item.get("ids", ()))
         ids.update(token for token, _ in item.get("counts", ()))
         for top in item.get("top", ()):
@@ -253,3 +253,13 @@ def pieces(engine: LoadedEngine, items: list[Item]) -> dict[str, str]:
         with contextlib.suppress(IndexError, KeyError, TypeError):
             texts[str(token)] = engine.spell([token])
     return texts
+
+
+def _with_their_pairs(items: list[Item]) -> Iterator[Item]:
+    """Yields the items, and the outputs that those of `batch` hold in pairs."""
+    ways: tuple[BatchWay, ...] = get_args(BatchWay)
+    for item in items:
+        yield item
+        for way in ways:
+            for pair in item.get(way, ()):
+                yield from pair

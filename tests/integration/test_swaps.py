@@ -1,5 +1,6 @@
 """Replacing an adapter in real engines, and holding a model that is being trained against a real server."""
 
+import functools
 import json
 import shutil
 import signal
@@ -111,7 +112,9 @@ def test_a_running_server_is_left_as_it_was_even_when_the_check_is_interrupted(t
     before = listed(url)
     arguments = ["check", ADAPTER, f"--model={MODEL}", f"--url={url}", "--swap", *ON_THE_CPU]
     command = [sys.executable, "-m", "lora_parity", *arguments]
-    with subprocess.Popen(command, cwd=tmp_path, env=tool.env) as checking:
+    # A job in the background inherits that Ctrl-C is ignored.
+    heed_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, cwd=tmp_path, env=tool.env, preexec_fn=heed_ctrl_c) as checking:
         while listed(url) == before and checking.poll() is None:
             time.sleep(0.02)
         checking.send_signal(signal.SIGINT)

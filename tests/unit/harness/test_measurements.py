@@ -15,7 +15,7 @@ from lora_parity_harness import requests
 from lora_parity_harness.batching import try_each_way
 from lora_parity_harness.engines.base import Lacking, LoadedEngine, Refusal, ServingEngine
 from lora_parity_harness.engines.generation import sampling_settings
-from lora_parity_harness.measurements import SCORED_AT_ONCE, choose, measure, scoring_groups
+from lora_parity_harness.measurements import SCORED_AT_ONCE, choose, measure, pieces, scoring_groups
 from lora_parity_harness.model_files import model_config
 from lora_parity_harness.protocol import Setup
 from lora_parity_harness.requests import Batch, Choices, Draws, Media, Prompt, TracedPrompt, text_prompts
@@ -80,6 +80,15 @@ def test_each_way_of_sending_shows_its_own_fault(adapter, fault):
     failed = [way for way, pairs in item.items() if any(alone != sent for alone, sent in pairs)]
     assert failed[:1] == [fault] * bool(fault)
     assert not server.stale
+
+
+def test_the_tokens_in_a_batchs_pairs_are_spelled_too():
+    class Spelling(Unable):
+        def spell(self, ids):
+            return chr(*ids)
+
+    item = {"unadapted": [({"ids": [65], "top": [[(66, -1.0)]]}, {"ids": [67]})]}
+    assert pieces(Spelling(), [item]) == {"65": "A", "66": "B", "67": "C"}
 
 
 class Letters(Unable):

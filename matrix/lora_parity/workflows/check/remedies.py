@@ -88,7 +88,7 @@ class RemedySearch:
 
     def _for_running_server(self, cell: Cell) -> RemedyKeys:
         """Tries the adapter's right name, which is all that can be changed without starting the server again."""
-        if safe_way := _safe_way(cell):
+        if safe_way := self._proved_way(self._run.variant.as_entry(), cell):
             return RemedyKeys(command=[], proved=True, safe_way=safe_way)
         cause = cell.cause
         name = cause.fields.get("value") if cause and cause.code == "base_model_asked" else None
@@ -141,12 +141,23 @@ class RemedySearch:
         remedy = self._remedy(original, deployment.command, cell)
         if asked := deployment.asked_name(self._adapter):
             remedy["served_as"] = asked
-        if safe_way := _safe_way(cell):
+        if safe_way := self._proved_way(self._entry_with(deployment), cell):
             remedy |= {"proved": True, "safe_way": safe_way}
             del remedy["reason"]
         elif deployment == original:
             remedy["reason"] = "No flag and no repair that this tool knows would mend it."
         return remedy
+
+    def _proved_way(self, entry: LoadedEntry, cell: Cell) -> str | None:
+        """Returns a way of replacing adapters that was safe in the entry's cell, if that agrees but for other ways."""
+        safe_way: str | None = cell.cause.fields.get("safe_way") if cell.cause else None
+        if safe_way is None or cell.failed_checks != ["swap"]:
+            return None
+        # Whether `agree` is earned has not been looked into while a check differed.
+        other_checks = [check for check in self._spec.checks if check != "swap"]
+        spec = dataclasses.replace(self._spec.with_matrix([entry]), checks=other_checks)
+        matrix, _ = measure_matrix(spec, self._plan.cache, self._listener)
+        return safe_way if matrix.cells[-1].status == "agree" else None
 
     def _cant_load_quantised(self, cell: Cell) -> bool:
         """Returns whether the server fails on the trainer's quantised checkpoint, for which a plain one can stand."""
@@ -212,14 +223,6 @@ def _causes_of(cell: Cell) -> dict[str, Diagnosis]:
     return {
         cause.code: cause for cause in causes if cause and verdict.known_cause(cause) and verdict.stands_alone(cause)
     }
-
-
-def _safe_way(cell: Cell) -> str | None:
-    """Returns a way of replacing adapters that was safe in the cell's run, if other ways are all that it fails in."""
-    others_agree = all(finding.status == "agree" for check, finding in cell.checks.items() if check != "swap")
-    if cell.failed_checks != ["swap"] or not others_agree or cell.cause is None:
-        return None
-    return cell.cause.fields.get("safe_way")
 
 
 def _without_prefix_cache(deployment: Deployment) -> Deployment:
