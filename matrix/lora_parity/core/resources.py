@@ -4,6 +4,7 @@ import ast
 import functools
 import importlib.util
 import shutil
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -28,6 +29,9 @@ LAYOUT_MAKER = f"{HARNESS.name}.layout"
 CONVERTER = f"{HARNESS.name}.conversion"
 #: The one that lists what an environment has.
 LISTER = f"{HARNESS.name}.installed"
+
+#: In some releases of Python 3.11 and 3.12, `ast.parse` fails if another thread calls it at the same time.
+_PARSING = threading.Lock()
 
 
 @functools.cache
@@ -91,7 +95,9 @@ def _imported_names(module: str, file: Path) -> list[str]:
     """Returns the full dotted name of everything that a module's file imports. Not all of them are modules."""
     package = module if file.name == "__init__.py" else module.rpartition(".")[0]
     names: list[str] = []
-    for node in ast.walk(ast.parse(file.read_bytes())):
+    with _PARSING:
+        tree = ast.parse(file.read_bytes())
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             names.extend(alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
