@@ -26,6 +26,8 @@ PROMPTS = [TEXTS[0], [{"role": "user", "content": "Where is my parcel?"}], TOKEN
 SERVED_AS = "policy" if ENGINE == "vllm" else "base:policy"
 HEALTHY_STEPS = 20
 versions = itertools.count()
+# The server keeps a core busy, and threads that wait for each other would crawl beside it.
+torch.set_num_threads(1)
 
 
 def post(action, **body):
