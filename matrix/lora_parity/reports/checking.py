@@ -126,7 +126,7 @@ def _what_to_do(matrix: Matrix, cell: Cell) -> list[str]:
         outcome = "only the cost of quantising is left" if quantisation.is_quantised(cell) else _all_agree(matrix)
         lines = [f"{_changes(remedy, cell)}. With that, {outcome}{ending}"]
         lines += _command_lines(remedy["command"])
-        if cell.cause and "safe_way" in cell.cause.fields and "safe_way" not in remedy:
+        if cell.cause and _can_keep_command(cell.cause, remedy):
             lines.append(f"Or keep your command as it is: {cell.cause.advice}.")
         return lines
     if remedy and remedy["command"] != cell.command:
@@ -136,6 +136,12 @@ def _what_to_do(matrix: Matrix, cell: Cell) -> list[str]:
     if remedy and lines:
         lines.append(f"No remedy is proved. {remedy.get('reason', '')}")
     return lines
+
+
+def _can_keep_command(cause: Diagnosis, remedy: RemedyKeys) -> bool:
+    """Returns whether the remedy's flags mend nothing but a cause that a safe way of swapping avoids as well."""
+    mended_codes = {mended["code"] for mended in remedy.get("causes", [])}
+    return "safe_way" in cause.fields and "safe_way" not in remedy and mended_codes == {cause.code}
 
 
 def _changes(remedy: RemedyKeys, cell: Cell) -> str:
