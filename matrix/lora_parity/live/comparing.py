@@ -113,15 +113,19 @@ def _ids_of(prompt: Any, tokenizer: Any) -> list[int]:
     if hasattr(prompt, "tolist"):
         prompt = prompt.tolist()
     ids: list[int]
-    if isinstance(prompt, list) and all(isinstance(token, int) for token in prompt):
+    if _is_list_of(int, prompt):
         ids = prompt
-    elif isinstance(prompt, str) or (isinstance(prompt, list) and all(isinstance(turn, dict) for turn in prompt)):
+    elif isinstance(prompt, str) or _is_list_of(dict, prompt):
         ids = text_or_chat_ids(tokenizer, prompt)
     else:
         raise ValueError("Each prompt must be a text, a list of a chat's messages, or a list of token ids.")
     if not ids:
         raise ValueError("A prompt is empty.")
     return ids
+
+
+def _is_list_of(kind: type, value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(member, kind) for member in value)
 
 
 def _figures(scored: ScoredRollouts, policy: Policy, limits: Limits) -> dict[str, float]:

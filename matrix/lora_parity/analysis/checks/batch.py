@@ -73,7 +73,7 @@ def questions(replay: Replay) -> Asking[None]:
 def check(comparison: Comparison) -> Finding:
     """Returns whether the right side continues a prompt alike in every way of sending it."""
     side = comparison.right
-    tolerance = _tolerance(comparison)
+    tolerance = comparison.tolerance_from_itself()
     outcomes = _outcomes(side, tolerance)
 
     failed = []
@@ -100,12 +100,6 @@ def check(comparison: Comparison) -> Finding:
     if unsure:
         return coded_finding("inconclusive", "answers_unsure", figures, **_changed_answers(unsure[0]))
     return Finding("agree", figures=figures)
-
-
-def _tolerance(comparison: Comparison) -> Tolerance:
-    """Returns how far the right side may lie from itself."""
-    precision = comparison.right.precision
-    return comparison.calibration.tolerance("adapter_scores", [precision, precision])
 
 
 def _outcomes(side: Side, tolerance: Tolerance) -> list[_WayOutcome]:
@@ -159,7 +153,7 @@ def cause(evidence: Evidence) -> Diagnosis | None:
 def _answers_as_a_neighbour(comparison: Comparison) -> bool:
     """Returns whether a request with no adapter starts wrongly, and just as one of its batch's adapters does alone."""
     side = comparison.right
-    tolerance = _tolerance(comparison)
+    tolerance = comparison.tolerance_from_itself()
     (item,) = side.items("batch")
     for (alone, sent), neighbours in zip(item.get("unadapted", ()), item.get("neighbours", ()), strict=True):
         first = sent.get("top", [])[:1]

@@ -57,7 +57,7 @@ def _judge(comparison: Comparison) -> SwapJudge:
     return SwapJudge(
         engine=right.items("swap")[0]["swap"],
         reference=left.items("swap")[0]["swap"] if left.has("swap") else {},
-        from_itself=comparison.calibration.tolerance("adapter_scores", [right.precision, right.precision]),
+        from_itself=comparison.tolerance_from_itself(),
         from_reference=comparison.tolerance(),
         adapts_images=bool(right.image_modules),
     )

@@ -111,7 +111,10 @@ def _prompts_to_swap_under(prompts: list[list[int]], outputs: Sequence[Item], po
     """Returns a few texts that are cut from the prompts joined, and then the longest prompt that has images."""
     length = min(SWAPPED_TOKENS, positions - 1) if positions else SWAPPED_TOKENS
     with_images = [prompt for prompt in prompts if has_images(prompt)]
-    texts = [prompt for prompt in prompts if not has_images(prompt)] or [output["ids"] for output in outputs]
+    texts = [prompt for prompt in prompts if not has_images(prompt)]
+    if not texts:
+        # Every case has an image, so the reference's answers are the only plain text.
+        texts = [output["ids"] for output in outputs]
     swapped = []
     for start in SWAPPED_STARTS:
         endless_ids = itertools.cycle(itertools.chain(*texts))

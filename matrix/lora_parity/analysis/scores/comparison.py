@@ -55,6 +55,11 @@ class Comparison:
         """Returns how far the two sides may lie apart in the record with this name."""
         return self.calibration.tolerance(scores, self.precisions, self.stress_case)
 
+    def tolerance_from_itself(self) -> Tolerance:
+        """Returns how far two answers of the right side may lie apart."""
+        precision = self.right.precision
+        return self.calibration.tolerance("adapter_scores", [precision, precision])
+
     def with_measured_tolerances(self) -> Comparison:
         """Returns the same comparison without the tolerances that the spec sets."""
         calibration = dataclasses.replace(self.calibration, overrides={})
