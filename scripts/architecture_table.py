@@ -27,7 +27,7 @@ from lora_parity_harness.model_files import EXPERT_COUNTS, model_config
 
 ROOT = Path(__file__).resolve().parent.parent
 REFERENCE = {"torch": "2.13.0", "transformers": "5.19.0", "peft": "0.22.0"}
-RELEASES = ["vllm==0.34.0", "vllm==0.35.0", "vllm==0.36.0", "sglang==0.5.23", "sglang==1.0.1"]
+RELEASES = ["vllm==0.34.0", "vllm==0.35.0", "vllm==0.36.0", "sglang==0.5.22", "sglang==0.5.23", "sglang==1.0.1"]
 #: vLLM 0.32.0 is the last of these releases to run without the interpreter, and so in float32.
 IMAGE_RELEASES = ["vllm==0.32.0", "vllm==0.36.0", "sglang==1.0.1"]
 #: These have only the rows with images.

@@ -85,6 +85,11 @@ rules:
     reason: The wheel is for CUDA. It runs on a CPU without its GPU-only dependencies and with its AVX2 kernels.
 
   - package: vllm
+    device: cpu
+    shims: [vllm_inspect_here]
+    reason: It would start a second Python to look at the model's class, which is a third of its start.
+
+  - package: vllm
     versions: "<0.27"
     device: cpu
     shims: [no_pinned_memory]

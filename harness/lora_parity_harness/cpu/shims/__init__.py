@@ -35,5 +35,10 @@ def apply(names: Iterable[str], kernels: str | None) -> None:
 
 
 def _turn(name: str) -> int:
-    """Sorts Triton's interpreter first, since it must be in place before another shim imports an engine."""
-    return 0 if SHIMS[name] is interpreted.triton_interpreter else 1
+    """Returns a shim's place in the order in which they are applied.
+
+    Triton's interpreter must be in place before another shim imports an engine. vLLM's registry imports much that
+    other shims change, so it comes last.
+    """
+    turns = {interpreted.triton_interpreter.__name__: -1, native.vllm_inspect_here.__name__: 1}
+    return turns.get(name, 0)

@@ -70,6 +70,16 @@ def vllm_slot_mapping(_kernels: str | None) -> None:
     cpu_triton_utils._compute_slot_mapping_kernel_impl = compute
 
 
+def vllm_inspect_here(_kernels: str | None) -> None:
+    """Has vLLM look at a model's class in this process, which saves importing all of vLLM in another one.
+
+    vLLM starts that other process only so that the look doesn't initialise CUDA.
+    """
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect: inspect()
+
+
 def _without_pinning(make_tensor: Callable[..., Any]) -> Callable[..., Any]:
     """Returns a version of a function of torch that ignores the keyword `pin_memory`."""
 
@@ -111,4 +121,11 @@ def sglang_kernel_names(_kernels: str | None) -> None:
     sys.modules["sgl_kernel"] = module
 
 
-SHIMS = (vllm_cpu_platform, vllm_avx2_kernels, vllm_slot_mapping, no_pinned_memory, sglang_kernel_names)
+SHIMS = (
+    vllm_cpu_platform,
+    vllm_avx2_kernels,
+    vllm_slot_mapping,
+    vllm_inspect_here,
+    no_pinned_memory,
+    sglang_kernel_names,
+)
