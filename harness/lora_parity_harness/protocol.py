@@ -316,6 +316,16 @@ class Mailbox:
         """With this file, the orchestrator asks the harness to unload those adapters at once."""
         return self.folder / "stop"
 
+    @property
+    def to_harness(self) -> Path:
+        """Through this signal the orchestrator wakes the harness, once it has posted a request."""
+        return self.folder / "to-harness"
+
+    @property
+    def to_orchestrator(self) -> Path:
+        """Through this signal the harness wakes the orchestrator, once it has made progress or posted a record."""
+        return self.folder / "to-orchestrator"
+
     def request(self, number: int) -> Path:
         return self.folder / f"request-{number}.json"
 

@@ -24,10 +24,10 @@ from lora_parity_harness.model_files import model_facts
 from lora_parity_harness.protocol import Item, Mailbox, Record, Setup
 from lora_parity_harness.requests import AnyRequest, BatchRequest, SwapRequest, read_request
 from lora_parity_harness.shimmed import SETUP_VARIABLE, imported_packages, prepare_worker
+from lora_parity_harness.signals import Waiter, wake
 
 #: The harness ends when the orchestrator has given no sign of life for this long.
 ORPHAN_SECONDS = 120
-POLL_SECONDS = 0.005
 MOST_WARNINGS = 30
 WARNING_CHARACTERS = 500
 
@@ -97,6 +97,7 @@ class Responder:
             items.append(item)
             with self._mailbox.progress.open("ab") as progress:
                 progress.write(b".")
+            wake(self._mailbox.to_orchestrator)
         loaded = dict(self._loaded)
         if self._setup.interpreted:
             loaded["kernels"] = self._launches.kernel_names()
@@ -173,10 +174,15 @@ def _end_when_orphaned(heartbeat: Path) -> None:
     os._exit(1)
 
 
-def _wait_for_request(file: Path) -> AnyRequest:
+def _wait_for_request(file: Path, waiter: Waiter) -> AnyRequest:
     while not file.exists():
-        time.sleep(POLL_SECONDS)
+        waiter.wait()
     return read_request(file.read_text("utf-8"))
+
+
+def _answer(mailbox: Mailbox, number: int, record: Record) -> None:
+    protocol.post(mailbox.record(number), record)
+    wake(mailbox.to_orchestrator)
 
 
 def serve(mailbox: Mailbox) -> None:
@@ -191,12 +197,13 @@ def serve(mailbox: Mailbox) -> None:
     try:
         responder = Responder(mailbox, setup)
     except Exception as error:
-        protocol.post(mailbox.record(0), _failure(error, setup.device))
+        _answer(mailbox, 0, _failure(error, setup.device))
         return
-    protocol.post(mailbox.record(0), Record("ok"))
+    waiter = Waiter(mailbox.to_harness)
+    _answer(mailbox, 0, Record("ok"))
     for number in itertools.count(1):
-        request = _wait_for_request(mailbox.request(number))
-        protocol.post(mailbox.record(number), responder.answer(request))
+        request = _wait_for_request(mailbox.request(number), waiter)
+        _answer(mailbox, number, responder.answer(request))
 
 
 if __name__ == "__main__":

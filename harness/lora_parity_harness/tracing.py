@@ -26,6 +26,7 @@ from typing import Any, NamedTuple
 from lora_parity_harness.module_places import NOT_FOR_TEXT
 from lora_parity_harness.protocol import Item
 from lora_parity_harness.requests import Prompt
+from lora_parity_harness.signals import Waiter, wake
 
 #: Each output is projected onto this many fixed random directions, which keeps distances about as they are.
 DIRECTIONS = 16
@@ -43,7 +44,9 @@ LAST_NORM = re.compile(r"(\D*\.)?(norm|norm_f|ln_f|final_layer_?norm)")
 ORDER_FILE = "tracing"
 #: A worker's receipt has this name, followed by its process id.
 RECEIPT_PREFIX = "watcher-"
-POLL_SECONDS = 0.1
+#: A worker is woken through the first of these signals, which ends in its process id, and answers through the second.
+WORKER_SIGNAL_PREFIX = "to-watcher-"
+RECEIPT_SIGNAL = "to-tracer"
 #: The longest wait for the workers to read an order.
 MOST_SECONDS = 20
 
@@ -194,10 +197,11 @@ def watch(folder: Path) -> None:
     receipt = folder / f"{RECEIPT_PREFIX}{os.getpid()}"
     current_order = ""
     hooks = None
+    waiter = Waiter(folder / f"{WORKER_SIGNAL_PREFIX}{os.getpid()}")
     with contextlib.suppress(OSError):  # The folder goes away when the run ends.
         receipt.touch()
         while True:
-            time.sleep(POLL_SECONDS)
+            waiter.wait()
             order = _read_order(folder)
             if order == current_order:
                 continue
@@ -206,6 +210,7 @@ def watch(folder: Path) -> None:
             hooks = _hooks_for(folder, order) if order else None
             current_order = order
             receipt.write_text(order, "utf-8")
+            wake(folder / RECEIPT_SIGNAL)
 
 
 def _tell_workers(folder: Path, order: str) -> None:
@@ -214,10 +219,13 @@ def _tell_workers(folder: Path, order: str) -> None:
     draft.write_text(order, "utf-8")
     draft.replace(folder / ORDER_FILE)
     deadline = time.monotonic() + MOST_SECONDS
-    for receipt in folder.glob(f"{RECEIPT_PREFIX}*"):
-        process = Path("/proc", receipt.name.removeprefix(RECEIPT_PREFIX))
-        while receipt.read_text("utf-8") != order and process.exists() and time.monotonic() < deadline:
-            time.sleep(POLL_SECONDS / 4)
+    with contextlib.closing(Waiter(folder / RECEIPT_SIGNAL)) as waiter:
+        for receipt in folder.glob(f"{RECEIPT_PREFIX}*"):
+            process_id = receipt.name.removeprefix(RECEIPT_PREFIX)
+            wake(folder / f"{WORKER_SIGNAL_PREFIX}{process_id}")
+            process = Path("/proc", process_id)
+            while receipt.read_text("utf-8") != order and process.exists() and time.monotonic() < deadline:
+                waiter.wait()
 
 
 @contextlib.contextmanager

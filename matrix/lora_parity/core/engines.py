@@ -93,6 +93,11 @@ class Engine:
     feature_errors: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: If it has no LoRA for a tower or a projector, this is a pattern for its errors about an adapter there.
     tower_errors: str = ""
+    #: A pattern for its error about names in `target_modules` that it has made no room for.
+    target_errors: str = ""
+    #: The modules that it knows by other names, each with that name, and those that it has no LoRA layer for.
+    renamed_modules: Mapping[str, str] = field(default_factory=dict)
+    modules_without_lora: tuple[str, ...] = ()
     #: Patterns for its warnings that it leaves out a module, each with its cause's code. The group `key` is the module.
     known_warnings: Mapping[str, str] = field(default_factory=dict)
     #: A pattern for the line of its log that names the attention backend which it really takes.
@@ -101,6 +106,8 @@ class Engine:
     prefers_consolidated: bool = False
     #: For a model type and a flag in its config that the engine's own code ignores, the options that make it count.
     options_for_flags: Mapping[tuple[str, str], Mapping[str, str]] = field(default_factory=dict)
+    #: A folder in its home whose JSON files follow from its release alone, so that environments can share them.
+    shared_cache: str = ""
     #: The server that its users start, whose command a cell gives.
     server: ServerType | None = None
     #: The template of its script in a `repro` folder.
@@ -152,13 +159,18 @@ _VLLM = Engine(
     lends_adapters_on_cpu=True,
     reads_sampling_defaults=False,
     parallel_options=("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
-    known_errors={"contains fused 3D MoE weights": "fused_experts"},
+    known_errors={
+        "contains fused 3D MoE weights": "fused_experts",
+        r"LoRA is not supported for (?P<key>\w+)": "architecture_refused",
+        r"architecture: (?P<key>\w+) does not support LoRA": "architecture_refused",
+    },
     known_warnings={
         r"module \S+\.(?P<key>\w+) .* could not be wrapped by any LoRA layer": "module_unsupported",
         r"Ignoring weights for disabled embedding modules .*\b(?P<key>lm_head)": "module_disabled",
     },
     attention_line=r"(?:cuda|selector)\.py:\d+\] Using (?!backend)(?:\w+Enum\.)?(.+?)(?: attention)? backend",
     prefers_consolidated=True,
+    shared_cache=".cache/vllm/modelinfos",
     server=VLLM_SERVER,
     repro_template="vllm.py",
 )
@@ -187,6 +199,9 @@ _SGLANG = Engine(
         ),
     },
     tower_errors="string for target module|LoRA memory pool configuration|LoRA buffer shape",
+    target_errors="LoRA memory pool configuration",
+    renamed_modules={"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"},
+    modules_without_lora=("c_attn", "c_fc", "c_proj"),
     options_for_flags={("llama", "mlp_bias"): {"model_impl": "transformers"}},
     server=SGLANG_SERVER,
     repro_template="sglang.py",

@@ -12,13 +12,11 @@ from lora_parity.envs.runtimes.base import Poll, append_to_log
 from lora_parity.runner.crashes import LONG_TAIL_BYTES, last_traceback, log_tail, why_ended, with_root_cause
 from lora_parity_harness.protocol import Mailbox, Record, cpu_limit, fields_in, post
 from lora_parity_harness.requests import AnyRequest
+from lora_parity_harness.signals import Waiter, wake
 
 HEARTBEAT_SECONDS = 5
 CLEAN_UP_SECONDS = 45
-#: The pause between two looks for an answer starts short, so that a quick answer is seen at once, and then grows.
-FIRST_PAUSE_SECONDS = 0.001
-LONGEST_PAUSE_SECONDS = 0.02
-PAUSE_GROWTH = 1.2
+CLEAN_UP_PAUSE_SECONDS = 0.02
 #: This starts the lines of a log that divide the engine's output into steps.
 STEP_MARK = "--- "
 
@@ -45,7 +43,7 @@ def let_clean_up(mailbox: Mailbox) -> None:
     mailbox.stop.touch()
     deadline = time.monotonic() + CLEAN_UP_SECONDS
     while mailbox.must_clean_up.exists() and time.monotonic() < deadline:
-        time.sleep(LONGEST_PAUSE_SECONDS)
+        time.sleep(CLEAN_UP_PAUSE_SECONDS)
 
 
 class Conversation:
@@ -59,6 +57,10 @@ class Conversation:
         self._on_cpu = on_cpu
         #: The number of the last request. The answer with the number 0 says whether the engine started.
         self._request_number = 0
+        self._waiter = Waiter(mailbox.to_orchestrator)
+
+    def close(self) -> None:
+        self._waiter.close()
 
     def wait_for_start(self) -> Record:
         """Returns the record that says whether the engine started."""
@@ -70,6 +72,7 @@ class Conversation:
         self._request_number += 1
         self._mailbox.progress.unlink(missing_ok=True)
         post(self._mailbox.request(self._request_number), request)
+        wake(self._mailbox.to_harness)
         return self._receive(on_progress)
 
     def _receive(self, on_progress: Callable[[int], None]) -> Record:
@@ -102,7 +105,6 @@ class Conversation:
         inputs_done = 0
         kernel_launches = 0
         last_progress = time.monotonic()
-        pause = FIRST_PAUSE_SECONDS
         while True:
             # The process is polled first, so that an answer written just before it ended still counts.
             exit_code = self._poll()
@@ -126,8 +128,7 @@ class Conversation:
             if time.monotonic() - last_progress > self._timeout:
                 reason = f"no progress for {self._timeout:g} seconds (the spec's `timeout`)"
                 return Record("timeout", reason=reason, error="timeout")
-            pause = min(PAUSE_GROWTH * pause, LONGEST_PAUSE_SECONDS)
-            time.sleep(pause)
+            self._waiter.wait()
 
 
 def _last_step(output: str) -> str:

@@ -8,6 +8,7 @@ from lora_parity.core.threads import side_by_side
 from lora_parity.envs.runtimes.ledger import torch_layer_key
 from lora_parity.runner.measurer import Measurer, RunOutcome, Scope, Scripts, require_scripts
 from lora_parity.runner.plan import Plan, Run
+from lora_parity.runner.scheduler import ResourceRequest
 from lora_parity_harness.protocol import Record
 
 
@@ -35,6 +36,15 @@ def shard_of(plan: Plan, number: int, count: int) -> Plan:
 
 def execute(measurer: Measurer) -> list[RunOutcome]:
     """Carries out every run, and returns the outcomes in the plan's order. Raises JobError if the reference fails."""
+    try:
+        return _execute(measurer)
+    finally:
+        for early_start in list(measurer.early_starts.values()):
+            early_start.close()
+        measurer.early_starts.clear()
+
+
+def _execute(measurer: Measurer) -> list[RunOutcome]:
     plan = measurer.plan
     executor = measurer.executor
     scope = Scope.whole(plan)
@@ -51,6 +61,8 @@ def execute(measurer: Measurer) -> list[RunOutcome]:
     executor.make_ready(plan, pending_runs, ahead=reference_lacks_records)
 
     if reference_lacks_records:
+        for run in _to_start_early(measurer, reference_run, other_runs):
+            measurer.start_early(run)
         reference = _carry_out_and_tell(measurer, reference_run, against=None)
     else:
         reference = stored_reference
@@ -64,6 +76,31 @@ def execute(measurer: Measurer) -> list[RunOutcome]:
     others = side_by_side(lambda run: _carry_out_and_tell(measurer, run, against=reference), other_runs, threads)
     outcomes = {outcome.run: outcome for outcome in (reference, *others)}
     return [outcomes[run] for run in plan.runs]
+
+
+def _to_start_early(measurer: Measurer, reference: Run, others: list[Run]) -> list[Run]:
+    """Returns the first runs whose engines can start beside the reference's, and are all but sure to be asked.
+
+    An environment that is still to be built would hold up the reference's own.
+    """
+    plan = measurer.plan
+    scheduler = measurer.executor.scheduler
+    if not measurer.executor.keeps_idle_engines:
+        return []
+    # A new reference may write the very script that the other runs have followed before.
+    only_reference_is_new = not measurer.has_run_before(reference)
+    needed = [ResourceRequest.of(plan, reference)]
+    chosen = []
+    for run in others[: scheduler.width - 1]:
+        if run.failure or not run.lock or plan.runtime_of(run.lock).missing(run.lock):
+            continue
+        if only_reference_is_new and measurer.has_run_before(run):
+            continue
+        request = ResourceRequest.of(plan, run)
+        if not request.gpus and scheduler.fit_together([*needed, request]):
+            needed.append(request)
+            chosen.append(run)
+    return chosen
 
 
 def _carry_out_and_tell(measurer: Measurer, run: Run, against: RunOutcome | None) -> RunOutcome:

@@ -55,6 +55,8 @@ class LocalExecutor:
         self._builder: threading.Thread | None = None
         self.scheduler = Scheduler(file.jobs)
         self.unhindered_engines = 1
+        # A live engine's environment can't be evicted, and `--jobs 1` asks for one engine at a time.
+        self.keeps_idle_engines = file.cache_limit is None and file.jobs != 1
 
     def settle(self, pythons: Collection[str]) -> tuple[Runtime, str]:
         if self._settled is None:

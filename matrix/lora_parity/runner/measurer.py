@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from lora_parity.core.cache import digest
 from lora_parity.core.checks import CHECKS, NEXT_TOKENS, greedy_settings, records_for
 from lora_parity.core.errors import JobError, RunFailure
 from lora_parity.core.events import Listener
+from lora_parity.runner.early_start import EarlyStart
+from lora_parity.runner.idle_engine import IdleEngine
 from lora_parity.runner.images import adapters_with_tower_switch
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.recorder import Measured, Recorder, run_key
@@ -85,6 +88,11 @@ def require_scripts(reference: RunOutcome, scripts: Scripts, who: str) -> None:
     raise ReferenceFailed(message)
 
 
+def _run_name(run: Run, key: str) -> str:
+    """Returns the name of a run's log and of its file lock."""
+    return f"{run.variant.family}-{key}"
+
+
 def _skip(_request: AnyRequest, _title: str) -> Record:
     """Stands in for the engine where only the store is to be asked."""
     return Record("skipped")
@@ -112,6 +120,10 @@ class Measurer:
     scripts: Scripts = field(default_factory=dict)
     #: It is called with the reference's outcome and another run's, while that run's engine can still be asked.
     before_ending: Callable[[RunOutcome, RunOutcome, Recorder], None] | None = None
+    #: With this, the reference's engine stays alive after its run.
+    idle_reference: IdleEngine | None = None
+    #: The engines that were started ahead of their runs, and have not been asked yet.
+    early_starts: dict[Run, EarlyStart] = field(default_factory=dict)
 
     @contextlib.contextmanager
     def recording(
@@ -119,29 +131,53 @@ class Measurer:
     ) -> Iterator[tuple[Recorder, Path]]:
         """Yields a run's recorder and the path of its log.
 
-        The engine starts only if the store lacks something, and ends with the block.
+        The engine starts only if the store lacks something. It ends with the block, unless it is kept idle.
         """
         assert run.lock
         key = run_key(self.plan, run, run.lock)
         store = Store(self.plan.cache)
-        name = f"{run.variant.family}-{key}"
+        name = _run_name(run, key)
         if repeat:
             name += f"-{repeat}"
         if purpose:
             name += f"-{purpose}"
-        log = self.plan.cache.root / "logs" / f"{name}.log"
+        log = self._log(name)
         if dry:
             yield Recorder(run, key, store, _skip, repeat, claim=lambda: None), log
             return
 
-        worker: Worker | WorkerForEachGroup
-        if groups := self._groups_to_keep_apart(run):
-            worker = WorkerForEachGroup(run, groups, functools.partial(self._worker, log=log))
-        else:
-            worker = self._worker(run, log)
-        with contextlib.ExitStack() as file_locks, contextlib.closing(worker):
+        with contextlib.ExitStack() as file_locks, self._engine(run, key, repeat, log) as worker:
             claim = functools.partial(self._claim, run, name, file_locks)
             yield Recorder(run, key, store, worker.ask, repeat, claim), log
+
+    def _log(self, name: str) -> Path:
+        return self.plan.cache.root / "logs" / f"{name}.log"
+
+    def has_run_before(self, run: Run) -> bool:
+        """Returns whether an engine was ever started for this run, with whatever cases and adapters."""
+        assert run.lock
+        return self._log(_run_name(run, run_key(self.plan, run, run.lock))).exists()
+
+    def start_early(self, run: Run) -> None:
+        """Begins to start the run's engine, if one engine will answer for all of the run."""
+        assert run.lock
+        if run.subject.substitutes or self._groups_to_keep_apart(run):
+            return
+        name = _run_name(run, run_key(self.plan, run, run.lock))
+        self.early_starts[run] = EarlyStart(self._worker(run, self._log(name)), self.plan.cache.if_free(name))
+
+    def _engine(
+        self, run: Run, key: str, repeat: int, log: Path
+    ) -> AbstractContextManager[Worker | WorkerForEachGroup]:
+        """Returns the run's worker, for a `with` block."""
+        if groups := self._groups_to_keep_apart(run):
+            return contextlib.closing(WorkerForEachGroup(run, groups, functools.partial(self._worker, log=log)))
+        if early_start := self.early_starts.pop(run, None):
+            return contextlib.closing(early_start.take())
+        make_worker = functools.partial(self._worker, run, log)
+        if self.idle_reference and not repeat and self.idle_reference.answers_for(run, key):
+            return self.idle_reference.borrowed(make_worker)
+        return contextlib.closing(make_worker())
 
     def _groups_to_keep_apart(self, run: Run) -> Sequence[Sequence[str | None]]:
         """Returns the groups of adapters for each of which the engine is started anew, or none if it takes them all."""

@@ -14,6 +14,7 @@ from lora_parity.envs.runtimes.ledger import in_use, trim
 from lora_parity.runner.commands import command_caveat, refused_start
 from lora_parity.runner.conversation import Conversation, heartbeat, let_clean_up
 from lora_parity.runner.crashes import LONG_TAIL_BYTES, log_tail
+from lora_parity.runner.engine_caches import share_engine_cache
 from lora_parity.runner.gpu_allotment import allotted
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.programs import launch
@@ -76,8 +77,11 @@ class LocalProcess:
 
     def start(self) -> Record:
         """Starts the engine, and returns the record that says whether it came up."""
-        self._conversation = self._launch(self._take_gpus())
+        gpus = self._take_gpus()
+        share_engine_cache(self._plan, self._run, self._lock)
+        self._conversation = self._launch(gpus)
         record = self._conversation.wait_for_start()
+        share_engine_cache(self._plan, self._run, self._lock)
         self._read_attention_backend()
 
         # SGLang kills itself when its scheduler fails.
@@ -120,7 +124,8 @@ class LocalProcess:
         poll = self._resources.enter_context(plan.start(self._lock, program))
         if run.url:
             self._resources.callback(let_clean_up, mailbox)
-        return Conversation(mailbox, poll, self._log, plan.spec.file.timeout, on_cpu=run.device == "cpu")
+        conversation = Conversation(mailbox, poll, self._log, plan.spec.file.timeout, on_cpu=run.device == "cpu")
+        return self._resources.enter_context(contextlib.closing(conversation))
 
     def _read_attention_backend(self) -> None:
         """Notes which attention backend the engine chose on a GPU, if its log names one."""

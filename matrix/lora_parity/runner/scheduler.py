@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 
 from lora_parity.core.errors import RunFailure
 from lora_parity.envs.runtimes.ledger import torch_layer_key
@@ -55,6 +55,8 @@ class Host:
     #: The torch layers that it has.
     torches: set[str] = field(default_factory=set)
     running: list[ResourceRequest] = field(default_factory=list)
+    #: The engines that are alive with nothing to do, each with the function that ends it. They take only memory.
+    idle: dict[ResourceRequest, Callable[[], None]] = field(default_factory=dict)
 
     def has_room(self, needed: ResourceRequest) -> bool:
         """Returns whether one more run can start here now.
@@ -69,6 +71,17 @@ class Host:
         if any(request.alone for request in requests):
             return False
         return len(requests) <= self.engines and sum(request.memory for request in requests) <= self.memory
+
+    def end_idle_engines(self) -> bool:
+        """Ends the idle engines, and returns whether there were any."""
+        endings = list(self.idle.values())
+        self.idle.clear()
+        for end in endings:
+            end()
+        return bool(endings)
+
+    def is_short_of_memory(self) -> bool:
+        return sum(request.memory for request in (*self.running, *self.idle)) > self.memory
 
 
 class Scheduler:
@@ -85,6 +98,11 @@ class Scheduler:
         """The most engines that may run at once, on all hosts together."""
         room = sum(host.engines for host in self.hosts)
         return min(room, self._jobs or room)
+
+    def fit_together(self, requests: list[ResourceRequest]) -> bool:
+        """Returns whether some host, if it were empty, could take all of these runs at once."""
+        last, *others = requests
+        return any(replace(host, running=others).has_room(last) for host in self.hosts)
 
     def drop(self, host: Host) -> None:
         """Takes a lost host out of use."""
@@ -121,6 +139,8 @@ class Scheduler:
                 self._changed.notify_all()
             host.running.append(needed)
             host.torches.add(needed.torch)
+            if host.is_short_of_memory():
+                host.end_idle_engines()
             if len(host.running) > 1:
                 for request in host.running:
                     request.crowded = True
@@ -130,3 +150,20 @@ class Scheduler:
             with self._changed:
                 host.running.remove(needed)
                 self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def idling(self, host: Host, held: ResourceRequest, end: Callable[[], None]) -> Iterator[None]:
+        """Notes an idle engine until the block ends. If a run needs its memory meanwhile, `end` is called."""
+        with self._changed:
+            host.idle[held] = end
+        try:
+            yield
+        finally:
+            with self._changed:
+                host.idle.pop(held, None)
+
+    def end_idle_engines(self) -> bool:
+        """Ends the idle engines of all hosts, and returns whether there were any."""
+        with self._changed:
+            ended = [host.end_idle_engines() for host in self.hosts]
+        return any(ended)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from lora_parity.core.errors import RunFailure
+from lora_parity.core.errors import ParityError, RunFailure
 from lora_parity.core.events import Listener, Update
 from lora_parity.envs.runtimes.base import RuntimeFacts
 from lora_parity.runner.plan import Plan, Run
@@ -62,6 +62,8 @@ class Executor(Protocol):
     scheduler: Scheduler
     #: How many engines can run at once without slowing each other.
     unhindered_engines: int
+    #: Whether an engine may stay alive while others run, in case it is asked again.
+    keeps_idle_engines: bool
 
     def settle(self, pythons: Collection[str]) -> tuple[RuntimeFacts, str]:
         """Chooses the runtime and the device, once, and returns them. `pythons` are those that the spec names."""
@@ -103,18 +105,59 @@ class Worker:
         self._last_note = time.monotonic()
         #: It holds the engine's place on a host.
         self._admission = contextlib.ExitStack()
+        self._host: Host | None = None
         self._started = False
+        self._idle = False
         self._losses = 0
         self._failed_start: Record | None = None
+        #: The record of an early start that failed, until the first request takes it for that of its own start.
+        self._failed_early_start: Record | None = None
         #: The record of each adapter that killed or hung the engine. Trying one again would cost another start.
         self._fatal_adapters: dict[str | None, Record] = {}
 
     def close(self) -> None:
         """Ends the engine, and gives its place to another. The next request starts it again."""
-        self._started = False
+        self._stop_idling()
         try:
-            self._process.stop()
+            self._end_engine()
         finally:
+            self._admission.close()
+
+    def _end_engine(self) -> None:
+        self._started = False
+        self._process.stop()
+
+    def start_early(self) -> None:
+        """Starts the engine before anything is asked of it, and leaves it idle.
+
+        Whatever keeps it from being started is met again by the first request, and is told then.
+        """
+        try:
+            with contextlib.suppress(RunFailure, ParityError, OSError):
+                record = self._start()
+                self._failed_early_start = None if record.ok else record
+        finally:
+            if not self.go_idle():
+                self.close()
+
+    def go_idle(self) -> bool:
+        """Gives the engine's place to another run but leaves it alive, and returns True; or else does nothing.
+
+        An engine on a GPU would keep that from other runs. After a failure, a new worker should try again.
+        """
+        if self._idle:
+            return True
+        if not (self._started and self._host) or self._needed.gpus or self._fatal_adapters:
+            return False
+        self._admission.close()
+        self._admission.enter_context(self._scheduler.idling(self._host, self._needed, self._end_engine))
+        self._idle = True
+        return True
+
+    def _stop_idling(self) -> None:
+        """From here on, the scheduler no longer ends the engine from another thread. It may have done so already."""
+        if self._idle:
+            self._idle = False
             self._admission.close()
 
     def ask(self, request: AnyRequest, title: str) -> Record:
@@ -127,7 +170,9 @@ class Worker:
         if record.code == "full_disk":
             raise RunFailure("not_run", f"the disk is full: {record.reason}")
         lacked_resources = record.outcome == "timeout" or record.code in ("out_of_memory", "killed")
-        if lacked_resources and self._needed.crowded:
+        lacked_memory = lacked_resources and record.outcome != "timeout"
+        gained_memory = lacked_memory and self._scheduler.end_idle_engines()
+        if gained_memory or (lacked_resources and self._needed.crowded):
             record = self._ask_alone(request, title)
 
         if not self._started:
@@ -162,8 +207,13 @@ class Worker:
 
     def _ask_once(self, request: AnyRequest, title: str) -> Record:
         """Returns the engine's answer, or the record of its failed start."""
+        if self._idle:
+            self._stop_idling()
+            if self._started:
+                self._host = self._admission.enter_context(self._scheduler.admitted(self._needed))
         if not self._started:
-            start_record = self._start()
+            start_record = self._failed_early_start or self._start()
+            self._failed_early_start = None
             if not start_record.ok:
                 return start_record
 
@@ -182,8 +232,8 @@ class Worker:
     def _start(self) -> Record:
         """Prepares the engine, waits for room on a host, and returns the record that says whether it started."""
         self._process.prepare()
-        host = self._admission.enter_context(self._scheduler.admitted(self._needed))
-        self._process.move_to(host)
+        self._host = self._admission.enter_context(self._scheduler.admitted(self._needed))
+        self._process.move_to(self._host)
         record = self._show_as_step("starting", lambda _: self._process.start())
         if record.outcome == "skipped":
             raise RunFailure("skipped", record.reason)

@@ -12,6 +12,7 @@ from lora_parity.results.folder import check_writable
 from lora_parity.results.model import Matrix, Shard
 from lora_parity.runner import open_executor
 from lora_parity.runner.execution import execute, shard_of
+from lora_parity.runner.idle_engine import IdleEngine
 from lora_parity.runner.measurer import Measurer
 from lora_parity.runner.plan import Plan
 from lora_parity.runner.planner import make_plan
@@ -67,7 +68,14 @@ def measure_matrix(
 def measure_plan(plan: Plan, executor: Executor, listener: Listener) -> tuple[Matrix, EvidenceTexts]:
     """Carries out a plan's runs, and returns the judged matrix with its evidence."""
     warn_of_problems(plan, listener)
-    measurer = Measurer(plan, executor, listener, before_ending=functools.partial(locate_ahead, plan))
-    outcomes = execute(measurer)
-    with contextlib.closing(Judging(measurer)) as judging:
-        return make_matrix(judging, outcomes)
+    with contextlib.closing(IdleEngine(plan, plan.runs[0])) as idle_reference:
+        measurer = Measurer(
+            plan,
+            executor,
+            listener,
+            before_ending=functools.partial(locate_ahead, plan),
+            idle_reference=idle_reference if executor.keeps_idle_engines else None,
+        )
+        outcomes = execute(measurer)
+        with contextlib.closing(Judging(measurer)) as judging:
+            return make_matrix(judging, outcomes)

@@ -41,6 +41,8 @@ class RayExecutor:
         self.members: dict[str, ClusterMember] = {}
         self.scheduler = Scheduler(file.jobs)
         self.unhindered_engines = 1
+        # An actor keeps its cores for as long as it lives.
+        self.keeps_idle_engines = False
 
     def settle(self, pythons: Collection[str]) -> tuple[NodesRuntime, str]:
         if self._settled is not None:
