@@ -1,11 +1,13 @@
-"""Times `check` in an environment that exists, beside a bare script that scores the same tokens: check.py PYTHON
+"""Times `check` in an environment that exists, beside the server's own start and a bare peft script: check.py PYTHON
 
-PYTHON must have a vLLM before 0.32.0. The bare script is the two that `repro` writes, with every case.
+PYTHON must have a vLLM before 0.32.0, and its bytecode, as pip leaves it. Nothing else should use the machine.
 """
 
 import json
 import os
 import shutil
+import signal
+import socket
 import statistics
 import subprocess
 import sys
@@ -13,12 +15,26 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+import requests
+
 from lora_parity import api
-from lora_parity.core.cache import Cache
-from lora_parity.core.resources import SPECS
-from lora_parity.envs.runtimes.ledger import entries
+from lora_parity.core.resources import HARNESS, SPECS
+from lora_parity.runner.programs import VARIABLES
 
 MODEL = SPECS / "embedded/model"
+ADAPTER = SPECS / "embedded/adapter"
+#: It starts vLLM's own command on a CPU.
+STARTER = Path(__file__).resolve().parents[1] / "tests/integration/on_the_cpu.py"
+CPU_FLAGS = "--dtype=float32 --enforce-eager --max-model-len=1024 --max-num-seqs=16 --max-num-batched-tokens=1024"
+PEFT_SCRIPT = """
+import sys, peft, torch, transformers
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+model = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]), sys.argv[2])
+with torch.no_grad():
+    for number in range(6):
+        model(**tokenizer(f"Ticket {number}: my parcel is late.", return_tensors="pt")).logits.log_softmax(-1)
+"""
 
 
 def seconds(*command, **more):
@@ -27,53 +43,76 @@ def seconds(*command, **more):
     return time.monotonic() - began
 
 
-def bare_script(folder, python):
-    """Both sides have their bytecode, and vLLM its kernels, as they do for `check`."""
-    cache, out, bare = Cache.default(), folder / "differs", folder / "bare"
-    api.repro(out, out=bare)
-    reference, cell = api.read_results(out).cells
-    scored = json.loads((out / reference.evidence["adapter_scores"]).read_bytes())["items"]
-    (bare / "cases.json").write_text(json.dumps([{"prompt": None, "ids": item["ids"]} for item in scored]))
-    shutil.copy(
-        max(cache.root.glob(f"kernels/vllm-{cell.packages['vllm']}-*"), key=os.path.getmtime),
-        bare / "candidate-kernels.so",
-    )
-    built = next(entry for entry in reversed(entries(cache)) if entry.pins.items() >= reference.packages.items())
-    total = 0
-    for side, own in (
-        ("reference", cache.root / "venvs" / next(iter(built.parts)) / "bin/python"),
-        ("candidate", python),
-    ):
-        env = os.environ | {"MODEL": str(MODEL), "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
-        total += min(seconds(own, f"{side}.py", f"{side}.json", cwd=bare, env=env) for _ in range(2))
-    return total
+def received_megabytes():
+    by_interface = psutil.net_io_counters(pernic=True)
+    return sum(counters.bytes_recv for name, counters in by_interface.items() if name != "lo") / 1e6
 
 
-def main(python):
-    # With it, the bare script would compile every module at each start.
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
+def server_start(python, cell, cache, home):
+    """The seconds until the plain command answers, with only the shims that it can't start without."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    variables = VARIABLES | cell.setup["variables"] | {"HOME": str(home), "PATH": os.environ["PATH"]}
+    variables["SHIMS"] = " ".join(shim for shim in cell.shims if shim != "vllm_inspect_here")
+    variables["KERNELS"] = str(next(cache.glob("kernels/*.so")))
+    variables["PYTHONPATH"] = str(HARNESS.parent)
+    command = [python, STARTER, "vllm.entrypoints.cli.main", "serve", MODEL, "--enable-lora", "--lora-modules"]
+    command += [f"adapter={ADAPTER}", "--host=127.0.0.1", f"--port={port}", *CPU_FLAGS.split()]
+    began = time.monotonic()
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, env=variables, start_new_session=True, **quiet) as server:
+        try:
+            while server.poll() is None:
+                try:
+                    requests.get(f"http://127.0.0.1:{port}/health", timeout=60)
+                    return time.monotonic() - began
+                except requests.ConnectionError:
+                    time.sleep(0.1)
+        finally:
+            os.killpg(server.pid, signal.SIGKILL)
+    sys.exit("The server did not start.")
 
-        def check(name, *flags, **config):
-            """Each has another adapter and other cases, so that nothing is cached."""
-            adapter = shutil.copytree(SPECS / "embedded/adapter", folder / f"{name}-adapter", dirs_exist_ok=True)
-            file, cases = adapter / "adapter_config.json", folder / f"{name}.jsonl"
-            file.write_text(json.dumps(json.loads(file.read_text()) | {"peft_version": "0.22.0"} | config))
-            cases.write_text(
-                "".join(json.dumps({"prompt": f"{n}: {folder.name} {name} is late."}) + "\n" for n in range(6))
-            )
-            measuring = ["--python", python, "--cases", cases, "--out", folder / name, "--runtime=venv", "--device=cpu"]
-            given = [adapter, "--model", MODEL, *(flags or measuring)]
-            return seconds(sys.executable, "-m", "lora_parity", "check", *given)
 
-        check("warm")
-        print(f"check --quick: {statistics.median(check('quick', '--quick') for _ in range(5)):.2f} s, the median of 5")
-        found = {"agrees": check("agrees"), "differs": check("differs", alpha_pattern={"v_proj": 64})}
-        bare = bare_script(folder, python)
-    for name, own in found.items():
-        print(f"check, where it {name}: {own:.0f} s, which is {own / bare:.2f} times the bare script's {bare:.0f} s")
+def peft_script(python, cache, bytecode):
+    (overlay,) = cache.glob("venvs/*")
+    variables = os.environ | {"PYTHONPATH": str(overlay), "PYTHONPYCACHEPREFIX": str(bytecode)}
+    return seconds(python, "-c", PEFT_SCRIPT, MODEL, ADAPTER, env=variables)
+
+
+def main(python, folder):
+    def check(name, cache, *flags, **config):
+        """Returns its seconds and the megabytes that it fetched. Each has another adapter, so no record is cached."""
+        adapter = shutil.copytree(ADAPTER, folder / f"{name}-adapter", dirs_exist_ok=True)
+        file = adapter / "adapter_config.json"
+        file.write_text(
+            json.dumps(json.loads(file.read_text()) | {"peft_version": "0.22.0", "revision": name} | config)
+        )
+        measuring = ["--python", python, "--out", folder / name, "--device=cpu"]
+        command = [sys.executable, "-m", "lora_parity", "check", adapter, "--model", MODEL, *(flags or measuring)]
+        variables = os.environ | {"LORA_PARITY_CACHE": str(cache), "UV_CACHE_DIR": str(cache / "uv")}
+        before = received_megabytes()
+        return seconds(*command, env=variables), received_megabytes() - before
+
+    first, cache = folder / "first-cache", folder / "cache"
+    times = {"cold, and compiling vLLM's CPU kernels": check("compiling", first)}
+    shutil.copytree(first / "kernels", cache / "kernels")
+    times["cold, with those kernels at hand"] = check("cold", cache)
+    times["warm, where it agrees"] = check("agrees", cache)
+    times["warm, where it differs, with the remedy"] = check("differs", cache, alpha_pattern={"v_proj": 64})
+    quick = statistics.median(check("quick", cache, "--quick")[0] for _ in range(5))
+
+    # The first of each two fills the bytecode and vLLM's own caches, as a user's are.
+    cell = api.read_results(folder / "cold").cells[1]
+    server = min(server_start(python, cell, cache, folder / "home") for _ in range(2))
+    peft = min(peft_script(python, cache, folder / "bytecode") for _ in range(2))
+    print(f"the server's own start, {server:.1f} s, and the bare peft script, {peft:.1f} s: {server + peft:.1f} s")
+    for name, (own, megabytes) in times.items():
+        print(f"check, {name}: {own:.1f} s, {own / (server + peft):.2f} times that; {megabytes:.0f} MB fetched")
+    print(f"check --quick: {quick:.2f} s, the median of 5")
 
 
 if __name__ == "__main__":
-    main(os.path.abspath(sys.argv[1]))
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    with tempfile.TemporaryDirectory() as scratch:
+        main(os.path.abspath(sys.argv[1]), Path(scratch))

@@ -79,12 +79,23 @@ def gathered():
     faults = [*faults_in(features, None), *faults_in_benchmark()]
     kinds = {*features.subject["adapters"], *BENCHMARK_KINDS.values()}
     architectures = set()
+    cells = list(features.cells)
     for file in sorted(RESULTS.glob("architectures/**/matrix.json")):
         matrix = api.read_results(file)
         architectures.add(architecture := matrix.subject["miniature"]["architecture"])
         faults += faults_in(matrix, architecture)
         kinds.update(map(kind_of, matrix.subject["adapters"]))
-    return {"architectures": sorted(architectures), "kinds": sorted(kinds), "faults": faults}
+        cells += matrix.cells
+    measured = [cell for cell in cells if cell.date and not cell.reference]
+    releases = sorted(map(release_of, measured), key=lambda release: (release[0], Version(release[1])))
+    return {
+        "date": max(cell.date for cell in measured).partition("T")[0],
+        # Of each engine's releases, the last one stays.
+        "newest": dict(releases),
+        "architectures": sorted(architectures),
+        "kinds": sorted(kinds),
+        "faults": faults,
+    }
 
 
 if __name__ == "__main__":

@@ -96,7 +96,7 @@ def run_spec(project, tmp_path, monkeypatch):
     applying = Quirks.applying
 
     def plain(*arguments):
-        return [dataclasses.replace(rule, shims=(), kernels=False, skip=False) for rule in applying(*arguments)]
+        return [dataclasses.replace(rule, shims=(), kernels=False) for rule in applying(*arguments)]
 
     monkeypatch.setattr(Quirks, "applying", plain)
     return lambda text, reference=REFERENCE: run(load_spec(project.spec(reference + text)), tmp_path / "out")

@@ -9,7 +9,7 @@ from lora_parity.core.cache import Cache
 from lora_parity.core.errors import InputError
 from lora_parity.core.events import LogListener
 from lora_parity.workflows import check as check_package
-from lora_parity.workflows.check.spec_writing import _server_entries
+from lora_parity.workflows.check.spec_writing import _servers
 from support import gguf_files, serving
 
 LLAMA = {"engine": "llama.cpp", "plain": True, "packages": {"llama.cpp": "1"}}
@@ -29,7 +29,7 @@ def drafted(tmp_path, monkeypatch, cache):
     (tmp_path / "merged/Modelfile").write_text("FROM q8.gguf")
 
     def draft(options, adapter, *_):
-        return _server_entries(options, adapter, adapter.base_model(None), None, Cache.default(), LogListener())[0]
+        return _servers(options, adapter, adapter.base_model(None), None, Cache.default(), LogListener()).entries
 
     monkeypatch.setattr(check_package, "measure", draft)
 

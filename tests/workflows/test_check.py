@@ -155,7 +155,7 @@ def test_quick_and_strict_exit_with_1_on_a_finding(command, adapter):
 @pytest.mark.parametrize(
     "arguments",
     [
-        *(["--quick", flag] for flag in ("--engine=vllm", "--python=x", "--image=x", "--cases=x", "--out=x")),
+        *(["--quick", flag] for flag in ("--programs=x", "--cases=x", "--out=x")),
         *(["--quick", flag] for flag in ("--device=cpu", "--runtime=venv", "--miniature", "--url=http://127.0.0.1:1")),
         *(["--url=http://127.0.0.1:1", flag] for flag in (f"--serve={VLLM}", "--engine=vllm", "--python=x")),
         *([flag] for flag in ("--column=x", "--template=x", "--encoding=cp1252", "--api-key-variable=HOME")),

@@ -133,3 +133,42 @@ def test_quick_needs_no_environment_and_never_says_agree(check, project, cache):
     assert "- alpha_pattern: other answers in vllm 0.27.1 and 0.31.0; no longer in 0.32.0." in text
     assert ("agree" in text + json.dumps(result), (cache.root / "venvs").exists()) == (False, False)
     assert "Give it with --model" in check()[2]
+
+
+def test_an_overlay_has_only_what_the_environment_lacks_and_takes_its_torch(run_spec, python, cache, index_server):
+    before = snapshot(python.parents[1])
+    index_server.asked.clear()
+    reference = "reference: {engine: hf, packages: {peft: 0.5.0}, environment: {python: my venv}}\n"
+    text = "adapters: {a: lora}\nmatrix: [{engine: vllm, environment: {python: my venv}}]"
+    trainer, server = run_spec(text, reference).cells
+    # As of peft 0.5.0, torch 2.5.0 was not out. The server's transformers is not taken.
+    assert (trainer.packages["torch"], trainer.packages["transformers"]) == ("2.5.0", "4.40.0")
+    assert (server.status, server.packages["transformers"]) == ("agree", "5.0.0")
+    assert [path for path in index_server.asked if "torch" in path or "nvidia" in path] == []
+    assert snapshot(python.parents[1]) == before
+
+    (overlay,) = cache.root.glob("venvs/*")
+    laid_over = {path.name.partition("-")[0] for path in overlay.glob("*.dist-info")}
+    assert {"transformers", "peft"} <= laid_over and not laid_over & {"torch", "fake_engine"}
+    (overlay / "transformers.py").unlink()
+    assert run_spec(text + "\ngeneration: {max_new_tokens: 1}", reference).cells[0].status == "agree"
+    assert (overlay / "transformers.py").exists()
+    assert [listed["packages"]["peft"] for listed in api.prune_cache(0)["removed"]] == ["0.5.0"]
+    assert not overlay.exists()
+
+
+def test_check_lays_its_reference_over_the_servers_environment_unless_that_fails(run_spec, command, project, python):
+    def reference_of_check():
+        code, out, errors = command("check", project.folder / "lora", "--python", python, "--json", "--runtime=venv")
+        assert code == 0, errors
+        return json.loads(out)["cells"][0], errors
+
+    cell, errors = reference_of_check()
+    assert (cell["axes"]["environment"], cell["status"], "torch" in errors) == (str(python), "agree", False)
+
+    engine = next(python.parents[1].glob("lib/*/site-packages/fake_engine.py"))
+    engine.write_text(engine.read_text() + "\nif version('transformers') == '4.40.0': os._exit(1)\n")
+    install(python, "idle==1.0")
+    cell, errors = reference_of_check()
+    assert ("environment" in cell["axes"], cell["status"]) == (False, "agree")
+    assert "The reference fails on your environment's torch, so it gets one of its own" in errors

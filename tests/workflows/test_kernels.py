@@ -15,7 +15,7 @@ HEAD = "adapters: {a: good}\nstress: none\n"
 
 @pytest.fixture
 def spec(project, monkeypatch):
-    """The test index's vLLM releases are past those whose own CPU code can run. The fake engine needs no shims."""
+    """The fake engine needs no shims."""
     applying = Quirks.applying
     monkeypatch.setattr(
         Quirks, "applying", lambda *given: [dataclasses.replace(r, shims=(), kernels=False) for r in applying(*given)]
@@ -27,9 +27,9 @@ def chosen(found):
     return [(cell["settings"]["kernels"], cell["settings"]["dtype"], cell["status"]) for cell in found["cells"][1:]]
 
 
-def test_left_out_it_is_native_where_that_can_run_the_release_and_the_model(spec, project):
+def test_left_out_it_is_native_where_that_can_run_the_model(spec, project):
     text = "matrix: [{engine: sglang}, {engine: vllm}]"
-    assert chosen(api.plan(spec(text))) == [("native", "float32", "planned"), ("triton", "float16", "planned")]
+    assert chosen(api.plan(spec(text))) == [("native", "float32", "planned")] * 2
     (project.folder / "model/config.json").write_text('{"text_config": {"num_experts": 4}}')
     assert chosen(api.plan(spec(text))) == [("triton", "float16", "planned")] * 2
 
@@ -39,8 +39,8 @@ def test_what_is_asked_for_is_never_replaced(spec):
         spec("matrix: [{engine: vllm, settings: {kernels: [native, triton]}, dtype: [float16, bfloat16]}]")
     )
     assert sorted(chosen(found)) == [
-        ("native", "bfloat16", "skipped"),
-        ("native", "float16", "skipped"),
+        ("native", "bfloat16", "planned"),
+        ("native", "float16", "planned"),
         ("triton", "bfloat16", "skipped"),
         ("triton", "float16", "planned"),
     ]

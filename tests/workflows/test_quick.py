@@ -3,6 +3,7 @@
 import json
 import shutil
 import zipfile
+from datetime import datetime, timedelta, timezone
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ from lora_parity import api
 from lora_parity.api.text import quick_text
 from lora_parity.core.resources import SPECS
 from lora_parity.models.tensors import tensors_in
+from lora_parity.results import known
 from support import layouts
+from support.environments import venv
 
 MODEL = SPECS / "embedded/model"
 CLEARED = ("Nothing was found", "list no fault")
@@ -62,7 +65,7 @@ def lfs_pointer(folder):
 
 def test_a_sound_adapter_is_cleared_only_as_far_as_it_was_looked_at(adapter):
     look, text = quick(adapter)
-    assert text.splitlines()[1:] == [
+    assert [line for line in text.splitlines()[1:] if not line.startswith("The tables were last measured")] == [
         "Nothing was found in what was looked at.",
         "Known from the published tables, and not measured here:",
         "- They list no fault for such an adapter on this architecture.",
@@ -195,3 +198,43 @@ def test_another_trainers_folder_or_file_is_named(tmp_path, name, words):
     for path in (tmp_path / "saved", tmp_path / "saved" / name):
         with pytest.raises(api.InputError, match=words):
             api.check(path, quick=True)
+
+
+@pytest.fixture
+def old_tables(monkeypatch):
+    """Tables that are 40 days old, and end before the test index's releases of vLLM."""
+    day = (datetime.now(timezone.utc) - timedelta(days=40)).date().isoformat()
+    tables = known._tables() | {"date": day, "newest": {"vllm": "0.9.0", "sglang": "0.5.0"}}
+    monkeypatch.setattr(known, "_tables", lambda: tables)
+    return day
+
+
+def test_it_says_how_old_the_tables_are(adapter, old_tables):
+    look, text = quick(adapter)
+    assert (look["tables"]["days"], look["tables"]["unseen"]) == (40, [])
+    assert f"last measured on {old_tables} (40 days ago), and go up to vllm 0.9.0 and sglang 0.5.0." in text
+
+
+@pytest.mark.usefixtures("old_tables")
+@pytest.mark.parametrize("told_by", ["--engine", "--python", "the active environment", "an image's tag"])
+def test_it_says_when_the_users_release_is_newer_than_any_in_the_tables(adapter, tmp_path, monkeypatch, told_by):
+    keywords = {}
+    if told_by == "--engine":
+        keywords = {"engines": ["vllm==1.0.0", "sglang==0.5.0"]}
+    elif told_by == "an image's tag":
+        keywords = {"serve": f"docker run vllm/vllm-openai:v1.0.0 --model {MODEL} --enable-lora --lora-modules a=/a"}
+    elif told_by == "--python":
+        keywords = {"pythons": [venv(tmp_path / "venv", "vllm==1.0.0")]}
+    else:
+        monkeypatch.setenv("VIRTUAL_ENV", str(venv(tmp_path / "venv", "vllm==1.0.0").parents[1]))
+    look = api.check(adapter, model=MODEL, quick=True, **keywords)
+    assert look["tables"]["unseen"] == [{"engine": "vllm", "version": "1.0.0"}]
+    assert "Your vllm 1.0.0 is newer than any release that they have" in quick_text(look)
+
+
+def test_it_lists_only_the_faults_of_the_engine_that_is_named(adapter):
+    layouts.edit_config(adapter, use_dora=True)
+    look = api.check(adapter, model=MODEL, quick=True, engines=["sglang"])
+    assert (
+        {fault["engine"] for fault in look["known"]} == {server["engine"] for server in look["servers"]} == {"sglang"}
+    )

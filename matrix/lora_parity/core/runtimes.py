@@ -22,3 +22,5 @@ RUNTIMES = {
     "docker": RuntimeType("Docker", system="the base image", started_key="container", copies_layers=True),
     "venv": RuntimeType("venvs", system="this machine", started_key="session"),
 }
+#: The runtime in which programs have this machine's own libraries.
+HOST_RUNTIME = "venv"

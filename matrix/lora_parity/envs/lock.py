@@ -157,6 +157,8 @@ class Lock:
     existing: Installation | None = None
     #: The engines' programs, by the name of their package. That package and their converter are among the pins too.
     programs: dict[str, LockedPrograms] = field(default_factory=dict)
+    #: Those of its pins that the existing environment lacks, and that are laid over it.
+    overlay: dict[str, str] = field(default_factory=dict)
 
     @cached_property
     def digest(self) -> str:
@@ -212,6 +214,11 @@ class Lock:
         """Returns the package's version as a spec would pin it, which for a commit is `git+URL@commit`."""
         pin = self.pins[package]
         return self.origins.get(pin, pin)
+
+    def under(self, resolved: Lock) -> Lock:
+        """Returns this lock of an existing environment, with an overlay of the resolved pins that it lacks."""
+        overlay = {name: pin for name, pin in resolved.pins.items() if self.pins.get(name) != pin}
+        return dataclasses.replace(self, pins=self.pins | overlay, overlay=overlay)
 
     def moved(self, other: Lock) -> set[str]:
         """Returns the packages whose pins differ between the two locks, or that only one of them has."""

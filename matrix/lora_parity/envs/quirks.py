@@ -61,6 +61,7 @@ class Quirks:
 
     settings: Mapping[str, Mapping[str, Sequence[str]]]
     built_with_torch: Sequence[str]
+    training_libraries: Sequence[str]
     needs_nvcc: Sequence[str]
     drivers: Mapping[int, int]
     dated_by: Mapping[str, str]

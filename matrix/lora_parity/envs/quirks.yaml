@@ -13,6 +13,9 @@ settings:
 # Each is built for one CUDA, and their own index gives no upload times.
 built_with_torch: [torch, torchvision, torchaudio, torchcodec, triton, pytorch-triton, xformers]
 
+# Over an environment of the user's, these take the releases of the reference's own time, and not those that are there.
+training_libraries: [transformers, tokenizers, peft, accelerate]
+
 # They compile GPU kernels when they first run.
 needs_nvcc: [flashinfer-python, deep-gemm, sgl-deep-gemm]
 
@@ -38,7 +41,6 @@ layers:
 #   require, constrain, exclude   change the lock
 #   env, shims                    change the runs of the engine whose package it is
 #   kernels                       vLLM's CPU kernels are compiled from the sdist
-#   skip                          its runs are skipped, with the rule's reason
 rules:
   - package: torch
     versions: "<2.3"
@@ -104,8 +106,11 @@ rules:
   - package: vllm
     versions: ">=0.34"
     device: cpu
-    skip: true
-    reason: From 0.34.0, vLLM on an x86 CPU needs triton-cpu, which is not on the package index. Use a GPU.
+    env: {TRITON_INTERPRET: "1"}
+    shims: [no_pinned_memory, triton_interpreter]
+    reason: >-
+      It prepares its inputs and samples with small Triton kernels, also on the CPU. triton-cpu is not on the package
+      index, so those run in Triton's interpreter.
 
   - package: sglang
     env:

@@ -47,6 +47,8 @@ class LockRequest:
     undated: tuple[str, ...] = ()
     #: The packages that the entry's `settings` need.
     extras: tuple[str, ...] = ()
+    #: The packages that an existing environment supplies. They and their own requirements stay out of the lock.
+    supplied: dict[str, str] = field(default_factory=dict)
     #: The user's programs, which take the place of conda-forge's. They move no Python package, so no key holds them.
     own_programs: OwnPrograms | None = None
 
@@ -237,6 +239,7 @@ class Resolver:
     def _question(self, request: LockRequest, known: dict[str, str | None], preferred: dict[str, str]) -> ResolverInput:
         """Returns what to ask uv. `known` has the versions that are known so far, and None for those that are not."""
         required, left_out = request.needs()
+        left_out |= request.supplied.keys()
         pinned = without(request.pins, left_out)
         requires = [line for line in required if Requirement(line).name not in pinned]
         requires += requirements(pinned)
@@ -244,7 +247,7 @@ class Resolver:
         constraints: list[str] = []
         excludes = sorted(left_out)
         installed = {package: version for package, version in known.items() if package not in left_out}
-        for rule in quirks().applying(installed, request.device):
+        for rule in quirks().applying(installed | request.supplied, request.device):
             requires += rule.require
             constraints += rule.constrain
             excludes += [package for package in rule.exclude if package not in pinned]

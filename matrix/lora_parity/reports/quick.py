@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lora_parity.core.text import listed
+from lora_parity.core.servers import SERVERS
+from lora_parity.core.text import counted, listed
 from lora_parity.reports import verdict
 from lora_parity.reports.commands import shell_text
 from lora_parity.reports.server_causes import both_sides, without_sides
@@ -82,9 +83,22 @@ def _from_tables(known: Mapping[str, Any]) -> list[str]:
         lines.append("- They don't have this architecture.")
     elif not (lines or known["problems"] or known["doubts"]):
         lines.append("- They list no fault for such an adapter on this architecture.")
-    if not lines:
-        return []
-    return ["Known from the published tables, and not measured here:", *lines]
+    if lines:
+        lines.insert(0, "Known from the published tables, and not measured here:")
+    return [*lines, *_age_lines(known["tables"])]
+
+
+def _age_lines(tables: Mapping[str, Any]) -> list[str]:
+    """Returns how old the tables are, and a warning for each of the user's releases that they don't reach."""
+    age = f"{counted(tables['days'], 'day')} ago" if tables["days"] else "today"
+    newest = [f"{server.package} {tables['newest'][server.package]}" for server in SERVERS]
+    lines = [f"The tables were last measured on {tables['date']} ({age}), and go up to {listed(newest)}."]
+    for release in tables["unseen"]:
+        lines.append(
+            f"Your {release['engine']} {release['version']} is newer than any release that they have, "
+            "so it may have other faults, or have lost these."
+        )
+    return lines
 
 
 def _introduction(known: Mapping[str, Any]) -> str:

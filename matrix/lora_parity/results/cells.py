@@ -29,6 +29,8 @@ CELL_STATUSES = (
 FAILURES = ("unresolvable", "build_failed", "differs", "crashed", "timeout", "unsupported")
 #: The statuses of a cell that was not tried.
 NOT_TRIED = ("skipped", "not_run")
+#: With these statuses no engine answered, so the cell says nothing of its release or of its command.
+WITHOUT_ENGINE = ("unresolvable", "skipped", "build_failed", "not_run")
 
 
 @dataclass(frozen=True)

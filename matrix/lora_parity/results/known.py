@@ -1,9 +1,10 @@
 """Looks up the faults in the tables and the benchmark, which `scripts/known_faults.py` gathers into known.json."""
 
+import functools
 import json
 from collections.abc import Collection
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 KNOWN_FILE = Path(__file__).with_name("known.json")
 #: A fault of this kind shows with any adapter, once a case has an image.
@@ -27,12 +28,17 @@ class PublishedFault(TypedDict):
     fixed_in: str | None
 
 
+@functools.cache
+def _tables() -> dict[str, Any]:
+    return dict(json.loads(KNOWN_FILE.read_bytes()))
+
+
 def known_faults(architecture: str | None, kinds: Collection[str]) -> tuple[bool, list[PublishedFault]]:
     """Returns whether the tables cover the architecture, and the faults that these kinds of adapter have on it.
 
     Faults that show in any model are among them, whether or not the architecture is covered.
     """
-    tables = json.loads(KNOWN_FILE.read_bytes())
+    tables = _tables()
     faults = []
     for fault in tables["faults"]:
         if fault["feature"] in kinds and fault["architecture"] in (None, architecture):
@@ -42,4 +48,14 @@ def known_faults(architecture: str | None, kinds: Collection[str]) -> tuple[bool
 
 def measured_kinds() -> list[str]:
     """Returns the kinds of adapter that have been measured in an engine, whatever the outcome was."""
-    return list(json.loads(KNOWN_FILE.read_bytes())["kinds"])
+    return list(_tables()["kinds"])
+
+
+def known_since() -> str:
+    """Returns the day of the tables' newest measurement, as in 2027-01-31."""
+    return str(_tables()["date"])
+
+
+def newest_releases() -> dict[str, str]:
+    """Returns the newest release of each engine that the tables have."""
+    return dict(_tables()["newest"])

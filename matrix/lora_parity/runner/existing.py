@@ -7,11 +7,11 @@ from packaging.requirements import Requirement
 from lora_parity.core.cache import Cache
 from lora_parity.core.checks import needs_weights
 from lora_parity.core.engines import families
+from lora_parity.core.runtimes import HOST_RUNTIME
 from lora_parity.core.versions import comparable
 from lora_parity.envs.lock import Lock
 from lora_parity.envs.locked_programs import OwnPrograms
 from lora_parity.envs.programs.own import look_at_programs
-from lora_parity.envs.runtimes import HOST_RUNTIME
 from lora_parity.envs.runtimes.existing import look_into
 from lora_parity.spec.environments import Environment
 from lora_parity.spec.load import Spec
@@ -33,7 +33,7 @@ def existing_locks(spec: Spec, variants: Iterable[Variant], cache: Cache) -> dic
             raise environment.error("is on this machine, so it can't be run on a cluster")
         key = (environment, variant.package)
         if key not in locks:
-            locks[key] = look_into(cache, environment, [variant.package])
+            locks[key] = look_into(cache, environment, ["torch" if variant.has_overlay else variant.package])
         _check_installed(spec, variant, environment, locks[key].pins)
     return locks
 
@@ -73,6 +73,8 @@ def _check_installed(spec: Spec, variant: Variant, environment: Environment, ins
 
 
 def _needed_packages(spec: Spec, variant: Variant) -> list[str]:
+    if variant.has_overlay:
+        return ["torch"]
     needed = [variant.package]
     if variant.engine_row.training_library and needs_weights(spec.checks):
         needed.append("torch")

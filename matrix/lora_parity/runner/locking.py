@@ -8,7 +8,7 @@ from lora_parity.core.engines import engine_type, family, is_script
 from lora_parity.core.errors import RunFailure
 from lora_parity.core.events import Listener
 from lora_parity.envs.cuda import for_cuda
-from lora_parity.envs.lock import Lock, Target
+from lora_parity.envs.lock import Lock, Target, without
 from lora_parity.envs.programs.resolver import ResolverWithPrograms
 from lora_parity.envs.pythons import python_choices
 from lora_parity.envs.quirks import quirks
@@ -106,6 +106,22 @@ class LockFinder:
             f"its packages have no wheels for {machine.system} on {machine.arch}. Run it on Linux on x86-64, "
             "or give it `wheels` for this machine; `report` merges results from several machines",
         )
+
+    def over_existing(self, variant: Variant, existing: Lock, device: str, label: str) -> Lock:
+        """Returns the lock of the variant's own pins, laid over an environment that supplies torch.
+
+        The training libraries are those that the pins would get anywhere, and not the environment's own, since a
+        difference between the two may be the very fault. All other packages stay as they are there, if they can.
+        """
+        request = self.request(variant, device)
+        with_torch = quirks().built_with_torch
+        for package in request.extras:
+            if package in with_torch and package not in existing.pins:
+                raise RunFailure("unresolvable", f"its environment has no {package}, which must suit its torch")
+        supplied = {package: pin for package, pin in existing.pins.items() if package in with_torch}
+        held = without(existing.pins, [*with_torch, *quirks().training_libraries])
+        request = dataclasses.replace(request, supplied=supplied, held=held)
+        return existing.under(self.resolver.lock(request, [existing.target], label))
 
     def for_this_driver(self, variant: Variant, lock: Lock, label: str) -> tuple[str, Lock] | None:
         """Returns the best CUDA that the driver can run and the lock has builds for, and the lock with those builds.

@@ -66,7 +66,6 @@ class Planner:
 
     `variants` are like those that will be added, and the first is the reference.
     With `lenient`, a model that the hub withholds fails its runs and not the plan.
-    With `alike`, all runs of an engine take the same kind of kernels, so that only their packages differ.
     """
 
     def __init__(
@@ -78,7 +77,6 @@ class Planner:
         listener: Listener,
         *,
         lenient: bool = False,
-        alike: bool = False,
     ) -> None:
         for note in spec.notes:
             listener.note(note)
@@ -106,10 +104,9 @@ class Planner:
         views = Views(sources, cache)
         self.plan = Plan(spec, cache, package_sources.index, runtime, device, context, False, views, runs=[])
 
-        # The subjects need the plan's machine, the kernels need the subjects, and `expects_coarse` needs the kernels.
+        # The subjects need the plan's machine, and `expects_coarse` needs the subjects.
         self._subjects = Subjects(variants, sources, lambda: self.plan, listener, lenient=lenient)
-        kept_alike = variants if alike and device == "cpu" else []
-        self._kernels = KernelChooser(spec, [(variant, self._subjects.of(variant)) for variant in kept_alike])
+        self._kernels = KernelChooser(spec)
         expects_coarse = any(self._may_be_coarse(variant) for variant in variants)
         self.plan = dataclasses.replace(self.plan, expects_coarse=expects_coarse)
 
@@ -141,6 +138,11 @@ class Planner:
             made = side_by_side(make_run, positions, RESOLVED_AT_ONCE)
             runs.update(zip(positions, made, strict=True))
         self.plan.runs.extend(runs[position] for position in range(len(variants)))
+
+    def outlines(self, variants: list[Variant]) -> list[Run]:
+        """Returns the variants' runs as far as they are known without a lock. They are not added to the plan."""
+        variants = [self._with_installed_version(variant) for variant in variants]
+        return list(map(self._run_without_lock, variants, labels(variants)))
 
     def request(self, variant: Variant) -> LockRequest:
         """Returns what the resolver is asked for. Raises RunFailure if a pinned commit has no wheel."""
@@ -174,13 +176,13 @@ class Planner:
             in_float32 = self.plan.device == "cpu" and not variant.engine_row.remote
         if not in_float32 or variant.axes.get("settings.autocast") or variant.engine_row.gguf_served_by:
             return True
-        return self._kernels.may_be_coarse(variant)
+        return self._kernels.may_be_coarse(variant, self._subjects.of(variant), self._device(variant))
 
     def _with_installed_version(self, variant: Variant) -> Variant:
         """Returns the variant with its engine's version, if it runs programs or an environment that exist."""
         if programs := own_programs(variant, self.plan.cache):
             return dataclasses.replace(variant, installed=programs.version)
-        if not variant.environment:
+        if not variant.environment or variant.has_overlay:
             return variant
         lock = self._existing_locks[variant.environment, variant.package]
         return dataclasses.replace(variant, installed=lock.pins[variant.package])
@@ -233,6 +235,8 @@ class Planner:
         variant = run.variant
         if variant.environment:
             lock = self._existing_locks[variant.environment, variant.package]
+            if variant.has_overlay:
+                lock = self._locks.over_existing(variant, lock, run.device, run.label)
         else:
             lock = self._locks.for_this_machine(variant, run.device, run.label, self._neighbours.lock_near(variant))
         if run.device == "cuda" and "cuda" not in variant.axes:

@@ -1,5 +1,6 @@
 """Starts the harness's programs in an environment."""
 
+import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from lora_parity.envs.lock import Lock
 from lora_parity.envs.programs.installing import install_programs, needed_folders, program_variables
 from lora_parity.envs.runtimes.base import Launch
 from lora_parity.envs.runtimes.ledger import environment_key, home_of
+from lora_parity.envs.runtimes.overlay import build_overlay, overlay_folder
 from lora_parity.runner.crashes import log_tail, why_ended
 from lora_parity.runner.plan import Plan, Run
 
@@ -48,13 +50,17 @@ def launch(
     home = home_of(plan.cache, environment_key(plan.runtime, lock))
     home.mkdir(parents=True, exist_ok=True)
     # Bytecode is made on first import and kept here, which costs far less than compiling every layer whole.
-    locations = {"HOME": str(home), "PYTHONPYCACHEPREFIX": str(home / "bytecode"), "PYTHONPATH": str(harness)}
+    locations = {"HOME": str(home), "PYTHONPYCACHEPREFIX": str(home / "bytecode")}
+    code_folders = [harness]
+    if lock.overlay:
+        code_folders.append(overlay_folder(plan.cache, lock))
+    locations["PYTHONPATH"] = os.pathsep.join(map(str, code_folders))
     return Launch(
         module,
         [str(argument) for argument in arguments],
         log,
         VARIABLES | (env or {}) | locations | program_variables(plan.cache, lock),
-        [harness, *needed_folders(plan.cache, lock), *readable],
+        [*code_folders, *needed_folders(plan.cache, lock), *readable],
         [home, folder],
     )
 
@@ -73,8 +79,11 @@ def run_to_end(plan: Plan, lock: Lock, program: Launch, seconds: float) -> str |
 
 
 def build_environment(plan: Plan, run: Run, lock: Lock, log: Path, listener: Listener) -> None:
-    """Builds the lock's environment, unless it is one that the user already has."""
-    if not lock.existing:
+    """Builds the lock's environment. One that the user already has gets only its overlay, if it has one."""
+    if lock.overlay:
+        with listener.step(f"{run.label}: fetching {len(lock.overlay)} packages to lay over your environment"):
+            build_overlay(plan.cache, lock, log)
+    elif not lock.existing:
         with listener.step(f"{run.label}: building the environment") as update:
             plan.local_runtime.build(lock, log, update)
             install_programs(plan.cache, plan.index, lock, update)

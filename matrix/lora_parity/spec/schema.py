@@ -15,7 +15,7 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from lora_parity.core.checks import CHECKS
-from lora_parity.core.engines import ENGINES
+from lora_parity.core.engines import ENGINES, engine_type
 from lora_parity.core.errors import unknown
 from lora_parity.core.features import SYNTHETIC
 from lora_parity.core.runtimes import RUNTIMES
@@ -241,9 +241,15 @@ class Entry(Axes):
     def _leaves_an_environment_as_it_is(self) -> Entry:
         if all(environment.programs for environment in self.environment):
             return self
-        for key in ("packages", "python", "cuda", "force", "indexes", "wheels", "url"):
+        keys = ["python", "cuda", "force", "indexes", "wheels", "url"]
+        takes_overlay = all(engine_type(engine).training_library for engine in self.engine)
+        if not (self.engine and takes_overlay):
+            keys.insert(0, "packages")
+        for key in keys:
             if getattr(self, key):
                 raise ValueError(f"`{key}` can't go with `environment`, which is used as it is.")
+        if "torch" in self.packages:
+            raise ValueError("torch can't be pinned beside `environment`, which supplies it.")
         return self
 
     @model_validator(mode="after")

@@ -46,6 +46,11 @@ class Variant:
         return named if named and named.kind != PROGRAMS else None
 
     @property
+    def has_overlay(self) -> bool:
+        """Whether its own packages are laid over an environment of the user's, which supplies torch."""
+        return bool(self.environment and self.pins)
+
+    @property
     def programs(self) -> Environment | None:
         """The user's programs that it runs in place of conda-forge's, if it names any."""
         named = self._named_environment()

@@ -6,14 +6,11 @@ from collections.abc import Collection
 from lora_parity.core.cache import Cache
 from lora_parity.core.errors import JobError, RunFailure
 from lora_parity.core.events import Listener
-from lora_parity.core.runtimes import RUNTIMES
+from lora_parity.core.runtimes import HOST_RUNTIME, RUNTIMES
 from lora_parity.envs.runtimes.base import Runtime, RuntimeOptions, host_machine
 from lora_parity.envs.runtimes.ledger import sweep
 from lora_parity.envs.runtimes.table import RUNTIME_CLASSES
 from lora_parity.spec.schema import SpecFile
-
-#: The runtime in which programs have this machine's own libraries.
-HOST_RUNTIME = "venv"
 
 
 def _names_own_programs(file: SpecFile) -> bool:

@@ -200,9 +200,9 @@ def _apptainer_image(environment: Environment) -> Installation:
 
 
 def _listing(cache: Cache, installation: Installation) -> PackageListing:
-    """Returns what the interpreter has. An image's is kept, since it never changes; a folder can at any time."""
+    """Returns what the interpreter has. An image's is kept, since it never changes; a folder's only for one command."""
     if not installation.image:
-        return _run_lister(cache, installation)
+        return cache.memory.once(("installed", installation.python), lambda: _run_lister(cache, installation))
     key = digest(installation.image, installation.python, harness_digest(LISTER))
     return cache.remember("installed", key, lambda: _run_lister(cache, installation))
 

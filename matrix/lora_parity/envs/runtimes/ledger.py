@@ -6,16 +6,17 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from lora_parity.core.cache import Cache, clear_scratch, digest
 from lora_parity.core.files import remove, remove_drafts
-from lora_parity.core.runtimes import RUNTIMES
+from lora_parity.core.runtimes import HOST_RUNTIME, RUNTIMES
 from lora_parity.envs.lock import Lock
 from lora_parity.envs.programs.installing import PROGRAM_FOLDERS, stored_folders
 from lora_parity.envs.runtimes.base import STARTED, Runtime, RuntimeFacts
+from lora_parity.envs.runtimes.overlay import overlay_key
 from lora_parity.envs.runtimes.site_packages import package_of, shared_bytecode
 from lora_parity.envs.runtimes.table import RUNTIME_CLASSES
 
@@ -90,33 +91,41 @@ def entries(cache: Cache) -> list[StoredEnvironment]:
 @contextlib.contextmanager
 def in_use(cache: Cache, runtime: Runtime, lock: Lock) -> Iterator[None]:
     """Keeps all of an environment from being evicted until the block ends. Enter it before building."""
-    if lock.existing:
+    if lock.existing and not lock.overlay:
         yield
         return
-    key = environment_key(runtime, lock)
-    parts = runtime.parts(lock)
-
-    def note_use() -> None:
-        with cache.exclusive(LEDGER):
-            earlier = _read_entry(cache, key)
-            earlier_parts = earlier.parts if earlier else {}
-            earlier_folders = earlier.program_folders if earlier else []
-            entry = StoredEnvironment(
-                key=key,
-                runtime=runtime.name,
-                python=lock.target.python,
-                pins=lock.pins,
-                torch=torch_layer_key(lock),
-                parts=earlier_parts | parts,
-                used=time.time(),
-                program_folders=sorted({*earlier_folders, *stored_folders(cache, lock)}),
-            )
-            cache.write(LEDGER, key, vars(entry))
-
-    with cache.shared(use_lock(key)):
-        note_use()
+    entry = _entry_for(cache, runtime, lock)
+    with cache.shared(use_lock(entry.key)):
+        _note_use(cache, entry)
         yield
-        note_use()
+        _note_use(cache, _entry_for(cache, runtime, lock))
+
+
+def _entry_for(cache: Cache, runtime: Runtime, lock: Lock) -> StoredEnvironment:
+    """Returns the entry of an environment that is being used now. Of an overlay's, only the overlay is the cache's."""
+    python = lock.target.python
+    if lock.overlay:
+        key = overlay_key(lock)
+        return StoredEnvironment(key, HOST_RUNTIME, python, lock.overlay, torch="", parts={key: ""}, used=time.time())
+    return StoredEnvironment(
+        key=environment_key(runtime, lock),
+        runtime=runtime.name,
+        python=python,
+        pins=lock.pins,
+        torch=torch_layer_key(lock),
+        parts=runtime.parts(lock),
+        used=time.time(),
+        program_folders=sorted(stored_folders(cache, lock)),
+    )
+
+
+def _note_use(cache: Cache, entry: StoredEnvironment) -> None:
+    """Stores the entry, with the parts and the folders that the environment had before too."""
+    with cache.exclusive(LEDGER):
+        if earlier := _read_entry(cache, entry.key):
+            program_folders = sorted({*earlier.program_folders, *entry.program_folders})
+            entry = replace(entry, parts=earlier.parts | entry.parts, program_folders=program_folders)
+        cache.write(LEDGER, entry.key, vars(entry))
 
 
 def bytes_in(folders: Iterable[Path]) -> int:

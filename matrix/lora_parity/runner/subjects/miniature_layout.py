@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lora_parity.core.errors import JobError, RunFailure
+from lora_parity.core.errors import RunFailure
 from lora_parity.core.events import Listener
 from lora_parity.core.resources import LAYOUT_MAKER
 from lora_parity.envs.runtimes import choose_runtime
 from lora_parity.envs.runtimes.base import Runtime
 from lora_parity.envs.runtimes.ledger import in_use
 from lora_parity.models.fetch import Source
+from lora_parity.runner.measurer import ReferenceFailed
 from lora_parity.runner.plan import Plan
 from lora_parity.runner.programs import build_environment, launch, run_to_end
 from lora_parity_harness.model_files import stored_config
@@ -80,7 +81,7 @@ class LayoutFinder:
                 fields = cache.remember(LAYOUTS, self.key, self._work_out)
         except RunFailure as failure:
             message = f"The miniature needs the reference's environment ({failure.status}): {failure}"
-            raise JobError(message) from failure
+            raise ReferenceFailed(message) from failure
         return Layout(**fields)
 
     def _plan_on_this_machine(self) -> Plan:
@@ -112,7 +113,7 @@ class LayoutFinder:
             with self.listener.step("shrinking the model"):
                 problem = run_to_end(plan, lock, program, plan.spec.file.timeout)
             if problem:
-                raise JobError(
+                raise ReferenceFailed(
                     f"{self.where}: this tool could not make a miniature of the model with "
                     f"transformers {lock.pins.get('transformers')}, which says nothing of the model or of "
                     f"any engine: {problem}\nIts log is {log}"

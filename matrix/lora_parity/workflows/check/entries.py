@@ -19,10 +19,11 @@ from lora_parity.models.adapter_files import AdapterFiles
 from lora_parity.spec.environments import Environment, environment_at
 from lora_parity.spec.serving.command import ServerCommand
 from lora_parity.spec.versions import is_range
-from lora_parity.workflows.check.options import AskedEngine
+from lora_parity.workflows.check.options import AskedEngine, CheckOptions
 
 #: Each of these variables can hold the folder of the environment that the user's shell has activated.
 ACTIVE_ENVIRONMENT_VARIABLES = ("VIRTUAL_ENV", "CONDA_PREFIX")
+RELEASE_IN_TAG = re.compile(r":v?(\d+\.\d+\.\d+(?:\.post\d+)?)(?:$|[-@])")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class ServerPlace:
     keys: Mapping[str, object]
     #: The engine's release, if that is one exact release.
     version: str | None
+    #: The user's environment that it is, if it is one and has torch.
+    with_torch: Environment | None = None
 
 
 def reference_entry(adapter: AdapterFiles, index: Index, listener: Listener) -> dict[str, object]:
@@ -88,6 +91,38 @@ def server_places(
     return places
 
 
+def named_environments(options: CheckOptions) -> list[Environment]:
+    """Returns the environments that `--python` and `--image` name. Raises InputError for one that is not there."""
+    environments = [environment_at("python", path, Path(), "--python") for path in options.pythons]
+    environments += [environment_at("image", name, Path(), "--image") for name in options.images]
+    return environments
+
+
+def users_releases(options: CheckOptions, command: ServerCommand | None, cache: Cache) -> list[tuple[str, str]]:
+    """Returns each engine and release that the user is known to have, without asking an index.
+
+    Those are in the options; or else in the tag of the command's image; or else in the active environment.
+    """
+    asked = options.asked_engines()
+    releases = [(engine.name, engine.version) for engine in asked if engine.version and not is_range(engine.version)]
+    servers = [command.server] if command else list(SERVERS)
+    environments = named_environments(options)
+    if options.server.url or (asked and not environments):
+        return releases
+    if command and command.source.container and not environments:
+        tag = RELEASE_IN_TAG.search(command.source.container.image)
+        return [(command.server.package, tag[1])] if tag else []
+
+    places = []
+    for environment in environments:
+        places += _places_in(environment, servers, cache)
+    if not environments:
+        # The user has not named the active environment, so one that can't be read is no error here.
+        with contextlib.suppress(InputError):
+            places += _places_in(_active_environment(), servers, cache)
+    return releases + [(place.server.package, place.version) for place in places if place.version]
+
+
 def _default_places(
     servers: list[ServerType], command: ServerCommand | None, index: Index, cache: Cache, listener: Listener
 ) -> list[ServerPlace]:
@@ -108,7 +143,7 @@ def _place_for_image(image: str, server: ServerType, index: Index, cache: Cache,
         for place in _places_in(environment_at("image", image, Path(), "--serve"), [server], cache):
             listener.note(f"The engine is that of the command's image, {image}.")
             return place
-    tag = re.search(r":v?(\d+\.\d+\.\d+(?:\.post\d+)?)(?:$|[-@])", image)
+    tag = RELEASE_IN_TAG.search(image)
     version = tag[1] if tag and index.release(server.package, tag[1]) else index.newest(server.package)
     listener.note(f"The image {image} can't be run here, so {server.package} {version} is installed in its place.")
     return _place_to_build(server, version)
@@ -117,8 +152,23 @@ def _place_for_image(image: str, server: ServerType, index: Index, cache: Cache,
 def _places_in(environment: Environment, servers: list[ServerType], cache: Cache) -> list[ServerPlace]:
     """Returns a place for each of these servers that an environment has."""
     pins = look_into(cache, environment, [server.package for server in servers]).pins
-    keys = {"environment": {environment.kind: environment.target}}
-    return [ServerPlace(server, keys, pins[server.package]) for server in servers if server.package in pins]
+    keys = environment_keys(environment)
+    with_torch = environment if "torch" in pins else None
+    return [ServerPlace(server, keys, pins[server.package], with_torch) for server in servers if server.package in pins]
+
+
+def environment_keys(environment: Environment) -> dict[str, object]:
+    """Returns the keys by which a spec's entry names the environment."""
+    return {"environment": {environment.kind: environment.target}}
+
+
+def active_environment_with_torch(cache: Cache) -> Environment | None:
+    """Returns the active environment if it has torch, as a trainer's does."""
+    with contextlib.suppress(InputError):
+        active = _active_environment()
+        if "torch" in look_into(cache, active, ["torch"]).pins:
+            return active
+    return None
 
 
 def _place_to_build(server: ServerType, version: str) -> ServerPlace:

@@ -139,15 +139,16 @@ class CheckOptions:
 
     def __post_init__(self) -> None:
         server = self.server
-        where_it_runs: dict[str, object] = {"--engine": self.engines, "--python": self.pythons, "--image": self.images}
-        where_it_runs |= {"--programs": self.programs, "--export": self.export, "--quantization": self.quantizations}
-        where_it_runs |= self.subject.flags
+        which_release: dict[str, object] = {"--engine": self.engines, "--python": self.pythons, "--image": self.images}
+        what_runs: dict[str, object] = {"--programs": self.programs, "--export": self.export}
+        what_runs |= {"--quantization": self.quantizations, **self.subject.flags}
         if self.quick:
             for_measuring: dict[str, object] = {"--url": server.url, "--cases": self.cases, "--out": self.given_out}
             for_measuring |= {"--device": self.device, "--runtime": self.runtime, "--swap": server.swap}
-            refuse_unused("--quick measures nothing", {**where_it_runs, **for_measuring})
+            refuse_unused("--quick measures nothing", what_runs | for_measuring)
         if server.url:
-            refuse_unused("--url names a server that runs already", {"--serve": server.serve, **where_it_runs})
+            for_starting = {"--serve": server.serve, **which_release, **what_runs}
+            refuse_unused("--url names a server that runs already", for_starting)
         else:
             refuse_unused("there is no --url", {"--api-key-variable": server.api_key_variable})
         if not self.subject.has_trained_weights:

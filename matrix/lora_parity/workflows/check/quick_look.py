@@ -21,10 +21,12 @@ from lora_parity.results.model import FORMAT
 from lora_parity.results.wording import coded_cause
 from lora_parity.workflows.check.adapter import GivenAdapter
 from lora_parity.workflows.check.deployments import trained_model
+from lora_parity.workflows.check.entries import users_releases
 from lora_parity.workflows.check.gguf_entries import gguf_engines, is_only_for_gguf
 from lora_parity.workflows.check.options import CheckOptions
 from lora_parity.workflows.check.quantised_base import quantised_base
 from lora_parity.workflows.check.server_look import ServerLook, server_looks
+from lora_parity.workflows.check.tables_age import TablesAge, tables_age
 
 
 class QuickLookKeys(TypedDict):
@@ -45,6 +47,8 @@ class QuickLookKeys(TypedDict):
     notes: list[str]
     #: These are the published faults that such an adapter would meet.
     known: list[PublishedFault]
+    #: How old the published tables are, and which of the user's releases they don't reach.
+    tables: TablesAge
     #: Each is a sentence on something that may be a fault, and that can't be judged without measuring.
     doubts: list[str]
     #: There is one for the user's command, or else for each engine's plain one. There are none without the model.
@@ -107,15 +111,17 @@ def quick_look(
     features = _look_at_features(files, kinds)
     architecture_in_tables, faults = known_faults(architecture, [*kinds, WITH_IMAGES])
     servers = []
-    if command:
-        faults = [fault for fault in faults if fault["engine"] == command.server.package]
     # Only a running server of GGUF files shows what it makes of them.
     only_gguf = is_only_for_gguf(options)
+    releases = list(dict.fromkeys(users_releases(options, command, cache)))
+    engines = [command.server.package] if command else [engine.name for engine in options.asked_engines()]
+    if engines:
+        faults = [fault for fault in faults if fault["engine"] in engines]
     if only_gguf:
         faults = [fault for fault in faults if fault["engine"] in gguf_engines(options)]
     try:
         if location and not only_gguf and not options.export:
-            servers = server_looks(options, adapter, location, command, sources, cache)
+            servers = server_looks(options, adapter, location, command, releases, sources, cache)
     except HubError as error:
         notes.append(f"Nothing is known of the server's model: {error}")
     for server in servers:
@@ -134,6 +140,7 @@ def quick_look(
         problems=inspection["problems"] + further_problems,
         notes=[*notes, *inspection["notes"]],
         known=faults,
+        tables=tables_age(releases),
         doubts=inspection["doubts"] + features.doubts + around.doubts,
         servers=servers,
         looked_at=inspection["looked_at"] + around.looked_at,

@@ -11,7 +11,7 @@ from lora_parity.reports import verdict
 from lora_parity.reports.both_bases import faults_behind, is_trained_quantised
 from lora_parity.reports.commands import shell_text
 from lora_parity.reports.statement import with_full_stop
-from lora_parity.results.cells import Cell
+from lora_parity.results.cells import WITHOUT_ENGINE, Cell
 from lora_parity.results.findings import Diagnosis
 from lora_parity.results.server_causes import SERVER_CAUSES
 from lora_parity.results.shapes import RemedyKeys
@@ -38,8 +38,6 @@ SHOWN_BY = {
     "tower_ignored": "adapter",
     "stop_token_unknown": "greedy",
 }
-#: A cell with one of these statuses says nothing of its command.
-NOT_JUDGED = ("unresolvable", "skipped", "build_failed", "not_run")
 
 
 class RemedySearch:
@@ -57,7 +55,7 @@ class RemedySearch:
 
     def find(self, cell: Cell) -> RemedyKeys:
         """Returns the remedy for the run's cell, which doesn't agree. It is proved only if it was run and agreed."""
-        if cell.status in NOT_JUDGED and not verdict.repair_command(cell.cause):
+        if cell.status in WITHOUT_ENGINE and not verdict.repair_command(cell.cause):
             return RemedyKeys(command=cell.command, proved=False, reason="The server could not be judged here.")
         try:
             if self._run.variant.engine_row.gguf_served_by:

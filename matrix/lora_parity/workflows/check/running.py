@@ -21,7 +21,7 @@ from lora_parity.workflows.check.options import CheckOptions
 from lora_parity.workflows.check.own_files import refuse_users_files, write_spec
 from lora_parity.workflows.check.quantised_base import quantised_base
 from lora_parity.workflows.check.remedies import RemedySearch
-from lora_parity.workflows.check.spec_writing import built_in_cases, draft_spec, with_images
+from lora_parity.workflows.check.spec_writing import built_in_cases, draft_spec, with_images, with_own_torch
 from lora_parity.workflows.check.subject_choice import run_or_fall_back
 from lora_parity.workflows.result_writing import write_results
 from lora_parity.workflows.run import measure_plan
@@ -49,9 +49,14 @@ def measure(options: CheckOptions, adapter: GivenAdapter, sources: Sources, cach
         listener.note(f"The built-in images can't be used here, so only text is judged: {reason}")
         return write_and_run({**content, "cases": draft["cases"]})
 
+    def on_another_torch(content: Mapping[str, object], reason: str) -> Matrix:
+        listener.note(f"The reference fails on your environment's torch, so it gets one of its own: {reason}")
+        return write_and_run(content)
+
     def write_and_run(content: Mapping[str, object]) -> Matrix:
         spec = dataclasses.replace(load_spec(write_spec(options.out, content, cases)), notes=[])
         has_drawn_images = spec.file.cases.images == "drawn"
+        on_own_torch = with_own_torch(content)
         try:
             with open_executor(spec.file, cache, listener) as executor:
                 plan = make_plan(spec, cache, executor, listener)
@@ -61,6 +66,8 @@ def measure(options: CheckOptions, adapter: GivenAdapter, sources: Sources, cach
                 else:
                     measured = measure_plan(plan, executor, listener)
         except ReferenceFailed as error:
+            if on_own_torch:
+                return on_another_torch(on_own_torch, str(error))
             if not has_drawn_images:
                 raise
             return on_text_alone(content, str(error))
@@ -69,6 +76,8 @@ def measure(options: CheckOptions, adapter: GivenAdapter, sources: Sources, cach
             return write_and_run({**content, **FEW_NEW_TOKENS})
 
         matrix, evidence = measured
+        if on_own_torch and matrix.cells[0].status == "crashed":
+            return on_another_torch(on_own_torch, matrix.cells[0].reason)
         if has_drawn_images and (reason := why_images_failed(matrix)):
             return on_text_alone(content, reason)
         # The verdict is kept even if the search for a remedy is stopped.

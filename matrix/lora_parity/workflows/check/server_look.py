@@ -1,5 +1,6 @@
 """Says what the files and a server's command show of how the server will answer, without starting it."""
 
+from collections.abc import Sequence
 from typing import Any, TypedDict
 
 from lora_parity.core.cache import Cache
@@ -36,20 +37,28 @@ def server_looks(
     adapter: GivenAdapter,
     model: Location,
     command: ServerCommand | None,
+    releases: Sequence[tuple[str, str]],
     sources: Sources,
     cache: Cache,
 ) -> list[ServerLook]:
-    """Returns a look at the user's command, or else at each engine's plain one. It goes by the newest releases."""
+    """Returns a look at the user's command, or else at each engine's plain one.
+
+    It goes by the user's release of an engine if `releases` has just one, and else by the newest.
+    """
     views = Views(sources, cache)
     template_options = [options.server.template_options]
     with_images = takes_images(sources.get(model, "config").config())
     trainer = views.trainer(
         adapter.name, model, adapter.location, adapter.files, template_options=template_options, with_images=with_images
     )
-    prediction = Prediction(views, trainer, version=None)
+    asked = [engine.server for engine in options.asked_engines() if engine.server]
+    servers = [server for server in SERVERS if server in asked or not asked]
     looks = []
-    for judged in [command] if command else SERVERS:
-        deployment = deployment_to_judge(options, adapter, model, judged, version=None)
+    for server in [command.server] if command else servers:
+        versions = [version for engine, version in releases if engine == server.package]
+        version = versions[0] if len(versions) == 1 else None
+        prediction = Prediction(views, trainer, version)
+        deployment = deployment_to_judge(options, adapter, model, command or server, version)
         mismatches = prediction.mismatches(deployment)
         mended = prediction.mended(deployment).command
         look = ServerLook(

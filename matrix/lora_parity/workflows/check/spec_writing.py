@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import dataclass
 
 from lora_parity.core.cache import Cache
 from lora_parity.core.errors import InputError
@@ -11,12 +11,18 @@ from lora_parity.envs.index import Index
 from lora_parity.models.tokenizer_facts import TokenizerFacts, rendered
 from lora_parity.spec.cases import varied_texts
 from lora_parity.spec.commands.reading import command_text
-from lora_parity.spec.environments import environment_at
+from lora_parity.spec.environments import Environment
 from lora_parity.spec.locations import Location
 from lora_parity.spec.serving.command import ServerCommand
 from lora_parity.workflows.check.adapter import GivenAdapter, as_in_spec
 from lora_parity.workflows.check.deployments import deployment_to_judge
-from lora_parity.workflows.check.entries import reference_entry, server_places
+from lora_parity.workflows.check.entries import (
+    active_environment_with_torch,
+    environment_keys,
+    named_environments,
+    reference_entry,
+    server_places,
+)
 from lora_parity.workflows.check.gguf_entries import gguf_engines, gguf_entries, holds_gguf, is_only_for_gguf
 from lora_parity.workflows.check.options import CheckOptions, refuse_unused
 from lora_parity.workflows.check.own_files import CASES_NAME
@@ -30,6 +36,17 @@ HARD_TO_SPLIT = "Order 1234567 isn't here... I'VE paid $89.50 (twice!)\n\n  - on
 NEW_TOKENS = 64
 
 
+@dataclass(frozen=True)
+class _Servers:
+    """The servers that `check` is to judge."""
+
+    entries: list[dict[str, object]]
+    #: Whether an adapter may be replaced in any of them.
+    can_swap: bool
+    #: An environment of the user's whose torch the reference can take.
+    with_torch: Environment | None = None
+
+
 def draft_spec(
     options: CheckOptions,
     adapter: GivenAdapter,
@@ -40,9 +57,9 @@ def draft_spec(
     listener: Listener,
 ) -> dict[str, object]:
     """Returns the spec's content, with its keys in the order in which they are written."""
-    entries, can_swap = _server_entries(options, adapter, model, command, cache, listener)
+    servers = _servers(options, adapter, model, command, cache, listener)
     checks = ["tokens", "base", "adapter", "greedy"]
-    if can_swap:
+    if servers.can_swap:
         checks.append("swap")
     else:
         refuse_unused(_why_no_swap(command), {"--swap": options.server.swap})
@@ -63,8 +80,10 @@ def draft_spec(
     spec.update({key: value for key, value in optional_keys.items() if value})
     spec.update(options.subject.spec_keys)
     reference = reference_entry(adapter.files, Index(cache, listener), listener)
+    if servers.with_torch:
+        reference |= environment_keys(servers.with_torch)
     spec["reference"] = quantised.reference(reference) if quantised else reference
-    spec["matrix"] = entries
+    spec["matrix"] = servers.entries
     return spec
 
 
@@ -85,18 +104,15 @@ def with_images(spec: Mapping[str, object], images: str) -> dict[str, object]:
     return {**spec, "cases": cases}
 
 
-def _server_entries(
+def _servers(
     options: CheckOptions,
     adapter: GivenAdapter,
     model: Location,
     command: ServerCommand | None,
     cache: Cache,
     listener: Listener,
-) -> tuple[list[dict[str, object]], bool]:
-    """Returns the entry of the running server, or one for each place in which a command is to be started.
-
-    With them it returns whether an adapter may be replaced in any of those servers.
-    """
+) -> _Servers:
+    """Returns the entry of the running server, or one for each place in which a command is to be started."""
     server = options.server
     asking: dict[str, object] = {}
     if server.served_as:
@@ -105,7 +121,8 @@ def _server_entries(
         asking["send_template_options"] = True
     if server.url:
         key = {"api_key_variable": server.api_key_variable} if server.api_key_variable else {}
-        return [{"engine": "openai", "url": server.url, **key, **asking}], server.swap
+        entry = {"engine": "openai", "url": server.url, **key, **asking}
+        return _Servers([entry], server.swap, active_environment_with_torch(cache))
 
     if command:
         # A mistake in it is told before any environment is looked into, and in terms of the flag.
@@ -115,20 +132,29 @@ def _server_entries(
         refuse_unused("these servers apply an adapter under any name", {"--served-as": server.served_as})
         entries = [{**keys, **asking} for keys in gguf_entries(options, adapter.name, cache, listener)]
         if is_only_for_gguf(options):
-            return entries, False
+            return _Servers(entries, can_swap=False)
     if not entries:
         for_gguf = {"--programs": options.programs, "--quantization": options.quantizations}
         refuse_unused("the engine is neither llama.cpp nor Ollama", for_gguf)
     if options.export and holds_gguf(options.export):
         raise InputError("--export: only llama.cpp and Ollama are judged on a GGUF file. Name no other engine.")
-    environments = [environment_at("python", path, Path(), "--python") for path in options.pythons]
-    environments += [environment_at("image", name, Path(), "--image") for name in options.images]
+    environments = named_environments(options)
     can_swap = False
+    with_torch = None
     for place in server_places(options.asked_engines(), environments, command, cache, listener):
         deployment = deployment_to_judge(options, adapter, model, command or place.server, place.version)
         entries.append({"serve": command_text(deployment.command.written), **place.keys, **asking})
         can_swap |= deployment.can_swap
-    return entries, can_swap
+        with_torch = with_torch or place.with_torch
+    return _Servers(entries, can_swap, with_torch)
+
+
+def with_own_torch(spec: Mapping[str, object]) -> dict[str, object] | None:
+    """Returns a spec's content with an environment to build for its reference, or None if it has that already."""
+    reference = spec["reference"]
+    if not isinstance(reference, dict) or "environment" not in reference:
+        return None
+    return {**spec, "reference": {key: value for key, value in reference.items() if key != "environment"}}
 
 
 def built_in_cases(tokenizer: TokenizerFacts, *, for_gguf: bool) -> str:

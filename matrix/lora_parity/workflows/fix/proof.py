@@ -172,7 +172,8 @@ def _on_dequantised(loaded_entry: LoadedEntry, model: Location, run: Run) -> Loa
     """Returns the entry of a run with this model, which bitsandbytes is not to quantise again."""
     loaded_entry = without_bitsandbytes(loaded_entry)
     entry = loaded_entry.entry.model_copy(update={"model": model.text})
-    if run.lock and not run.lock.existing and "bitsandbytes" in run.lock.pins:
+    is_resolved = not run.variant.environment or run.variant.has_overlay
+    if run.lock and is_resolved and "bitsandbytes" in run.lock.pins:
         # With the same packages, it needs no further environment.
         packages = entry.packages | {"bitsandbytes": [run.lock.pins["bitsandbytes"]]}
         entry = entry.model_copy(update={"packages": packages})

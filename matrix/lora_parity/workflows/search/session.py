@@ -75,7 +75,7 @@ class SearchSession:
         references: list[Variant] = []
         if spec.reference:
             references = list(multiply(spec, spec.reference, package_sources.index.meant_by))
-        self.planner = Planner(spec, references + typical_variants, package_sources, executor, listener, alike=True)
+        self.planner = Planner(spec, references + typical_variants, package_sources, executor, listener)
         self.plan = self.planner.plan
         self.listener = listener
         adapters = (adapter,) if adapter else tuple(self.plan.adapters)
