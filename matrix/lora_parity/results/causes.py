@@ -166,6 +166,24 @@ CAUSES = {
         kind="feature_refused",
         mended_by=("targets",),
     ),
+    "architecture_refused": CauseType(
+        "the engine has no LoRA for the architecture {key}",
+        _OTHER_RELEASE_OR_MERGE,
+        kind="feature_refused",
+        mended_by=("merge",),
+    ),
+    "modules_refused": CauseType(
+        "the engine has no LoRA layer for this model's {ignored}",
+        _OTHER_RELEASE_OR_MERGE,
+        kind="feature_refused",
+        mended_by=("merge",),
+    ),
+    "targets_renamed": CauseType(
+        "the engine reads the experts' weights for {ignored}, but knows them by other names in target_modules",
+        "serve a copy with {config} in adapter_config.json, and keep the original for peft",
+        kind="feature_refused",
+        mended_by=("merge",),
+    ),
     "reference_drops": CauseType(
         "the reference leaves out {count} of the adapter's tensors, such as {key}",
         "look at the adapter and not at the engine: its config must name every module that its file has",
@@ -265,6 +283,12 @@ CAUSES = {
     "neighbours_adapter_on_cpu": CauseType(
         _NEIGHBOURS + "; that lies in the engine's code for the CPU, and its GPU kernels, interpreted, don't do it",
         "if you serve on a GPU, judge those kernels with `settings: {{kernels: triton}}`; on a CPU, " + _APART,
+        kind="neighbours_adapter",
+    ),
+    "lent_head": CauseType(
+        "{side} applies what adapter {key} has for lm_head to requests that name no adapter, for as long as that "
+        "adapter is loaded; the reference scores the same with that part alone",
+        "use a release without this fault, or " + _APART,
         kind="neighbours_adapter",
     ),
     "batch_cached": CauseType(_ANSWER_DEPENDS_ON + "the prefix cache", "turn prefix caching off", kind="batch"),

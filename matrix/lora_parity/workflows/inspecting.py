@@ -79,6 +79,12 @@ def side_of(plan: Plan, outcome: RunOutcome, adapter: str | None) -> Side:
     )
 
 
+def adapter_modules(plan: Plan, run: Run, adapter: str) -> set[str]:
+    """Returns the names of the modules that the run's adapter has a low-rank update for."""
+    places = _inspection(plan, run, adapter, fetch=True)["places"]
+    return {ModulePlace(*place).name for place in places}
+
+
 def _inspection(plan: Plan, run: Run, adapter: str | None, *, fetch: bool) -> Inspection:
     """Returns what the adapter's files show, or nothing if the run doesn't load them. The cache keeps the answer.
 

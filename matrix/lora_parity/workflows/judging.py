@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import TypeVar
 
+from lora_parity.analysis.causes.lent_head import HEAD
 from lora_parity.analysis.places.locating import ask_ahead
 from lora_parity.analysis.records.questions import Asking, Question, answered
 from lora_parity.analysis.records.script import Script
@@ -16,7 +17,7 @@ from lora_parity.runner.measurer import Measurer, RunOutcome
 from lora_parity.runner.plan import Plan
 from lora_parity.runner.recorder import Recorder
 from lora_parity.workflows.further_runs import FurtherRuns
-from lora_parity.workflows.inspecting import side_of
+from lora_parity.workflows.inspecting import adapter_modules, side_of
 from lora_parity_harness.protocol import Record
 
 T = TypeVar("T")
@@ -37,7 +38,9 @@ class Judging:
         run = self.plan.runs[0]
         adapters = [adapter for adapter, script in self.scripts.items() if isinstance(script, Script)]
         replays = {adapter: self.measurer.replay_of(run, adapter) for adapter in adapters}
-        return Judge(self.plan.spec, Reference(run.variant.engine_row, run.dtype, self.has_float32(), replays))
+        on_head = [adapter for adapter in adapters if adapter and HEAD in adapter_modules(self.plan, run, adapter)]
+        reference = Reference(run.variant.engine_row, run.dtype, self.has_float32(), replays, on_head)
+        return Judge(self.plan.spec, reference)
 
     def has_float32(self) -> bool:
         """Returns whether the reference can be run in float32 on this machine."""

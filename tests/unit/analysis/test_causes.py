@@ -248,3 +248,25 @@ def test_an_engines_warning_is_the_cause_only_if_the_adapter_is_on_that_module(w
         dataclasses.replace(cell, records=warned, engine=ENGINES["vllm"], adapter_modules=[module])
     )
     assert diagnosed(comparison, climb(comparison, ["adapter"]))["adapter"].cause.code == code
+
+
+NO_ROOM = "with rank 8 is incompatible with the current LoRA memory pool configuration (['embed_tokens', 'lm_head'])"
+
+
+@pytest.mark.parametrize(
+    ("engine", "reason", "modules", "code", "words"),
+    [
+        ("vllm", "LoRA is not supported for GPT2LMHeadModel", ["c_attn"], "architecture_refused", "GPT2LMHeadModel"),
+        ("sglang", NO_ROOM, ["c_attn", "c_fc", "lm_head"], "modules_refused", "this model's c_attn and c_fc"),
+        ("sglang", NO_ROOM, ["q_proj", "w1", "w2", "w3"], "targets_renamed", '"gate_proj", "q_proj", "up_proj"]'),
+    ],
+)
+def test_the_refusals_of_gpt2_and_of_mixtrals_experts(engine, reason, modules, code, words):
+    refusing = dataclasses.replace(
+        side(adapter_scores=Record("unsupported", reason=reason)),
+        engine=ENGINES[engine],
+        adapter_modules=modules,
+        adapter_config=PLAIN | {"target_modules": modules},
+    )
+    cause = causes(side(), refusing)["adapter"]
+    assert cause.code == code and words in cause.text + cause.advice

@@ -57,6 +57,8 @@ class Evidence:
     trial: TrialScores | None = None
     #: What a cause calls the left and the right side.
     names: tuple[str, str] = ROLES
+    #: Those of the spec's adapters that have an update for lm_head. An engine may have had any of them loaded.
+    adapters_on_head: Sequence[str] = ()
 
     @property
     def sides(self) -> tuple[Side, Side]:

@@ -26,7 +26,8 @@ def refusal_cause(side: Side, check: str) -> Diagnosis | None:
     # A lack of memory, of disk or of time says nothing about the adapter.
     if failure.code not in (None, "", "killed") or failure.outcome == "timeout":
         return None
-    for find_cause in (_problem_in_files, _refused_tower, _known_error, _refused_feature, _unknown_config_key):
+    finders = (_problem_in_files, _refused_tower, _known_error, _unknown_targets, _refused_feature, _unknown_config_key)
+    for find_cause in finders:
         cause = find_cause(side, failure.reason)
         if cause:
             return cause
@@ -55,6 +56,21 @@ def _known_error(side: Side, message: str) -> Diagnosis | None:
         if match:
             fields: dict[str, Any] = match.groupdict() or {"config": {"target_modules": list(side.adapter_modules)}}
             return coded_cause(code, **fields)
+    return None
+
+
+def _unknown_targets(side: Side, message: str) -> Diagnosis | None:
+    """Returns a cause if the engine complains of the adapter's targets, and is known to lack or to rename some."""
+    engine = side.engine
+    if not (engine.target_errors and re.search(engine.target_errors, message)):
+        return None
+    lacking = [module for module in side.adapter_modules if module in engine.modules_without_lora]
+    if lacking:
+        return coded_cause("modules_refused", ignored=lacking)
+    renamed = [module for module in side.adapter_modules if module in engine.renamed_modules]
+    if renamed:
+        targets = sorted({engine.renamed_modules.get(module, module) for module in side.adapter_modules})
+        return coded_cause("targets_renamed", ignored=renamed, config={"target_modules": targets})
     return None
 
 

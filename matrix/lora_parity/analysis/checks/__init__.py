@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from lora_parity.analysis.causes import images
 from lora_parity.analysis.causes.evidence import Evidence, other_settings
 from lora_parity.analysis.checks import (
     adapter,
@@ -57,7 +56,7 @@ LADDER = {
         cause_if_inconclusive=image.cause_if_inconclusive,
     ),
     "base": Check(
-        base.questions, base.check, under_stress=base.under_stress, cause=base.cause, cause_by_trial=images.proved_cause
+        base.questions, base.check, under_stress=base.under_stress, cause=base.cause, cause_by_trial=base.cause_by_trial
     ),
     "adapter": Check(
         adapter.questions,

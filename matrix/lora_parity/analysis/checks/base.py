@@ -2,7 +2,7 @@
 
 from statistics import fmean, median
 
-from lora_parity.analysis.causes import images, next_tokens
+from lora_parity.analysis.causes import images, lent_head, next_tokens
 from lora_parity.analysis.causes.evidence import Evidence, not_a_number, other_source, repeated_token, varies
 from lora_parity.analysis.records.questions import Asking
 from lora_parity.analysis.records.replay import Replay, Turn
@@ -73,9 +73,23 @@ def cause(evidence: Evidence) -> Diagnosis | None:
         or not_a_number(evidence, "base")
         or varies(evidence, "base")
     )
-    if unreliable or images.differs_only_after_images(evidence):
-        # Trials tell more of the second.
+    # A cause that a trial proves comes before one that only fits the shape of the error.
+    has_trial = images.differs_only_after_images(evidence) or evidence.adapters_on_head
+    if unreliable or has_trial:
         return unreliable
+    return _likely_cause(evidence)
+
+
+def cause_by_trial(evidence: Evidence) -> Asking[Diagnosis | None]:
+    """Returns why the scores without the adapter differ, if the reference can be made to score the same."""
+    if proved := (yield from images.proved_cause(evidence)):
+        return proved
+    if proved := (yield from lent_head.proved_cause(evidence)):
+        return proved
+    return _likely_cause(evidence)
+
+
+def _likely_cause(evidence: Evidence) -> Diagnosis | None:
     return _grows_with_position(evidence.comparison) or other_source(evidence, "model") or repeated_token(evidence)
 
 

@@ -78,6 +78,8 @@ class Reference:
     has_float32: bool
     #: How it went through the script, for each adapter that it could write one for.
     replays: Mapping[str | None, Replay]
+    #: Those of its adapters that have an update for lm_head.
+    adapters_on_head: Sequence[str] = ()
 
 
 class MeasuredNoise(TypedDict):
@@ -260,8 +262,9 @@ class Judge:
         if anchor is None or adapter is None:
             return Evidence(comparison, findings)
         any_trial = functools.partial(self._trial, anchor, adapter, may_ask=True)
+        on_head = self._reference.adapters_on_head
         if not self._overrides:
-            return Evidence(comparison, findings, any_trial)
+            return Evidence(comparison, findings, any_trial, adapters_on_head=on_head)
 
         # Which trials are wanted follows the measured tolerances alone, so that changing the spec's starts no engine.
         if "adapter" in findings:
@@ -269,7 +272,7 @@ class Judge:
             score_checks = [check for check in ("base", "adapter") if check in findings]
             yield from cause_of(Evidence(measured, climb(measured, score_checks), any_trial), "adapter")
         earlier_trial = functools.partial(self._trial, anchor, adapter, may_ask=False)
-        return Evidence(comparison, findings, earlier_trial)
+        return Evidence(comparison, findings, earlier_trial, adapters_on_head=on_head)
 
     def _trial(self, anchor: Side, adapter: str, changes: dict[str, Any], *, may_ask: bool) -> Asking[Side | None]:
         """Returns the anchor's scores with these keys of the adapter's config replaced, if they can be had."""
