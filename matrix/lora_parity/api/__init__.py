@@ -23,10 +23,11 @@ from lora_parity.workflows.machine import base_image, doctor, use_gpus
 from lora_parity.workflows.plan import plan
 from lora_parity.workflows.publish import report
 from lora_parity.workflows.run import run
+from lora_parity.workflows.watch import watch
 
 __all__ = [
     "Boundary", "Cell", "HubError", "InputError", "JobError", "Listener", "LogListener", "Matrix", "ParityError",
     "SearchResult", "Spec", "base_image", "bisect", "build", "check", "doctor", "explain", "fix", "init", "isolate",
     "json_schema", "list_cache", "load_spec", "plan", "prune_cache", "read_results", "report", "repro", "run",
-    "sentences", "use_gpus",
+    "sentences", "use_gpus", "watch",
 ]  # fmt: skip

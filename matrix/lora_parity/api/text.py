@@ -12,9 +12,10 @@ from lora_parity.reports.terminal import (
     plan_text,
     repro_text,
     terminal_report,
+    watch_text,
 )
 
 __all__ = [
     "build_text", "cache_text", "check_text", "doctor_text", "explanation_text", "fix_text", "plan_text", "printable",
-    "quick_text", "repro_text", "terminal_report",
+    "quick_text", "repro_text", "terminal_report", "watch_text",
 ]  # fmt: skip

@@ -106,3 +106,35 @@ def run(
     show_matrix(matrix, out, as_json=as_json, servers=loaded.servers)
     if strict and matrix.fails:
         raise typer.Exit(1)
+
+
+def watch(
+    context: typer.Context,
+    spec: options.SpecPath = options.DEFAULT_SPEC,
+    out: Annotated[Path | None, typer.Option(metavar="SITE", help="The folder to keep up to date.")] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 if something new has broken.")] = False,
+    redact: options.Redact = False,
+    keep: options.Keep = "records",
+    device: options.Device = None,
+    gpus: options.Gpus = None,
+    runtime: options.Runtime = None,
+    jobs: options.Jobs = None,
+    executor: options.Executor = None,
+    cache_limit: options.CacheLimit = None,
+    miniature: options.Miniature = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Measure the releases that a published table lacks, bisect what they broke, and publish it again, with a feed.
+
+    Example: lora-parity watch matrix.yaml --out site
+    """
+    from lora_parity import api
+    from lora_parity.api import text
+
+    loaded = options.load_spec(context, spec)
+    watched = api.watch(loaded, out or options.default_out(spec, "site"), redact=redact, keep=keep, listener=Progress())
+    show(watched, text.watch_text, as_json=as_json)
+    if strict and any(news["change"] == "broke" for news in watched["news"]):
+        raise typer.Exit(1)
+    if watched["not_run"]:
+        raise typer.Exit(api.JobError.exit_code)

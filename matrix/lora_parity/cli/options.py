@@ -42,6 +42,10 @@ Miniature = Annotated[
     bool, typer.Option("--miniature", help="Run a small random model of the same architecture. It needs no weights.")
 ]
 Out = Annotated[Path | None, typer.Option(help="The result folder. Default: one in lora-parity-results/.")]
+Redact = Annotated[bool, typer.Option("--redact", help="Leave out prompts, outputs and token ids.")]
+Keep = Annotated[
+    str, typer.Option(metavar="records|logs|locks", help="The evidence to copy: all, all but records, or only locks.")
+]
 On = Annotated[str, typer.Option(help="What to search for: answers that differ, or a crash.", metavar="answers|crash")]
 Checks = Annotated[list[str] | None, typer.Option(help="Run this check alone. It can be given several times.")]
 Adapter = Annotated[str | None, typer.Option(help="Use only this one of the spec's adapters.")]

@@ -18,11 +18,8 @@ def report(
     strict: Annotated[
         bool, typer.Option("--strict", help="Exit with 1 unless every cell agrees; with --against, on a new failure.")
     ] = False,
-    redact: Annotated[bool, typer.Option("--redact", help="Leave out prompts, outputs and token ids.")] = False,
-    keep: Annotated[
-        str,
-        typer.Option(metavar="records|logs|locks", help="The evidence to copy: all, all but records, or only locks."),
-    ] = "records",
+    redact: options.Redact = False,
+    keep: options.Keep = "records",
     formats: Annotated[
         list[str] | None,
         typer.Option("--format", help="Only html, markdown, table, csv, junit, badge or constraints. Repeatable."),

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from lora_parity.core.text import counted, gigabytes, printable
+from lora_parity.core.text import counted, gigabytes, listed, printable
 from lora_parity.reports import evidence_text
 from lora_parity.reports.findings import findings
 from lora_parity.reports.kernels import plan_notes
@@ -161,4 +161,20 @@ def repro_text(repro: Mapping[str, Any]) -> str:
         repro["limit"] or "`sh run.sh` there shows the fault.",
         "It holds your prompts and adapter, so look through it before you share it.",
     ]
+    return printable_lines(lines)
+
+
+def watch_text(watched: Mapping[str, Any]) -> str:
+    """Returns what `watch` added to its site."""
+    lines = []
+    if watched["measured"]:
+        lines.append(f"Added to {watched['site']}: {listed(watched['measured'])}.")
+    if watched["not_run"]:
+        lines.append(f"Could not be run this time: {listed(watched['not_run'])}. The site says why.")
+    if not lines:
+        lines.append(f"{watched['site']} has every release already.")
+    for news in watched["news"]:
+        lines += [f"- {news['title']}.", f"  {news['summary']}"]
+        if news["repro"]:
+            lines.append(f"  Its repro is in {watched['site']}/{news['repro']}")
     return printable_lines(lines)

@@ -263,7 +263,7 @@ def since(matrix: Matrix, earlier: Sequence[Matrix]) -> Since:
         lost_checks = _lost_checks(before, cell)
         if lost_checks:
             no_longer_measured[cell.id] = lost_checks
-        change = _change(before, cell)
+        change = change_between(before, cell)
         if change:
             news.append(StatusChange(change, cell.id, before.label, before.status))
     date = max((old.date for old in comparable or earlier if old.date), default=None)
@@ -312,7 +312,7 @@ def _lost_checks(before: Cell, cell: Cell) -> list[str]:
     return [check for check in before.judged if check not in judged_now]
 
 
-def _change(before: Cell, cell: Cell) -> Literal["broke", "fixed"] | None:
+def change_between(before: Cell, cell: Cell) -> Literal["broke", "fixed"] | None:
     """Returns whether a cell broke or was fixed, or None for neither. One that failed before can break more checks."""
     if before.status not in FAILURES:
         return "broke" if cell.status in FAILURES else None
