@@ -239,4 +239,5 @@ def integration(session: nox.Session) -> None:
     if not session.posargs:
         # These share one Docker engine and its images, so they run in one process.
         session.run("pytest", "tests/containers", "tests/published")
-    session.run("pytest", "-v", "--durations=25", *(session.posargs or ["tests/integration"]))
+    side_by_side = ("--numprocesses=2", "--dist=loadgroup")
+    session.run("pytest", "-v", "--durations=25", *(session.posargs or [*side_by_side, "tests/integration"]))

@@ -28,12 +28,13 @@ from lora_parity_harness.model_files import EXPERT_COUNTS, model_config
 ROOT = Path(__file__).resolve().parent.parent
 REFERENCE = {"torch": "2.13.0", "transformers": "5.19.0", "peft": "0.22.0"}
 RELEASES = ["vllm==0.34.0", "vllm==0.35.0", "vllm==0.36.0", "sglang==0.5.22", "sglang==0.5.23", "sglang==1.0.1"]
-#: vLLM 0.32.0 is the last of these releases to run without the interpreter, and so in float32.
 IMAGE_RELEASES = ["vllm==0.32.0", "vllm==0.36.0", "sglang==1.0.1"]
 #: These have only the rows with images.
 ONLY_WITH_IMAGES = ("qwen2.5-vl", "llava")
 #: Families are measured side by side, and a miniature gains nothing from more.
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+#: The rows on text judge the kernels that vLLM has for a GPU, since some faults are only there.
+GPU_KERNELS = {"vllm": {"settings": {"kernels": "triton"}}}
 #: It holds each layer's experts in one tensor, so no adapter can be on one of them alone.
 ONLY_FUSED = ("gpt_oss",)
 #: SGLang doesn't start if it is to make room for an adapter on its lm_head, so the other adapters would go unmeasured.
@@ -77,16 +78,17 @@ def write_spec(family, releases):
         kinds += ["lm_head"]
     own = {adapter.name: f"./adapters/{adapter.name}" for adapter in sorted(family.glob("adapters/*"))}
     adapters = {kind: {"synthetic": kind} for kind in kinds} | own
-    return _write(family / "matrix.yaml", adapters, releases, cases=str(SPECS / "ticket-router/four-cases.jsonl"))
+    cases = str(SPECS / "ticket-router/four-cases.jsonl")
+    return _write(family / "matrix.yaml", adapters, releases, GPU_KERNELS, cases=cases)
 
 
 def write_image_spec(family, releases):
     adapters = {adapter.name: f"./image-adapters/{adapter.name}" for adapter in sorted(family.glob("image-adapters/*"))}
     cases = {"path": str(SPECS / "ticket-router/four-cases.jsonl"), "images": "drawn"}
-    return _write(family / "images.yaml", adapters, releases, cases=cases, max_cases=1)
+    return _write(family / "images.yaml", adapters, releases, {}, cases=cases, max_cases=1)
 
 
-def _write(file, adapters, releases, **keys):
+def _write(file, adapters, releases, keys_by_engine, **keys):
     pins = defaultdict(list)
     for engine, version in (release.split("==") for release in releases):
         pins[engine].append(version)
@@ -100,7 +102,8 @@ def _write(file, adapters, releases, **keys):
         "stress": "none",
         "reference": {"engine": "hf", "packages": REFERENCE, "env": ONE_THREAD},
         "matrix": [
-            {"engine": engine, "packages": {engine: versions}, "env": ONE_THREAD} for engine, versions in pins.items()
+            {"engine": engine, "packages": {engine: versions}, "env": ONE_THREAD, **keys_by_engine.get(engine, {})}
+            for engine, versions in pins.items()
         ],
     }
     file.write_text(json.dumps(spec, indent=1))

@@ -13,9 +13,9 @@ reference:
   engine: hf
   packages: {torch: 2.13.0, transformers: 5.19.0, peft: 0.22.0}
 
-# Each list is an axis. These releases all use torch 2.13.0, so it is fetched once.
+# Each list is an axis. The last release of each engine is the newest that this tool has been tried on.
 matrix:
   - engine: vllm
-    packages: {vllm: [0.31.0, 0.32.0]}
+    packages: {vllm: [0.31.0, 0.32.0, 0.36.0]}
   - engine: sglang
-    packages: {sglang: 0.5.20}
+    packages: {sglang: 1.0.1}

@@ -2,12 +2,15 @@
 
 Building environments and starting engines takes nearly all the time. So all tests share one cache, and a new test
 should take the pins, model and cases of one that is here: its environments and its reference's records are then free.
+
+The files run in two processes side by side, since an engine spends most of its start on one core.
 """
 
 import functools
 import json
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import docker
@@ -18,6 +21,25 @@ from huggingface_hub import hf_hub_download
 import awkward
 from integration.tool import ON_THE_CPU, SPECS, Tool
 from support import adapters
+
+#: It names the cache of all the tests, which starts empty and is removed afterwards unless this is set from outside.
+CACHE_VARIABLE = "LORA_PARITY_TEST_CACHE"
+#: These files share fixtures or build images, so one process runs them all.
+TOGETHER = ("test_commands", "test_engines", "test_searches", "test_servers")
+
+
+def pytest_configure(config):
+    """The processes that run the tests are started after this, and so get the same cache."""
+    if CACHE_VARIABLE not in os.environ:
+        os.environ[CACHE_VARIABLE] = tempfile.mkdtemp(prefix="lora-parity-tests-")
+        config.add_cleanup(functools.partial(shutil.rmtree, os.environ[CACHE_VARIABLE]))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        name = item.path.stem
+        item.add_marker(pytest.mark.xdist_group("together" if name in TOGETHER else name))
 
 
 @pytest.fixture(scope="session")
@@ -55,13 +77,8 @@ def smollm2():
 
 
 @pytest.fixture(scope="session")
-def cache(tmp_path_factory):
-    """It starts empty, unless LORA_PARITY_TEST_CACHE names one to keep."""
-    if kept := os.environ.get("LORA_PARITY_TEST_CACHE"):
-        yield Path(kept)
-        return
-    yield (folder := tmp_path_factory.mktemp("cache"))
-    shutil.rmtree(folder)
+def cache():
+    return Path(os.environ[CACHE_VARIABLE])
 
 
 @pytest.fixture(scope="session")
@@ -82,13 +99,12 @@ def made(tmp_path_factory, with_peft):
 
 
 @pytest.fixture(scope="session")
-def job(tmp_path_factory, client, tool):
+def job(request, tmp_path_factory, tool):
     """Runs a command on the CPU, and returns its JSON."""
 
-    def images():
-        return [tag for image in client.images.list("lora-parity") for tag in image.tags]
-
     def call(*arguments, runtime="venv"):
+        if runtime == "docker":
+            request.getfixturevalue("tidy_docker")
         out = tmp_path_factory.mktemp("out")
         done = tool.call(*arguments, "--out", out, "--json", "--device=cpu", f"--runtime={runtime}")
         found = json.loads(done.stdout) | {"stderr": done.stderr}
@@ -98,9 +114,19 @@ def job(tmp_path_factory, client, tool):
         markdown = (out / "matrix.md").read_text("utf-8")
         return found | {"steps": steps, "causes": causes, "markdown": markdown, "out": out}
 
+    return call
+
+
+@pytest.fixture(scope="session")
+def tidy_docker(client):
+    """Removes the images that the tests have built, and fails if they have left a container."""
+
+    def images():
+        return [tag for image in client.images.list("lora-parity") for tag in image.tags]
+
     before = images()
     containers_before = client.containers.list(all=True)
-    yield call
+    yield
     left = [container for container in client.containers.list(all=True) if container not in containers_before]
     for tag in images():
         if tag not in before:
@@ -110,13 +136,14 @@ def job(tmp_path_factory, client, tool):
 
 @pytest.fixture(scope="session")
 def default_spec(specs):
-    """The starter spec's vLLM releases, with the awkward adapters too, and a tokenizer that names GPT-2's class."""
+    """The starter spec's first vLLM releases, with awkward adapters too, and a tokenizer that names GPT-2's class."""
     spec = yaml.safe_load((specs / "matrix.yaml").read_text())
     spec["tokenizer"] = "./named-gpt2"
     config = shutil.copytree(specs / "embedded/model", specs / "named-gpt2") / "tokenizer_config.json"
     config.write_text(config.read_text().replace("PreTrainedTokenizerFast", "GPT2Tokenizer"))
     spec["adapters"] |= {"dora": "./dora", "compiled": "./compiled"}
-    spec["matrix"] = [entry for entry in spec["matrix"] if entry["engine"] == "vllm"]
+    # These have the reference's torch.
+    spec["matrix"] = [{"engine": "vllm", "packages": {"vllm": ["0.31.0", "0.32.0"]}}]
     spec["checks"] = ["tokens", "base", "adapter", "greedy", "text", "task"]
     spec["generation"] = {"max_new_tokens": 4}
     (specs / "vllm.yaml").write_text(yaml.safe_dump(spec, sort_keys=False))

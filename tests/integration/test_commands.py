@@ -9,7 +9,7 @@ def test_doctor_says_that_every_run_of_the_starter_spec_can_be_made(tool, specs)
     diagnosis = tool.json("doctor", specs / "matrix.yaml")
     for name in ("index", "venv", "docker", "hf", "vllm", "sglang"):
         assert diagnosis["can"][name]["ok"], diagnosis["can"][name]
-    assert [run["ok"] for run in diagnosis["runs"].values()] == [True] * 4
+    assert [run["ok"] for run in diagnosis["runs"].values()] == [True] * 5
 
 
 def test_build_makes_the_environments_that_an_offline_run_then_uses(built, default):

@@ -102,6 +102,7 @@ def edit_json(file, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("release", EITHER)
 def test_unused_template_options_and_a_default_for_sampling_are_named(job, tmp_path, release):
     shutil.copytree(adapters.SOURCE, tmp_path / "adapter")
@@ -136,6 +137,7 @@ def test_modules_that_a_flag_leaves_out_and_another_base_model_are_named(job, tm
     assert [on_other["cause"]["fields"][side] for side in ("trained", "served")] == [str(MODEL), str(other)]
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("release", EITHER)
 def test_added_tokens_are_named_and_no_server_is_sent_an_id_that_it_lacks(job, with_peft, tmp_path, release):
     with_peft(Path(adapters.__file__).with_name("with_added_tokens.py"), MODEL, tmp_path / "adapter")
@@ -153,10 +155,6 @@ def test_the_newest_servers_agree_on_a_healthy_adapter_under_the_plain_commands(
     shutil.copytree(adapters.SOURCE, tmp_path / "adapter")
     entries = [entry(f"{package}=={version}") for package, version in NEWEST.items()]
     spec = write_spec(tmp_path, entries, generation={"max_new_tokens": 4})
-    # vLLM is in half precision here, and a verdict in that takes more tokens.
-    (tmp_path / "chats.jsonl").write_text(
-        CHATS.replace("Why?", "My parcel never came, and I was charged twice for it.")
-    )
     for cell in job("run", spec)["cells"][1:]:
         assert (cell["status"], cell["needs"], cell["not_measured"]) == ("agree", [], [])
         assert [check["status"] for check in cell["checks"].values()] == ["agree"] * 4

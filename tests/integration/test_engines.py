@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from awkward import write_spec
 from integration.tool import SPECS
 from support import adapters
 
@@ -144,6 +145,7 @@ def test_old_transformers_releases_read_the_embedded_model_but_not_its_rope_thet
     )
 
 
+@pytest.mark.extra
 def test_old_transformers_releases_change_rope_and_beam_search(smollm2, job, specs):
     history = job("run", specs / "transformers-history.yaml")
     assert history["causes"] == ["position", "beam_scoring"]
@@ -170,3 +172,21 @@ def test_vllms_beams_side_with_the_older_transformers(smollm2, job, specs):
 def test_the_default_index_has_every_build_that_a_ready_spec_asks_for(tool, name):
     cells = tool.json("plan", SPECS / name, "--runtime=venv")["cells"]
     assert [cell["label"] for cell in cells if not cell["lock"]] == []
+
+
+def test_vllms_cpu_code_lends_a_loaded_lm_head_to_the_base_model(job, made):
+    """With one slot, as by default, the adapter is in the slot that a request without one is given."""
+    vllm = {"engine": "vllm", "packages": {"vllm": "0.31.0"}, "options": {"vllm": {"max_loras": 1}}}
+    spec = write_spec(made / "llama/model", ["lm_head"], [vllm], checks=["base", "adapter"])
+    cell = job("run", spec)["cells"][1]
+    assert (cell["failed_checks"][0], cell["cause"]["code"]) == ("base", "lent_head")
+
+
+@pytest.mark.extra
+def test_the_starter_spec_has_the_newest_engines_in_float32(job, specs):
+    newest = job("run", specs / "matrix.yaml")["cells"][-4:]
+    assert [(cell["label"], cell["settings"]["dtype"]) for cell in newest[::2]] == [
+        ("vllm 0.36.0", "float32"),
+        ("sglang 1.0.1", "float32"),
+    ]
+    assert [cell["status"] for cell in newest[:3]] == ["agree"] * 3

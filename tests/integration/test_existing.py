@@ -29,6 +29,8 @@ def test_a_users_script_is_judged_and_mended_in_their_venv_which_stays_as_it_was
 
     cell, remedy = matrix["cells"][1], matrix["remedy"]
     assert (cell["label"], cell["cause"]["fields"]["features"]) == ("vllm-server 0.31.0", ["alpha_pattern"])
+    reference = matrix["cells"][0]
+    assert (reference["axes"]["environment"], reference["packages"]["torch"]) == (str(venv / "bin/python"), "2.13.0")
     assert cell["not_measured"] == ["--tensor-parallel-size 2"]
     assert (remedy["proved"], remedy["repairs"][0], remedy["served_as"]) == (True, "alpha_pattern", "router")
     assert "router=out/repaired" in remedy["command"]

@@ -136,6 +136,7 @@ def test_what_a_file_or_a_modelfile_has_lost_is_named(work, exported, job):
     assert list(map(outcome, cells)) == [("differs", code) for _ in TYPES for code in faults for _ in RELEASES]
 
 
+@pytest.mark.extra
 def test_a_context_that_is_too_short_is_named(work, exported, job):
     """Ollama has its own default here, which is 4,096 without a GPU. llama.cpp's is the model's, so it is given one."""
     write_cases(work / "long.jsonl", [TICKETS[0] * 160])
@@ -160,6 +161,7 @@ def test_a_scale_or_a_feature_that_is_lost_in_conversion_is_named(work, job):
     assert list(map(outcome, cells)) == 4 * list(expected.values())
 
 
+@pytest.mark.extra
 def test_an_update_that_merging_has_rounded_away_is_named(work, exported, job):
     weak = shutil.copytree(work / "adapter", work / "weak")
     rewrite_json(weak / "adapter_config.json", lora_alpha=0.01)

@@ -92,9 +92,8 @@ def check(tool, small, adapter, out, *options):
     return tool.json("check", *arguments, *options)
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=() if name == "gemma3-vl" else pytest.mark.extra) for name in FAMILIES]
-)
+@pytest.mark.extra
+@pytest.mark.parametrize("family", FAMILIES)
 def test_an_adapter_on_the_language_model_agrees_in_vllm(job, families, tmp_path, family):
     matrix = on_miniature(job, families, tmp_path, family, ["language"], [VLLM])
     assert [cell["status"] for cell in matrix["cells"]] == ["agree", "agree"]

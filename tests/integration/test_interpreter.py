@@ -50,6 +50,7 @@ def test_a_healthy_adapter_agrees_also_in_a_batch_with_others(run):
     assert "GPU kernels, interpreted" in run.found["markdown"]
 
 
+@pytest.mark.extra
 def test_an_ignored_alpha_pattern_still_gets_its_cause(run):
     (cell,) = run("llama", ["alpha_pattern"], entry("vllm", "0.31.0"))
     assert (verdicts([cell]), cell["cause"]["fields"]["features"]) == (
@@ -64,6 +65,7 @@ def test_only_vllms_gpu_code_leaves_lm_heads_adapter_out_of_prompt_logprobs(run)
     assert cells[1]["failed_checks"] == ["adapter"]
 
 
+@pytest.mark.extra
 def test_fused_experts_are_refused_with_the_advice_that_makes_them_agree(run):
     cells = run("moe", ["fused_experts"], entry("vllm", "0.32.0", None), entry("vllm", "0.32.0", None, **MIXED))
     assert verdicts(cells) == [("unsupported", "fused_experts"), ("agree", None)]

@@ -95,3 +95,38 @@ def test_a_hybrid_wrapper_runs_and_drops_an_adapter_of_its_text_class(job, with_
     found = job("run", awkward.write_spec(model, ["qkv_without_z", "text_class"], [vllm], miniature=True))
     assert [cell["status"] for cell in found["cells"]] == ["agree", "agree", "agree", "differs"]
     assert found["cells"][-1]["cause"]["fields"]["sides"] == ["candidate"]
+
+
+@pytest.fixture
+def searched(large_model):
+    """vLLM ignores the adapter's alpha_pattern up to 0.31.0."""
+    return awkward.write_spec(large_model, ["late"], [{"engine": "vllm"}], checks=["base", "adapter"])
+
+
+@pytest.mark.extra
+def test_bisect_finds_a_fix_on_the_miniature(job, searched):
+    search = job("bisect", searched, "--miniature", "--package=vllm", "--good=0.32.0", "--bad=0.31.0")
+    assert search["steps"] == [("vllm", "0.31.0", "0.32.0", "fixes", "adapter", "late", True)]
+    assert (search["causes"], search["subject"]["miniature"]["architecture"]) == (
+        ["adapter_scaled"],
+        "Qwen3ForCausalLM",
+    )
+    assert "--miniature" in search["boundaries"][0]["command"]
+
+
+@pytest.mark.extra
+def test_isolate_finds_the_culprit_on_the_miniature(job, searched, tmp_path):
+    (tmp_path / "good.txt").write_text("vllm==0.32.0\n")
+    (tmp_path / "bad.txt").write_text("vllm==0.31.0\n")
+    search = job("isolate", searched, "--miniature", "--good", tmp_path / "good.txt", "--bad", tmp_path / "bad.txt")
+    assert search["culprits"] == [{"package": "vllm", "from": "0.32.0", "to": "0.31.0"}]
+
+
+@pytest.mark.extra
+def test_a_miniature_runs_in_docker(job, large_model):
+    spec = awkward.write_spec(
+        large_model, ["healthy", "rslora"], [awkward.ENGINES["sglang"]], checks=["base", "adapter"]
+    )
+    cells = job("run", spec, "--miniature", runtime="docker")["cells"]
+    assert verdicts(cells) == [("agree", None)] * 3 + [("differs", "scaling_ignored")]
+    assert {cell["settings"]["runtime"] for cell in cells} == {"docker"}

@@ -24,9 +24,10 @@ def both(specs):
     return write_spec(specs, "programs.yaml", llama_cpp, ollama)
 
 
-@pytest.mark.usefixtures("job")  # It removes the images afterwards.
 @pytest.mark.parametrize("runtime", ["venv", pytest.param("docker", marks=pytest.mark.extra)])
-def test_both_servers_and_the_converters_start(runtime, tool, both):
+def test_both_servers_and_the_converters_start(request, runtime, tool, both):
+    if runtime == "docker":
+        request.getfixturevalue("tidy_docker")
     _, *runs = tool.json("build", both, "--device=cpu", f"--runtime={runtime}")["runs"]
     assert [(run["status"], run["reason"]) for run in runs] == [("built", "")] * 2
     assert [run["imported"]["transformers"] for run in runs] == ["5.19.0"] * 2

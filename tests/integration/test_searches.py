@@ -1,7 +1,11 @@
 """Searches over real releases, and over commits made from real peft source."""
 
+import json
 import shutil
 
+import yaml
+
+from integration.tool import ON_THE_CPU
 from support.repository import Repository
 
 HEAD = "model: %s\ncases: cases.jsonl\n"
@@ -28,6 +32,21 @@ def test_isolate_blames_transformers_and_clears_accelerate(job, history_spec, tm
     verdicts = {change["package"]: change["verdict"] for change in search["search"]["changes"]}
     assert (verdicts["transformers"], verdicts["accelerate"]) == ("culprit", "cleared")
     assert search["steps"] == [("transformers", "4.32.1", "4.33.0", "fixes", "base", "router", True)]
+
+
+def test_watch_adds_the_releases_that_a_site_lacks_and_announces_a_fix(tool, history_spec, tmp_path):
+    def watch(releases):
+        spec = yaml.safe_load(history_spec.read_text())
+        spec["matrix"][0]["packages"]["transformers"] = releases
+        (watched := history_spec.with_name("watched.yaml")).write_text(json.dumps(spec))
+        return tool.json("watch", watched, "--out", tmp_path / "site", *ON_THE_CPU)
+
+    assert (len(watch(">=4.31,<4.33")["measured"]), watch(">=4.31,<4.33")["measured"]) == (2, [])
+    watched = watch(["4.31.0", "4.32.1", "4.33.0"])
+    assert len(watched["measured"]) == 1
+    assert [news["title"] for news in watched["news"]] == [
+        "Adapter router was fixed between transformers 4.32.1 and 4.33.0"
+    ]
 
 
 def test_a_tokenizer_change_is_found_without_torch(smollm2, job, tmp_path):
