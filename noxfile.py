@@ -167,8 +167,15 @@ def bench(session: nox.Session) -> None:
 
 
 @nox.session
+def bench_floor(session: nox.Session) -> None:
+    """Time a matrix from empty caches, beside installing and running its engines by hand: [-- SPEC.yaml]."""
+    install(session)
+    session.run("python", "benchmarks/floor", *session.posargs)
+
+
+@nox.session
 def bench_check(session: nox.Session) -> None:
-    """Time `check` beside a bare script: nox -s bench_check -- PYTHON, which has a vLLM that ignores alpha_pattern."""
+    """Time `check` beside a bare start: nox -s bench_check -- PYTHON, which has a vLLM that ignores alpha_pattern."""
     install(session)
     session.run("python", "benchmarks/check.py", *session.posargs)
 

@@ -45,7 +45,11 @@ def median_seconds(action):
         began = time.monotonic()
         action()
         times.append(time.monotonic() - began)
-    return f"{statistics.median(times):.2f} s"
+    return statistics.median(times)
+
+
+def command_seconds(*arguments):
+    return median_seconds(lambda: subprocess.run([sys.executable, *arguments], capture_output=True, check=True))
 
 
 def main():
@@ -59,10 +63,11 @@ def main():
         print(f"{len(write_folder(whole, *enlarged(results, copies)).cells):,} cells; the median of {REPEATS} times")
         for at, part in enumerate(parts):
             write_folder(part, *enlarged(results, copies[at::FOLDERS]))
+        loading = command_seconds("-c", "import json, sys; json.load(open(sys.argv[1], 'rb'))", whole / "matrix.json")
+        print(f"a Python that only loads matrix.json: {loading:.2f} s")
         for name, folders in ((f"merged from {FOLDERS} folders", parts), ("from one folder", [whole])):
-            command = [sys.executable, "-m", "lora_parity", "report", *folders, "--out", site]
-            seconds = median_seconds(lambda words=command: subprocess.run(words, capture_output=True, check=True))
-            print(f"every format, {name}: {seconds}")
+            seconds = command_seconds("-m", "lora_parity", "report", *folders, "--out", site)
+            print(f"every format, {name}: {seconds:.2f} s, {seconds / loading:.1f} times that")
         with chromium() as browser:
 
             def show():
@@ -71,7 +76,8 @@ def main():
                 page.evaluate("new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")
                 assert page.locator("#map a").count()
 
-            print(f"opening the page ({(site / 'index.html').stat().st_size / 1e6:.0f} MB): {median_seconds(show)}")
+            megabytes = (site / "index.html").stat().st_size / 1e6
+            print(f"opening the page ({megabytes:.0f} MB): {median_seconds(show):.2f} s")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,14 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 #: Cases, and runs of 5 adapters each. Those after the first have ten times one of them.
 SIZES = [(32, 4), (320, 4), (32, 40)]
 ADAPTERS = 5
+#: The baseline of a rerun: a Python that only loads the records. Each line of a record's file is JSON.
+LOADING = """
+import json, pathlib, sys, time
+for file in pathlib.Path(sys.argv[1]).iterdir():
+    for line in file.read_bytes().splitlines():
+        json.loads(line)
+print(time.process_time())
+"""
 
 
 def measured_run():
@@ -47,7 +55,8 @@ def measure(folder, index, cases, runs):
     env = os.environ | {"LORA_PARITY_CACHE": str(folder / "cache"), "UV_DEFAULT_INDEX": index}
     command = [sys.executable, __file__, "run", spec, "--runtime=venv", "--device=cpu", "--out", folder / "out"]
     outputs = (subprocess.run(command, env=env, capture_output=True, check=True).stdout for _ in range(2))
-    return [figure for output in outputs for figure in json.loads(output.splitlines()[-1])]
+    figures = [figure for output in outputs for figure in json.loads(output.splitlines()[-1])]
+    return [*figures, float(subprocess.check_output([sys.executable, "-c", LOADING, folder / "cache/records"]))]
 
 
 def compare():
@@ -59,7 +68,9 @@ def compare():
         [cases, runs * ADAPTERS, *(f"{own:.1f} ({own / base:.1f}×)" for own, base in zip(row, found[0], strict=True))]
         for (cases, runs), row in zip(SIZES, found, strict=True)
     ]
-    print(tabulate(rows, ["cases", "cells", "first run s", "MB", "rerun s", "MB"]))
+    print(tabulate(rows, ["cases", "cells", "first run s", "MB", "rerun s", "MB", "loading the JSON s"]))
+    for (cases, runs), (*_, rerun, _, loading) in zip(SIZES, found, strict=True):
+        print(f"a rerun of {cases} cases in {runs * ADAPTERS} cells: {rerun / loading:.1f} times {loading:.2f} s")
 
 
 if __name__ == "__main__":

@@ -1,18 +1,23 @@
 """The workflow that users copy."""
 
 import os
+import shutil
 import subprocess
-import sys
 from pathlib import Path
 
-import pytest
+import typer
 import yaml
 
-from support.matrices import cell, matrix, written
+from lora_parity.cli import app
 
 WORKFLOW = Path(__file__).parents[2] / "examples/lora-parity.yml"
-#: Stands in for the published page.
-CURL = '#!/bin/sh\nif cp "$PAGE/matrix.json" old.json; then printf 200; else printf 404; fi\n'
+#: Stands in for `lora-parity watch`. It adds a line to the site, keeps its arguments, and says that something broke.
+WATCH = '#!/bin/sh\necho run >> "$4/matrix.json"\necho "$@" > "$RUNNER_TEMP/arguments"\necho news\nexit 1\n'
+
+
+def script(job, step_id):
+    steps = yaml.safe_load(WORKFLOW.read_text())["jobs"][job]["steps"]
+    return next(step["run"] for step in steps if step.get("id") == step_id)
 
 
 def test_actionlint_accepts_it():
@@ -20,18 +25,21 @@ def test_actionlint_accepts_it():
     assert (done.returncode, done.stdout) == (0, "")
 
 
-@pytest.mark.parametrize(("before", "broke"), [(None, 0), (0.5, 0), (0, 1)])
-def test_its_report_step_writes_the_site_and_tells_a_new_break(tmp_path, before, broke):
-    steps = yaml.safe_load(WORKFLOW.read_text())["jobs"]["measure"]["steps"]
-    script = next(step["run"] for step in steps if step.get("id") == "report")
-    written(tmp_path / "now", matrix(cell("0.1", 0.5)))
-    if before is not None:
-        written(tmp_path / "page", matrix(cell("0.1", before)))
-    (tmp_path / "curl").write_text(CURL)
-    (tmp_path / "curl").chmod(0o755)
-    places = {"RUNNER_TEMP": "", "PAGE": "page", "GITHUB_OUTPUT": "output", "GITHUB_STEP_SUMMARY": "summary"}
-    env = {name: str(tmp_path / place) for name, place in places.items()}
-    env["PATH"] = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
-    subprocess.run(["bash", "-e", "-c", script], env=env, check=True)
-    assert (tmp_path / "output").read_text() == f"broke={broke}\n"
-    assert "vllm 0.1" in (tmp_path / "summary").read_text() and (tmp_path / "site/index.html").exists()
+def test_each_run_gets_the_site_that_the_last_one_left(tmp_path):
+    origin, temp = tmp_path / "origin", tmp_path / "temp"
+    subprocess.run(["git", "init", "--quiet", "--bare", origin], check=True)
+    (tmp_path / "lora-parity").write_text(WATCH)
+    (tmp_path / "lora-parity").chmod(0o755)
+    env = yaml.safe_load(WORKFLOW.read_text())["env"] | {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    env |= {"RUNNER_TEMP": temp, "GITHUB_OUTPUT": temp / "output", "GITHUB_STEP_SUMMARY": temp / "summary"}
+    for week in (1, 2):
+        shutil.rmtree(temp, ignore_errors=True)
+        subprocess.run(["git", "clone", "--quiet", origin, temp / "clone"], check=True)
+        for step in (script("watch", "watch"), script("publish", "keep")):
+            subprocess.run(["bash", "-e", "-c", step], cwd=temp / "clone", env=env, check=True)
+        assert (temp / "site/matrix.json").read_text() == "run\n" * week
+        assert ((temp / "output").read_text(), (temp / "summary").read_text()) == ("code=1\n", "news\n")
+
+    name, *arguments = (temp / "arguments").read_text().split()
+    given = typer.main.get_command(app).commands[name].make_context(name, arguments).params
+    assert (given["redact"], given["strict"]) == (True, True)
