@@ -82,8 +82,6 @@ class Quirks:
         """Returns the rules that hold for these packages on this device. `interpreted` is for `kernels: triton`."""
         rules = list(self.rules)
         if interpreted:
-            # Interpreted kernels need nothing of what the ordinary rules skip a release for.
-            rules = [rule for rule in rules if not rule.skip]
             rules += self.interpreted
         rules += self.on_gpu
         return [rule for rule in rules if rule.applies(versions, device)]

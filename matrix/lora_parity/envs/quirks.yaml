@@ -14,7 +14,7 @@ settings:
 built_with_torch: [torch, torchvision, torchaudio, torchcodec, triton, pytorch-triton, xformers]
 
 # Over an environment of the user's, these take the releases of the reference's own time, and not those that are there.
-training_libraries: [transformers, tokenizers, peft, accelerate]
+training_libraries: [transformers, tokenizers, peft, accelerate, huggingface-hub]
 
 # They compile GPU kernels when they first run.
 needs_nvcc: [flashinfer-python, deep-gemm, sgl-deep-gemm]
@@ -41,6 +41,7 @@ layers:
 #   require, constrain, exclude   change the lock
 #   env, shims                    change the runs of the engine whose package it is
 #   kernels                       vLLM's CPU kernels are compiled from the sdist
+#   model_has                     its env and shims are only for a model whose config sets one of these keys
 rules:
   - package: torch
     versions: "<2.3"
@@ -158,3 +159,10 @@ rules:
     device: cpu
     shims: [sglang_kernel_names]
     reason: It imports CPU kernels that it doesn't call.
+
+  - package: sglang
+    versions: ">=0.5.20"
+    device: cpu
+    model_has: [video_token_id]
+    env: {SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE: lora_parity_harness.images.sglang_on_cpu}
+    reason: It needs its processors for Qwen's models even for text, and can't import them without its CPU kernels.

@@ -269,6 +269,9 @@ class Resolver:
     ) -> dict[str, datetime | None]:
         """Returns the exceptions to the date limit. Pinned packages have none, and some follow another's date."""
         limits: dict[str, datetime | None] = dict.fromkeys([*pinned, *request.undated])
+        if request.supplied:
+            # Only the training libraries are dated, all alike. A further pass would fetch the index's pages again.
+            return limits
         for follower, leader in quirks().dated_by.items():
             leader_version = known.get(leader)
             if leader_version and follower not in pinned and follower not in request.held:

@@ -120,7 +120,7 @@ class LockFinder:
                 raise RunFailure("unresolvable", f"its environment has no {package}, which must suit its torch")
         supplied = {package: pin for package, pin in existing.pins.items() if package in with_torch}
         held = without(existing.pins, [*with_torch, *quirks().training_libraries])
-        request = dataclasses.replace(request, supplied=supplied, held=held)
+        request = dataclasses.replace(request, supplied=supplied, held=held, undated=tuple(held))
         return existing.under(self.resolver.lock(request, [existing.target], label))
 
     def for_this_driver(self, variant: Variant, lock: Lock, label: str) -> tuple[str, Lock] | None:
