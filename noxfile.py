@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import nox
@@ -19,6 +21,7 @@ EMBEDDED_SPEC = "matrix/specs/embedded.yaml"
 BISECT_SPEC = "matrix/specs/beam-search.yaml"
 BISECT_ENDS = ["--package", "transformers", "--good", "4.33.0", "--bad", "4.40.1"]
 TABLES = ("lora-features", "transformers-releases", "swaps")
+BENCHMARKS = ("speed", "floor", "check", "scaling", "report", "verdicts", "miniatures", "interpreter")
 #: A file's tests stay in one process, so that the fixtures they share are made once.
 IN_PARALLEL = ("--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile")
 
@@ -75,21 +78,9 @@ def isolate(session: nox.Session) -> None:
 
 
 @nox.session
-def plan(session: nox.Session) -> None:
-    """Show what a spec would run and cost."""
-    lora_parity(session, "plan", *with_spec(session)[1])
-
-
-@nox.session
-def build(session: nox.Session) -> None:
-    """Fetch and make all that a spec needs, for `run --offline`."""
-    lora_parity(session, "build", *with_spec(session)[1])
-
-
-@nox.session
-def explain(session: nox.Session) -> None:
-    """Show the evidence for one cell: nox -s explain -- DIR CELL."""
-    lora_parity(session, "explain", *session.posargs)
+def cli(session: nox.Session) -> None:
+    """Run any other command of lora-parity, without installing it: nox -s cli -- explain DIR CELL."""
+    lora_parity(session, *(session.posargs or ["--help"]))
 
 
 @nox.session
@@ -101,7 +92,15 @@ def publish(session: nox.Session) -> None:
 
 @nox.session
 def tables(session: nox.Session) -> None:
-    """Remake the tables in results/ on the CPU: nox -s tables [-- --runtime docker]."""
+    """Remake the tables in results/ on the CPU: nox -s tables [-- --runtime docker].
+
+    With `-- architectures [--images] [--family qwen3.5] [--release vllm==0.29.0]`, it remakes only that one.
+    """
+    if session.posargs[:1] == ["architectures"]:
+        install(session)
+        session.run("python", "scripts/architecture_table.py", *session.posargs[1:])
+        session.run("python", "scripts/known_faults.py")
+        return
     for name in TABLES:
         spec, scratch = ROOT / f"matrix/specs/{name}.yaml", str(ROOT / "results/scratch" / name)
         lora_parity(session, "run", str(spec), "--device=cpu", "--runtime=venv", "--out", scratch, *session.posargs)
@@ -110,102 +109,35 @@ def tables(session: nox.Session) -> None:
     session.run("python", "scripts/swap_table.py")
     session.run("python", "scripts/repair_table.py")
     session.run("python", "scripts/architecture_table.py")
-    session.run("python", "scripts/architecture_table.py", "--images")
     session.run("python", "scripts/known_faults.py")
-
-
-@nox.session
-def architectures(session: nox.Session) -> None:
-    """Remake only results/architectures: nox -s architectures [-- --family qwen3.5 --release vllm==0.29.0].
-
-    With --images, it remakes the rows that are judged on images.
-    """
-    install(session)
-    session.run("python", "scripts/architecture_table.py", *session.posargs)
-    session.run("python", "scripts/known_faults.py")
-
-
-@nox.session
-def repro(session: nox.Session) -> None:
-    """Write a folder that reproduces one cell's fault: nox -s repro -- DIR CELL."""
-    lora_parity(session, "repro", *session.posargs)
-
-
-@nox.session
-def doctor(session: nox.Session) -> None:
-    """Show what this machine can run."""
-    lora_parity(session, "doctor", *session.posargs)
-
-
-@nox.session
-def base_image(session: nox.Session) -> None:
-    """Make a Docker base image where no registry can be reached."""
-    lora_parity(session, "base-image", *session.posargs)
-
-
-@nox.session(python="3.11")
-def embedded_model(session: nox.Session) -> None:
-    """Train the embedded model and its adapter anew: nox -s embedded_model [-- FOLDER]."""
-    session.install("torch==2.1.2", "transformers==4.33.0", "peft==0.4.0", "accelerate==0.20.3", "tokenizers==0.13.3")
-    session.install("safetensors==0.3.3", "huggingface-hub==0.17.3", "numpy<2", "setuptools<70")
-    session.run("python", "scripts/embedded_model.py", *(session.posargs or ["matrix/specs/embedded"]))
-
-
-@nox.session
-def bench_verdicts(session: nox.Session) -> None:
-    """Score verdicts and causes on injected faults and healthy pairs: nox -s bench_verdicts [-- --model M]."""
-    install(session)
-    session.run("python", "benchmarks/verdicts", *session.posargs)
 
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Time this tool beside plain Docker and plain nox: nox -s bench [-- --only venv]."""
+    """Run a benchmark: nox -s bench -- NAME [ARGUMENTS]. Without a name, it times this tool beside Docker and nox."""
+    name, *arguments = session.posargs or ["speed"]
+    if name.startswith("-"):
+        name, arguments = "speed", session.posargs
+    if name not in BENCHMARKS:
+        session.error(f"There is no benchmark `{name}`. They are: {', '.join(BENCHMARKS)}.")
     install(session, ".[dev]")
     session.install("nox")
-    session.run("python", "benchmarks/speed", *session.posargs)
+    folder = ROOT / "benchmarks" / name
+    session.run("python", str(folder if folder.is_dir() else folder.with_suffix(".py")), *arguments)
 
 
 @nox.session
-def bench_floor(session: nox.Session) -> None:
-    """Time a matrix from empty caches, beside installing and running its engines by hand: [-- SPEC.yaml]."""
-    install(session)
-    session.run("python", "benchmarks/floor", *session.posargs)
-
-
-@nox.session
-def bench_check(session: nox.Session) -> None:
-    """Time `check` beside a bare start: nox -s bench_check -- PYTHON, which has a vLLM that ignores alpha_pattern."""
-    install(session)
-    session.run("python", "benchmarks/check.py", *session.posargs)
-
-
-@nox.session
-def bench_interpreter(session: nox.Session) -> None:
-    """Time the engines' GPU kernels in Triton's interpreter: nox -s bench_interpreter [-- MODEL]."""
-    install(session)
-    session.run("python", "benchmarks/interpreter.py", *session.posargs)
-
-
-@nox.session
-def bench_miniatures(session: nox.Session) -> None:
-    """Hold the verdicts on a miniature of SmolLM2 against those on the real model."""
-    install(session)
-    session.run("python", "benchmarks/miniatures.py")
-
-
-@nox.session
-def bench_scaling(session: nox.Session) -> None:
-    """Measure the orchestrator's own time and memory for ten times the cases, and ten times the cells."""
-    install(session, ".[dev]")
-    session.run("python", "benchmarks/scaling.py", *session.posargs)
-
-
-@nox.session
-def bench_report(session: nox.Session) -> None:
-    """Time writing and opening a report of 10,000 cells."""
-    install(session, ".[dev]")
-    session.run("python", "benchmarks/report.py", *session.posargs)
+def docs(session: nox.Session) -> None:
+    """Write docs/reference from the code, and build the manual into results/scratch/manual. A broken link fails it."""
+    install(session, ".[docs]")
+    session.run("python", "scripts/reference_pages.py")
+    manual = ROOT / "results/scratch/manual"
+    # The manual links to files all over the repository, and MkDocs writes no site inside its own source.
+    with tempfile.TemporaryDirectory() as site:
+        session.run("mkdocs", "build", "--strict", "--config-file=docs/mkdocs.yml", f"--site-dir={site}")
+        shutil.rmtree(manual, ignore_errors=True)
+        shutil.copytree(site, manual)
+    session.log(f"The manual starts at {manual / 'index.html'}")
 
 
 @nox.session

@@ -1,6 +1,13 @@
+# /// script
+# requires-python = "==3.11.*"
+# dependencies = [
+#     "torch==2.1.2", "transformers==4.33.0", "peft==0.4.0", "accelerate==0.20.3", "tokenizers==0.13.3",
+#     "safetensors==0.3.3", "huggingface-hub==0.17.3", "numpy<2", "setuptools<70",
+# ]
+# ///
 """Makes the embedded model: a tokenizer, a small Llama and its ticket-router adapter, all from one seed.
 
-`./nox -s embedded_model` runs it with peft 0.4.0 and the first transformers that knows `rope_theta`, so that every
+`uv run` runs it with peft 0.4.0 and the first transformers that knows `rope_theta`, so that every
 supported release opens what it saves. The training texts are model-written, and their labels model-labelled.
 """
 

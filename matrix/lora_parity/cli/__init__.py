@@ -17,27 +17,30 @@ import typer
 
 from lora_parity import __version__
 from lora_parity.cli import adapter_commands, matrix_commands, result_commands, search_commands, setup_commands
+from lora_parity.cli.help import CommandsByJob, OptionsByJob
 from lora_parity.cli.output import note, show_log
 
 FULL_DISK = "The disk is full. Free some, as `lora-parity cache prune --all` does; the same command then resumes."
 
-# `--help` lists the commands in this order.
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(adapter_commands.check)
-app.command()(adapter_commands.fix)
-app.command()(setup_commands.init)
-app.command()(matrix_commands.plan)
-app.command()(matrix_commands.build)
-app.command()(matrix_commands.run)
-app.command()(search_commands.bisect)
-app.command()(search_commands.isolate)
-app.command()(result_commands.report)
-app.command()(matrix_commands.watch)
-app.command()(result_commands.explain)
-app.command()(result_commands.repro)
-app.command()(setup_commands.doctor)
-app.command()(setup_commands.schema)
-app.command()(setup_commands.base_image)
+app = typer.Typer(cls=CommandsByJob, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (
+    adapter_commands.check,
+    adapter_commands.fix,
+    matrix_commands.plan,
+    matrix_commands.build,
+    matrix_commands.run,
+    matrix_commands.watch,
+    search_commands.bisect,
+    search_commands.isolate,
+    result_commands.report,
+    result_commands.explain,
+    result_commands.repro,
+    setup_commands.init,
+    setup_commands.doctor,
+    setup_commands.schema,
+    setup_commands.base_image,
+):
+    app.command(cls=OptionsByJob)(command)
 
 cache_app = typer.Typer(rich_markup_mode=None, callback=setup_commands.cache, invoke_without_command=True)
 cache_app.command()(setup_commands.prune)
@@ -57,7 +60,10 @@ def _global_options(
     ] = False,
     verbose: Annotated[bool, typer.Option("--verbose", help="Show the log, on standard error.")] = False,
 ) -> None:
-    """Find out whether transformers, vLLM and SGLang agree on a LoRA adapter, and which version breaks it."""
+    """Find out whether a server answers with a LoRA adapter as its trainer did, and if not, why and since when.
+
+    Example: lora-parity check ./adapter --serve @serve.sh
+    """
     show_log(verbose=verbose)
 
 

@@ -17,14 +17,19 @@ TrainedOnOption = Annotated[
 def check(
     adapter: Annotated[str, typer.Argument(metavar="ADAPTER", help="Its folder, or its id on the hub.")],
     model: Annotated[
-        str | None, typer.Option(help="The model that it was trained on. Default: the one in the adapter's config.")
+        str | None,
+        typer.Option(
+            metavar="MODEL", help="The model that it was trained on. Default: the one in the adapter's config."
+        ),
     ] = None,
     trained_on: TrainedOnOption = None,
     serve: Annotated[
         str | None,
         typer.Option(metavar="COMMAND", help="Your server's command, or @ and the file with it, or a Modelfile."),
     ] = None,
-    url: Annotated[str | None, typer.Option(help="A server that is running, such as http://localhost:8000/v1.")] = None,
+    url: Annotated[
+        str | None, typer.Option(metavar="URL", help="A server that is running, such as http://localhost:8000/v1.")
+    ] = None,
     served_as: Annotated[str | None, typer.Option(metavar="NAME", help="The `model` that your requests give.")] = None,
     api_key_variable: Annotated[
         str | None, typer.Option(metavar="NAME", help="The environment variable that holds the key for --url.")
@@ -39,7 +44,8 @@ def check(
         bool, typer.Option("--swap", help="Also replace a copy of the adapter while the server runs, even with --url.")
     ] = False,
     engine: Annotated[
-        list[str] | None, typer.Option(help="Such as vllm==0.32.0 or ollama. It can be given several times.")
+        list[str] | None,
+        typer.Option(metavar="ENGINE", help="Such as vllm==0.32.0 or ollama. It can be given several times."),
     ] = None,
     python: Annotated[list[str] | None, typer.Option(metavar="PATH", help="An interpreter that has an engine.")] = None,
     image: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A Docker image that has an engine.")] = None,
@@ -128,7 +134,9 @@ def fix(
     context: typer.Context,
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="A new folder for the repaired adapter.")],
     spec: options.SpecPath = options.DEFAULT_SPEC,
-    adapter: Annotated[str | None, typer.Option(help="The one to repair, if the spec has several.")] = None,
+    adapter: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The one to repair, if the spec has several.")
+    ] = None,
     merge: Annotated[bool, typer.Option("--merge", help="Write a merged checkpoint, and no adapter.")] = False,
     trained_on: TrainedOnOption = None,
     device: options.Device = None,

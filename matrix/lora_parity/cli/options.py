@@ -29,26 +29,30 @@ CellName = Annotated[str | None, typer.Argument(metavar="CELL", help="A cell's i
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document instead of text.")]
 Refresh = Annotated[bool, typer.Option("--refresh", help="Resolve every lock again, and use no kept list of releases.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Exit with 1 unless every cell agrees.")]
-Device = Annotated[str | None, typer.Option(help="auto, cpu or cuda, in place of the spec's.")]
-Runtime = Annotated[str | None, typer.Option(help="auto, docker or venv, in place of the spec's.")]
+Device = Annotated[str | None, typer.Option(metavar="DEVICE", help="auto, cpu or cuda, in place of the spec's.")]
+Runtime = Annotated[str | None, typer.Option(metavar="RUNTIME", help="auto, docker or venv, in place of the spec's.")]
 Jobs = Annotated[str | None, typer.Option(metavar="N", help="The most runs at once. Default: as the machine allows.")]
-Executor = Annotated[str | None, typer.Option(help="local, or ray for the cluster at RAY_ADDRESS.")]
+Executor = Annotated[str | None, typer.Option(metavar="EXECUTOR", help="local, or ray for the cluster at RAY_ADDRESS.")]
 CacheLimit = Annotated[str | None, typer.Option(metavar="SIZE", help="The disk for environments, such as 40GB.")]
 Gpus = Annotated[
     str | None,
-    typer.Option(help="The GPUs that may be used, such as 0,2: nvidia-smi's numbers or UUIDs.", callback=_use_gpus),
+    typer.Option(metavar="GPUS", help="The GPUs that may be used, such as 0,2, or their UUIDs.", callback=_use_gpus),
 ]
 Miniature = Annotated[
     bool, typer.Option("--miniature", help="Run a small random model of the same architecture. It needs no weights.")
 ]
-Out = Annotated[Path | None, typer.Option(help="The result folder. Default: one in lora-parity-results/.")]
+Out = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The result folder. Default: one in lora-parity-results/.")
+]
 Redact = Annotated[bool, typer.Option("--redact", help="Leave out prompts, outputs and token ids.")]
 Keep = Annotated[
     str, typer.Option(metavar="records|logs|locks", help="The evidence to copy: all, all but records, or only locks.")
 ]
 On = Annotated[str, typer.Option(help="What to search for: answers that differ, or a crash.", metavar="answers|crash")]
-Checks = Annotated[list[str] | None, typer.Option(help="Run this check alone. It can be given several times.")]
-Adapter = Annotated[str | None, typer.Option(help="Use only this one of the spec's adapters.")]
+Checks = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="Run this check alone. It can be given several times.")
+]
+Adapter = Annotated[str | None, typer.Option(metavar="NAME", help="Use only this one of the spec's adapters.")]
 
 
 def load_spec(context: typer.Context, path: Path, *, checks: Sequence[str] = ()) -> "api.Spec":

@@ -11,7 +11,7 @@ from lora_parity.cli.output import Progress, note, show, show_matrix
 
 def report(
     folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Result folders, or their matrix.json.")],
-    out: Annotated[Path, typer.Option(help="The folder to write.")] = Path("lora-parity-results/report"),
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")] = Path("lora-parity-results/report"),
     against: Annotated[
         Path | None, typer.Option(metavar="OLD", help="Earlier results: list what broke and was fixed since.")
     ] = None,
@@ -22,7 +22,9 @@ def report(
     keep: options.Keep = "records",
     formats: Annotated[
         list[str] | None,
-        typer.Option("--format", help="Only html, markdown, table, csv, junit, badge or constraints. Repeatable."),
+        typer.Option(
+            "--format", metavar="NAME", help="Only html, markdown, table, csv, junit, badge or constraints. Repeatable."
+        ),
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -58,9 +60,9 @@ def explain(folder: options.ResultFolder, cell: options.CellName = None, as_json
 def repro(
     folder: options.ResultFolder,
     cell: options.CellName = None,
-    out: Annotated[Path | None, typer.Option(help="A new folder to write. Default: repro-CELL.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder to write. Default: repro-CELL.")] = None,
     adapter: Annotated[
-        Path | None, typer.Option(help="The adapter's folder, if the run was on another machine.")
+        Path | None, typer.Option(metavar="DIR", help="The adapter's folder, if the run was on another machine.")
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:

@@ -11,19 +11,23 @@ from lora_parity.cli.output import Progress, show_matrix
 
 def bisect(
     context: typer.Context,
-    package: Annotated[str, typer.Option(help="The package whose history is searched.")],
-    good: Annotated[str, typer.Option(help="A release with the right answers. It may be the newer one.")],
-    bad: Annotated[str, typer.Option(help="A release with other answers.")],
+    package: Annotated[str, typer.Option(metavar="NAME", help="The package whose history is searched.")],
+    good: Annotated[
+        str, typer.Option(metavar="VERSION", help="A release with the right answers. It may be the newer one.")
+    ],
+    bad: Annotated[str, typer.Option(metavar="VERSION", help="A release with other answers.")],
     spec: options.SpecPath = options.DEFAULT_SPEC,
     every: Annotated[bool, typer.Option("--all", help="Look for every boundary, not only the first.")] = False,
     exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Like --all, but try every release.")] = False,
     on: options.On = "answers",
     check: options.Checks = None,
     adapter: options.Adapter = None,
-    repo: Annotated[str | None, typer.Option(help="A git URL or folder. --good and --bad are then revisions.")] = None,
+    repo: Annotated[
+        str | None, typer.Option(metavar="URL", help="A git URL or folder. --good and --bad are then revisions.")
+    ] = None,
     wheel_url: Annotated[
         str | None,
-        typer.Option(help="With --repo: a wheel, or a page of wheels, for each {commit}, in place of building it."),
+        typer.Option(metavar="URL", help="With --repo: a wheel, or a page of wheels, for each {commit}."),
     ] = None,
     out: options.Out = None,
     device: options.Device = None,
@@ -64,8 +68,11 @@ def bisect(
 
 def isolate(
     context: typer.Context,
-    good: Annotated[Path, typer.Option(help="What gave the right answers: pip freeze, uv.lock, a Python, an image")],
-    bad: Annotated[Path, typer.Option(help="The packages that give other answers.")],
+    good: Annotated[
+        Path,
+        typer.Option(metavar="FILE", help="What gave the right answers: pip freeze, uv.lock, a Python or an image."),
+    ],
+    bad: Annotated[Path, typer.Option(metavar="FILE", help="The packages that give other answers.")],
     spec: options.SpecPath = options.DEFAULT_SPEC,
     no_bisect: Annotated[bool, typer.Option("--no-bisect", help="Don't narrow the culprits to releases.")] = False,
     on: options.On = "answers",

@@ -1,5 +1,6 @@
 """The table of engines. All else asks it what an engine is like, and never goes by an engine's name."""
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
@@ -54,8 +55,14 @@ class Engine:
     convert: Callable[[Conversion], None] | None = None
     #: If it has a program of its own for `settings.quantization`: the function that runs it on the converted model.
     quantize: Callable[[Conversion], None] | None = None
-    #: How its users tell it what to serve, if it serves GGUF files. It then rounds to float16 or coarser by default.
+    #: How its users tell it what to serve, if it serves GGUF files.
     gguf_served_by: Literal["command", "Modelfile"] | None = None
+    #: If it rounds a part of its work to half precision whatever its weights are, this is the dtype of that part.
+    rounds_to: str = ""
+    #: Whether it takes a request for each token that it scores.
+    scores_by_token: bool = False
+    #: With more parameters than this, it needs all the cores of its host. It has only one thread while it shares them.
+    most_parameters_beside_others: float = math.inf
     #: Other names for it in a spec.
     aliases: tuple[str, ...] = ()
     #: What tables call it, if that is not its name.
@@ -217,6 +224,22 @@ _GGUF_FEATURE_ERRORS = {
     r"(lm_head|embed_tokens)\.weight': Not a lora_A": ("modules_to_save",),
 }
 
+_LLAMA_CPP = Engine(
+    llama_cpp,
+    LLAMA_CPP,
+    convert=gguf_conversion.convert,
+    quantize=llama_cpp.quantize,
+    gguf_served_by="command",
+    # It keeps its KV cache in this by default, on any device.
+    rounds_to="float16",
+    scores_by_token=True,
+    most_parameters_beside_others=500_000_000,
+    aliases=("llama-server", "llama-cpp", "llama_cpp", "llamacpp"),
+    memory=_GIB,
+    may_lack_logprobs=True,
+    feature_errors=_GGUF_FEATURE_ERRORS,
+)
+
 
 def _server_of(library: Engine, packages: str, harness: EngineModule, image_harness: EngineModule) -> Engine:
     """Returns the engine that runs a library as a server. Its warnings stay in that server's process."""
@@ -238,27 +261,15 @@ ENGINES = {
     "sglang": _SGLANG,
     "vllm-server": _server_of(_VLLM, "vllm", vllm_server, vllm_server_with_images),
     "sglang-server": _server_of(_SGLANG, "sglang", sglang_server, sglang_server_with_images),
-    "llama.cpp": Engine(
-        llama_cpp,
-        LLAMA_CPP,
-        convert=gguf_conversion.convert,
-        quantize=llama_cpp.quantize,
-        gguf_served_by="command",
-        aliases=("llama-server", "llama-cpp", "llama_cpp", "llamacpp"),
-        memory=_GIB,
-        may_lack_logprobs=True,
-        feature_errors=_GGUF_FEATURE_ERRORS,
-    ),
-    "ollama": Engine(
-        ollama,
-        OLLAMA,
-        convert=gguf_conversion.convert,
+    "llama.cpp": _LLAMA_CPP,
+    "ollama": replace(
+        _LLAMA_CPP,
+        harness=ollama,
+        packages=OLLAMA,
         quantize=ollama_program.quantize,
         gguf_served_by="Modelfile",
-        memory=_GIB,
-        may_lack_logprobs=True,
+        aliases=(),
         known_errors={r"(?i)lora(s| adapters) are (not|no longer)|ADAPTER.* not supported": "takes_no_adapter"},
-        feature_errors=_GGUF_FEATURE_ERRORS,
     ),
     # It needs a tokenizer to spell the ids that a server gives.
     "openai": Engine(

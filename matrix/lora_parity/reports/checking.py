@@ -7,6 +7,7 @@ from lora_parity.core.engines import ENGINES
 from lora_parity.core.text import counted, listed
 from lora_parity.reports import quantisation, swaps, verdict
 from lora_parity.reports.both_bases import cost_lines, engine_lines, faults_behind, is_trained_quantised
+from lora_parity.reports.cause_links import cause_links
 from lora_parity.reports.commands import flag_text, shell_text
 from lora_parity.reports.needs import unmeasured_text
 from lora_parity.reports.places import place_sentence
@@ -52,6 +53,7 @@ def check_text(matrix: Matrix, out: Path) -> str:
     if reference.status != "agree" and not is_told:
         closing += verdict.as_answer(reference)
     closing += caveats(matrix)
+    closing += cause_links(matrix.cells)
     closing.append(f"The report to post is {out / 'matrix.md'}.")
     closing.append(_next_step(matrix, out))
     return "\n\n".join(printable_lines(lines) for lines in [*paragraphs, closing])
@@ -151,9 +153,10 @@ def _changes(remedy: RemedyKeys, cell: Cell) -> str:
         kinds = remedy["repairs"]
         what = "GGUF files" if "gguf_model" in kinds or "gguf_adapter" in kinds else "settings"
         changes = [GGUF_CHANGES[kind] for kind in GGUF_CHANGES if kind in kinds]
-        return f"Serve it with the new {what} in {remedy['folder']}" + (
-            f", which have {listed(changes)}" if changes else ""
-        )
+        sentence = f"Serve it with the new {what} in {remedy['folder']}"
+        if changes:
+            sentence += f", which have {listed(changes)}"
+        return sentence
     if "dequantised" in remedy.get("repairs", []):
         steps.append(f"serve the new files in {remedy['folder']}, which have the trainer's weights dequantised")
     elif "folder" in remedy:

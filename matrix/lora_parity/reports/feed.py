@@ -9,6 +9,7 @@ from lora_parity.core.cache import digest
 from lora_parity.core.text import printable
 from lora_parity.reports import verdict
 from lora_parity.reports.sentences import sentences
+from lora_parity.results.cells import Cell
 from lora_parity.results.folder import REPORTS
 from lora_parity.results.model import Matrix
 from lora_parity.results.searches import SearchResult
@@ -50,13 +51,12 @@ class News:
     @property
     def summary(self) -> str:
         """It gives the verdicts on both sides, and what the bisection found."""
-        parts = [f"{cell.label} {verdict.outcome(cell)}." for cell in (self.step.older, self.step.newer)]
+        older, newer = self.step.older, self.step.newer
         if self.search and self.search.boundaries:
-            parts.append(sentences(self.search)[0])
-        else:
-            failing = self.step.newer if self.step.change == "broke" else self.step.older
-            parts += verdict.in_one_sentence([failing])
-        return " ".join(parts)
+            return f"{_outcome(older)} {_outcome(newer)} {sentences(self.search)[0]}"
+        if self.step.change == "broke":
+            return " ".join([_outcome(older), *verdict.in_one_sentence([newer])])
+        return " ".join([*verdict.in_one_sentence([older]), _outcome(newer)])
 
     @property
     def date(self) -> str:
@@ -96,6 +96,10 @@ def ids_in(feed: bytes) -> set[str] | None:
     ids = {element.text or "" for element in root.iter(f"{{{ATOM}}}id")}
     is_ours = ids and all(text.startswith(ID_START) for text in ids)
     return ids if is_ours else None
+
+
+def _outcome(cell: Cell) -> str:
+    return f"{cell.label} {verdict.outcome(cell)}."
 
 
 def _add(parent: ElementTree.Element, tag: str, text: str) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from lora_parity.core.text import counted, gigabytes, listed, printable
 from lora_parity.reports import evidence_text
+from lora_parity.reports.cause_links import cause_links
 from lora_parity.reports.findings import findings
 from lora_parity.reports.kernels import plan_notes
 from lora_parity.reports.needs import footnotes
@@ -44,7 +45,7 @@ def terminal_report(matrix: Matrix, servers: Sequence[str] = ()) -> str:
     else:
         if len(matrix.cells) <= MOST_CELLS:
             parts += [cell_table(matrix), *cost_tables(matrix.cells)]
-        if notes := footnotes(matrix.cells):
+        if notes := [*footnotes(matrix.cells), *cause_links(matrix.cells)]:
             parts.append(printable_lines(notes))
         parts.append(bullets)
     return "\n\n".join(parts)
@@ -63,6 +64,7 @@ def explanation_text(explanation: Mapping[str, Any]) -> str:
         parts.append(evidence_text.worst_case(WorstCase.from_json(document)))
     parts.append(evidence_text.risks(cell))
     parts += evidence_text.differences(explanation["settings"], explanation["lock"], explanation["warnings"])
+    parts += map(printable, cause_links([cell]))
     if "log" in cell.evidence:
         parts.append(printable(f"The end of its log is in {cell.evidence['log']}"))
     return "\n\n".join(part for part in parts if part)

@@ -12,19 +12,20 @@ from lora_parity.results import shapes
 from lora_parity.results.findings import NO_VERDICT, Diagnosis, Finding, Risk
 from lora_parity.results.stored import StoredObject, stored_as
 
-#: The statuses of a cell, in order of precedence.
-CELL_STATUSES = (
-    "unresolvable",
-    "skipped",
-    "build_failed",
-    "not_run",
-    "differs",
-    "crashed",
-    "timeout",
-    "unsupported",
-    "inconclusive",
-    "agree",
-)
+#: What each status of a cell means, in order of precedence.
+STATUS_MEANINGS = {
+    "unresolvable": "The pins conflict, or one has no such release.",
+    "skipped": "This machine can't run it, or this tool can't on this machine.",
+    "build_failed": "Its environment could not be built.",
+    "not_run": "Something else was in the way, such as a full disk.",
+    "differs": "A check differs.",
+    "crashed": "The engine failed.",
+    "timeout": "The engine made no progress.",
+    "unsupported": "The engine refuses the adapter or a setting.",
+    "inconclusive": "A check can't tell, or none would have failed had the adapter been dropped.",
+    "agree": "Every check that was made agrees.",
+}
+CELL_STATUSES = tuple(STATUS_MEANINGS)
 #: The statuses that say something against a combination of packages, and not only against the machine or the cases.
 FAILURES = ("unresolvable", "build_failed", "differs", "crashed", "timeout", "unsupported")
 #: The statuses of a cell that was not tried.
@@ -72,30 +73,48 @@ class Cell(StoredObject):
 
     OPTIONAL_KEYS: ClassVar[tuple[str, ...]] = ("remedy", "images")
 
-    #: It is also used as a file's name.
+    #: It is the same on every machine, and is also used as a file's name.
     id: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.-]{1,100}$")]
+    #: The run's name in tables.
     label: str
+    #: The engine's name in the spec.
     engine: str
+    #: The adapter's name in the spec, or null for the base model alone.
     adapter: str | None
+    #: Whether the run is the reference.
     reference: bool
+    #: The run's value on each axis of its entry.
     axes: dict[str, Any]
+    #: The digest of the run's list of packages.
     lock: str | None
+    #: The processor, and the GPUs if it ran on any.
     hardware: Annotated[dict[str, Any], stored_as(shapes.HardwareKeys)]
+    #: The patches with which the engine was started without a GPU.
     shims: list[str]
+    #: When it was measured. It is null if no engine ran.
     date: str | None
+    #: The versions of the main packages, and of those that its entry pins.
     packages: dict[str, str]
+    #: Its dtype, device, runtime, Python, options and other settings, with the `kernels` that it really had.
     settings: Annotated[dict[str, Any], stored_as(shapes.SettingsKeys)]
+    #: The verdict.
     status: Annotated[str, stored_as(Literal[CELL_STATUSES])]
+    #: The checks that differ, from the lowest on.
     failed_checks: list[str]
-    #: The names of checks, and then the parts of a server's command that this machine can't honour, as written there.
+    #: The checks without a verdict, and then the parts of a server's command that this machine can't honour.
     not_measured: list[str]
+    #: Why it has that status, in words.
     reason: str
+    #: The finding of each check.
     checks: dict[str, Finding]
+    #: What the engine really loaded: versions, dtype, the GPU `kernels` that ran, and under `gguf` a file's `type` and
+    #: `bytes`.
     loaded: dict[str, Any] = field(default_factory=dict)
-    #: Paths inside the result folder.
+    #: The paths of its lock, log and records inside the result folder.
     evidence: dict[str, str] = field(default_factory=dict)
     #: The cause of the finding that gave the status.
     cause: Diagnosis | None = None
+    #: The faults that change no status.
     risks: list[Risk] = field(default_factory=list)
     #: False if a verdict rests on default tolerances, because none could be measured.
     calibrated: bool = True
@@ -105,15 +124,22 @@ class Cell(StoredObject):
     setup: Annotated[dict[str, Any], stored_as(shapes.SetupKeys)] = field(default_factory=dict)
     #: For each package that it pins, the release before that one.
     follows: dict[str, str] = field(default_factory=dict)
+    #: How far the logprobs differ at each position.
     profile: Profile | None = None
+    #: Excerpts of both sides' answers.
     outputs: list[Output] = field(default_factory=list)
     #: The images of the few cases that it says most about.
     images: list[ShownImage] = field(default_factory=list)
     #: The words of the server's command that its verdict holds for. transformers and a running server have none.
     command: list[str] = field(default_factory=list)
-    #: What that command has beyond the engine's plain one.
+    #: What that command has beyond the engine's plain one: the flags that the tool added and the entry's `options`, or
+    #: your own flags in `serve`. Each has a `flag`, a `value`, which is null for a switch, and the `kind` of cause that
+    #: it prevents, or `option`.
     needs: list[shapes.NeedKeys] = field(default_factory=list)
-    #: Only `check` looks for one, and only for a cell that doesn't agree.
+    #: Only `check` gives one, for a cell that doesn't agree. It has the nearest `command` that serves the adapter
+    #: rightly, and whether that is `proved`, or else a `reason`. It may also have the flags that were `added` and
+    #: `removed`, the name that the adapter is `served_as`, a `safe_way` to replace adapters, a `folder` with new files
+    #: and the `repairs` in them, and the `causes` that it mends.
     remedy: shapes.RemedyKeys | None = None
     #: Its other measurements, from merged results: on other hardware, or with another verdict.
     also: list[Cell] = field(default_factory=list)

@@ -21,7 +21,9 @@ class Coded(StoredObject):
 
     OPTIONAL_KEYS: ClassVar[tuple[str, ...]] = ("code", "fields")
 
+    #: The name of the template that its text was worded from.
     code: str = ""
+    #: The values that were filled into that template.
     fields: Annotated[dict[str, Any], stored_as(shapes.Fields)] = field(default_factory=dict, hash=False)
 
     @property
@@ -34,10 +36,11 @@ class Coded(StoredObject):
 class Diagnosis(Coded):
     """The cause of a finding."""
 
-    #: One of a fixed set of names, for scripts. docs/checks.md lists them.
+    #: One of a fixed set of names, for scripts.
     kind: str
-    #: The cause with its evidence, and what to try. Neither is a whole sentence.
+    #: The cause with its evidence. It is not a whole sentence.
     text: str
+    #: What to try. It is not a whole sentence.
     advice: str = ""
 
 
@@ -48,9 +51,13 @@ class Finding(Coded):
     OTHER_KEYS = "figures"
     OPTIONAL_KEYS = ("reason", "code", "fields", "cause")
 
+    #: `agree`, `differs`, `inconclusive`, `unsupported` or `not_run`.
     status: CheckStatus
+    #: Why it doesn't agree, in words.
     reason: str = ""
+    #: Its figures, such as `mean_abs` and `max_abs`, and the `tolerance` that it was judged by.
     figures: Annotated[dict[str, Any], stored_as(shapes.Figures)] = field(default_factory=dict)
+    #: Why it doesn't agree, as far as that could be found out.
     cause: Diagnosis | None = None
 
     @property
@@ -63,8 +70,11 @@ class Finding(Coded):
 class Risk(Coded):
     """A fault that the spec's own cases don't show, or that the reference may share."""
 
-    #: None for a fault in the adapter's files.
+    #: The stress case that shows it. It is null for a fault in the adapter's files.
     case: str | None
+    #: The check that shows it.
     check: str
+    #: What is wrong, in words.
     reason: str
+    #: Why, as far as that is known.
     cause: Diagnosis | None = None

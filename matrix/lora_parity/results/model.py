@@ -31,14 +31,23 @@ MOST_MISSING_SHARDS = 100
 class Boundary(Coded):
     """A step along one axis at which a check breaks, is fixed, or goes wrong in another way."""
 
+    #: The axis that the step is on, such as `packages.vllm`.
     axis: str
+    #: The package, if the axis is one of releases.
     package: str | None
+    #: The older release, or the earlier value.
     before: Any = field(metadata={"alias": "from"})
+    #: The newer release, or the later value.
     after: Any = field(metadata={"alias": "to"})
+    #: Whether no release lies between the two.
     exact: bool
+    #: `breaks` or `fixes`; or `changes`, where both sides differ from the reference.
     change: Literal["breaks", "fixes", "changes"]
+    #: The lowest check in which the two sides differ from each other.
     check: str
+    #: The adapter with which they do.
     adapter: str | None
+    #: The other packages that differ between the two locks.
     also_moved: list[str]
     #: The ids of the cells on its two sides.
     cells: Annotated[list[str], Field(min_length=2, max_length=2)]
@@ -46,6 +55,7 @@ class Boundary(Coded):
     reason: str
     #: The checks on which they agree with each other.
     agreeing: list[str]
+    #: Why the wrong side differs from the other.
     cause: Diagnosis | None = field(default=None, kw_only=True)
 
 
@@ -53,11 +63,15 @@ class Boundary(Coded):
 class Pair(StoredObject):
     """A fault that needs values on two axes together: a step along either one ends it."""
 
+    #: The value on each of the two axes.
     values: dict[str, Any]
     #: For each of the two axes, the neighbouring value at which the check agrees.
     mended_by: dict[str, Any]
+    #: The check that fails.
     check: str
+    #: The adapter with which it fails.
     adapter: str | None
+    #: The id of the failing cell.
     cell: str
 
 
@@ -121,17 +135,31 @@ class Matrix(StoredObject):
     #: The keys that are written for scripts, and are not read, since they follow from the others.
     DERIVED_KEYS: ClassVar[tuple[str, ...]] = ("format", "remedy")
 
+    #: The version of lora-parity that wrote it.
     tool: str
+    #: What was measured: the digests of the model, tokenizer, cases, task, settings and adapters, and the checks. For a
+    #: small random model it also has the real one's `architecture`, each size that was `shrunk`, and whether it was
+    #: `unquantised`.
     subject: Annotated[dict[str, Any], stored_as(shapes.SubjectKeys)]
+    #: The reference's axes, lock, packages and settings, and the digest of the tokens that all runs scored.
     reference: Annotated[dict[str, Any], stored_as(shapes.ReferenceKeys)]
+    #: For each dtype, the default tolerances or the spec's own, and the `noise` that was measured for each adapter.
     tolerances: dict[str, Any]
+    #: One cell for each run and adapter. Those of the reference come first.
     cells: list[Cell]
+    #: The steps along an axis at which the answers change.
     boundaries: list[Boundary]
+    #: The faults that need values on two axes together.
     pairs: list[Pair]
+    #: How many runs were `executed`, and how many `cached`.
     runs: dict[str, int]
+    #: The `cells` that miss the reference in the same way, with each group's verdict `against` the earlier ones.
     groups: list[Group] = field(default_factory=list, kw_only=True)
+    #: What broke and what was fixed since the results that `--against` named.
     since: Since | None = field(default=None, kw_only=True)
+    #: The folders of the results that could not be merged with these.
     apart: list[Apart] = field(default_factory=list, kw_only=True)
+    #: Whether `--redact` has taken prompts and answers out.
     redacted: bool = field(default=False, kw_only=True)
     #: The parts that these results hold, of matrices that were run in parts.
     shards: list[Shard] = field(default_factory=list, kw_only=True)

@@ -81,24 +81,31 @@ class CulpritGroup(StoredObject):
 class Search(StoredObject):
     """What a search was asked, what it tried, and what it concluded."""
 
+    #: `bisect` or `isolate`.
     job: Literal["bisect", "isolate"]
-    #: The two ends, which are releases, commits or files.
+    #: The end that works: a release, a commit or a file.
     good: str
+    #: The other end.
     bad: str
-    #: The checks and the adapters that probes were compared on.
+    #: The checks that probes were compared on.
     checks: list[str]
+    #: The adapters that they were compared with.
     adapters: list[str | None]
+    #: Each probe, with its verdict against the good end.
     tried: list[Probe]
-    #: Requirements that bring the good end's answers back, and packages to uninstall for that.
+    #: The requirements that bring the good end's answers back.
     pin: list[str]
+    #: The packages to uninstall for that.
     remove: list[str]
     #: Limits of this search, and input that was not taken as written.
     notes: list[str]
+    #: The package whose releases a bisection searched.
     package: str | None = None
     #: How many releases or commits there are from end to end.
     candidates: int | None = None
+    #: For `isolate`, each group of changes that is enough to break agreement.
     causes: list[CulpritGroup] = field(default_factory=list)
-    #: The listed packages that differ, and those in neither list.
+    #: For `isolate`, each package that differs between the ends, with its verdict.
     changes: list[Change] = field(default_factory=list)
 
     @model_validator(mode="after")

@@ -261,8 +261,8 @@ class Measurer:
             run.generation,
             writer.greedy,
             run.device,
-            # A server of GGUF files takes a request for each token, which makes the varied texts too slow.
-            coarse=run.coarse and not run.variant.engine_row.gguf_served_by,
+            # With a request for each token, the varied texts would take too long.
+            coarse=run.coarse and not run.variant.engine_row.scores_by_token,
             with_chats=loaded_entry.is_users_server and not is_reference,
             calibrates=is_reference,
             check_lengths=writer.check_lengths if is_reference else None,

@@ -151,7 +151,7 @@ class Run:
     @property
     def coarse(self) -> bool:
         """Whether it may compute in half precision, or a coarser one."""
-        return self.dtype != "float32" or bool(self.settings.get("autocast") or self.variant.engine_row.gguf_served_by)
+        return self.dtype != "float32" or bool(self.settings.get("autocast") or self.variant.engine_row.rounds_to)
 
     @property
     def generation(self) -> dict[str, Any]:

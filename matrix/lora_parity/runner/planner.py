@@ -174,7 +174,7 @@ class Planner:
             in_float32 = named_dtype == "float32"
         else:
             in_float32 = self.plan.device == "cpu" and not variant.engine_row.remote
-        if not in_float32 or variant.axes.get("settings.autocast") or variant.engine_row.gguf_served_by:
+        if not in_float32 or variant.axes.get("settings.autocast") or variant.engine_row.rounds_to:
             return True
         return self._kernels.may_be_coarse(variant, self._subjects.of(variant), self._device(variant))
 
@@ -220,9 +220,7 @@ class Planner:
         default = default_dtype(variant.engine, is_reference, model.parameters, self.plan.runtime.machine, device)
         if default == "float16":
             default = half_dtype(model.config())
-        if variant.engine_row.gguf_served_by:
-            # Both servers keep their KV cache in it by default, on any device.
-            default = "float16"
+        default = variant.engine_row.rounds_to or default
         if deployment := variant.loaded_entry.deployment:
             default = servers_dtype(deployment, model, self.plan.runtime.machine, device)
         dtype: str = variant.axes.get("dtype", default)

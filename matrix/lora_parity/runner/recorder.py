@@ -10,10 +10,9 @@ from lora_parity.core.cache import digest
 from lora_parity.core.files import file_digest
 from lora_parity.core.resources import KERNEL_BUILDER, SERVER, harness_digest
 from lora_parity.envs.lock import Lock
-from lora_parity.runner.commands import command_key
-from lora_parity.runner.gguf_settings import settings_key
 from lora_parity.runner.images import planned_image_options
 from lora_parity.runner.plan import Plan, Run
+from lora_parity.runner.server_settings import server_settings
 from lora_parity.runner.store import Store, UnparsedRecord, parse_items
 from lora_parity.runner.subject import Substitute
 from lora_parity_harness.protocol import Item, Record
@@ -54,7 +53,7 @@ def run_key(plan: Plan, run: Run, lock: Lock) -> str:
         [planned_image_options(run) | run.options, run.env, run.shims, plan.spec.file.trust_remote_code],
         [run.model.key, run.tokenizer.key],
         [run.settings, variant.axes.get("cuda"), run.url, variant.loaded_entry.entry.served_as],
-        settings_key(plan, run) if variant.engine_row.gguf_served_by else command_key(run),
+        server_settings(run).key(plan, run),
         [file_digest(file) for file in users_files],
     )
 

@@ -12,9 +12,6 @@ from lora_parity.envs.runtimes.ledger import torch_layer_key
 from lora_parity.runner.devices import gpus_needed, memory_needed
 from lora_parity.runner.plan import Plan, Run
 
-#: A server of GGUF files has only one thread while it shares its host. That will do up to this many parameters.
-MOST_FOR_ONE_THREAD = 500_000_000
-
 
 @dataclass(eq=False)
 class ResourceRequest:
@@ -39,7 +36,7 @@ class ResourceRequest:
         if run.device == "cuda" and run.loads_weights:
             gpus = gpus_needed(run.variant, run.dtype, parameters, plan.runtime.machine, run.device)
         memory = memory_needed(run.variant, parameters if run.loads_weights else 0, run.device)
-        needs_all_cores = run.variant.engine_row.gguf_served_by and not gpus and parameters > MOST_FOR_ONE_THREAD
+        needs_all_cores = not gpus and parameters > run.variant.engine_row.most_parameters_beside_others
         return cls(gpus, memory, torch_layer_key(run.lock), alone=bool(run.url or needs_all_cores))
 
 

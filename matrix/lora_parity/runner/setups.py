@@ -7,13 +7,12 @@ from pathlib import Path
 from lora_parity.core.errors import RunFailure
 from lora_parity.core.events import Listener
 from lora_parity.envs.lock import Lock
-from lora_parity.runner.commands import with_command
 from lora_parity.runner.conversion import converted_files
 from lora_parity.runner.cpu_kernels import compiled_kernels
-from lora_parity.runner.gguf_settings import with_gguf_settings
 from lora_parity.runner.images import image_options
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.programs import build_environment
+from lora_parity.runner.server_settings import server_settings
 from lora_parity_harness.protocol import KEY_VARIABLE, Setup
 
 CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR")
@@ -58,9 +57,7 @@ def prepare(plan: Plan, run: Run, lock: Lock, log: Path, listener: Listener) -> 
         converter=run.variant.engine_row.converter,
         converted=converted,
     )
-    if run.variant.engine_row.gguf_served_by:
-        return with_gguf_settings(setup, plan, run)
-    return with_command(run.kernels.applied_to(setup), run, adapter_folders)
+    return server_settings(run).applied_to(setup, plan, run, adapter_folders)
 
 
 def server_variables(run: Run) -> dict[str, str]:

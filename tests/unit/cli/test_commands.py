@@ -2,8 +2,11 @@ import json
 import re
 
 import pytest
+import typer
 
 from lora_parity import __version__
+from lora_parity.cli import app
+from lora_parity.cli.help import COMMAND_GROUPS, OTHER_OPTIONS
 from lora_parity.core.resources import SPECS
 from lora_parity.spec.load import load_spec
 
@@ -18,6 +21,8 @@ def test_run_exits_with_0_whatever_it_finds_unless_strict(command, project, tmp_
     code, out, _ = command("run", spec, "--strict", "--out", "here")
     assert code == 1
     assert out.endswith("1 cell against the reference, transformers: 1 differs.\n")
+    anchor = re.search(r"The manual explains the cause at docs/reference/causes.md#(\w+)\n", out)[1]
+    assert anchor == json.loads((tmp_path / "here/matrix.json").read_text())["cells"][1]["cause"]["code"]
     assert "| DIFFERS " in (tmp_path / "here/matrix.md").read_text()
     assert "0 runs to do, 2 cached" in command("plan", spec)[1]
 
@@ -53,7 +58,7 @@ def test_doctor_says_what_is_missing(command):
 
 
 def test_each_commands_help_has_an_example(command):
-    names = re.findall(r"^  ([a-z-]+) ", command("--help")[1].partition("Commands:")[2], re.MULTILINE)
+    names = re.findall(r"^  ([a-z-]+) ", command("--help")[1].partition("Check one adapter:")[2], re.MULTILINE)
     assert len(names) > 10
     for name in [*names, "cache prune"]:
         assert f"Example: lora-parity {name}" in command(*name.split(), "--help")[1]
@@ -122,3 +127,11 @@ def test_the_embedded_spec_is_the_default_matrix_on_a_small_model(command, tmp_p
         default.cases,
     )
     assert sum(file.stat().st_size for file in (tmp_path / "new/embedded").rglob("*")) < 3_000_000
+
+
+def test_the_help_has_every_command_and_the_options_of_check_under_a_job(command):
+    grouped = [name for names in COMMAND_GROUPS.values() for name in names]
+    assert sorted(grouped) == sorted(typer.main.get_command(app).commands)
+    help_text = command("check", "--help")[1]
+    assert re.search(r"^Your server:\n  --serve ", help_text, re.MULTILINE)
+    assert re.findall(r"^  (--[\w-]+)", help_text.partition(f"{OTHER_OPTIONS}:")[2], re.MULTILINE) == ["--help"]
