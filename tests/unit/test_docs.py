@@ -9,9 +9,10 @@ import pytest
 from lora_parity.results.known import KNOWN_FILE
 
 ROOT = Path(__file__).resolve().parents[2]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_link_leads_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / path if path else page
@@ -39,3 +40,19 @@ def test_the_faults_that_ship_with_the_tool_are_those_of_the_published_tables():
 def test_the_table_of_swaps_is_that_of_its_results():
     page = runpy.run_path(ROOT / "scripts/swap_table.py")["page"]()
     assert (ROOT / "results/swaps/README.md").read_text("utf-8") == page
+
+
+def test_the_reference_pages_are_those_of_the_code():
+    pages = runpy.run_path(ROOT / "scripts/reference_pages.py")["pages"]()
+    assert {path.name: path.read_text("utf-8") for path in ROOT.glob("docs/reference/*")} == pages
+
+
+def test_the_readme_shows_the_output_that_the_tutorial_is_tested_with():
+    shown = re.search(r"```text\n.*?```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[0]
+    assert shown in (ROOT / "docs/tutorial.md").read_text("utf-8")
+
+
+def test_the_manual_names_only_nox_sessions_that_exist():
+    sessions = set(re.findall(r"@nox.session\ndef (\w+)", (ROOT / "noxfile.py").read_text("utf-8")))
+    named = {name for page in PAGES for name in re.findall(r"nox -s (\w+)", page.read_text("utf-8"))}
+    assert named and named <= sessions
