@@ -29,7 +29,7 @@ what is written where, and the functions that do the same from Python."""
 SPEC_INTRODUCTION = """\
 # The keys of a spec
 
-A spec is the YAML file that `run`, `bisect`, `isolate`, `fix` and `watch` read. [The spec](../spec.md) shows one, and
+A spec is the YAML file that `run`, `bisect`, `isolate`, `fix` and `watch` read. [Writing a spec](../spec.md) shows one, and
 explains case files and adapters. Paths are relative to the spec. A key without a default may be left out."""
 SPEC_SECTIONS = {
     "Top level": schema.SpecFile,
