@@ -41,7 +41,8 @@ def test_docker_stopping_midway_is_no_verdict(project, relay, cache, client, tmp
             relay.cut |= title.endswith("FAKE=any: starting")
             return super().step(title)
 
-    spec = api.load_spec(project.spec(FIRST + LIGHT + "matrix: [{<<: *first, env: {FAKE: any}}]"))
+    # With one job, the second engine starts only when the reference is done.
+    spec = api.load_spec(project.spec(FIRST + LIGHT + "matrix: [{<<: *first, env: {FAKE: any}}]"), jobs=1)
     cell = api.run(spec, tmp_path / "out", listener=Stopper()).cells[1]
     assert (cell.status, cell.reason[:13]) == ("not_run", "Docker failed")
     relay.cut = False
