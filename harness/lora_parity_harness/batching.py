@@ -62,16 +62,16 @@ def try_each_way(engine: LoadedEngine, adapter: str | None, settings: dict[str, 
     """Returns an item with a key for each way that the engine has. It pairs the outputs alone with that way's."""
     sender = _Sender(engine, adapter, settings)
     prompts = batch.prompts
-    own = [RoutedPrompt(prompt, adapter) for prompt in prompts]
-    first_output = sender.first_alone(own[0])
+    with_adapter = [RoutedPrompt(prompt, adapter) for prompt in prompts]
+    first_output = sender.first_alone(with_adapter[0])
 
     item: Item = {}
     item["repeated"] = [(first_output, sender.alone(prompts[0]))]
-    item["together"] = sender.paired(own)
+    item["together"] = sender.paired(with_adapter)
     if not isinstance(engine, ServingEngine):
         return item
 
-    item["crowded"] = _distinct(sender.paired(_in_a_crowd(own, batch.crowd)))
+    item["crowded"] = _distinct(sender.paired(_in_a_crowd(with_adapter, batch.crowd)))
     decoys: list[str] = []
     if engine.slots and adapter:
         decoys = [decoy(adapter, number) for number in range(min(max(engine.slots, LEAST_DECOYS), MOST_DECOYS))]
@@ -88,14 +88,14 @@ def try_each_way(engine: LoadedEngine, adapter: str | None, settings: dict[str, 
     return item
 
 
-def _in_a_crowd(own: list[RoutedPrompt], crowd: int) -> list[RoutedPrompt]:
+def _in_a_crowd(with_adapter: list[RoutedPrompt], crowd: int) -> list[RoutedPrompt]:
     """Returns the prompts with about `crowd` short ones between them, so that some have to wait in the queue."""
     queue = []
-    for prompt, adapter in own:
+    for prompt, adapter in with_adapter:
         # A negative id stands for an image.
         text_ids = [token for token in prompt.ids if token >= 0]
         filler = RoutedPrompt(Prompt(text_ids[:FILLER_TOKENS]), adapter)
-        queue += [RoutedPrompt(prompt, adapter)] + [filler] * math.ceil(crowd / len(own))
+        queue += [RoutedPrompt(prompt, adapter)] + [filler] * math.ceil(crowd / len(with_adapter))
     return queue
 
 

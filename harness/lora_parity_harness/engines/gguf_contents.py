@@ -13,8 +13,10 @@ from typing import Any
 from lora_parity_harness.engines.gguf_converter import TOLD_KEY, use_converters
 from lora_parity_harness.protocol import quantised_precision
 
-#: GGUF's number for the type of a special token.
+#: GGUF's numbers for the types of an ordinary token, a special one, and one that stands for a single byte.
+_NORMAL = 1
 _CONTROL = 3
+_BYTE = 6
 #: llama.cpp ends an answer at a token with one of these texts, whatever the file says.
 ENDING_TEXTS = (
     *("<|eot_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<end_of_turn>", "<|endoftext|>"),
@@ -83,6 +85,9 @@ class GgufModel:
         field = self._fields.get(key)
         return [field.parts[index] for index in field.data] if field else []
 
+    def _type_of(self, token: int) -> int:
+        return self._types[token] if token < len(self._types) else _NORMAL
+
     def _number(self, key: str) -> Any:
         return next((int(part[0]) for part in self._parts(key)), None)
 
@@ -95,7 +100,7 @@ class GgufModel:
         alphabet = _byte_of_each_character()
         pieces = []
         for token, text in enumerate(self._texts):
-            is_added = self._types[token : token + 1] not in ([], [1], [6])
+            is_added = self._type_of(token) not in (_NORMAL, _BYTE)
             if is_added:
                 pieces.append(text.encode())
             elif self.is_byte_level and all(character in alphabet for character in text):
@@ -122,7 +127,7 @@ class GgufModel:
         """The id of each token's text, without parts of characters and the texts that several ids have."""
         texts = {token: self.spell([token]) for token in range(len(self))}
         # SentencePiece has each ASCII character a second time, as a byte. It makes text of the other one alone.
-        words = {token: text for token, text in texts.items() if self._types[token : token + 1] != [6]}
+        words = {token: text for token, text in texts.items() if self._type_of(token) != _BYTE}
         counts = Counter(words.values())
         by_text = {text: token for token, text in texts.items() if text not in counts}
         by_text.update({text: token for token, text in words.items() if counts[text] == 1})

@@ -75,8 +75,7 @@ class LlamaServer(GgufServer):
         if setup.dtype == "float32":
             flags += ["--cache-type-k", "f32", "--cache-type-v", "f32"]
             # Flash attention rounds to float16. In older builds it is a switch, and off by default.
-            usage = subprocess.run(["llama-server", "--help"], capture_output=True, text=True, errors="replace")
-            if "[on|off|auto]" in usage.stdout:
+            if "[on|off|auto]" in _usage():
                 flags += ["--flash-attn", "off"]
         flags += setup.server_flags or ()
         if setup.chat_template is not None:
@@ -123,8 +122,7 @@ class LlamaServer(GgufServer):
         scale = self.setup.adapter_scale
         if scale == 1:
             return ["--lora", str(link)]
-        usage = subprocess.run(["llama-server", "--help"], capture_output=True, text=True, errors="replace")
-        if "FNAME:SCALE" in usage.stdout:
+        if "FNAME:SCALE" in _usage():
             return ["--lora-scaled", f"{link}:{scale}"]
         return ["--lora-scaled", str(link), str(scale)]
 
@@ -154,7 +152,7 @@ class LlamaServer(GgufServer):
             "cache_types": sorted(set(cache_types.values())),
             "adds_bos": self.tokenize("a")[0] != self.encode("a")[0],
             "stop_ids": sorted(self.model.stop_ids | set(map(int, _OVERRIDDEN_STOP.findall(words)))),
-            "defaults": {name: round(parameters[own], 4) for own, name in DEFAULT_NAMES.items() if own in parameters},
+            "defaults": {name: round(parameters[key], 4) for key, name in DEFAULT_NAMES.items() if key in parameters},
         }
 
     def tokenize(self, prompt: TextOrChat) -> list[int]:
@@ -210,6 +208,11 @@ class LlamaServer(GgufServer):
         if len(positions) != reply["usage"]["completion_tokens"]:
             return None
         return _generated_item(positions)
+
+
+def _usage() -> str:
+    """Returns the server's help, which tells how this build spells a flag."""
+    return subprocess.run(["llama-server", "--help"], capture_output=True, text=True, errors="replace").stdout
 
 
 def _chat_fields(chat: Chat) -> dict[str, Any]:

@@ -58,13 +58,13 @@ class Folded:
                 positions += range(position, position + len(members))
             position += len(members)
         stand_ins = iter(_stand_ins(media, len(lengths)))
-        return cls([next(stand_ins) if is_image(one) else one for one in ids], positions, lengths)
+        return cls([next(stand_ins) if is_image(kept) else kept for kept in ids], positions, lengths)
 
     def shared_length(self, ids: Sequence[int]) -> int:
         """Returns how many of the first ids are the same in both. Any stand-in counts as any other."""
         length = 0
-        for own, other in zip(self.ids, ids):
-            if own != other and not (is_image(own) and is_image(other)):
+        for read, other in zip(self.ids, ids):
+            if read != other and not (is_image(read) and is_image(other)):
                 break
             length += 1
         return length

@@ -117,39 +117,45 @@ class ImageChat:
         return Prompt(ids, self.media, self.chat)
 
 
+@dataclass(frozen=True)
+class _KnownChat:
+    ids: list[int]
+    chat: ImageChat
+
+
 class KnownChats:
     """Finds the images of any ids that start like one of these chats' own, or that are a start of those."""
 
     def __init__(self, chats: Iterable[tuple[Sequence[int], ImageChat]] = ()) -> None:
         #: The chats with their ids, by their first image's stand-in.
-        self._by_first_image: dict[int | None, list[tuple[list[int], ImageChat]]] = {}
+        self._by_first_image: dict[int | None, list[_KnownChat]] = {}
         for ids, chat in chats:
-            self._by_first_image.setdefault(_first_image(ids), []).append((list(ids), chat))
+            self._by_first_image.setdefault(_first_image(ids), []).append(_KnownChat(list(ids), chat))
 
     def __bool__(self) -> bool:
         """Returns whether there is any chat with images."""
         return bool(self._by_first_image)
 
-    def _find(self, ids: list[int]) -> tuple[list[int], ImageChat] | None:
+    def _find(self, ids: list[int]) -> _KnownChat | None:
         """Returns the longest chat that the ids start with, or else one that they are the start of."""
         if not self or not has_images(ids):
             return None
         candidates = self._by_first_image.get(_first_image(ids), [])
-        fitting = [entry for entry in candidates if entry[0][: len(ids)] == ids[: len(entry[0])]]
-        return max(fitting, key=lambda entry: (len(entry[0]) <= len(ids), len(entry[0])), default=None)
+        fitting = [known for known in candidates if known.ids[: len(ids)] == ids[: len(known.ids)]]
+        return max(fitting, key=lambda known: (len(known.ids) <= len(ids), len(known.ids)), default=None)
 
     def prompt(self, ids: list[int]) -> Prompt:
         """Returns the prompt for some ids, with its images if they have any."""
-        found = self._find(ids)
-        return found[1].prompt(ids) if found else Prompt(ids)
+        known = self._find(ids)
+        return known.chat.prompt(ids) if known else Prompt(ids)
 
     def prompts(self, sequences: Iterable[list[int]]) -> list[Prompt]:
         return [self.prompt(ids) for ids in sequences]
 
     def can_be_continued(self, ids: list[int]) -> bool:
         """Returns whether an engine can generate after these ids. It can't in the middle of a chat with images."""
-        found = self._find(ids)
-        return found is None or len(found[0]) <= len(ids)
+        known = self._find(ids)
+        return known is None or len(known.ids) <= len(ids)
 
 
 def shows_images(render: Callable[[list[dict[str, Any]]], str | None]) -> bool:
