@@ -29,8 +29,9 @@ what is written where, and the functions that do the same from Python."""
 SPEC_INTRODUCTION = """\
 # The keys of a spec
 
-A spec is the YAML file that `run`, `bisect`, `isolate`, `fix` and `watch` read. [Writing a spec](../spec.md) shows one, and
-explains case files and adapters. Paths are relative to the spec. A key without a default may be left out."""
+A spec is the YAML file that `run`, `bisect`, `isolate`, `fix` and `watch` read.
+[Writing a spec](../spec.md) shows one, and explains case files and adapters.
+Paths are relative to the spec. A key without a default may be left out."""
 SPEC_SECTIONS = {
     "Top level": schema.SpecFile,
     "An entry": schema.Entry,

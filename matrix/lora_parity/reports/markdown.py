@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from lora_parity.core.checks import CHECKS
 from lora_parity.core.text import printable
+from lora_parity.reports.cause_links import cause_links
 from lora_parity.reports.findings import findings
 from lora_parity.reports.needs import NEEDS_MARK, footnotes, marked, notes_on_cells
 from lora_parity.reports.quantisation import cost_tables
@@ -65,7 +66,7 @@ def markdown_report(matrix: Matrix) -> str:
         parts += [RISKS_TITLE, _bullets(risks)]
     parts += [
         cell_table(matrix, "github", escape),
-        *map(escape, footnotes(matrix.cells)),
+        *map(escape, [*footnotes(matrix.cells), *cause_links(matrix.cells)]),
         "Δ is the absolute difference in logprob from the reference, with the adapter where it was measured.",
         *cost_tables(matrix.cells, "github", escape),
         run_table(matrix, "github", escape),

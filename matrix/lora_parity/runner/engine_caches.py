@@ -19,12 +19,12 @@ def share_engine_cache(plan: Plan, run: Run, lock: Lock) -> None:
     if not folder_in_home or lock.existing:
         return
     package = run.variant.package
-    own = home_of(plan.cache, environment_key(plan.runtime, lock)) / folder_in_home
+    in_home = home_of(plan.cache, environment_key(plan.runtime, lock)) / folder_in_home
     shared = plan.cache.root / "engine-caches" / f"{package}-{lock.pins[package]}-{run.device}"
     # The engine works out again whatever could not be copied.
     with contextlib.suppress(OSError):
-        _copy_missing(own, shared)
-        _copy_missing(shared, own)
+        _copy_missing(in_home, shared)
+        _copy_missing(shared, in_home)
 
 
 def _copy_missing(source: Path, target: Path) -> None:

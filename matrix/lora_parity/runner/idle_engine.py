@@ -18,9 +18,9 @@ class IdleEngine:
 
     def answers_for(self, run: Run, key: str) -> bool:
         """Returns whether that run, which has this key, is its own or a copy that changes nothing about it."""
-        own = self._run
-        has_same_files = run.subject is own.subject and run.variant.loaded_entry is own.variant.loaded_entry
-        return has_same_files and own.lock is not None and key == run_key(self._plan, own, own.lock)
+        held = self._run
+        has_same_files = run.subject is held.subject and run.variant.loaded_entry is held.variant.loaded_entry
+        return has_same_files and held.lock is not None and key == run_key(self._plan, held, held.lock)
 
     @contextlib.contextmanager
     def borrowed(self, make_worker: Callable[[], Worker]) -> Iterator[Worker]:

@@ -37,10 +37,10 @@ def check_entry(document: Document, entry: Entry, place: KeyPath, adapter_names:
 
 def _check_programs(document: Document, entry: Entry, place: KeyPath) -> None:
     """Checks that an entry's `environment` and pins suit the programs that its engines need, or don't need."""
-    own = [section for section in entry.environment if section.programs]
+    own_programs = [section for section in entry.environment if section.programs]
     engine_families = {family(engine, entry.packages) for engine in entry.engine}
     with_programs = [name for name, packages in families().items() if packages.programs]
-    if own and (len(engine_families) != 1 or not engine_families.issubset(with_programs)):
+    if own_programs and (len(engine_families) != 1 or not engine_families.issubset(with_programs)):
         cause = f"`programs` is for an entry whose only engine is `{'` or `'.join(with_programs)}`."
         raise document.error((*place, "environment"), cause)
 
@@ -48,13 +48,13 @@ def _check_programs(document: Document, entry: Entry, place: KeyPath) -> None:
         packages = families()[name]
         if not packages.programs:
             continue
-        if len(own) < len(entry.environment):
+        if len(own_programs) < len(entry.environment):
             cause = (
                 f"{name} can't run in an environment that exists, since this tool installs its converters. "
                 f"Give your {packages.programs.names[0]} as `{{programs: PATH}}`."
             )
             raise document.error((*place, "environment"), cause)
-        if own and packages.package in entry.packages:
+        if own_programs and packages.package in entry.packages:
             cause = f"`programs` decides the version of {packages.package}, so it can't be pinned too."
             raise document.error((*place, "packages", packages.package), cause)
         for package in (packages.package, packages.programs.converter):

@@ -93,7 +93,7 @@ class Variant:
         entry = self.loaded_entry.entry
         keys: dict[str, Any] = {axis: [self.axes[axis]] for axis in ("python", "cuda", "dtype") if axis in self.axes}
         keys["engine"] = [self.engine]
-        keys["environment"] = [one for one in entry.environment if one.text == self.axes.get("environment")]
+        keys["environment"] = [named for named in entry.environment if named.text == self.axes.get("environment")]
         keys["packages"] = self._as_axes("packages.")
         keys["env"] = self._as_axes("env.")
         keys["options"] = {self.engine: self._as_axes(f"options.{self.engine}.")}

@@ -18,7 +18,7 @@ from lora_parity.runner.measurer import RunOutcome
 from lora_parity.runner.plan import Plan, Run
 from lora_parity.runner.quantised import quantised_to, trained_format
 from lora_parity.spec.locations import Location
-from lora_parity.workflows.served_cells import server_rules
+from lora_parity.workflows.served import server_kind
 from lora_parity_harness.images.prompts import KnownChats
 from lora_parity_harness.model_files import model_config
 from lora_parity_harness.module_places import ModulePlace
@@ -74,7 +74,7 @@ def side_of(plan: Plan, outcome: RunOutcome, adapter: str | None) -> Side:
         rules=[
             *run.kernels.side_rules(),
             *_substitute_rules(plan, run, adapter),
-            *server_rules(plan, run, adapter, records),
+            *server_kind(run).rules(plan, run, adapter, records),
         ],
     )
 

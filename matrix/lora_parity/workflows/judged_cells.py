@@ -17,7 +17,7 @@ from lora_parity.runner.measurer import RunOutcome
 from lora_parity.workflows.fix_advice import with_fix_command
 from lora_parity.workflows.judging import Judging
 from lora_parity.workflows.planned_cells import planned_cell, releases_before, setup_of
-from lora_parity.workflows.served_cells import served_cell
+from lora_parity.workflows.served import server_kind
 from lora_parity.workflows.shown_images import shown_images
 
 
@@ -86,7 +86,7 @@ def judged_cell(judging: Judging, compared: ComparedCell, verdict: Verdict, cell
     for rule in side.rules:
         loaded |= rule.loaded(side)
 
-    served = served_cell(plan, run, adapter, side.records)
+    served = server_kind(run).served_cell(plan, run, adapter, side.records)
 
     quoted = outputs(compared.comparison, findings)
 

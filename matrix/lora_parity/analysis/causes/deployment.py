@@ -13,6 +13,7 @@ from lora_parity.core.text import first_difference
 from lora_parity.results.findings import NO_VERDICT, Diagnosis, Finding
 from lora_parity.results.image_causes import IMAGE_CAUSES
 from lora_parity.results.wording import coded_cause, coded_finding
+from lora_parity_harness.protocol import Item
 
 #: For each cause that can make a server refuse something, a pattern for what it then says.
 REFUSALS = {
@@ -107,8 +108,7 @@ class DeploymentRule(SideRule):
 
     def _tokens_cause(self, left: Side, right: Side, cause: Diagnosis | None) -> Diagnosis | None:
         """Returns the suspect that fits the first prompt whose ids differ, with the text that each side made of it."""
-        pairs = zip(left.items("prompt_ids"), right.items("prompt_ids"), strict=True)
-        trained, served = next((one, other) for one, other in pairs if one["ids"] != other["ids"])
+        trained, served = first_other_prompts(left, right)
         if trained.get("spell") == served.get("spell") or trained.get("file_ids") is not None:
             return self.suspects.get("added_tokens") if cause and cause.code == "tokenizer" else None
         codes = [code for code in ("template_unused", "template_options") if code in self.suspects]
@@ -170,6 +170,12 @@ def _answers_as_base_model(left: Side, right: Side) -> bool:
         return False
     distance = Distance.of(right.scores("adapter_scores"), left.scores("base_scores"))
     return distance.mean_abs < LIKE_THE_BASE * effect_size(left)
+
+
+def first_other_prompts(left: Side, right: Side) -> tuple[Item, Item]:
+    """Returns both sides' items for the first prompt of which they make other ids. There must be one."""
+    pairs = zip(left.items("prompt_ids"), right.items("prompt_ids"), strict=True)
+    return next((trained, served) for trained, served in pairs if trained["ids"] != served["ids"])
 
 
 def with_texts(cause: Diagnosis, trained: str, served: str) -> Diagnosis:

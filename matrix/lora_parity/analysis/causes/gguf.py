@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lora_parity.analysis.causes.deployment import answers_stop_in_time, running_on, with_texts
+from lora_parity.analysis.causes.deployment import answers_stop_in_time, first_other_prompts, running_on, with_texts
 from lora_parity.analysis.records.sides import Side, SideRule
 from lora_parity.analysis.scores.near_ties import passes_over_likeliest
 from lora_parity.core.checks import CHECKS
@@ -86,8 +86,7 @@ class GgufRule(SideRule):
 
     def _tokens_cause(self, left: Side, right: Side, cause: Diagnosis | None) -> Diagnosis | None:
         """Returns what the first prompt whose ids differ has lost."""
-        pairs = zip(left.items("prompt_ids"), right.items("prompt_ids"), strict=True)
-        trained, served = next((one, other) for one, other in pairs if one["ids"] != other["ids"])
+        trained, served = first_other_prompts(left, right)
         if cause and cause.code in ("bos_missing", "bos_doubled"):
             return self._bos_cause(right, trained, served, cause)
         # SentencePiece has no pre-tokenizer, and its tokens don't spell the spaces that a text had.
@@ -130,9 +129,9 @@ class GgufRule(SideRule):
             return cut
         for trained, served in zip(left.items(check), right.items(check), strict=True):
             position = first_difference(trained["ids"], served["ids"])
-            if trained["ids"] != served["ids"] and any(
-                passes_over_likeliest(one, position) for one in (trained, served)
-            ):
+            if trained["ids"] == served["ids"]:
+                continue
+            if passes_over_likeliest(trained, position) or passes_over_likeliest(served, position):
                 return self._other_defaults({"repetition_penalty": self.defaults["repetition_penalty"]})
         return None
 

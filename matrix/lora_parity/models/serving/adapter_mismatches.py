@@ -88,7 +88,7 @@ def rank_limit(trainer: TrainerView, server: ServerView) -> Mismatch | None:
     if limit is None or (rank <= limit and is_offered):
         return None
     served = f"a limit of {limit}" if is_offered else f"a limit of {limit}, which it doesn't take"
-    enough = [one for one in command.server.rank_limits or (rank,) if one >= rank]
+    enough = [offered for offered in command.server.rank_limits or (rank,) if offered >= rank]
     changes = [CommandChange.setting(command, RANK_FLAG, str(enough[0]))] if enough else []
     return Mismatch.of("rank_limit", changes, limit=limit, trained=f"rank {rank}", served=served)
 

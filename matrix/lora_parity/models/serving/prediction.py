@@ -53,13 +53,17 @@ class Prediction:
         `also` has the codes of uncertain ones to mend, and `but` those of certain ones to leave.
         """
         settled = set(but)
-        while True:
-            open_ones = [one for one in self.mismatches(deployment) if one.cause.code not in settled]
-            mismatch = next((one for one in open_ones if one.certain or one.cause.code in also), None)
-            if mismatch is None:
-                return deployment
+        while mismatch := self._next_to_mend(deployment, also, settled):
             settled.add(mismatch.cause.code)
             deployment = self._without(mismatch, deployment) or deployment
+        return deployment
+
+    def _next_to_mend(self, deployment: Deployment, also: Collection[str], settled: Collection[str]) -> Mismatch | None:
+        for mismatch in self.mismatches(deployment):
+            code = mismatch.cause.code
+            if code not in settled and (mismatch.certain or code in also):
+                return mismatch
+        return None
 
     def _without(self, mismatch: Mismatch, deployment: Deployment) -> Deployment | None:
         """Returns the deployment after the first change that ends the mismatch, or None if none does."""
@@ -67,9 +71,11 @@ class Prediction:
             changed = self._changed(deployment, change)
             if changed is None:
                 continue
-            left = [one for one in self.mismatches(changed) if one.cause.code == mismatch.cause.code]
-            # A template that differs only in the line ends around it is as good as the same.
-            if not any(one.certain or not mismatch.certain for one in left):
+            left = [other for other in self.mismatches(changed) if other.cause.code == mismatch.cause.code]
+            if mismatch.certain:
+                # A template that differs only in the line ends around it is as good as the same.
+                left = [other for other in left if other.certain]
+            if not left:
                 return changed
         return None
 

@@ -67,7 +67,7 @@ def with_gguf_exports(subject: Subject, entry: LoadedEntry, sources: Sources, sp
             raise InputError(f"{where}: `{export.text}` is quantised to {own_type} already. Leave `quantization` out.")
         return source
 
-    exports: dict[str | None, Source] = {name: source_of(one, "adapter") for name, one in deployment.adapters.items()}
+    exports: dict[str | None, Source] = {name: source_of(file, "adapter") for name, file in deployment.adapters.items()}
     if deployment.model:
         exports[None] = source_of(deployment.model, "model")
     substitutes = dict(subject.substitutes)

@@ -286,19 +286,28 @@ def _listed_by_name(
     command = finder.command
     listed = {}
     for name, location in adapters.items():
-        asked = served_as.get(name)
-        candidates = [one for one in command.adapters if asked in (one.name, command.request_name(one.name))]
-        candidates += [one for one in command.adapters if location and _leads_to(finder, one.path, location)]
-        candidates += [one for one in command.adapters if one.name == name]
-        if len(adapters) == 1 and len(command.adapters) == 1:
-            candidates += command.adapters
-        if candidates:
-            listed[name] = candidates[0]
+        listing = _listing_of(finder, name, location, served_as.get(name))
+        if listing is None and len(adapters) == 1 and len(command.adapters) == 1:
+            listing = command.adapters[0]
+        if listing:
+            listed[name] = listing
     if len(adapters) == 1 and len(command.adapters) > 1 and not listed and not served_as:
-        names = some([one.name for one in command.adapters], _MOST_NAMED)
+        names = some([listing.name for listing in command.adapters], _MOST_NAMED)
         advice = "Say which is yours, with `--served-as`, or in a spec with `served_as`."
         raise InputError(f"{finder.where}: the command has the adapters {names}. {advice}")
     return listed
+
+
+def _listing_of(finder: _PathFinder, name: str, location: Location | None, asked: str | None) -> ListedAdapter | None:
+    """Returns the command's adapter that requests ask for, or else that with these files, or else with this name."""
+    command = finder.command
+    for listing in command.adapters:
+        if asked in (listing.name, command.request_name(listing.name)):
+            return listing
+    for listing in command.adapters:
+        if location and _leads_to(finder, listing.path, location):
+            return listing
+    return next((listing for listing in command.adapters if listing.name == name), None)
 
 
 def _leads_to(finder: _PathFinder, text: str, location: Location) -> bool:

@@ -19,6 +19,8 @@ from lora_parity.models.surroundings import look_around
 from lora_parity.results.known import READ_IN_SOURCE, WITH_IMAGES, PublishedFault, known_faults, measured_kinds
 from lora_parity.results.model import FORMAT
 from lora_parity.results.wording import coded_cause
+from lora_parity.spec.locations import Location
+from lora_parity.spec.serving.command import ServerCommand
 from lora_parity.workflows.check.adapter import GivenAdapter
 from lora_parity.workflows.check.deployments import trained_model
 from lora_parity.workflows.check.entries import users_releases
@@ -69,14 +71,17 @@ class QuickLook(dict[str, Any]):
         return bool(self["problems"] or self["doubts"] or has_open_fault or has_server_finding)
 
 
-def quick_look(
-    options: CheckOptions, adapter: GivenAdapter, sources: Sources, cache: Cache, listener: Listener
-) -> QuickLook:
-    """Returns what is known without a run. A model on the hub is asked for its small files, and for no weights."""
-    command = options.server.command()
-    notes = [adapter.location.note] if adapter.location.note else []
-    model: GivenModel | None = None
-    location = None
+def _model_of(
+    options: CheckOptions,
+    adapter: GivenAdapter,
+    command: ServerCommand | None,
+    notes: list[str],
+    sources: Sources,
+    cache: Cache,
+    listener: Listener,
+) -> tuple[Location | None, GivenModel | None]:
+    """Returns where the trainer's model is, and what is known of it. If it can't be found, `notes` gains the reason."""
+    model = None
     try:
         location = trained_model(options, adapter, command, cache, listener)
         model = GivenModel.at(location, location.folder, config=None)
@@ -86,11 +91,21 @@ def quick_look(
         if options.model and not isinstance(error, HubError):
             raise
         notes.append(f"Nothing is known of its model: {error}")
-        location = None
-    quantised = quantised_base(options, adapter, location, command, sources) if location else None
+        return None, model
+    quantised = quantised_base(options, adapter, location, command, sources)
     if quantised and quantised.model != location:
         location = quantised.model
         model = GivenModel.at(location, location.folder, sources.get(location, "config").config())
+    return location, model
+
+
+def quick_look(
+    options: CheckOptions, adapter: GivenAdapter, sources: Sources, cache: Cache, listener: Listener
+) -> QuickLook:
+    """Returns what is known without a run. A model on the hub is asked for its small files, and for no weights."""
+    command = options.server.command()
+    notes = [adapter.location.note] if adapter.location.note else []
+    location, model = _model_of(options, adapter, command, notes, sources, cache, listener)
     model_config = (model.config if model else None) or {}
     architectures = model_config.get("architectures") or ()
     architecture = next(iter(architectures), None)

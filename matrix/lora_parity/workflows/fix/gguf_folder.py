@@ -12,7 +12,7 @@ from lora_parity.spec.gguf.llama_command import PROGRAM, read_llama_command
 from lora_parity.spec.gguf.modelfile import MODELFILE, create_command, modelfile_text, quoted, read_modelfile
 from lora_parity.workflows.fix.folder import write_repair
 from lora_parity.workflows.fix.gguf_files import GgufFiles
-from lora_parity.workflows.gguf_cells import ADAPTER_FILE, MODEL_FILE, TEMPLATE_FILE
+from lora_parity.workflows.served.gguf import ADAPTER_FILE, MODEL_FILE, TEMPLATE_FILE
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from lora_parity.runner.plan import Plan, Run
 from lora_parity.spec.gguf.deployment import GgufSettings
 from lora_parity.spec.gguf.llama_command import PROGRAM
 from lora_parity.spec.gguf.modelfile import MODELFILE, create_command
+from lora_parity.workflows.served.cell import ServedCell
 from lora_parity_harness.protocol import Record
 
 #: These stand for the files that the tool has converted.
@@ -24,16 +25,24 @@ UNKNOWN_TOKENIZER = "unknown_tokenizer"
 _PART_OF_KEY = {"stop": STOP_TOKENS, "num_ctx": CONTEXT, "": TEMPLATE}
 
 
-def served_facts(records: Mapping[str, Record]) -> dict[str, Any]:
+def served_cell(plan: Plan, run: Run, adapter: str | None, records: Mapping[str, Record]) -> ServedCell:
+    """Returns the command that a cell's verdict holds for, and what the tool did beyond the server's docs."""
+    deployment = run.variant.loaded_entry.gguf
+    needs = _needs(plan, run, adapter, records)
+    left_out = list(deployment.not_measured) if deployment else []
+    return ServedCell(_command(run, adapter, needs), needs, left_out)
+
+
+def _served_facts(records: Mapping[str, Record]) -> dict[str, Any]:
     """Returns what the server that makes text and answers has loaded. A merged file has its own, after the base's."""
     names = sorted(records, key=lambda name: name.endswith(("base_scores", "base_next_tokens")))
     return next((records[name].loaded["gguf"] for name in names if "gguf" in records[name].loaded), {})
 
 
-def gguf_rules(plan: Plan, run: Run, adapter: str | None, records: Mapping[str, Record]) -> list[SideRule]:
+def rules(plan: Plan, run: Run, adapter: str | None, records: Mapping[str, Record]) -> list[SideRule]:
     """Returns the rule that names what the run's files and settings have lost of the trainer's."""
     reference = plan.runs[0]
-    served = served_facts(records)
+    served = _served_facts(records)
     if not served or run is reference:
         return []
     trainer = TrainersText.read(
@@ -45,7 +54,7 @@ def gguf_rules(plan: Plan, run: Run, adapter: str | None, records: Mapping[str, 
     deployment = run.variant.loaded_entry.gguf
     is_users = deployment is not None
     instructions = deployment.settings.instructions if deployment else ()
-    messages = [one.value.strip('"').strip() for one in instructions if one.name in ("SYSTEM", "MESSAGE")]
+    messages = [line.value.strip('"').strip() for line in instructions if line.name in ("SYSTEM", "MESSAGE")]
     defaults = trainer.defaults(with_sampling=is_users)
     defaults["repetition_penalty"] = defaults.pop("repeat_penalty")
     added_tokens = {token: text for text, token in trainer.tokenizer.added_tokens.items()}
@@ -53,7 +62,7 @@ def gguf_rules(plan: Plan, run: Run, adapter: str | None, records: Mapping[str, 
     return [GgufRule(served, trainer.stop_ids, added_tokens, defaults, bool(trainer.added_start), positions, messages)]
 
 
-def gguf_command(run: Run, adapter: str | None, needs: list[NeedKeys]) -> list[str]:
+def _command(run: Run, adapter: str | None, needs: list[NeedKeys]) -> list[str]:
     """Returns the user's command, or else the plain one with the flags that the tool has arranged."""
     deployment = run.variant.loaded_entry.gguf
     if deployment and deployment.words:
@@ -72,9 +81,9 @@ def gguf_command(run: Run, adapter: str | None, needs: list[NeedKeys]) -> list[s
     return words
 
 
-def gguf_needs(plan: Plan, run: Run, adapter: str | None, records: Mapping[str, Record]) -> list[NeedKeys]:
+def _needs(plan: Plan, run: Run, adapter: str | None, records: Mapping[str, Record]) -> list[NeedKeys]:
     """Returns what the tool did for the server beyond the steps in its docs."""
-    served = served_facts(records)
+    served = _served_facts(records)
     if not served:
         return []
     substitute = run.subject.substitutes.get(adapter or "")
