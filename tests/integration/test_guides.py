@@ -15,6 +15,8 @@ from markdown_it import MarkdownIt
 from integration.tool import ROOT
 
 PAGES = [ROOT / "docs/tutorial.md", *sorted(ROOT.glob("docs/guides/*.md"))]
+#: nox and CI set these variables, and a user's shell doesn't have them. With nox's, uv would install into nox's venv.
+NOT_A_USERS = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "PYTEST_ADDOPTS", "UV_PYTHON", "UV_PROJECT_ENVIRONMENT")
 #: The script prints this after each block of commands.
 SEPARATOR = "--- end of the block ---"
 
@@ -56,7 +58,7 @@ def loosely(text):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_a_page_works_as_it_is_written(tool, installed, tmp_path, page):
-    env = {name: value for name, value in tool.env.items() if name not in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")}
+    env = {name: value for name, value in tool.env.items() if name not in NOT_A_USERS}
     env |= {"HOME": str(tmp_path), "VIRTUAL_ENV": str(installed), "PATH": f"{installed / 'bin'}:{env['PATH']}"}
     # Without Docker and a GPU, it takes the environments that the other tests have built.
     env |= {"DOCKER_HOST": f"unix://{tmp_path}/no-docker.sock", "CUDA_VISIBLE_DEVICES": ""}
