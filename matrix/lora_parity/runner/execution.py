@@ -39,9 +39,7 @@ def execute(measurer: Measurer) -> list[RunOutcome]:
     try:
         return _execute(measurer)
     finally:
-        for early_start in list(measurer.early_starts.values()):
-            early_start.close()
-        measurer.early_starts.clear()
+        measurer.end_early_starts()
 
 
 def _execute(measurer: Measurer) -> list[RunOutcome]:

@@ -155,16 +155,26 @@ class Measurer:
 
     def has_run_before(self, run: Run) -> bool:
         """Returns whether an engine was ever started for this run, with whatever cases and adapters."""
+        return self._log(self._name_of(run)).exists()
+
+    def _name_of(self, run: Run) -> str:
         assert run.lock
-        return self._log(_run_name(run, run_key(self.plan, run, run.lock))).exists()
+        return _run_name(run, run_key(self.plan, run, run.lock))
 
     def start_early(self, run: Run) -> None:
         """Begins to start the run's engine, if one engine will answer for all of the run."""
-        assert run.lock
         if run.subject.substitutes or self._groups_to_keep_apart(run):
             return
-        name = _run_name(run, run_key(self.plan, run, run.lock))
-        self.early_starts[run] = EarlyStart(self._worker(run, self._log(name)), self.plan.cache.if_free(name))
+        name = self._name_of(run)
+        # A run that has only other adapters than the reference shares its log and its file lock, so it must wait.
+        if name != self._name_of(self.plan.runs[0]):
+            self.early_starts[run] = EarlyStart(self._worker(run, self._log(name)), self.plan.cache.if_free(name))
+
+    def end_early_starts(self) -> None:
+        """Ends the engines that were started early and have not been asked yet, which frees their file locks."""
+        for run in list(self.early_starts):
+            if early_start := self.early_starts.pop(run, None):
+                early_start.close()
 
     def _engine(
         self, run: Run, key: str, repeat: int, log: Path
@@ -200,6 +210,8 @@ class Measurer:
         cache = self.plan.cache
         was_free = file_locks.enter_context(cache.if_free(name))
         if not was_free:
+            # Whoever has this lock may be one of those engines, or be waiting for the lock of one.
+            self.end_early_starts()
             with self.listener.step(f"{run.label}: waiting for the same run elsewhere"):
                 file_locks.enter_context(cache.exclusive(name))
 
