@@ -1,10 +1,11 @@
 """No engine is started more often than it must be, and none works out twice what its release settles."""
 
+import contextlib
 import threading
 
 import pytest
 
-from lora_parity.runner import local
+from lora_parity.runner import local, measurer
 from lora_parity.runner.process import LocalProcess
 from support.fixtures import REFERENCE
 
@@ -68,6 +69,45 @@ def test_an_engine_starts_beside_the_reference_unless_its_records_may_be_there(r
     lives.clear()
     assert run_spec(WRONG_SCALE, REFERENCE.replace("0.5.0", "0.6.0")).runs == {"executed": 1, "cached": 1}
     assert "cell starts" not in lives
+
+
+def test_a_run_with_only_another_adapter_than_the_reference_does_not_start_beside_it(run_spec, project, monkeypatch):
+    monkeypatch.setattr(local, "usable_cores", lambda: 2)
+    project.adapter("first")
+    project.adapter("second", r=1, lora_alpha=16)
+    entry = REFERENCE.removeprefix("reference: ").strip().replace("hf,", "hf, adapters: {a: second},")
+    text = f"adapters: {{a: first}}\nchecks: [base, adapter]\nstress: none\nmatrix: [{entry}]\n"
+    run_spec(text)
+    (project.folder / "cases.jsonl").write_text('{"prompt": "another"}\n')
+    monkeypatch.setattr(measurer, "EarlyStart", lambda *_: pytest.fail("It would take the reference's file lock."))
+    assert run_spec(text).runs == {"executed": 2, "cached": 0}
+
+
+def test_an_invocation_that_waits_for_another_ends_its_early_starts(run_spec, project, lives, monkeypatch):
+    run_spec(WRONG_SCALE)
+    (project.folder / "cases.jsonl").write_text('{"prompt": "another"}\n')
+    held_while_waiting = []
+    claim = measurer.Measurer._claim
+
+    def claim_after_another(self, run, name, file_locks):
+        if not self.early_starts:
+            return claim(self, run, name, file_locks)
+        with contextlib.ExitStack() as other_invocation:
+            other_invocation.enter_context(self.plan.cache.exclusive(name))
+            step = self.listener.step
+
+            def waiting(title):
+                if "waiting for the same run" in title:
+                    held_while_waiting.append(len(self.early_starts))
+                    other_invocation.close()
+                return step(title)
+
+            monkeypatch.setattr(self.listener, "step", waiting)
+            return claim(self, run, name, file_locks)
+
+    monkeypatch.setattr(measurer.Measurer, "_claim", claim_after_another)
+    assert [cell.status for cell in run_spec(WRONG_SCALE).cells] == ["agree", "differs"]
+    assert held_while_waiting == [0]
 
 
 def test_an_early_start_that_fails_is_not_made_again(run_spec, project, lives):
