@@ -96,9 +96,6 @@ class SglangServerSwapper(ServerSwapper):
 
     def cache_block(self) -> int | None:
         info = self._optional_reply("/server_info") or self._optional_reply("/get_server_info")
-        return cache_block_in(info) if isinstance(info, dict) else None
-
-
-def cache_block_in(server_info: Mapping[str, Any]) -> int | None:
-    """Returns the tokens in a block of SGLang's prefix cache, or 0 if that is off."""
-    return 0 if server_info.get("disable_radix_cache") else server_info.get("page_size")
+        if not isinstance(info, dict):
+            return None
+        return 0 if info.get("disable_radix_cache") else info.get("page_size")

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from lora_parity_harness.engines.base import Refusal, SwapMethod, Swapper
-from lora_parity_harness.engines.server_swaps import cache_block_in
 from lora_parity_harness.variations import config_of, load_tensors
 
 
@@ -45,7 +44,8 @@ class SglangSwapper(Swapper):
             self._engine.unload_lora_adapter(name)
 
     def cache_block(self) -> int | None:
-        return cache_block_in(self._engine.get_server_info())
+        info = self._engine.get_server_info()
+        return 0 if info.get("disable_radix_cache") else info.get("page_size")
 
     @contextlib.contextmanager
     def without_cached_prefixes(self) -> Iterator[None]:
