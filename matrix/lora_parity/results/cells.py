@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import StringConstraints
 
 from lora_parity.core.checks import check_type
+from lora_parity.core.errors import FailureStatus
 from lora_parity.results import shapes
 from lora_parity.results.findings import NO_VERDICT, Diagnosis, Finding, Risk
 from lora_parity.results.stored import StoredObject, stored_as
@@ -31,7 +32,7 @@ FAILURES = ("unresolvable", "build_failed", "differs", "crashed", "timeout", "un
 #: The statuses of a cell that was not tried.
 NOT_TRIED = ("skipped", "not_run")
 #: With these statuses no engine answered, so the cell says nothing of its release or of its command.
-WITHOUT_ENGINE = ("unresolvable", "skipped", "build_failed", "not_run")
+WITHOUT_ENGINE: tuple[FailureStatus, ...] = get_args(FailureStatus)
 
 
 @dataclass(frozen=True)

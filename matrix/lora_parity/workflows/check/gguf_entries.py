@@ -17,6 +17,7 @@ from lora_parity.models.fetch import Sources
 from lora_parity.spec.environments import PROGRAMS, environment_at
 from lora_parity.spec.gguf import llama_command, modelfile
 from lora_parity.spec.gguf.exports import export_at, is_gguf, is_later_part
+from lora_parity.workflows.check.entries import environment_keys
 from lora_parity.workflows.check.options import CheckOptions, refuse_unused
 
 #: The keys of a spec's entry.
@@ -94,7 +95,7 @@ def _places(engine: str, options: CheckOptions, cache: Cache, listener: Listener
         versions = [Index(cache, listener).newest(package)]
     places: list[Keys] = [{"packages": {package: version}} for version in versions]
     for path in programs:
-        places.append({"environment": {PROGRAMS: environment_at(PROGRAMS, path, Path(), "--programs").target}})
+        places.append(environment_keys(environment_at(PROGRAMS, path, Path(), "--programs")))
     return places
 
 
